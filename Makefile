@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: train test lint
+
+# make train ARGS="--optimizer.lr 1e-3"
+train: .venv/.installed
+	$(BIN)/accelerate launch --quiet train.py $(ARGS)
+
+test: .venv/.installed-dev
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# TORCH picks a build, as in TORCH="torch==2.13.0". By default pip takes the newest.
+.venv/.installed: requirements.txt pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install $(TORCH) -r requirements.txt -e .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/python -m pip install -e ".[dev]"
+	touch $@

@@ -1,0 +1,148 @@
+"""Train, evaluate or predict with a recipe. Copy this file and change it: it is all the wiring.
+
+accelerate launch train.py                                   the quick start
+accelerate launch train.py --recipe my.py --optimizer.lr 3e-4
+python train.py --help                                       every setting
+"""
+
+import logging
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from accelerate import Accelerator
+
+import trainlib as tl
+
+log = logging.getLogger("trainlib")
+
+
+def train(
+    cfg: tl.Config, recipe: tl.Recipe, data: dict[str, Any], run: tl.Run, accelerator: Accelerator
+) -> None:
+    # Build. Every mistake that can be known by now is reported before anything is written.
+    loader = recipe.build_loader(data, "train", training=True)
+    progress = recipe.progress
+    progress.plan(len(loader), epochs=cfg.train.epochs, max_steps=cfg.train.max_steps)
+    model = recipe.build_model()
+    if cfg.init_from and not run.checkpoint:
+        tl.load_weights(model, cfg.init_from, strict=False)
+
+    evaluate = None
+    if "val" in data or cfg.needs_validation:
+        val_loader = recipe.build_loader(data, cfg.eval.split)
+        evaluate = partial(tl.evaluate, model, val_loader, accelerator, **recipe.eval_functions)
+        run.best.check(evaluate)
+    else:
+        log.warning(f"There is no 'val' among the splits ({', '.join(data)}): not validating.")
+
+    optimizer = tl.build_optimizer(model, **cfg.optimizer)
+    scheduler = tl.build_scheduler(
+        optimizer, total_steps=progress.total_steps, steps_per_epoch=len(loader), **cfg.scheduler
+    )
+    prepared = tl.prepare_model(model, recipe.compute_loss, accelerator, compile=cfg.train.compile)
+    step_fn = recipe.step_fn(model)
+    ema = tl.ModelEma(model, decay=cfg.train.ema_decay) if cfg.train.ema_decay else None
+    averaged = ema.applied if ema else nullcontext
+    hooks = tl.Hooks(
+        model=model,
+        optimizer=optimizer,
+        accelerator=accelerator,
+        progress=progress,
+        info=recipe.info,
+    )
+    hooks.register(recipe.module, model)
+
+    # Resume. Anything with a state_dict that you add here is saved and restored too.
+    if not run.resume({"model": model, "optimizer": optimizer, "scheduler": scheduler, "ema": ema}):
+        return
+
+    # Periodic work: it runs between steps in this order, and once more at the end.
+    interrupts = tl.Interrupts(hooks, time_limit=cfg.train.time_limit)
+    reporter = tl.Reporter(run, hooks, loader, cfg.log)
+
+    @hooks.every(cfg.eval.every)
+    def validate() -> None:
+        if evaluate is None:
+            return
+        with averaged():
+            metrics = evaluate(hooks=hooks)
+            is_best = run.keep_if_best(metrics, model)
+        reporter.log_validation(metrics, is_best=is_best)
+        scheduler.observe(run.best.value_in(metrics), goal=cfg.eval.goal)
+        if run.best.out_of_patience:
+            progress.stop()
+
+    @hooks.every(cfg.checkpoint.every, at_start=cfg.checkpoint.at_start)
+    def save() -> None:
+        run.save()
+
+    @hooks.every(cfg.analyze.every, at_start=cfg.analyze.at_start)
+    def analyze() -> None:
+        with averaged():
+            run.analyze(model, data)
+
+    # Train.
+    with interrupts:
+        try:
+            hooks.fire("run:before")
+            hooks.run_jobs(progress)
+            while not progress.done:
+                tl.train_one_epoch(
+                    prepared,
+                    loader,
+                    optimizer,
+                    accelerator,
+                    scheduler=scheduler,
+                    ema=ema,
+                    progress=progress,
+                    hooks=hooks,
+                    step_fn=step_fn,
+                    count_items=recipe.count_items,
+                    clip_grad_norm=cfg.train.clip_grad_norm,
+                    clip_norm_type=cfg.train.clip_norm_type,
+                    skip_nonfinite=cfg.train.on_nonfinite == "skip",
+                )
+        except tl.Interrupted as stop:
+            run.interrupted(stop)
+            raise
+        hooks.fire("run:after")
+        with averaged():
+            run.finish(model)
+
+
+def evaluate_or_predict(cfg: tl.Config, recipe: tl.Recipe, accelerator: Accelerator) -> None:
+    results = tl.Results(cfg, recipe)
+    loader = recipe.build_loader(recipe.build_data(), cfg.eval.split)
+    model = recipe.build_model()
+    tl.load_weights(model, results.weights)
+    if cfg.mode == "eval":
+        hooks = tl.Hooks(progress=recipe.progress, info=recipe.info)
+        hooks.register(recipe.module, model)
+        metrics = tl.evaluate(model, loader, accelerator, hooks=hooks, **recipe.eval_functions)
+        results.write_metrics(metrics)
+    else:
+        outputs = tl.predict(model, loader, accelerator, predict_fn=recipe.require("predict"))
+        results.write_predictions(outputs)
+
+
+def main(argv: list[str] | None = None) -> None:
+    cfg = tl.parse_config(tl.Config, script=__file__, argv=argv)
+    accelerator = tl.build_accelerator(
+        precision=cfg.train.precision,
+        deterministic=cfg.train.deterministic,
+        threads=cfg.train.threads,
+    )
+    tl.start_console(cfg.log.level)
+    recipe = tl.Recipe(cfg, accelerator)
+    if cfg.mode == "train":
+        data = recipe.build_data()
+        with tl.Run(cfg, recipe, data, accelerator) as run:
+            train(cfg, recipe, data, run, accelerator)
+    else:
+        evaluate_or_predict(cfg, recipe, accelerator)
+
+
+if __name__ == "__main__":
+    with tl.clean_exit():
+        main()

@@ -1,0 +1,3 @@
+from trainlib.cli.main import main
+
+main()

@@ -1,0 +1,79 @@
+"""An Accelerator that does what the launch command says."""
+
+import logging
+import os
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+
+from trainlib import launcher
+from trainlib.errors import UserError, did_you_mean
+
+log = logging.getLogger("trainlib")
+
+_PRECISIONS = {"fp32": "no", "bf16": "bf16", "fp16": "fp16"}
+
+
+def build_accelerator(
+    *,
+    precision: str | None = None,
+    deterministic: bool = False,
+    threads: int | None = None,
+    **kwargs: Any,
+) -> Accelerator:
+    """Join the launched processes into one group, on CPUs too, and set precision and threads.
+
+    `precision` is fp32, bf16 or fp16; by default, what the launcher says. `threads` is for each
+    process; by default the cores are shared out. Other keywords go to `Accelerator`.
+    """
+    launcher.stop_with_launcher()
+    precision = (precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")).lower()
+    precision = "fp32" if precision == "no" else precision
+    if precision not in _PRECISIONS:
+        raise UserError(f"Unknown precision '{precision}'. {did_you_mean(precision, _PRECISIONS)}")
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.backends.cudnn.benchmark = False
+        torch.use_deterministic_algorithms(True)
+
+    # Without cpu=True, processes on a machine with no GPU each believe that they are alone.
+    launched = int(os.environ.get("WORLD_SIZE", 1))
+    kwargs.setdefault("cpu", launched > 1 and not torch.accelerator.is_available())
+    # This option also keeps DDP from regrouping the gradients after its first step, which would
+    # change the order of their sums, and so the last bits, at every resume.
+    handlers = list(kwargs.pop("kwargs_handlers", ()))
+    if not any(isinstance(handler, DistributedDataParallelKwargs) for handler in handlers):
+        handlers.append(DistributedDataParallelKwargs(find_unused_parameters=True))
+    try:
+        accelerator = Accelerator(
+            mixed_precision=_PRECISIONS[precision], kwargs_handlers=handlers, **kwargs
+        )
+    except ValueError as error:
+        raise UserError(f"Accelerate cannot start: {error}") from None
+
+    _check_device(accelerator, precision, launched)
+    if threads is None and launcher.launcher_chose_threads():
+        threads = max(1, launcher.usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    if threads is not None:
+        torch.set_num_threads(threads)
+    return accelerator
+
+
+def _check_device(accelerator: Accelerator, precision: str, launched: int) -> None:
+    device = accelerator.device.type
+    if precision != "fp32" and not accelerator.native_amp:
+        raise UserError(f"{precision} is not supported on {device}. Use precision bf16 or fp32.")
+    if precision == "bf16" and device == "cuda" and not torch.cuda.is_bf16_supported(False):
+        raise UserError("bf16 is not supported on this GPU. Use precision fp16 or fp32.")
+    if launched > accelerator.num_processes:
+        raise UserError(
+            f"{launched} processes were launched, but on {device} they would train separate "
+            "copies. Launch one process, or set ACCELERATE_USE_CPU=1 and use torchrun."
+        )
+    if launcher.was_launched() and "MASTER_PORT" in os.environ and "WORLD_SIZE" not in os.environ:
+        log.warning("Only one process was started. For several, add --multi_gpu, on CPUs too.")
+
+
+def precision_of(accelerator: Accelerator) -> str:
+    return "fp32" if accelerator.mixed_precision == "no" else str(accelerator.mixed_precision)

@@ -1,0 +1,1 @@
+"""Resume state and weights, as safetensors and JSON."""

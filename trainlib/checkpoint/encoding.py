@@ -1,0 +1,109 @@
+"""A state as JSON plus named tensors, with its Python types intact."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainlib.errors import UserError
+
+
+def encode(state: Any, title: str) -> tuple[Any, dict[str, Tensor]]:
+    """A tree for JSON, and the tensors that it names. Tensors are named by their path.
+
+    What JSON would change or lose becomes `{"$tag": content}`. `title` is for error messages.
+    """
+    tensors: dict[str, Tensor] = {}
+    storages: set[int] = set()
+
+    def store(tensor: Tensor, path: tuple[Any, ...]) -> str:
+        key = ".".join(map(str, path)).encode(errors="replace").decode()
+        while key in tensors or key == "__metadata__":
+            key += "'"
+        # safetensors refuses tensors that are channels-last or share memory, as tied weights do.
+        tensor = tensor.detach().resolve_conj().cpu().contiguous()
+        if tensor.untyped_storage().data_ptr() in storages:
+            tensor = tensor.clone()
+        storages.add(tensor.untyped_storage().data_ptr())
+        tensors[key] = tensor
+        return key
+
+    def each(values: Any, path: tuple[Any, ...]) -> list[Any]:
+        return [visit(value, (*path, index)) for index, value in enumerate(values)]
+
+    def visit(value: Any, path: tuple[Any, ...]) -> Any:
+        if value is None or type(value) in (bool, int, str):
+            return value
+        if type(value) is float:
+            return value if math.isfinite(value) else {"$float": str(value)}
+        if isinstance(value, Tensor) and value.is_sparse:
+            value = value.coalesce()
+            return {"$sparse": each((value.indices(), value.values(), list(value.shape)), path)}
+        if isinstance(value, Tensor) and value.dtype == torch.complex128:
+            return {"$complex": store(torch.view_as_real(value.resolve_conj()), path)}
+        if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized:
+            return {"$tensor": store(value, path)}
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+            array = np.array(value, dtype=value.dtype.newbyteorder("="), order="C")
+            tag = "$array" if isinstance(value, np.ndarray) else "$scalar"
+            return {tag: store(torch.from_numpy(array), path)}
+        if isinstance(value, Mapping):
+            pairs = [[visit(k, path), visit(v, (*path, k))] for k, v in value.items()]
+            if isinstance(value, Counter):
+                return {"$counter": pairs}
+            is_plain = all(type(key) is str and not key.startswith("$") for key in value)
+            return dict(pairs) if is_plain else {"$dict": pairs}
+        if isinstance(value, list):
+            return each(value, path)
+        for kind in (tuple, set, frozenset):
+            if isinstance(value, kind):
+                return {f"${kind.__name__}": each(value, path)}
+        if isinstance(value, bytes):
+            return {"$bytes": value.hex()}
+        if isinstance(value, PurePath):
+            return {"$path": str(value)}
+        if isinstance(value, torch.dtype):
+            return {"$dtype": str(value).removeprefix("torch.")}
+        where = title + "".join(f"[{key!r}]" for key in path)
+        raise UserError(
+            f"{where} is a {type(value).__name__}, which cannot be saved without pickle. "
+            "Use tensors, arrays, numbers, strings, and lists, tuples or dicts of them."
+        )
+
+    return visit(state, ()), tensors
+
+
+def decode(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """The state that `encode` was given."""
+    builders: dict[str, Callable[[Any], Any]] = {
+        "$float": float,
+        "$tensor": lambda key: tensors[key].clone(),  # A loaded tensor is a view of its file.
+        "$complex": lambda key: torch.view_as_complex(tensors[key].clone()),
+        "$sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
+        "$array": lambda key: tensors[key].numpy().copy(),
+        "$scalar": lambda key: tensors[key].numpy()[()],
+        "$dict": dict,
+        "$counter": lambda pairs: Counter(dict(pairs)),
+        "$tuple": tuple,
+        "$set": set,
+        "$frozenset": frozenset,
+        "$bytes": bytes.fromhex,
+        "$path": Path,
+        "$dtype": lambda name: getattr(torch, name),
+    }
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, list):
+            return [visit(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if (tag := next(iter(node), None)) in builders:
+            return builders[tag](visit(node[tag]))
+        return {key: visit(value) for key, value in node.items()}
+
+    return visit(tree)

@@ -1,0 +1,152 @@
+"""Checkpoint folders on disk: write, verify, find and prune them."""
+
+import json
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from trainlib.checkpoint.encoding import decode, encode
+from trainlib.errors import RunError, UserError
+from trainlib.files import beside, fingerprint, remove, replacing, surviving, writing
+
+log = logging.getLogger("trainlib")
+
+FORMAT_VERSION = 1
+MANIFEST, STATE = "manifest.json", "state.json"
+
+
+class DamagedCheckpoint(RunError):
+    pass
+
+
+def write_tensors(file: Path, tensors: dict[str, Tensor], metadata: Any = None) -> None:
+    file.touch()
+    mode = file.stat().st_mode  # What the umask allows. safetensors would leave 0600.
+    try:
+        # Under one key, because safetensors writes several in a random order.
+        save_file(tensors, file, None if metadata is None else {"trainlib": json.dumps(metadata)})
+    except SafetensorError as error:
+        if code := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
+        raise
+    file.chmod(mode)
+
+
+def write_checkpoint(folder: Path, states: dict[str, Any]) -> None:
+    """Each state's tensors go to `<name>.safetensors`, and all else to state.json."""
+    own = (MANIFEST, STATE)
+    names = [e.name for e in folder.iterdir() if e.name[0] != "."] if folder.is_dir() else []
+    strays = [name for name in names if name not in own and not name.endswith(".safetensors")]
+    if folder.is_file() or strays or (names and not set(own) & set(names)):
+        raise UserError(f"{folder} holds other things than a checkpoint. Choose another folder.")
+    with replacing(folder, folder=True) as scratch:
+        trees = {}
+        for name, state in states.items():
+            trees[name], tensors = encode(state, name)
+            if tensors:
+                write_tensors(scratch / f"{name}.safetensors", tensors)
+        (scratch / STATE).write_text(json.dumps(trees, allow_nan=False))
+        files = {file.name: fingerprint(file) for file in sorted(scratch.iterdir())}
+        manifest = {"format_version": FORMAT_VERSION, "files": files}
+        (scratch / MANIFEST).write_text(json.dumps(manifest, indent=2))
+
+
+def check_version(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this trainlib reads up to "
+            f"{FORMAT_VERSION}. Upgrade trainlib."
+        )
+
+
+def mismatch(file: Path, expected: dict[str, Any]) -> str | None:
+    """How a file differs from its fingerprint."""
+    if not file.is_file():
+        return f"{file.name} is missing"
+    if (size := file.stat().st_size) != expected["bytes"]:
+        return f"{file.name} has {size} bytes instead of {expected['bytes']}"
+    return None if fingerprint(file) == expected else f"{file.name} fails its checksum"
+
+
+def verify(folder: Path) -> None:
+    """Raise DamagedCheckpoint unless every file is as it was written."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        check_version(manifest["format_version"], folder)
+        files = {STATE: manifest["files"][STATE], **manifest["files"]}
+        faults = [fault for name in files if (fault := mismatch(folder / name, files[name]))]
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        faults = [f"{MANIFEST} is missing or unreadable"]
+    except OSError as error:  # No sign of damage, so no reason to fall back to an older one.
+        raise RunError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    if faults:
+        raise DamagedCheckpoint(f"The checkpoint {folder} is damaged: {faults[0]}.")
+
+
+def stored_names(folder: Path) -> list[str]:
+    return list(json.loads((folder / STATE).read_bytes()))
+
+
+def read_state(folder: Path, name: str) -> Any:
+    """One state of a checkpoint that has been verified."""
+    tree, file = json.loads((folder / STATE).read_bytes())[name], folder / f"{name}.safetensors"
+    return decode(tree, load_file(file) if file.exists() else {})
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() or (folder / STATE).is_file()
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def by_step(parent: Path) -> dict[int, Path]:
+    """The `step-N` entries of a folder, oldest first."""
+    names = [entry.name for entry in parent.iterdir()] if parent.is_dir() else []
+    matches = [re.fullmatch(r"(step-(\d+))|\.(step-(\d+))\.old", name) for name in names]
+    found = {int(m[2] or m[4]): surviving(parent / (m[1] or m[3])) for m in matches if m}
+    return dict(sorted(found.items()))
+
+
+def find_checkpoint(folder: str | Path) -> Path | None:
+    """The newest whole checkpoint of a run's folder, of a folder of `step-N`, or the folder itself.
+
+    None if there is none at all. Damaged ones are named and passed over; if none is whole, that
+    is an error, so that a run never starts over unnoticed.
+    """
+    folder = surviving(Path(folder).expanduser())
+    candidates = [*(by_step(folder / "checkpoints") or by_step(folder)).values()]
+    if not candidates and is_checkpoint(folder):
+        verify(folder)
+        return folder
+    for candidate in reversed(candidates):
+        try:
+            verify(candidate)
+            return candidate
+        except DamagedCheckpoint as error:
+            log.warning(error)
+    if candidates:
+        raise RunError(
+            f"No checkpoint in {folder} is whole. Restore one from a backup, "
+            "or start anew with --resume never."
+        )
+    return None
+
+
+def prune(parent: Path, keep: int | None) -> None:
+    """Remove all but the newest `keep` checkpoints, and whatever a kill left half done."""
+    with writing(parent):
+        for checkpoint in list(by_step(parent).values())[:-keep] if keep else ():
+            remove(beside(checkpoint, "partial"))
+            checkpoint.rename(beside(checkpoint, "partial"))  # So none is ever half there.
+        in_use = by_step(parent).values()
+        for leftover in parent.glob(".*step-*"):
+            if leftover.suffix in (".partial", ".old") and leftover not in in_use:
+                remove(leftover)

@@ -1,0 +1,65 @@
+"""`trainlib inspect`: verify a run or a checkpoint, and say what it holds. It changes nothing."""
+
+from pathlib import Path
+
+from tqdm import tqdm
+
+from trainlib.checkpoint import store
+from trainlib.checkpoint.state import EXTRA
+from trainlib.errors import UserError
+from trainlib.run.console import figure
+from trainlib.run.folder import read_summary
+
+
+def inspect(path: Path) -> bool:
+    """Returns whether all is whole."""
+    checkpoints = store.by_step(path / "checkpoints") or store.by_step(path)
+    if not checkpoints and store.is_checkpoint(path):
+        return _show_checkpoint(path, in_full=True)
+    summary = read_summary(path)
+    if not checkpoints and not summary:
+        fault = "is neither a run's folder nor a checkpoint" if path.exists() else "does not exist"
+        raise UserError(f"{path} {fault}.")
+    if summary:
+        _show("run", f"{path}: {summary['status']} at step {summary['step']}")
+        if best := summary["best"]:
+            metric = summary["settings"]["eval.metric"].removeprefix("val/")
+            _show("best", f"val/{metric} {figure(best['value'])} at step {best['step']}")
+    sound = [_show_checkpoint(folder, in_full=False) for folder in checkpoints.values()]
+    for name, expected in summary.get("files", {}).items():
+        fault = store.mismatch(path / name, expected)
+        _show("weights", f"DAMAGED: {fault}" if fault else f"{name}: whole, {_size(path / name)}")
+        sound.append(not fault)
+    if not summary and (path / "summary.json").exists():
+        _show("run", "DAMAGED: summary.json is unreadable")
+        return False
+    return all(sound)
+
+
+def _show_checkpoint(folder: Path, *, in_full: bool) -> bool:
+    try:
+        store.verify(folder)
+    except store.DamagedCheckpoint as error:
+        _show("checkpoint", f"DAMAGED: {error}")
+        return False
+    files = sorted(folder.iterdir())
+    _show("checkpoint", f"{folder if in_full else folder.name}: whole, {_size(*files)}")
+    if in_full:
+        extra, names = store.read_state(folder, EXTRA), store.stored_names(folder)
+        facts = extra.get("trainlib", {}) if isinstance(extra, dict) else {}
+        if "progress" in names and "step" in (progress := store.read_state(folder, "progress")):
+            _show("step", f"{progress['step']} of {progress.get('total_steps') or 'an open end'}")
+        if best := facts.get("best"):
+            metric = facts["settings"]["eval.metric"].removeprefix("val/")
+            _show("best", f"val/{metric} {figure(best['value'])} at step {best['step']}")
+        for file in files:
+            _show("file", f"{file.name}, {_size(file)}")
+    return True
+
+
+def _size(*files: Path) -> str:
+    return str(tqdm.format_sizeof(sum(file.stat().st_size for file in files), "B"))
+
+
+def _show(title: str, text: str) -> None:
+    print(f"{title:<12}{text}")

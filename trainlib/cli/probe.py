@@ -1,0 +1,148 @@
+"""One trial of `trainlib check`: run a training script for a few steps, and report on them."""
+
+import hashlib
+import inspect
+import json
+import os
+import pickle
+import random
+import runpy
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import trainlib
+from trainlib.processes import gather, is_main
+from trainlib.wrapping import plain_state_dict, unwrap
+
+STEPS, SAVE_AT, KILL_AT = 6, 3, 5
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+
+def _digest(*values: Any) -> str:
+    sha = hashlib.sha256()
+    for value in values:
+        if isinstance(value, torch.Generator):
+            value = value.get_state()
+        if isinstance(value, Tensor):
+            value = value.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        sha.update(pickle.dumps(value))
+    return sha.hexdigest()
+
+
+def _loose_state(name: str, value: Any, depth: int = 2) -> Iterator[tuple[str, str]]:
+    """The generators, numbers and small tensors that can be reached from a value, with digests."""
+    if isinstance(value, _GENERATORS):
+        yield f"generator {name}", _digest(value)
+    elif isinstance(value, int | float | str):
+        yield f"state {name}", repr(value)
+    elif isinstance(value, Tensor | np.ndarray):
+        if np.prod(value.shape) <= 1e6:
+            yield f"state {name}", _digest(value)
+    elif depth and not (inspect.ismodule(value) or isinstance(value, type | trainlib.Progress)):
+        if isinstance(value, list | tuple):
+            members = {"length": len(value), **dict(enumerate(value[:20]))}
+        elif inspect.isfunction(value):
+            members = dict(inspect.getclosurevars(value).nonlocals)
+        else:
+            members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        for key, member in list(members.items())[:200]:
+            yield from _loose_state(f"{name}.{key}", member, depth - 1)
+
+
+def _snapshot(model: nn.Module, recipe: Any, loader: Any) -> dict[str, str]:
+    """All that might steer training and is in no checkpoint."""
+    roots = {"dataset": loader.dataset, "collate": loader.collate_fn}
+    internal, saved = vars(nn.Module()), model.state_dict()
+    for path, module in model.named_modules(prefix="model"):
+        roots |= {f"{path}.{k}": v for k, v in vars(module).items() if k not in internal}
+    roots |= {f"model.{name}": b for name, b in model.named_buffers() if name not in saved}
+    for title, code in list(sys.modules.items()):
+        if f"{title}.".startswith(f"{recipe.__name__}."):
+            roots |= {k: v for k, v in vars(code).items() if not k.startswith("__")}
+    return dict(entry for name, value in roots.items() for entry in _loose_state(name, value))
+
+
+def _watch(model: nn.Module, recipe: Any, loader: Any, hooks: Any, trial: dict[str, Any]) -> None:
+    report: dict[str, Any] = {"steps": {}, "state": {}}
+    idle = {name for name, p in model.named_parameters() if p.requires_grad}
+
+    def before_step(progress: Any) -> None:
+        report["state"][progress.step] = _snapshot(model, recipe, loader)
+
+    def after_backward() -> None:
+        found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+        idle.difference_update(found)
+        flat = {name: gradient.to_dense().flatten() for name, gradient in found.items()}
+        samples = {name: g[:: len(g) // 1000 + 1].float().tolist() for name, g in flat.items()}
+        report.setdefault("gradient", samples)
+
+    def after_step(progress: Any) -> None:
+        gradients = [p.grad for p in model.parameters()]
+        report["steps"][progress.step] = _digest(*plain_state_dict(model).values(), *gradients)
+        if trial["kill"] and progress.step == KILL_AT:
+            os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+        if progress.step == STEPS:
+            report.update(
+                idle=sorted(idle), in_step=len(set(gather(_digest(*model.parameters())))) == 1
+            )
+            if is_main():
+                Path(trial["report"]).write_text(json.dumps(report))
+            gather(None)
+            os._exit(0)  # Before the final validation, analysis and export.
+
+    hooks.on("step:before")(before_step)
+    hooks.on("backward:after")(after_backward)
+    hooks.on("step:after")(after_step)
+
+
+def main(trial: dict[str, Any]) -> None:
+    """Run the script, with the trial's settings laid over its own and a watch on its steps."""
+    parse_config, train_one_epoch = trainlib.parse_config, trainlib.train_one_epoch
+    evaluate, recipe_class = trainlib.evaluate, trainlib.Recipe
+    recipes: list[Any] = []
+
+    def parse_for_trial(*args: Any, **kwargs: Any) -> Any:
+        cfg = parse_config(*args, **kwargs)
+        cfg.mode, cfg.resume, cfg.output_dir = "train", "auto", trial["folder"]
+        cfg.train.max_steps, cfg.train.time_limit, cfg.train.deterministic = 10**6, None, True
+        cfg.train.num_workers, cfg.train.threads = trial["workers"], trial["threads"]
+        if trial["halve"]:
+            half = -(-cfg.train.batch_size // 2)
+            cfg.train.micro_batch_size = min(cfg.train.micro_batch_size or half, half)
+        cfg.eval.every, cfg.eval.metric, cfg.eval.patience = 2, "loss", None
+        cfg.checkpoint.every, cfg.checkpoint.at_start = SAVE_AT, False
+        cfg.analyze.every, cfg.analyze.at_start, cfg.log.trackers = None, False, []
+        return cfg
+
+    def note_recipe(*args: Any) -> Any:
+        recipes.append(recipe_class(*args))
+        return recipes[-1]
+
+    def evaluate_briefly(*args: Any, **kwargs: Any) -> Any:
+        return evaluate(*args, **kwargs | {"max_batches": 2, "compute_metrics": None})
+
+    def train_watched(model: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if recipes:
+            _watch(unwrap(model), recipes.pop().module, loader, kwargs["hooks"], trial)
+        return train_one_epoch(model, loader, *args, **kwargs)
+
+    vars(trainlib).update(
+        parse_config=parse_for_trial,
+        Recipe=note_recipe,
+        evaluate=evaluate_briefly,
+        train_one_epoch=train_watched,
+    )
+    sys.argv = [trial["script"], *trial["arguments"]]
+    sys.path.insert(0, str(Path(trial["script"]).resolve().parent))
+    runpy.run_path(trial["script"], run_name="__main__")
+
+
+if __name__ == "__main__":
+    main(json.loads(os.environ["TRAINLIB_TRIAL"]))

@@ -1,0 +1,1 @@
+"""The settings of train.py. Library functions never see them."""

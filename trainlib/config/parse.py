@@ -1,0 +1,164 @@
+"""Defaults, then config files, then the command line."""
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainlib.config.fields import build, describe_settings, to_plain, walk
+from trainlib.config.schema import Config, Source
+from trainlib.errors import UserError, did_you_mean
+
+C = TypeVar("C", bound=Config)
+
+_USAGE = """usage: accelerate launch {script} [--config FILE]... [--KEY VALUE | KEY=VALUE]...
+
+The defaults below are overridden by each --config file in turn, and then by the command line.
+With neither --config nor --recipe, configs/default.yaml is used. Intervals are written 500 (steps),
+2ep or 10%. Keys inside a mapping are dotted: --optimizer.lr 3e-4 --data.path photos.
+
+"""
+_PLAIN_VALUE = re.compile(
+    r"null|true|false|[-+]?\.inf|[-+]?((0|[1-9][\d_]*)(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE
+)
+
+
+def parse_config(
+    schema: type[C], *, script: str | Path | None = None, argv: Sequence[str] | None = None
+) -> C:
+    """Read the command line into `Config`, or into a subclass with more fields.
+
+    `script` is the calling file, beside which configs/default.yaml and recipes are looked for.
+    """
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    script = None if script is None else Path(script)
+    if {"-h", "--help"} & set(arguments):
+        print(
+            _USAGE.format(script=script.name if script else "train.py")
+            + describe_settings(schema())
+        )
+        raise SystemExit(0)
+    defaults = {key: (value, rules) for key, value, rules in walk(schema())}
+    pairs = _split(arguments, flags=[k for k, (v, _) in defaults.items() if isinstance(v, bool)])
+    files = [Path(value).expanduser() for key, value in pairs if key == "config"]
+    as_typed = {key: value for key, value in pairs if key != "config"}
+    home = script.parent if script else Path()
+    if not files and "recipe" not in as_typed:
+        files = [_default_file(as_typed, home)]
+
+    command_line = OmegaConf.create()
+    try:
+        for key, text in as_typed.items():
+            OmegaConf.update(command_line, key, _read_value(key, text))
+        merged = OmegaConf.create(to_plain(schema()))
+        for layer in [*map(_read_file, files), OmegaConf.to_container(command_line)]:
+            merged = _merge(merged, layer, schema())
+        values = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(f"{error.full_key or 'The config'}: {cause}.") from None
+
+    config: C = build(schema, values, as_typed, list(defaults))
+    recipe = Path(config.recipe)
+    name = files[-1].stem if files else recipe.resolve().name.removesuffix(".py")
+    folders = [*(file.parent for file in reversed(files)), home]
+    config.source = Source(name, script, arguments, folders, as_typed)
+    return config
+
+
+def _split(arguments: list[str], flags: list[str]) -> list[tuple[str, str]]:
+    pairs, rest = [], arguments[::-1]
+    while rest:
+        word = rest.pop()
+        key, equals, value = word.removeprefix("--").partition("=")
+        if not re.fullmatch(r"\w[\w-]*(\.[\w-]+)*", key) or not (equals or word.startswith("--")):
+            advice = f"--config {word}" if word.endswith((".yaml", ".yml")) else "--key value"
+            raise UserError(f"Unexpected argument '{word}'. Write {advice}, or see --help.")
+        key = key.replace("-", "_")
+        if not equals:
+            if rest and not rest[-1].startswith("--") and not (key in flags and "=" in rest[-1]):
+                value = rest.pop()
+            elif key in flags:
+                value = "true"
+            else:
+                raise UserError(f"{word} needs a value.")
+        if key in ("configs", "conf", "confg", "cofig", "cfg"):
+            raise UserError(f"Unknown option '{word}'. Did you mean '--config'?")
+        pairs.append((key, value))
+    return pairs
+
+
+def _read_value(key: str, text: str) -> Any:
+    """Numbers, null, truth values, lists, mappings and quotes are YAML. All else is text."""
+    if not (_PLAIN_VALUE.fullmatch(text) or text[:1] + text[-1:] in ("[]", "{}", '""', "''")):
+        return text
+    try:
+        return OmegaConf.to_container(OmegaConf.create(f"- {text}"))[0]  # type: ignore[index]
+    except yaml.YAMLError:
+        raise UserError(f"--{key}: cannot read {text}. If it is text, put it in quotes.") from None
+
+
+def _default_file(as_typed: dict[str, str], home: Path) -> Path:
+    own = Path(as_typed.get("output_dir", "")).expanduser() / "config.yaml"
+    if "output_dir" in as_typed and as_typed.get("mode", "train") != "train" and own.is_file():
+        return own  # A finished run is evaluated with the settings that it was trained with.
+    for folder in (home, Path()):
+        if (file := folder / "configs" / "default.yaml").is_file():
+            return file
+    raise UserError("There is no configs/default.yaml. Pass --config FILE or --recipe FILE.")
+
+
+def _read_file(file: Path) -> Any:
+    if not file.is_file():
+        others = [str(other) for other in sorted(file.parent.glob("*.y*ml"))]
+        hint = did_you_mean(file, others) if others else ""
+        raise UserError(f"The config file {file} does not exist. {hint}".strip())
+    try:
+        if file.suffix.lower() == ".json":  # YAML reads most JSON, but not with tabs.
+            content = json.loads(file.read_bytes())
+        else:
+            with file.open("rb") as stream:  # From bytes, YAML finds a BOM and UTF-16 by itself.
+                content = OmegaConf.to_container(OmegaConf.load(stream))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        is_tab = "cannot start any token" in str(error.problem) or "tab" in str(error.problem)
+        hint = " Indent with spaces, not tabs." if is_tab else ""
+        raise UserError(f"{file}{line}: {error.problem}.{hint}") from None
+    except yaml.YAMLError:
+        raise UserError(f"{file} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {file}: {str(error).splitlines()[0]}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{file} must hold `key: value` lines.")
+    return content
+
+
+def _merge(merged: Any, layer: Any, defaults: Config) -> Any:
+    rules = {key: each for key, _, each in walk(defaults)}
+    current: Any = OmegaConf.to_container(merged)
+    for key, value in list(layer.items()):
+        if not isinstance(section := current.get(key), dict):
+            continue
+        if value is None:  # A heading with nothing under it.
+            del layer[key]
+        elif not isinstance(value, dict):
+            example = f"{key}.{next(iter(section), 'name')}"
+            raise UserError(
+                f"{key} is a section, and cannot be {value!r}. Set keys like {example}."
+            )
+        elif "type" in section and _word(value.get("type", section["type"])) != _word(
+            section["type"]
+        ):
+            kept = rules.get(key, {}).get("outlive_type", ())
+            current[key] = {name: item for name, item in section.items() if name in kept}
+    return OmegaConf.merge(current, layer)
+
+
+def _word(value: Any) -> str:
+    return str(value).lower()

@@ -1,0 +1,171 @@
+"""Every setting, with its default and its meaning."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from trainlib.intervals import Interval
+
+
+def setting(default: Any, help: str, **rules: Any) -> Any:
+    """A field with help. `rules` are the bounds `at_least`, `above` and `below`, the `units` of an
+    interval, and `free=True` for a setting that may change without changing the run."""
+    metadata = {"help": help, **rules}
+    if isinstance(default, dict | list):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+STEPS = ("step", "ep", "%")
+
+
+@dataclass
+class Train:
+    epochs: int | float = setting(10, "The run's length.", above=0)
+    max_steps: Interval | None = setting(
+        None, "If set, the run's length instead.", units=("step", "ep")
+    )
+    batch_size: int = setting(128, "Samples in one step, on all processes together.", at_least=1)
+    micro_batch_size: int | None = setting(
+        None, "Samples in one forward pass. Default: batch_size / processes.", at_least=1, free=True
+    )
+    shuffle: bool = setting(True, "A new order in each epoch.")
+    drop_last: bool = setting(False, "Leave out an epoch's last batch if it is short.")
+    num_workers: int = setting(0, "Loader workers for each process.", at_least=0, free=True)
+    threads: int | None = setting(
+        None, "CPU threads for each process. Default: a share of the cores.", at_least=1, free=True
+    )
+    precision: Literal["fp32", "bf16", "fp16"] | None = setting(
+        None, "fp32, bf16 or fp16. Default: what the launcher says."
+    )
+    clip_grad_norm: float | None = setting(None, "The largest gradient norm.", above=0)
+    clip_norm_type: float = setting(2.0, "The norm to clip and log: 2, 1, inf.", above=0)
+    ema_decay: float | None = setting(
+        None, "Validate and keep a moving average of the weights.", at_least=0, below=1
+    )
+    compile: bool | str = setting(False, "Use torch.compile: true, or a backend's name.")
+    deterministic: bool = setting(False, "Use deterministic GPU kernels, for bit-identity.")
+    on_nonfinite: Literal["stop", "skip"] = setting(
+        "stop", "At a NaN or infinite loss or gradient: stop, or skip that update."
+    )
+    time_limit: Interval | None = setting(
+        None, "Save and stop this long after the launch: 90s, 15min, 2h.", units=("s",), free=True
+    )
+
+
+@dataclass
+class Eval:
+    every: Interval | None = setting(
+        "1ep", "How often to validate; and always at the end.", units=STEPS, free=True
+    )
+    metric: str = setting("loss", "The figure that picks the best weights.")
+    goal: Literal["min", "max"] = setting("min", "Whether min or max is best.")
+    patience: int | None = setting(
+        None, "Stop after this many validations in a row with no new best.", at_least=1
+    )
+    batch_size: int | None = setting(
+        None, "For each process. Default: the micro-batch size.", at_least=1, free=True
+    )
+    split: str = setting("val", "The split to validate, evaluate or predict on.")
+    weights: str = setting("best", "For modes eval and predict: best, last or a file.", free=True)
+
+
+@dataclass
+class Checkpoint:
+    every: Interval | None = setting(
+        "1ep",
+        "How often to save, also by the clock; and always at the end.",
+        units=(*STEPS, "s"),
+        free=True,
+    )
+    keep: int | None = setting(3, "How many to keep; null keeps all.", at_least=1, free=True)
+    at_start: bool = setting(False, "Also save before the first step.", free=True)
+
+
+@dataclass
+class Analyze:
+    every: Interval | None = setting(
+        None,
+        "How often to call the recipe's analyze; and always at the end.",
+        units=STEPS,
+        free=True,
+    )
+    at_start: bool = setting(False, "Also analyse before the first step.", free=True)
+
+
+@dataclass
+class Log:
+    every: Interval | None = setting(
+        50, "How often to log; and always at an epoch's end.", units=STEPS, free=True
+    )
+    level: Literal["debug", "info", "warning", "error"] = setting(
+        "info", "debug, info, warning or error.", free=True
+    )
+    trackers: list[str] = setting(
+        [], "Accelerate's trackers beside TensorBoard, such as [wandb].", free=True
+    )
+    timing: bool = setting(
+        False, "Time forward, backward, sync and optimizer. Slows a GPU.", free=True
+    )
+    profile: bool = setting(False, "Write a torch.profiler trace of 5 steps.", free=True)
+
+
+@dataclass
+class Source:
+    """Where a config came from."""
+
+    name: str = "run"  # That of the last config file, or else of the recipe.
+    script: Path | None = None
+    arguments: list[str] = field(default_factory=list)
+    folders: list[Path] = field(default_factory=list)  # Where else a recipe is looked for.
+    as_typed: dict[str, str] = field(default_factory=dict)  # The command line's values.
+
+
+@dataclass
+class Config:
+    recipe: str = setting("recipes/images", "A .py file, a folder, or an importable module.")
+    mode: Literal["train", "eval", "predict"] = setting(
+        "train", "train, eval or predict.", free=True
+    )
+    output_dir: str | None = setting(
+        None, "Default: runs/<config or recipe name>. ${optimizer.lr} interpolates.", free=True
+    )
+    seed: int = setting(0, "All randomness is derived from it.")
+    resume: str = setting(
+        "auto", "auto, latest, never, or a checkpoint's or a run's folder.", free=True
+    )
+    init_from: str | None = setting(None, "Weights to start from; counters start at zero.")
+    data: dict[str, Any] = setting({}, "Keyword arguments of the recipe's build_data.")
+    model: dict[str, Any] = setting({}, "Keyword arguments of the recipe's build_model.")
+    loss: dict[str, Any] = setting({}, "Keyword arguments of the recipe's compute_loss.")
+    optimizer: dict[str, Any] = setting(
+        {"type": "AdamW", "lr": 1e-3},
+        "Keyword arguments of build_optimizer: type (a torch.optim name or an import path), lr, "
+        "paramwise_options, and the type's own, such as weight_decay.",
+        outlive_type=("lr", "paramwise_options"),
+    )
+    scheduler: dict[str, Any] = setting(
+        {"type": "constant"},
+        "Keyword arguments of build_scheduler: type (constant, step, exp, poly, inv, linear, "
+        "cosine, wsd, plateau, or a torch scheduler's name), by_epoch, warmup, warmup_type, "
+        "warmup_factor, and the type's own.",
+        outlive_type=("warmup", "warmup_type", "warmup_factor"),
+    )
+    train: Train = field(default_factory=Train)
+    eval: Eval = field(default_factory=Eval)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    analyze: Analyze = field(default_factory=Analyze)
+    log: Log = field(default_factory=Log)
+
+    def __post_init__(self) -> None:
+        self.source = Source()
+
+    @property
+    def steered_by_validation(self) -> bool:
+        """Whether validation changes the training, through early stopping or the schedule."""
+        return bool(self.eval.patience) or "plateau" in str(self.scheduler.get("type")).lower()
+
+    @property
+    def needs_validation(self) -> bool:
+        """Whether a setting would be ignored if there were no validation."""
+        return self.steered_by_validation or (self.eval.split, self.eval.metric) != ("val", "loss")

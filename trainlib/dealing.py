@@ -1,0 +1,78 @@
+"""Which samples make up each step, and which process gets them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainlib.seeding import derive_seed
+
+
+class Share(NamedTuple):
+    """The samples of one micro-batch."""
+
+    indices: Tensor
+    number: int
+    is_filler: bool
+
+
+class Hand(NamedTuple):
+    """One process's shares of one step."""
+
+    shares: list[Share]
+    samples: int  # On all processes together.
+    number: int  # That of the step's first micro-batch.
+
+
+def epoch_order(size: int, seed: int, epoch: int, shuffle: bool, weights: Tensor | None) -> Tensor:
+    """The sample indices of one epoch. With weights, they are drawn with replacement."""
+    generator = torch.Generator().manual_seed(derive_seed(seed, "order", epoch))
+    if weights is not None:  # torch.multinomial stops at 2**24 samples.
+        edges = weights.cumsum(0)
+        draws = torch.rand(size, generator=generator, dtype=torch.float64) * edges[-1]
+        return torch.searchsorted(edges[:-1], draws, right=True)
+    return torch.randperm(size, generator=generator) if shuffle else torch.arange(size)
+
+
+@dataclass(frozen=True)
+class Split:
+    """How an epoch is cut into steps, and a step into micro-batches for the processes."""
+
+    size: int
+    batch_size: int
+    micro_batch_size: int
+    processes: int
+    drop_last: bool = False
+
+    @property
+    def steps(self) -> int:
+        return self.size // self.batch_size if self.drop_last else -(-self.size // self.batch_size)
+
+    @property
+    def micro_batches(self) -> int:
+        """In a full step, on all processes together."""
+        return -(-self.batch_size // self.micro_batch_size)
+
+    @property
+    def passes(self) -> int:
+        """Forward passes of each process in a full step."""
+        return -(-self.micro_batches // self.processes)
+
+    def deal(self, order: Tensor, *, rank: int, epoch: int, start: int) -> Iterator[Hand]:
+        """One process's hands, from step `start` of the epoch on.
+
+        The cuts and their numbers do not depend on the number of processes. A process that runs
+        short gets the step's first micro-batch as a filler.
+        """
+        for step in range(start, self.steps):
+            indices = order[step * self.batch_size : (step + 1) * self.batch_size]
+            cuts = indices.split(self.micro_batch_size)
+            first = (epoch * self.steps + step) * self.micro_batches
+            places = range(rank, len(cuts) + -len(cuts) % self.processes, self.processes)
+            shares = [
+                Share(cuts[i], first + i, False) if i < len(cuts) else Share(cuts[0], first, True)
+                for i in places
+            ]
+            yield Hand(shares, len(indices), first)

@@ -1,0 +1,79 @@
+"""An exponential moving average of a model's weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainlib.errors import UserError
+from trainlib.wrapping import plain_name, plain_state_dict, unwrap
+
+
+class ModelEma:
+    """After each `update`, average = decay * average + (1 - decay) * weights.
+
+    It covers the parameters and the `running_*` statistics of norm layers; other buffers are the
+    model's own. Make it once the model is on its device. The model itself is not copied:
+    `with ema.applied():` lends it the average.
+    """
+
+    def __init__(self, model: nn.Module, *, decay: float) -> None:
+        if not 0 <= decay < 1:
+            raise UserError(f"The EMA decay must be at least 0 and below 1, not {decay}.")
+        self.model: nn.Module = unwrap(model)
+        self.decay = decay
+        statistics = [(n, b) for n, b in self.model.named_buffers() if "running_" in n]
+        tracked = [
+            (n, t)
+            for n, t in (*self.model.named_parameters(), *statistics)
+            if t.is_floating_point()
+        ]
+        self._names = [plain_name(name) for name, _ in tracked]
+        paths = [name.rpartition(".") for name, _ in tracked]
+        self._homes = [(self.model.get_submodule(owner), leaf) for owner, _, leaf in paths]
+        self.reset()
+
+    def _live(self) -> list[Tensor]:
+        return [getattr(module, leaf) for module, leaf in self._homes]
+
+    def reset(self) -> None:
+        """Start again from the model's weights. Half precision would round small updates away."""
+        self._average = [
+            t.detach().to(torch.promote_types(t.dtype, torch.float32), copy=True)
+            for t in self._live()
+        ]
+
+    @torch.no_grad()
+    def update(self) -> None:
+        live = [t.to(a.dtype) for t, a in zip(self._live(), self._average, strict=True)]
+        torch._foreach_lerp_(self._average, live, 1 - self.decay)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside, the model holds the average. Afterwards it has its own weights again, exactly."""
+        own = [tensor.detach().to("cpu", copy=True) for tensor in self._live()]
+        self._fill(self._average)
+        try:
+            yield
+        finally:
+            self._fill(own)
+
+    @torch.no_grad()
+    def _fill(self, values: list[Tensor]) -> None:
+        for tensor, value in zip(self._live(), values, strict=True):
+            tensor.copy_(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The averaged model, under the plain model's own keys."""
+        by_address = {t.data_ptr(): a for t, a in zip(self._live(), self._average, strict=True)}
+        state = plain_state_dict(self.model)
+        for key, value in state.items():  # By address, so that all names of a tied weight follow.
+            if isinstance(value, Tensor) and value.numel():
+                state[key] = by_address.get(value.data_ptr(), value)
+        return state | dict(zip(self._names, self._average, strict=True))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, average in zip(self._names, self._average, strict=True):
+            average.copy_(state[name])

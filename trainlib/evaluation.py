@@ -1,0 +1,163 @@
+"""Validation and prediction: every sample once, on any number of processes."""
+
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from trainlib.batches import count, global_batches, to_device
+from trainlib.errors import UserError
+from trainlib.hooks import Hooks
+from trainlib.losses import split_result, split_scalars
+from trainlib.meters import Means, to_floats
+from trainlib.processes import gather, on_main, share_buffers
+from trainlib.seeding import keeping_generators
+from trainlib.step import autocast
+from trainlib.wrapping import eval_mode, unwrap
+
+Outputs = dict[Any, Any]  # For each name, a tensor or a list with one entry for each sample.
+
+
+def evaluate(
+    model: nn.Module,
+    loader: Iterable[Any],
+    accelerator: Accelerator,
+    *,
+    compute_loss: Callable[..., Any] | None = None,
+    count_items: Callable[[Any], Any] | None = None,
+    predict_fn: Callable[..., Any] | None = None,
+    compute_metrics: Callable[..., Mapping[str, Any]] | None = None,
+    hooks: Hooks | None = None,
+    max_batches: int | None = None,
+) -> dict[str, float]:
+    """The item-weighted means of the loss and the monitors, the same on all processes.
+
+    `compute_metrics(means, outputs)` adds figures; `outputs` are those of `predict_fn`, if there is
+    one. The model's modes and the random generators are left as they were found.
+    """
+    hooks, plain = hooks or Hooks(), unwrap(model)
+    inner = unwrap(model, keep_loss=True)  # Through DDP, uneven shards would hang.
+    loss_fn = (lambda batch: compute_loss(plain, batch)) if compute_loss else inner
+    hooks.shared.update(model=plain, accelerator=accelerator)
+    with keeping_generators(accelerator.device):
+        hooks.fire("eval:before")
+        predict_fn = predict_fn if compute_metrics else None
+        metrics, outputs = _sweep(
+            plain, loader, accelerator, loss_fn, count_items, predict_fn, hooks, max_batches
+        )
+        if compute_metrics is not None:
+            metrics |= on_main(lambda: _figures(compute_metrics(dict(metrics), outputs)))
+        hooks.fire("eval:after", metrics=metrics)
+    return metrics
+
+
+def predict(
+    model: nn.Module,
+    loader: Iterable[Any],
+    accelerator: Accelerator,
+    *,
+    predict_fn: Callable[..., Any] | None = None,
+) -> Outputs:
+    """The outputs of `predict_fn(model, batch)`, or of `model(batch)`, in dataset order.
+
+    Tensors are joined on the CPU, or listed by sample if their shapes differ between batches.
+    Anything but a mapping is named "output". All processes get all of it.
+    """
+    predict_fn = predict_fn or (lambda model, batch: model(batch))
+    with keeping_generators(accelerator.device):
+        return _sweep(unwrap(model), loader, accelerator, None, None, predict_fn, Hooks(), None)[1]
+
+
+@torch.no_grad()
+def _sweep(
+    model: nn.Module,
+    loader: Iterable[Any],
+    accelerator: Accelerator,
+    loss_fn: Callable[[Any], Any] | None,
+    count_items: Callable[[Any], Any] | None,
+    predict_fn: Callable[..., Any] | None,
+    hooks: Hooks,
+    max_batches: int | None,
+) -> tuple[dict[str, float], Outputs]:
+    reports: list[dict[str, Any]] = []
+    weights: list[tuple[int, float]] = []
+    predicted: list[tuple[int, Outputs]] = []
+    device = accelerator.device
+    share_buffers(model)
+    with eval_mode(model):
+        for batch in islice(global_batches(loader, accelerator, purpose="eval"), max_batches):
+            for micro in batch.micro_batches:  # Fillers run too, but count for nothing.
+                batch.reseed("forward", device, micro)
+                data = to_device(micro.data, device)
+                if loss_fn is not None:
+                    hooks.fire("eval_step:before", batch=data)
+                    with autocast(accelerator):
+                        loss, monitors, outputs = split_result(loss_fn(data))
+                    reports.append({"loss": loss.detach(), **monitors})
+                    weights.append((micro.number, count(micro, count_items)))
+                    hooks.fire(
+                        "eval_step:after", batch=data, loss=loss, monitors=monitors, outputs=outputs
+                    )
+                if predict_fn is not None:
+                    batch.reseed("predict", device, micro)
+                    with autocast(accelerator):
+                        returned = predict_fn(model, data)
+                    if micro.samples:
+                        predicted.append((micro.number, _by_sample(returned, micro.samples)))
+
+    # In dataset order, so that even the rounding is the same on any number of processes.
+    everyone = gather((list(zip(weights, to_floats(reports), strict=True)), predicted))
+    means = Means()
+    for (_, items), values in sorted((r for rs, _ in everyone for r in rs), key=lambda r: r[0]):
+        means.add(values, items)
+    if loss_fn is not None and not means.sums and max_batches is None:
+        raise UserError("There is nothing to evaluate: the split has no samples or no items.")
+    parts = [part for _, part in sorted((p for _, ps in everyone for p in ps), key=lambda p: p[0])]
+    return means.read(), _join(parts)
+
+
+def _by_sample(returned: Any, samples: int) -> Outputs:
+    outputs = dict(returned) if isinstance(returned, Mapping) else {"output": returned}
+    for name, value in outputs.items():
+        if isinstance(value, np.ndarray):
+            value = (
+                torch.from_numpy(value.copy()) if value.dtype.kind in "biufc" else value.tolist()
+            )
+        is_column = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+        if not is_column or len(value) != samples:
+            raise UserError(f"predict's '{name}' must have an entry for each of {samples} samples.")
+        outputs[name] = _to_host(value) if isinstance(value, Tensor) else list(map(_to_host, value))
+    return outputs
+
+
+def _to_host(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    dtype = torch.float32 if value.dtype == torch.bfloat16 else None  # NumPy has no bfloat16.
+    return value.detach().to("cpu", dtype, copy=True)
+
+
+def _join(parts: list[Outputs]) -> Outputs:
+    if any(part.keys() != parts[0].keys() for part in parts):
+        raise UserError("predict must return the same names for every batch.")
+    joined: Outputs = {}
+    for name in parts[0] if parts else ():
+        columns = [part[name] for part in parts]
+        alike = all(isinstance(c, Tensor) and c.shape[1:] == columns[0].shape[1:] for c in columns)
+        joined[name] = torch.cat(columns) if alike else [entry for c in columns for entry in c]
+    return joined
+
+
+def _figures(returned: Any) -> dict[str, float]:
+    if not isinstance(returned, Mapping):
+        raise UserError(f"compute_metrics must return a mapping, not {type(returned).__name__}.")
+    scalars, rest = split_scalars(returned)
+    for name, value in rest.items():
+        if not hasattr(value, "reshape") or len(value.reshape(-1)) != 1:
+            raise UserError(f"compute_metrics must return single numbers, and '{name}' is not one.")
+        scalars[str(name)] = value.item()
+    return to_floats([scalars])[0]

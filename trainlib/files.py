@@ -1,0 +1,112 @@
+"""Write files so that a kill, or a power cut, leaves the old version or the new one."""
+
+import errno
+import hashlib
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from trainlib.errors import RunError
+
+_DISK_FAULTS = ("ENOSPC", "EDQUOT", "EFBIG", "EROFS", "EIO", "EACCES", "EPERM", "ENOTDIR", "EEXIST")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a full disk or a missing permission into a message that names the file."""
+    try:
+        yield
+    except OSError as error:
+        if errno.errorcode.get(error.errno or 0) not in _DISK_FAULTS:
+            raise
+        raise RunError(
+            f"Cannot write {path}: {error.strerror}. Earlier checkpoints are untouched: "
+            "mend this, or choose another output_dir, and run the command again."
+        ) from None
+
+
+def beside(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}.{suffix}")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:  # Some network file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path, *, folder: bool = False) -> Iterator[Path]:
+    """Yield a scratch path. Once it is written, it is synced and takes the place of `path`."""
+    scratch, old = beside(path, "partial"), beside(path, "old")
+    with writing(path):
+        try:
+            remove(scratch)
+            (scratch if folder else path.parent).mkdir(parents=True, exist_ok=True)
+            yield scratch
+            for entry in [*scratch.rglob("*"), scratch] if folder else [scratch]:
+                sync(entry)
+            if folder and path.exists():  # A folder takes two renames. See `surviving`.
+                remove(old)
+                path.rename(old)
+            scratch.replace(path)
+            sync(path.parent)
+            remove(old)
+        finally:
+            with suppress(OSError):
+                remove(scratch)
+
+
+def surviving(folder: Path) -> Path:
+    """The folder, or its previous version if a kill fell between the renames of `replacing`."""
+    if not folder.exists() and beside(folder, "old").exists():
+        return beside(folder, "old")
+    return folder
+
+
+def fingerprint(file: Path) -> dict[str, Any]:
+    with file.open("rb") as stream:
+        digest = hashlib.file_digest(stream, "sha256").hexdigest()
+    return {"bytes": file.stat().st_size, "sha256": digest}
+
+
+def to_json(value: Any, indent: int | None = None) -> bytes:
+    """Strict JSON for people to read: text is left as it is, and NaN or infinity becomes null."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        if hasattr(value, "tolist"):
+            return plain(value.tolist())
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    text = json.dumps(plain(value), indent=indent, ensure_ascii=False, default=str)
+    for line_break in "\x85\u2028\u2029":  # Python's splitlines would cut a row at these.
+        text = text.replace(line_break, f"\\u{ord(line_break):04x}")
+    return text.encode(errors="backslashreplace") + b"\n"
+
+
+def write_file(path: Path, content: bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content)

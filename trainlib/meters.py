@@ -1,0 +1,142 @@
+"""Means of what the steps report, and the watch for a run that diverges."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainlib.errors import RunError
+from trainlib.processes import gather
+
+log = logging.getLogger("trainlib")
+
+MAX_SKIPS_IN_A_ROW = 25  # Enough for fp16's loss scale to fall from 65536 to far below 1.
+_MAX_PENDING = 1000
+
+
+def to_floats(rows: list[dict[str, Any]]) -> list[dict[str, float]]:
+    """Read all the scalars, with one wait for the device."""
+    far = [v for row in rows for v in row.values() if isinstance(v, Tensor) and not v.is_cpu]
+    read = iter(torch.stack([value.float() for value in far]).tolist() if far else ())
+    return [
+        {
+            k: next(read) if isinstance(v, Tensor) and not v.is_cpu else float(v)
+            for k, v in r.items()
+        }
+        for r in rows
+    ]
+
+
+class Means:
+    """Weighted means by name."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, tuple[float, float]] = {}
+
+    def add(self, values: Mapping[str, float], weight: float) -> None:
+        """A weight of 0 adds nothing, not even NaN."""
+        if weight:
+            for name, value in values.items():
+                total, weights = self.sums.get(name, (0.0, 0.0))
+                self.sums[name] = total + value * weight, weights + weight
+
+    def read(self) -> dict[str, float]:
+        return {name: total / weights for name, (total, weights) in self.sums.items()}
+
+
+class Meters:
+    """Means over the epoch, and over the steps since they were last read.
+
+    Results wait on the device until they are needed, and are then added in the order of their
+    steps, so the means do not depend on when that happens. All processes must read together.
+    """
+
+    def __init__(self) -> None:
+        self.skipped = 0  # Updates that were dropped, in the whole run.
+        self._streak = 0
+        self._recent, self._epoch = Means(), Means()
+        self.rates: dict[str, float] = {}
+        self._pending: list[dict[str, Any]] = []
+
+    def record(self, step: int, result: Mapping[str, Any], rates: dict[str, float]) -> None:
+        """Note this process's means over `result["items"]`, and the learning rates used."""
+        self._pending.append({**result, "#step": step})
+        self.rates = rates
+        norm = result.get("grad_norm")  # The same on all processes, and free to read on a CPU.
+        diverged = isinstance(norm, Tensor) and norm.is_cpu and not math.isfinite(norm)
+        if diverged or len(self._pending) >= _MAX_PENDING:
+            self.flush()
+
+    def flush(self) -> None:
+        """Add up the waiting results. Raises RunError for the first step that was not finite."""
+        pending, self._pending = self._pending, []
+        for results in zip(*gather(to_floats(pending)), strict=True) if pending else ():
+            step = int(results[0]["#step"])
+            shares = [result for result in results if result["items"]]
+            faults = [fault for share in shares if (fault := _fault(share))]
+            for share in shares:
+                if _fault(share) and not share.get("skipped"):
+                    raise RunError(
+                        f"Step {step}: {_worst(faults)}. Try a lower lr, train.clip_grad_norm, "
+                        "or train.on_nonfinite: skip."
+                    )
+            self._count_skips(step, faults)
+            for share in shares if all(math.isfinite(s.get("loss", 0)) for s in shares) else ():
+                left_out = ("#step", "items", "skipped", "grad_norm" if faults else "")
+                values = {name: value for name, value in share.items() if name not in left_out}
+                self._recent.add(values, share["items"])
+                self._epoch.add(values, share["items"])
+
+    def _count_skips(self, step: int, faults: list[str]) -> None:
+        self._streak = self._streak + 1 if faults else 0
+        if faults:
+            self.skipped += 1
+            log.info(f"Step {step}: update skipped ({self.skipped} so far): {_worst(faults)}.")
+        if self._streak >= MAX_SKIPS_IN_A_ROW:
+            raise RunError(
+                f"Giving up: all {self._streak} updates since step {step - self._streak + 1} were "
+                f"skipped. At step {step}, {_worst(faults)}."
+            )
+
+    def read_recent(self) -> dict[str, float]:
+        """A row for the log: the last step's rates, and the means since the previous call."""
+        self.flush()
+        rates, means = self.rates, self._recent.read()
+        self.rates, self._recent = {}, Means()
+        if self.skipped and (rates or means):
+            means["skipped"] = self.skipped
+        return rates | {f"train/{name}": value for name, value in means.items()}
+
+    def read_epoch(self) -> dict[str, float]:
+        self.flush()
+        return self._epoch.read()
+
+    def start_epoch(self) -> None:
+        self._epoch = Means()
+
+    def state_dict(self) -> dict[str, Any]:
+        self.flush()
+        sums = {"recent": dict(self._recent.sums), "epoch": dict(self._epoch.sums)}
+        return {**sums, "rates": self.rates, "skipped": self.skipped, "streak": self._streak}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._recent.sums, self._epoch.sums = dict(state["recent"]), dict(state["epoch"])
+        self.rates, self.skipped, self._streak = state["rates"], state["skipped"], state["streak"]
+        self._pending = []
+
+
+def _fault(result: dict[str, float]) -> str | None:
+    """What is wrong with a step. A monitor that is NaN beside a finite loss is no fault."""
+    if not math.isfinite(result.get("loss", 0)):
+        others = {k: v for k, v in result.items() if k not in ("loss", "grad_norm")}
+        terms = ", ".join(f"{k} = {v}" for k, v in others.items() if not math.isfinite(v))
+        return f"the loss is {result['loss']}" + (f" ({terms})" if terms else "")
+    return None if math.isfinite(result.get("grad_norm", 0)) else "the gradient is not finite"
+
+
+def _worst(faults: list[str]) -> str:
+    """One process's bad loss spoils the gradient on all of them, so it is the one to name."""
+    return next((fault for fault in faults if "loss" in fault), faults[0])

@@ -1,0 +1,101 @@
+"""How the processes agree on small facts. With one process, none of this costs anything."""
+
+import os
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainlib.errors import RunError, UserError
+
+T = TypeVar("T")
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    """Before the processes have joined, what the launcher says."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank()
+    return int(os.environ.get("RANK", 0)) if "TORCHELASTIC_RUN_ID" in os.environ else 0
+
+
+def is_main() -> bool:
+    return rank() == 0
+
+
+@cache
+def _host_group() -> Any:
+    # On GPUs a second group keeps these messages on the host, so they never wait for the device.
+    return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+
+
+def gather(value: T) -> list[T]:
+    """Every process's value, in rank order."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group=_host_group())
+    return values
+
+
+def total(number: float) -> float:
+    """The sum over all processes."""
+    if world_size() == 1:
+        return number
+    tensor = torch.tensor(number, dtype=torch.float64)
+    dist.all_reduce(tensor, group=_host_group())
+    return tensor.item()
+
+
+def share_buffers(model: torch.nn.Module) -> None:
+    """Give all processes the buffers of process 0. BatchNorm's statistics differ after a step."""
+    if world_size() > 1:
+        for buffer in model.buffers():
+            dense = buffer.detach().contiguous()
+            dist.broadcast(dense, src=0)
+            if not buffer.is_contiguous() and 0 not in buffer.stride():
+                buffer.detach().copy_(dense)
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Do the work on process 0 while the others wait. All get its result, or its error."""
+    outcome: Any = None
+    if world_size() == 1 or is_main():
+        try:
+            outcome = work()
+        except (UserError, RunError) as error:
+            outcome = error
+    result: T = gather(outcome)[0]
+    if isinstance(result, UserError | RunError):
+        raise result
+    return result
+
+
+class Poll:
+    """Lets a loop ask at every turn whether any process has news, without a message each turn.
+
+    The processes meet about five times a second and, as they meet, settle how many turns to skip.
+    """
+
+    def __init__(self) -> None:
+        self._skip, self._turns, self._since = 0, 0, time.monotonic()
+
+    def __call__(self, news: int) -> int:
+        """The largest `news` of any process if they meet in this turn, and otherwise 0."""
+        if world_size() == 1:
+            return news
+        self._turns += 1
+        if self._turns <= self._skip:
+            return 0
+        pace = (time.monotonic() - self._since) / self._turns
+        message = torch.tensor([news, pace], dtype=torch.float64)
+        dist.all_reduce(message, dist.ReduceOp.MAX, group=_host_group())
+        agreed, slowest = message.tolist()
+        self._skip = min(int(0.2 / max(slowest, 1e-6)), 2 * self._skip + 1, 31)
+        self._turns, self._since = 0, time.monotonic()
+        return int(agreed)

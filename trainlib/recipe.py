@@ -1,0 +1,190 @@
+"""Load a user's module of plain functions, and hand each its settings."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+from torch import nn
+
+from trainlib.arguments import check_options, parameters, takes_positionally
+from trainlib.config.fields import as_meant
+from trainlib.config.schema import Config
+from trainlib.errors import UserError, did_you_mean
+from trainlib.importing import import_recipe
+from trainlib.loader import Loader, build_loader
+from trainlib.own_step import as_step_fn
+from trainlib.progress import Progress
+from trainlib.seeding import seed_everything
+from trainlib.step import train_step
+
+# For each function, the arguments that it is given by position, and the section that it takes.
+_FUNCTIONS: dict[str, tuple[tuple[str, ...], str | None]] = {
+    "build_data": ((), "data"),
+    "build_model": ((), "model"),
+    "compute_loss": (("model", "batch"), "loss"),
+    "describe": (("data",), None),
+    "build_collate": (("split",), None),
+    "count_items": (("batch",), None),
+    "predict": (("model", "batch"), None),
+    "compute_metrics": (("means", "outputs"), None),
+    "analyze": (("model", "data", "folder"), None),
+    "export": (("model", "folder"), None),
+    "train_step": (("model", "batch", "optimizer"), None),
+}
+_ON_REQUEST = ("info", "progress")
+
+
+class _Bound:
+    """A recipe's function with its settings, and `info` or `progress` if it names them."""
+
+    def __init__(self, function: Any, options: dict[str, Any], context: dict[str, Any]) -> None:
+        self.function, self.options, self.context = function, options, context
+        self.wanted = [name for name in _ON_REQUEST if name in parameters(function)[0]]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(
+            *arguments, **self.options, **{n: self.context[n] for n in self.wanted}
+        )
+
+
+class Recipe:
+    """The recipe's functions, ready to call. An optional one that is absent is None."""
+
+    def __init__(self, cfg: Config, accelerator: Accelerator) -> None:
+        self.module = import_recipe(cfg.recipe, cfg.source.folders)
+        self.info: dict[str, Any] = {}
+        self.progress = Progress()
+        self._cfg, self._accelerator = cfg, accelerator
+        self._context = {"info": self.info, "progress": self.progress}
+        self._build_data = self.require("build_data")
+        self._build_model = self.require("build_model")
+        self.compute_loss = self.require("compute_loss")
+        self._describe, self._build_collate = self._bind("describe"), self._bind("build_collate")
+        self.count_items, self.predict = self._bind("count_items"), self._bind("predict")
+        self.compute_metrics = self._bind("compute_metrics")
+        self.analyze, self.export = self._bind("analyze"), self._bind("export")
+
+    def require(self, name: str) -> Callable[..., Any]:
+        if (function := self._bind(name)) is None:
+            own = [n for n, v in vars(self.module).items() if callable(v) and n not in _FUNCTIONS]
+            near = get_close_matches(name, own, n=1)
+            raise UserError(
+                f"The recipe {self._cfg.recipe} has no {name}({', '.join(_FUNCTIONS[name][0])}). "
+                + (f"Did you mean to give that name to '{near[0]}'?" if near else "Add it.")
+            )
+        return function
+
+    def _bind(self, name: str) -> Callable[..., Any] | None:
+        function: Any = getattr(self.module, name, None)
+        # A helper that the recipe has imported from trainlib is not its own function of that name.
+        if not callable(function) or getattr(function, "__module__", "").startswith("trainlib."):
+            return None
+        (given, section), named = _FUNCTIONS[name], parameters(function)[0]
+        if not takes_positionally(function, len(given)):
+            raise UserError(f"The recipe's {name} must take ({', '.join(given)}).")
+        settings = getattr(self._cfg, section) if section else {}
+        for key in settings.keys() & named.keys():
+            typed = self._cfg.source.as_typed.get(f"{section}.{key}")
+            settings[key] = as_meant(settings[key], named[key].annotation, typed)
+        supplied = [*list(named)[: len(given)], *_ON_REQUEST]
+        for key in () if section else named.keys() - set(supplied):
+            if named[key].default is named[key].empty:
+                raise UserError(f"{name} cannot be given '{key}'. {did_you_mean(key, _ON_REQUEST)}")
+        options = check_options(function, settings, section or name, supplied=supplied)
+        return _Bound(function, options, self._context)
+
+    @property
+    def eval_functions(self) -> dict[str, Any]:
+        """The keywords of `evaluate` that a recipe supplies."""
+        return {
+            "compute_loss": self.compute_loss,
+            "count_items": self.count_items,
+            "predict_fn": self.predict,
+            "compute_metrics": self.compute_metrics,
+        }
+
+    def build_data(self) -> dict[str, Any]:
+        """The splits, with "validation" named "val". In training, `info` is filled from them."""
+        seed_everything(self._cfg.seed, purpose="data")
+        with self._accelerator.main_process_first():  # So that a cache is filled only once.
+            built = self._build_data()
+        if not isinstance(built, Mapping):
+            raise UserError(
+                f"build_data must return a mapping such as {{'train': ..., 'val': ...}}, "
+                f"not {type(built).__name__}."
+            )
+        data = {str(split): dataset for split, dataset in built.items() if dataset is not None}
+        if "val" not in data and "validation" in data:
+            data["val"] = data["validation"]
+        if self._describe and not self.info:
+            self.info.update(_as_json(self._describe(data)))
+        return data
+
+    def build_model(self) -> nn.Module:
+        """The model, on the device, with the same first weights on every process."""
+        seed_everything(self._cfg.seed, purpose="model")
+        model = self._build_model()
+        if not isinstance(model, nn.Module):
+            raise UserError(f"build_model must return an nn.Module, not {type(model).__name__}.")
+        return model.to(self._accelerator.device)
+
+    def build_loader(
+        self, data: Mapping[str, Any], split: str, *, training: bool = False
+    ) -> Loader:
+        """`trainlib.build_loader` with the config's settings and the recipe's collate function."""
+        cfg, processes = self._cfg, self._accelerator.num_processes
+        split = "val" if split == "validation" and "val" in data else split
+        if split not in data:
+            raise UserError(f"build_data returned no '{split}' split. {did_you_mean(split, data)}")
+        micro = min(
+            cfg.train.micro_batch_size or -(-cfg.train.batch_size // processes),
+            cfg.train.batch_size,
+        )
+        micro = micro if training else cfg.eval.batch_size or micro
+        return build_loader(
+            data[split],
+            self._accelerator,
+            batch_size=cfg.train.batch_size if training else micro * processes,
+            micro_batch_size=micro,
+            shuffle=training and cfg.train.shuffle,
+            drop_last=training and cfg.train.drop_last,
+            weights=getattr(data[split], "sample_weights", None) if training else None,
+            collate_fn=self._build_collate(split) if self._build_collate else None,
+            num_workers=cfg.train.num_workers,
+            seed=cfg.seed,
+            name=split,
+        )
+
+    def step_fn(self, model: nn.Module) -> Callable[..., Any]:
+        """The recipe's own `train_step`, or else the model's, or else trainlib's."""
+        own = self._bind("train_step")
+        if own is None and callable(getattr(type(model), "train_step", None)):
+            own = type(model).train_step  # type: ignore[attr-defined]
+            if not takes_positionally(own, 3):
+                raise UserError("The model's train_step must take (self, batch, optimizer).")
+            own = _Bound(own, {}, self._context)
+        return train_step if own is None else as_step_fn(own)
+
+    def code_hashes(self) -> dict[str, str]:
+        """Checksums of the recipe and the training script, to notice when they change."""
+        main = Path(self.module.__file__ or "")
+        is_folder = main.name == "__init__.py"
+        parts = {"the recipe": sorted(main.parent.rglob("*.py")) if is_folder else [main]}
+        if script := self._cfg.source.script:
+            parts["the training script"] = [script]
+        return {
+            name: hashlib.sha256(b"".join(f.read_bytes() for f in files if f.is_file())).hexdigest()
+            for name, files in parts.items()
+        }
+
+
+def _as_json(facts: Any) -> dict[str, Any]:
+    """As it will be read back from the weights, so that training sees the same."""
+    try:
+        return dict(json.loads(json.dumps(dict(facts), allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"describe must return a mapping that JSON can hold: {error}.") from None

@@ -1,0 +1,66 @@
+"""The best validation so far, and its weights."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+from torch import Tensor
+
+from trainlib.errors import UserError, did_you_mean
+
+
+class Best:
+    """Follows one metric. The weights are part of its state, so a rewound run gets them back."""
+
+    def __init__(self, metric: str, goal: str, patience: int | None) -> None:
+        self.metric, self.goal, self.patience = metric.removeprefix("val/"), goal, patience
+        self.record: dict[str, Any] | None = None  # "step", "value" and "metrics".
+        self.last: dict[str, float] = {}
+        self.weights: dict[str, Any] = {}
+        self.facts: dict[str, Any] = {}
+        self.stale = 0  # Validations since the best one.
+
+    def value_in(self, metrics: Mapping[str, float]) -> float:
+        if self.metric not in metrics:
+            hint = did_you_mean(self.metric, metrics)
+            raise UserError(f"eval.metric '{self.metric}' is not among the results. {hint}")
+        return metrics[self.metric]
+
+    def check(self, evaluate: Callable[..., Mapping[str, float]]) -> None:
+        """Learn before training whether the metric exists: from one batch, if that will do."""
+        with suppress(Exception):  # One batch can be too few for compute_metrics.
+            if self.metric in evaluate(max_batches=1):
+                return
+        self.value_in(evaluate())
+
+    def update(self, metrics: Mapping[str, float], step: int) -> bool:
+        """Note a validation. Returns whether it is the best so far."""
+        value, sign = self.value_in(metrics), 1 if self.goal == "max" else -1
+        self.last = {f"val/{name}": figure for name, figure in metrics.items()}
+        if math.isnan(value) or (self.record and sign * value <= sign * self.record["value"]):
+            self.stale += 1
+            return False
+        self.record, self.stale = {"step": step, "value": value, "metrics": self.last}, 0
+        return True
+
+    def keep(self, state: Mapping[str, Any], facts: dict[str, Any]) -> None:
+        self.facts = facts
+        self.weights = {
+            key: value.to("cpu", copy=True) if isinstance(value, Tensor) else deepcopy(value)
+            for key, value in state.items()
+        }
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self.patience is not None and self.stale >= self.patience
+
+    def state_dict(self) -> dict[str, Any]:
+        """The weights keep their own keys, so that the checkpoint's file of them loads as it is."""
+        notes = {name: getattr(self, name) for name in ("record", "last", "facts", "stale")}
+        return {**self.weights, "#notes": notes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.weights = dict(state)
+        vars(self).update(self.weights.pop("#notes"))

@@ -1,0 +1,61 @@
+"""How a script ends: a short message for our errors, and a traceback for all others."""
+
+import os
+import re
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+import torch.distributed as dist
+
+from trainlib.errors import Interrupted, RunError, UserError
+from trainlib.processes import is_main, rank, world_size
+
+_OUT_OF_MEMORY = (
+    "Out of memory. Run the command again with a smaller --train.micro_batch_size (in validation, "
+    "--eval.batch_size): the global batch stays the same, and the run continues."
+)
+
+
+@contextmanager
+def clean_exit() -> Iterator[None]:
+    """Exit with 2 for a mistake, 1 for a fault, and 128 + the signal for an interruption."""
+    try:
+        yield
+    except Interrupted as stop:
+        _exit(stop.exit_status)
+    except KeyboardInterrupt:
+        _exit(130)
+    except (UserError, RunError) as error:
+        if not is_main():  # If process 0 has it too, the launcher ends this one while it waits.
+            time.sleep(3)
+        _exit(2 if isinstance(error, UserError) else 1, f"error: {error}")
+    except Exception as error:
+        is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        is_memory |= bool(re.search("can't allocate memory|out of memory", str(error)))
+        if world_size() == 1 and not is_memory:
+            raise
+        if re.search("Connection (closed|reset) by peer", str(error)):
+            _exit(1, "error: another process has ended. Its own message says why.")
+        _exit(1, traceback.format_exc() + (f"error: {_OUT_OF_MEMORY}" if is_memory else ""))
+    if world_size() > 1:
+        dist.destroy_process_group()
+
+
+def _exit(status: int, message: str = "") -> None:
+    with suppress(OSError):  # The launcher, which reads our output, may be gone.
+        sys.stdout.flush()
+        if message:
+            print(
+                "" if is_main() else f"[process {rank()}] ",
+                message,
+                sep="",
+                file=sys.stderr,
+                flush=True,
+            )
+    if world_size() > 1:  # An orderly exit can wait for ever for the other processes.
+        os._exit(status)
+    raise SystemExit(status)

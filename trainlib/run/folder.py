@@ -1,0 +1,140 @@
+"""A run's folder: its lock, its summary, and moving aside what would be overwritten."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from contextlib import suppress
+from importlib import metadata
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from trainlib.checkpoint.store import FORMAT_VERSION, by_step, check_version
+from trainlib.config.schema import Source
+from trainlib.errors import UserError
+from trainlib.files import write_file, writing
+from trainlib.run.logger import whole_lines
+
+RESULTS = ("model.safetensors", "export")
+OWN_ENTRIES = (
+    *("checkpoints", "summary.json", "config.yaml", "train.log", "metrics.jsonl", "tensorboard"),
+    *("best.safetensors", "analysis", "profile.json", *RESULTS),
+)
+
+
+class Claim:
+    """The sole right to write to a folder. The system takes it back if the process dies."""
+
+    def __init__(self, folder: Path, *, wait: float) -> None:
+        self._folder, self._lock = folder, FileLock(folder / ".lock")
+        try:
+            self._made = [path for path in (folder, *folder.parents) if not path.exists()]
+            folder.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(timeout=wait)
+        except Timeout:
+            raise Busy(
+                f"Another run is writing to {folder}. Stop it, or choose another --output_dir."
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {folder}: {error.strerror}. Choose another --output_dir."
+            ) from None
+
+    def release(self) -> None:
+        """A folder that was made for the claim and never used goes too."""
+        with suppress(OSError):
+            if self._made and {entry.name for entry in self._folder.iterdir()} <= {".lock"}:
+                (self._folder / ".lock").unlink(missing_ok=True)
+                for path in self._made:
+                    path.rmdir()
+        self._lock.release()
+
+
+class Busy(UserError):
+    pass
+
+
+def numbered(name: str, number: int) -> Path:
+    return Path("runs") / (name if number == 1 else f"{name}-{number}")
+
+
+def runs_named(name: str) -> dict[int, Path]:
+    """The runs among runs/<name>, runs/<name>-2, ..., newest first."""
+    folders = list(Path("runs").iterdir()) if Path("runs").is_dir() else []
+    matches = [re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", folder.name) for folder in folders]
+    found = {int(m[1] or 1): folder for m, folder in zip(matches, folders, strict=True) if m}
+    # The name is checked, since runs/net-2 may as well be the first run of a config net-2.yaml.
+    return {
+        number: found[number]
+        for number in sorted(found, reverse=True)
+        if is_used(found[number]) and read_summary(found[number]).get("name", name) == name
+    }
+
+
+def is_used(folder: Path) -> bool:
+    return folder.is_file() or (folder.is_dir() and any(e.name[0] != "." for e in folder.iterdir()))
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    """Empty if there is none. Checkpoints hold all that a resume needs."""
+    try:
+        summary = dict(json.loads((folder / "summary.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+    check_version(summary.get("format_version", 0), folder)
+    return summary
+
+
+def provenance(source: Source) -> dict[str, Any]:
+    """What a summary says of the software and the command."""
+    versions = {"python": sys.version.split()[0]}
+    for package in ("trainlib", "torch", "accelerate", "datasets", "safetensors", "numpy"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    commit, home = None, source.script.parent if source.script else Path()
+    with suppress(OSError, subprocess.SubprocessError):
+        git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        commit = subprocess.run(
+            git, cwd=home, capture_output=True, text=True, timeout=10
+        ).stdout.strip()
+    command = shlex.join([source.script.name if source.script else "train.py", *source.arguments])
+    facts = {"format_version": FORMAT_VERSION, "name": source.name, "versions": versions}
+    return facts | {"commit": commit or None, "command": command}
+
+
+class Attic:
+    """replaced/1, replaced/2, ...: one for each launch that would have overwritten something."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.place = next(p for n in count(1) if not (p := folder / "replaced" / str(n)).exists())
+
+    def move(self, *paths: Path) -> None:
+        for path in filter(Path.exists, paths):
+            with writing(target := self.place / path.relative_to(self._folder)):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                path.rename(target)
+
+    def copy(self, *files: Path) -> None:
+        for file in filter(Path.is_file, files):
+            write_file(self.place / file.name, file.read_bytes())
+
+    def move_all(self) -> None:
+        self.move(*(self._folder / name for name in OWN_ENTRIES))
+
+    def move_after(self, step: int, rows: int) -> None:
+        """Take the folder back to a checkpoint's step, at which it had logged `rows` rows."""
+        for kind in ("checkpoints", "analysis"):
+            self.move(
+                *(path for at, path in reversed(by_step(self._folder / kind).items()) if at > step)
+            )
+        self.move(*(self._folder / name for name in RESULTS))
+        if (metrics := self._folder / "metrics.jsonl").is_file():
+            kept = b"".join(whole_lines(metrics)[:rows])
+            if cut := metrics.read_bytes()[len(kept) :]:
+                write_file(self.place / metrics.name, cut)
+                write_file(metrics, kept)

@@ -1,0 +1,61 @@
+"""Signals and the time limit set a flag. The loop then stops, on all processes at one step."""
+
+import os
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any, Self
+
+from trainlib.errors import Interrupted
+from trainlib.hooks import Hooks
+from trainlib.intervals import Interval, to_seconds
+from trainlib.launcher import STARTED, STOP_SIGNALS
+from trainlib.processes import Poll
+
+_TIME_IS_UP = 1000  # Not the number of any signal.
+_TRY_AGAIN_LATER = 75  # The exit status EX_TEMPFAIL.
+
+
+class Interrupts:
+    """While it is entered, SIGTERM, SIGUSR1 and Ctrl-C raise `Interrupted` at the next safe moment.
+
+    That is after a step, or after a batch of a validation. A second Ctrl-C ends the process at
+    once. Make it before adding other jobs, so that a stop does not wait for them.
+    """
+
+    def __init__(self, hooks: Hooks, *, time_limit: Interval | None = None) -> None:
+        self._limit = None if time_limit is None else to_seconds(time_limit)
+        self._poll, self._signal, self._ctrl_c, self._has_stepped = Poll(), 0, False, False
+        self._previous: dict[int, Any] = {}
+        hooks.on("step:after")(self._note_step)
+        hooks.on("eval_step:after")(self.stop_if_asked)
+        hooks.every(1)(self.stop_if_asked)
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        # One Ctrl-C can come with a SIGTERM from the launcher, so only another SIGINT is a second.
+        if number == signal.SIGINT and self._ctrl_c:
+            os._exit(128 + number)
+        self._ctrl_c |= number == signal.SIGINT
+        self._signal = self._signal or number
+
+    def _note_step(self) -> None:
+        self._has_stepped = True
+
+    def stop_if_asked(self) -> None:
+        # Only after a step, so that however short the limit is, each launch gets further.
+        is_late = self._has_stepped and self._limit and time.monotonic() - STARTED >= self._limit
+        news = self._poll(self._signal or (_TIME_IS_UP if is_late else 0))
+        if news == _TIME_IS_UP:
+            raise Interrupted("the time limit", _TRY_AGAIN_LATER)
+        if news:
+            raise Interrupted(signal.Signals(news).name, 128 + news)

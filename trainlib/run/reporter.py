@@ -1,0 +1,50 @@
+"""Sends a run's figures to the console and the logs."""
+
+import time
+from collections.abc import Mapping
+
+from trainlib.config.schema import Log
+from trainlib.hooks import Hooks
+from trainlib.loader import Loader
+from trainlib.run.console import Display, show_header
+from trainlib.run.run import Run
+from trainlib.timers import Timers, profile_steps
+
+
+class Reporter:
+    """Shows the header, and hooks in the timers, the progress bar and the rows of each epoch."""
+
+    def __init__(self, run: Run, hooks: Hooks, loader: Loader, settings: Log) -> None:
+        model, accelerator = hooks.shared["model"], hooks.shared["accelerator"]
+        self._run, self._progress = run, hooks.shared["progress"]
+        show_header(
+            accelerator, model, hooks.shared["optimizer"], loader.split, self._progress.total_steps
+        )
+        self._timers = Timers(hooks, model, accelerator, phases=settings.timing)
+        self._display = Display(hooks, self._progress)
+        self._every, self._eval_began = settings.every, 0.0
+        if settings.profile and accelerator.is_main_process:
+            profile_steps(hooks, run.folder / "profile.json")
+        hooks.on("eval:before")(self._before_validation)
+        hooks.on("epoch:after")(self._after_epoch)
+        hooks.every(settings.every)(self.log_training)
+        run.closing.callback(self._display.close)
+
+    def log_training(self, *, quietly: bool = False) -> None:
+        """A row for the steps since the last one."""
+        if row := self._progress.meters.read_recent():
+            self._run.log(row := row | self._timers.read())
+            self._display.training(row, quietly=quietly)
+
+    def _after_epoch(self, metrics: Mapping[str, float]) -> None:
+        self.log_training(quietly=not (self._every and self._progress.is_due(self._every)))
+        self._run.log(metrics, prefix="train_epoch/")
+
+    def _before_validation(self) -> None:
+        self.log_training(quietly=True)
+        self._eval_began = time.perf_counter()
+
+    def log_validation(self, metrics: Mapping[str, float], *, is_best: bool) -> None:
+        named = {f"val/{name}": value for name, value in metrics.items()}
+        self._run.log({**named, "time/eval": time.perf_counter() - self._eval_began})
+        self._display.validation(self._progress.epoch_number, named, is_best)

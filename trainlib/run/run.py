@@ -1,0 +1,305 @@
+"""The record of one run: what train.py calls to resume, log, save and finish."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from accelerate import Accelerator
+from torch import nn
+
+from trainlib.accelerator import precision_of
+from trainlib.checkpoint import store
+from trainlib.checkpoint.state import load_verified, save_state
+from trainlib.checkpoint.weights import check_finite, fit_weights, write_weights
+from trainlib.config.fields import flatten, show, to_plain, to_yaml
+from trainlib.config.schema import Config
+from trainlib.errors import Interrupted, RunError
+from trainlib.files import beside, fingerprint, replacing, to_json, write_file, writing
+from trainlib.processes import on_main
+from trainlib.recipe import Recipe
+from trainlib.run import console
+from trainlib.run.best import Best
+from trainlib.run.folder import Attic, provenance, read_summary
+from trainlib.run.logger import Logger, find_trackers, whole_lines
+from trainlib.run.resume import Identity, Start, claim_folder, decide, run_folder_of, stored_facts
+from trainlib.schedule import Schedule
+from trainlib.seeding import keeping_generators, seed_everything
+from trainlib.wrapping import eval_mode, plain_state_dict
+
+log = logging.getLogger("trainlib")
+
+
+class Run:
+    """A run's folder, as a context manager. It knows nothing of training.
+
+    Entering it locks the folder and decides where to start; nothing is written until `resume`.
+    Call its methods on all processes: process 0 does the writing.
+    """
+
+    def __init__(
+        self, cfg: Config, recipe: Recipe, data: Mapping[str, Any], accelerator: Accelerator
+    ) -> None:
+        self.best = Best(cfg.eval.metric, cfg.eval.goal, cfg.eval.patience)
+        self._cfg, self._recipe, self._accelerator = cfg, recipe, accelerator
+        self._progress, self._trackers = recipe.progress, find_trackers(cfg.log.trackers)
+        sizes = {
+            f"samples in {s}": len(d)
+            for s, d in data.items()
+            if s == "train" and hasattr(d, "__len__")
+        }
+        facts = {
+            "train.precision": precision_of(accelerator),
+            **sizes,
+            **flatten(recipe.info, "info."),
+        }
+        self._identity = Identity.of(cfg, facts, recipe.code_hashes())
+        self.closing = ExitStack()  # What to undo when the run ends, however it does.
+        self._logger: Logger | None = None
+        self._objects: dict[str, Any] = {}
+        self._provenance: dict[str, Any] = {}
+        self.extra: dict[str, Any] = {}  # Yours to fill. It is saved with each checkpoint.
+
+    def __enter__(self) -> Self:
+        def begin() -> Start:
+            folder, claim = claim_folder(self._cfg, self._identity)
+            self.closing.callback(claim.release)
+            return decide(self._cfg, self._identity, folder)
+
+        try:
+            self._start = on_main(begin)
+        except BaseException:
+            self.closing.close()
+            raise
+        self.folder, self.checkpoint = self._start.folder, self._start.checkpoint
+        for notice in self._start.notices:
+            log.warning(notice)
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception) and self._logger is not None:
+            log.error(f"{type(error).__name__}: {error}", extra={"file_only": True})
+            with suppress(RunError):
+                self._write_summary("failed", error=str(error))
+        with suppress(OSError):  # A full disk has been reported already.
+            self.closing.close()
+
+    def resume(self, objects: Mapping[str, Any]) -> bool:
+        """Load the objects if there is a checkpoint, and open the folder for writing.
+
+        They are what `save` will save. Returns False, with the results shown, if the run is over.
+        """
+        start = self._start
+        self._objects = {name: thing for name, thing in objects.items() if thing is not None}
+        self._objects |= {"progress": self._progress, "best": self.best}
+        if start.checkpoint is not None and (start.changes or not start.finished):
+            self._load(start.checkpoint, start.changes)
+        if start.finished and (not start.changes or self._progress.done):
+            advice = " For these changes to matter, make it longer." if start.changes else ""
+            log.info(f"This run has already finished.{advice} To start anew, add --resume never.")
+            console.show_results(read_summary(self.folder), self.folder)
+            return False
+        on_main(self._open)
+        return True
+
+    def _load(self, checkpoint: Path, changes: Mapping[str, str]) -> None:
+        stored = store.stored_names(checkpoint)
+        afresh = {name for name in self._objects if name not in stored}
+        afresh |= {"optimizer"} if "optimizer.type" in changes else set()
+        afresh |= {"best"} if changes.keys() & {"eval.metric", "eval.goal", "eval.split"} else set()
+        kept = {name: thing for name, thing in self._objects.items() if name not in afresh}
+        extra = load_verified(
+            checkpoint, kept, self._accelerator, keep_settings=["optimizer"] if changes else []
+        )
+        self.extra.update({key: value for key, value in extra.items() if key != "trainlib"})
+        for name in sorted(afresh):
+            log.warning(f"'{name}' starts afresh.")
+            getattr(self._objects.get(name), "reset", lambda: None)()
+        if isinstance(scheduler := self._objects.get("scheduler"), Schedule):
+            scheduler.jump(self._progress.schedule_step)
+            if "best" in afresh:
+                scheduler.forget()
+        if changes:
+            self._progress.stopped = False
+
+    def _open(self) -> None:
+        """Bring the folder to the state that it had at the checkpoint."""
+        start, folder, attic, step = (
+            self._start,
+            self.folder,
+            Attic(self.folder),
+            self._progress.step,
+        )
+        was_finished = read_summary(folder).get("status") == "finished"
+        rows = stored_facts(start.checkpoint)["rows"] if start.checkpoint else 0
+        if start.checkpoint is None:
+            attic.move_all()
+        elif start.is_own:
+            if was_finished or start.changes:
+                attic.copy(folder / "summary.json", folder / "config.yaml")
+            if was_finished:  # From here on the results are no longer there.
+                write_file(
+                    folder / "summary.json",
+                    to_json(read_summary(folder) | {"status": "running"}, 2),
+                )
+            attic.move_after(step, rows)
+        else:
+            history = whole_lines(run_folder_of(start.checkpoint) / "metrics.jsonl")[:rows]
+            attic.move_all()
+            write_file(folder / "metrics.jsonl", b"".join(history))
+        self._restore_best(attic)
+        self._provenance = provenance(self._cfg.source)
+        self._write_summary("running")
+        resolved = to_plain(self._cfg) | {"output_dir": str(folder)}
+        resolved["train"]["precision"] = precision_of(self._accelerator)
+        write_file(folder / "config.yaml", to_yaml(resolved).encode(errors="backslashreplace"))
+        with writing(folder / "train.log"):
+            console.copy_console_to(folder / "train.log")
+        self.closing.callback(console.copy_console_to, None)
+        console.log_details(f"{self._provenance['command']}\n{to_yaml(resolved)}")
+        if attic.place.exists():
+            log.info(f"What this launch would have overwritten is now in {attic.place}.")
+        if start.checkpoint is not None:
+            log.info(f"Resuming at step {step}, from {start.checkpoint}.")
+        self._logger = Logger(folder, from_step=step if start.is_own else 0)
+        self.closing.callback(self._logger.close)
+        if self._trackers:
+            settings = {
+                key: show(v) if isinstance(v, list) else v for key, v in flatten(resolved).items()
+            }
+            self._logger.add_trackers(
+                self._accelerator, self._trackers, self._cfg.source.name, settings
+            )
+
+    def _restore_best(self, attic: Attic) -> None:
+        """The folder's best weights may be from after the checkpoint, or missing."""
+        file = self.folder / "best.safetensors"
+        if self.best.record is None:
+            attic.move(file)
+            return
+        write_weights(restored := beside(file, "restored"), self.best.weights, self.best.facts)
+        if file.is_file() and fingerprint(file) != fingerprint(restored):
+            attic.move(file)
+        restored.replace(file)
+
+    def log(self, values: Mapping[str, Any], *, prefix: str = "") -> None:
+        """Add a row to metrics.jsonl and the trackers, under the current step."""
+        if self._logger is not None and values:
+            row = {prefix + name: value for name, value in values.items()}
+            self._logger.log(
+                {"step": self._progress.step, "epoch": self._progress.epoch_number, **row}
+            )
+
+    def _facts(self) -> dict[str, Any]:
+        return {"info": self._recipe.info, "progress": self._progress.counters()}
+
+    def keep_if_best(self, metrics: Mapping[str, float], model: nn.Module) -> bool:
+        """Note a validation and, if it is the best so far, write best.safetensors."""
+
+        def write() -> None:
+            check_finite(model)
+            self.best.keep(plain_state_dict(model), self._facts())
+            write_weights(self.folder / "best.safetensors", self.best.weights, self.best.facts)
+
+        if is_best := self.best.update(metrics, self._progress.step):
+            on_main(write)
+        return is_best
+
+    def save(self) -> None:
+        """Write a checkpoint. Old ones go once it is whole."""
+        parent = self.folder / "checkpoints"
+        rows = on_main(lambda: self._logger.flush() if self._logger else 0)
+        facts = {
+            **self._facts(),
+            "rows": rows,
+            "best": self.best.record,
+            "settings": self._identity.settings,
+            "code": self._identity.code,
+        }
+        folder = parent / store.checkpoint_name(self._progress.step)
+        save_state(
+            folder,
+            self._objects,
+            accelerator=self._accelerator,
+            extra={**self.extra, "trainlib": facts},
+        )
+
+        def tidy() -> None:
+            store.prune(parent, self._cfg.checkpoint.keep)
+            self._write_summary("running")
+
+        on_main(tidy)
+
+    def _call_recipe(self, folder: Path, model: nn.Module, call: Callable[[Path], Any]) -> None:
+        """Let the recipe fill a folder. It leaves no trace on the training."""
+        with (
+            keeping_generators(self._accelerator.device),
+            eval_mode(model),
+            replacing(folder, folder=True) as scratch,
+        ):
+            seed_everything(self._cfg.seed, purpose="analyze")
+            call(scratch)
+
+    def analyze(self, model: nn.Module, data: Mapping[str, Any]) -> None:
+        """Call the recipe's `analyze`, if it has one, with this step's own folder."""
+        folder = self.folder / "analysis" / store.checkpoint_name(self._progress.step)
+
+        def write() -> None:
+            if (analyze := self._recipe.analyze) and self._logger and not folder.exists():
+                self._call_recipe(folder, model, lambda scratch: analyze(model, data, scratch))
+                self._logger.log_pictures(folder, self._progress.step)
+
+        on_main(write)
+
+    def interrupted(self, stop: Interrupted) -> None:
+        """Save, and say how to continue."""
+        self.save()
+        again = " with --resume latest" if self._cfg.resume == "never" else ""
+        log.warning(
+            f"Stopped by {stop} at step {self._progress.step}, and saved in {self.folder}. "
+            f"To continue, run the same command again{again}."
+        )
+        on_main(lambda: self._write_summary("interrupted"))
+
+    def finish(self, model: nn.Module) -> None:
+        """Write the final weights and the export, and show the results."""
+
+        def write() -> None:
+            check_finite(model)
+            last = plain_state_dict(model)
+            write_weights(self.folder / "model.safetensors", last, self._facts())
+            if export := self._recipe.export:
+                if self._cfg.eval.weights == "best" and self.best.record:
+                    fit_weights(model, self.best.weights, self.folder, strict=True)
+                self._call_recipe(
+                    self.folder / "export", model, lambda scratch: export(model, scratch)
+                )
+            if self._logger:
+                self._logger.flush()
+            files = {
+                file.name: fingerprint(file)
+                for file in sorted(self.folder.glob("*.safetensors"))
+                if file.stem in ("best", "model")
+            }
+            self._write_summary("finished", stopped_early=self._progress.stopped, files=files)
+            console.show_results(read_summary(self.folder), self.folder)
+
+        on_main(write)
+
+    def _write_summary(self, status: str, **more: Any) -> None:
+        results = {
+            "status": status,
+            "step": self._progress.step,
+            "metrics": self.best.last,
+            "best": self.best.record,
+        }
+        identity = {
+            "origin": self._start.origin,
+            "settings": self._identity.settings,
+            "code": self._identity.code,
+        }
+        write_file(
+            self.folder / "summary.json",
+            to_json(results | more | self._provenance | identity, indent=2),
+        )

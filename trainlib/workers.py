@@ -1,0 +1,90 @@
+"""Loader processes that outlive a stop signal, so that the run can still be saved."""
+
+import atexit
+import os
+import signal
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from trainlib.launcher import STOP_SIGNALS, stop_with
+
+
+class _Tasks:
+    """A sampler whose contents can be replaced while the workers stay alive."""
+
+    def __init__(self) -> None:
+        self.pending: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.pending
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _mask_signals(*, blocked: bool) -> None:
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _start_worker(_: int) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    _mask_signals(blocked=False)
+    stop_with(os.getppid(), grace=0)
+
+
+def _shut_down(reference: Callable[[], Any]) -> None:
+    # At exit, multiprocessing sends the workers SIGTERM and waits, which here would be for ever.
+    if (iterator := reference()) is not None:
+        iterator._shutdown_workers()
+
+
+class Workers:
+    """Computes `fetch[task]` ahead of time in other processes, and yields the results in order."""
+
+    def __init__(self, fetch: Any, count: int, *, pin_memory: bool) -> None:
+        self._tasks, self._started = _Tasks(), False
+        self._loader = DataLoader(
+            fetch,
+            batch_size=None,
+            sampler=self._tasks,
+            collate_fn=_unchanged,
+            num_workers=count,
+            persistent_workers=True,
+            pin_memory=pin_memory,
+            worker_init_fn=_start_worker,
+            generator=torch.Generator(),  # Without its own, it draws from the global one.
+        )
+
+    def run(self, tasks: Iterator[Any]) -> Iterator[Any]:
+        self._tasks.pending = tasks
+        if self._started:
+            return iter(self._loader)
+        _mask_signals(blocked=True)  # Inherited: it covers the workers until they are set up.
+        try:
+            iterator = iter(self._loader)
+        finally:
+            _mask_signals(blocked=False)
+        self._started = True
+        atexit.register(_shut_down, weakref.ref(iterator))
+        return iterator
+
+
+def one_thread(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Fetch as a worker would: the last bits of a large sum depend on the number of threads."""
+
+    def fetch_alone(task: Any) -> Any:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return fetch(task)
+        finally:
+            torch.set_num_threads(threads)
+
+    return fetch if torch.get_num_threads() == 1 else fetch_alone
