@@ -1,0 +1,8 @@
+# The quick start: a small convolutional net on the bundled sample of Fashion-MNIST.
+recipe: recipes/images
+model: {width: 24}
+loss: {label_smoothing: 0.1}
+optimizer: {type: AdamW, lr: 5e-3, weight_decay: 0.05}
+scheduler: {type: cosine, warmup: 10%}
+train: {epochs: 8, batch_size: 64}
+eval: {metric: accuracy, goal: max}
