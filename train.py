@@ -41,7 +41,7 @@ def train(
         optimizer, total_steps=progress.total_steps, steps_per_epoch=len(loader), **cfg.scheduler
     )
     prepared = tl.prepare_model(model, recipe.compute_loss, accelerator, compile=cfg.train.compile)
-    step_fn = recipe.step_fn(model)
+    step_fn = recipe.step_fn(model, loader)
     ema = tl.ModelEma(model, decay=cfg.train.ema_decay) if cfg.train.ema_decay else None
     averaged = ema.applied if ema else nullcontext
     hooks = tl.Hooks(

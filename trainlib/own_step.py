@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainlib.batches import GlobalBatch, count, to_device
-from trainlib.errors import UserError
 from trainlib.hooks import Hooks
 from trainlib.losses import split_scalars
 from trainlib.processes import gather, share_buffers, total
@@ -36,13 +35,8 @@ def as_step_fn(own_step: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
         count_items: Callable[[Any], Any] | None = None,
         clip_grad_norm: float | None = None,
         clip_norm_type: float = 2.0,
-        skip_nonfinite: bool = False,
+        skip_nonfinite: bool = False,  # Recipe.step_fn has refused it.
     ) -> dict[str, Any]:
-        if len(batch.micro_batches) > 1 or skip_nonfinite or accelerator.scaler is not None:
-            raise UserError(
-                "A train_step of your own cannot be combined with gradient accumulation "
-                "(train.micro_batch_size), fp16 or train.on_nonfinite: skip."
-            )
         (micro,), device = batch.micro_batches, accelerator.device
         result: dict[str, Any] = {"items": count(micro, count_items)}
         if not (items := total(result["items"])):

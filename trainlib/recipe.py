@@ -159,7 +159,7 @@ class Recipe:
             name=split,
         )
 
-    def step_fn(self, model: nn.Module) -> Callable[..., Any]:
+    def step_fn(self, model: nn.Module, loader: Loader) -> Callable[..., Any]:
         """The recipe's own `train_step`, or else the model's, or else trainlib's."""
         own = self._bind("train_step")
         if own is None and callable(getattr(type(model), "train_step", None)):
@@ -167,7 +167,15 @@ class Recipe:
             if not takes_positionally(own, 3):
                 raise UserError("The model's train_step must take (self, batch, optimizer).")
             own = _Bound(own, {}, self._context)
-        return train_step if own is None else as_step_fn(own)
+        if own is None:
+            return train_step
+        skips = self._cfg.train.on_nonfinite == "skip" or self._accelerator.scaler is not None
+        if skips or loader.split.passes > 1:
+            raise UserError(
+                "A train_step of your own cannot be combined with gradient accumulation "
+                "(train.micro_batch_size), fp16 or train.on_nonfinite: skip."
+            )
+        return as_step_fn(own)
 
     def code_hashes(self) -> dict[str, str]:
         """Checksums of the recipe and the training script, to notice when they change."""

@@ -5,6 +5,7 @@ import os
 import signal
 import weakref
 from collections.abc import Callable, Iterator
+from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
@@ -72,7 +73,8 @@ class Workers:
         finally:
             _mask_signals(blocked=False)
         self._started = True
-        atexit.register(_shut_down, weakref.ref(iterator))
+        # Finalize is for a process that multiprocessing started, where atexit does not run.
+        atexit.register(Finalize(None, _shut_down, (weakref.ref(iterator),), exitpriority=100))
         return iterator
 
 

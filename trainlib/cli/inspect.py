@@ -18,8 +18,8 @@ def inspect(path: Path) -> bool:
         return _show_checkpoint(path, in_full=True)
     summary = read_summary(path)
     if not checkpoints and not summary:
-        fault = "is neither a run's folder nor a checkpoint" if path.exists() else "does not exist"
-        raise UserError(f"{path} {fault}.")
+        cause = "is neither a run's folder nor a checkpoint" if path.exists() else "does not exist"
+        raise UserError(f"{path} {cause}.")
     if summary:
         _show("run", f"{path}: {summary['status']} at step {summary['step']}")
         if best := summary["best"]:

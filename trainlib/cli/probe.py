@@ -47,7 +47,7 @@ def _loose_state(name: str, value: Any, depth: int = 2) -> Iterator[tuple[str, s
             yield f"state {name}", _digest(value)
     elif depth and not (inspect.ismodule(value) or isinstance(value, type | trainlib.Progress)):
         if isinstance(value, list | tuple):
-            members = {"length": len(value), **dict(enumerate(value[:20]))}
+            members = {"length": len(value), **{str(i): item for i, item in enumerate(value[:20])}}
         elif inspect.isfunction(value):
             members = dict(inspect.getclosurevars(value).nonlocals)
         else:
@@ -126,7 +126,8 @@ def main(trial: dict[str, Any]) -> None:
         return recipes[-1]
 
     def evaluate_briefly(*args: Any, **kwargs: Any) -> Any:
-        return evaluate(*args, **kwargs | {"max_batches": 2, "compute_metrics": None})
+        kwargs.update(max_batches=2, compute_metrics=None)
+        return evaluate(*args, **kwargs)
 
     def train_watched(model: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
         if recipes:

@@ -71,6 +71,9 @@ def _check_rules(key: str, value: Any, rules: Mapping[str, Any]) -> None:
     for word, holds in _BOUNDS.items():
         if word in rules and not holds(value, rules[word]):
             raise UserError(f"{key} must be {word.replace('_', ' ')} {rules[word]}, not {value}.")
+    for name in rules.get("supplied", ()):
+        if name in value:
+            raise UserError(f"{key}.{name} cannot be set: the training script supplies it.")
     if "units" in rules:
         try:
             amount, unit = parse_interval(value)

@@ -11,7 +11,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainlib.config.fields import build, describe_settings, to_plain, walk
+from trainlib.config.fields import build, describe_settings, flatten, to_plain, walk
 from trainlib.config.schema import Config, Source
 from trainlib.errors import UserError, did_you_mean
 
@@ -64,7 +64,7 @@ def parse_config(
         cause = str(error).splitlines()[0]
         raise UserError(f"{error.full_key or 'The config'}: {cause}.") from None
 
-    config: C = build(schema, values, as_typed, list(defaults))
+    config: C = build(schema, values, as_typed, [*defaults, *flatten(to_plain(schema()))])
     recipe = Path(config.recipe)
     name = files[-1].stem if files else recipe.resolve().name.removesuffix(".py")
     folders = [*(file.parent for file in reversed(files)), home]

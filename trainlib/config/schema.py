@@ -143,6 +143,7 @@ class Config:
         "Keyword arguments of build_optimizer: type (a torch.optim name or an import path), lr, "
         "paramwise_options, and the type's own, such as weight_decay.",
         outlive_type=("lr", "paramwise_options"),
+        supplied=("model",),
     )
     scheduler: dict[str, Any] = setting(
         {"type": "constant"},
@@ -150,6 +151,7 @@ class Config:
         "cosine, wsd, plateau, or a torch scheduler's name), by_epoch, warmup, warmup_type, "
         "warmup_factor, and the type's own.",
         outlive_type=("warmup", "warmup_type", "warmup_factor"),
+        supplied=("optimizer", "total_steps", "steps_per_epoch"),
     )
     train: Train = field(default_factory=Train)
     eval: Eval = field(default_factory=Eval)

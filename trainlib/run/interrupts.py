@@ -26,7 +26,7 @@ class Interrupts:
 
     def __init__(self, hooks: Hooks, *, time_limit: Interval | None = None) -> None:
         self._limit = None if time_limit is None else to_seconds(time_limit)
-        self._poll, self._signal, self._ctrl_c, self._has_stepped = Poll(), 0, False, False
+        self._poll, self._signal, self._has_stepped = Poll(), 0, False
         self._previous: dict[int, Any] = {}
         hooks.on("step:after")(self._note_step)
         hooks.on("eval_step:after")(self.stop_if_asked)
@@ -42,10 +42,11 @@ class Interrupts:
             signal.signal(number, handler)
 
     def _note(self, number: int, _: FrameType | None) -> None:
-        # One Ctrl-C can come with a SIGTERM from the launcher, so only another SIGINT is a second.
-        if number == signal.SIGINT and self._ctrl_c:
-            os._exit(128 + number)
-        self._ctrl_c |= number == signal.SIGINT
+        if number == signal.SIGINT:  # Leave a second Ctrl-C to the system: it ends even a hang.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            # torchrun passes the second on as SIGTERM. The simple launcher adds one to the first.
+            if "TORCHELASTIC_RUN_ID" in os.environ:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._signal = self._signal or number
 
     def _note_step(self) -> None:

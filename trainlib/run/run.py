@@ -277,6 +277,7 @@ class Run:
                 )
             if self._logger:
                 self._logger.flush()
+            store.prune(self.folder / "checkpoints", self._cfg.checkpoint.keep)  # If a kill cut in.
             files = {
                 file.name: fingerprint(file)
                 for file in sorted(self.folder.glob("*.safetensors"))
