@@ -1,0 +1,134 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+import trainlib as tl
+from trainlib.config.fields import to_yaml, walk
+
+
+def parse(text="", *arguments, schema=tl.Config):
+    Path("a.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return tl.parse_config(schema, argv=["--config", "a.yaml", *arguments])
+
+
+def test_layers_merge_deeply_and_in_order():
+    Path("b.yaml").write_text("train: {epochs: 2}\nmodel: {net: {depth: 2}}")
+    first = "train: {epochs: 1, batch_size: 7}\nmodel: {net: {depth: 1, width: 1}}\nseed: 1"
+    cfg = parse(
+        first, "seed=3", "--config", "b.yaml", "--model.net.width", "-5", "--train.drop-last"
+    )
+    assert (cfg.train.epochs, cfg.train.batch_size, cfg.seed, cfg.train.drop_last) == (
+        2,
+        7,
+        3,
+        True,
+    )
+    assert cfg.model == {"net": {"depth": 2, "width": -5}} and cfg.source.name == "b"
+
+
+def test_exponents_are_numbers():
+    cfg = parse(
+        "optimizer: {lr: 1e-4, eps: 1e-8}",
+        "--optimizer.weight_decay=5e-2",
+        "--optimizer.betas",
+        "[0.9, 1e-1]",
+    )
+    assert cfg.optimizer == {
+        "type": "AdamW",
+        "lr": 1e-4,
+        "eps": 1e-8,
+        "weight_decay": 0.05,
+        "betas": [0.9, 0.1],
+    }
+
+
+def test_another_type_drops_the_old_types_options():
+    text = "optimizer: {lr: 0.5, betas: [0, 0]}\nscheduler: {type: exp, gamma: 0.9, warmup: 5}"
+    cfg = parse(
+        text, "--optimizer.momentum", "0.9", "--optimizer.type", "SGD", "--scheduler.type", "cosine"
+    )
+    assert cfg.optimizer == {"type": "SGD", "lr": 0.5, "momentum": 0.9}
+    assert cfg.scheduler == {"type": "cosine", "warmup": 5}
+    assert "betas" in parse(text, "--optimizer.type", "adamw").optimizer
+
+
+def test_output_dir_interpolates():
+    assert (
+        parse("output_dir: runs/lr${optimizer.lr}", "optimizer.lr=0.5").output_dir == "runs/lr0.5"
+    )
+
+
+@pytest.mark.parametrize(
+    "text", ["1.10", "007", "no", "true", "1e3", "a: b", "é #1", "12:30", "a,b", "C:\\new"]
+)
+def test_text_stays_text_on_the_command_line_and_through_config_yaml(text):
+    cfg = parse("", "--output_dir", text)
+    assert cfg.output_dir == text
+    assert parse(to_yaml(cfg)) == cfg
+
+
+def test_an_escaped_interpolation_survives_config_yaml():
+    cfg = parse(r"data: {prompt: 'cost \${price}'}")
+    assert cfg.data == parse(to_yaml(cfg)).data == {"prompt": "cost ${price}"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_people_save_them(encoding):
+    text = (
+        "data:\r\nmodel: {name: é}\r\ntrain:\r\n  precision: BF16\r\n  shuffle: no\r\n"
+        "  max_steps: 1_000\r\n  ema_decay: '0.1'\r\n"
+    )
+    cfg = parse(text.encode(encoding))
+    assert (cfg.data, cfg.model, cfg.train.precision) == ({}, {"name": "é"}, "bf16")
+    assert (cfg.train.shuffle, cfg.train.max_steps, cfg.train.ema_decay) == (False, 1000, 0.1)
+
+
+def test_a_copied_script_can_add_fields():
+    @dataclass
+    class Mine(tl.Config):
+        alpha: float = tl.setting(0.5, "Mine.", above=0)
+        beta: int = 1
+
+    cfg = parse("alpha: 2", "--beta", "4", schema=Mine)
+    assert (cfg.alpha, cfg.beta) == (2.0, 4)
+
+
+def test_help_explains_every_key(capsys):
+    with pytest.raises(SystemExit) as caught:
+        parse("", "--help")
+    shown = " ".join(capsys.readouterr().out.split())
+    assert caught.value.code == 0
+    for key, _, rules in walk(tl.Config()):
+        assert f"--{key} " in shown and rules["help"][:20] in shown
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "message"),
+    [
+        ("trian: {epochs: 1}", "", "'trian'. Did you mean 'train'"),
+        ("", "--train.epoch 1", "'train.epoch'. Did you mean 'epochs'"),
+        ("epochs: 1", "", "Did you mean 'train.epochs'"),
+        ("", "--lr 1", "Did you mean 'optimizer.lr'"),
+        ("", "--train.batch_size 0", "train.batch_size must be at least 1, not 0"),
+        ("", "--train.batch_size 1.5", "train.batch_size must be a whole number, not 1.5"),
+        ("train: {batch_size: yes}", "", "must be a whole number, not True"),
+        ("", "--train.ema_decay 0,9", "must be a number or null, not '0,9'"),
+        ("", "--train.shuffle maybe", "true or false"),
+        ("", "--eval.goal high", "eval.goal must be min or max"),
+        ("", "--eval.every 5min", "eval.every must be above 0 and written like"),
+        ("", "--log.every 0", "log.every must be above 0"),
+        ("", "--train.time_limit 30", "written like 15min"),
+        ("optimizer: SGD", "", "Set keys like optimizer.type"),
+        ("", "--seed", "--seed needs a value"),
+        ("", "b.yaml", "Write --config b.yaml"),
+        ("", "--config aa.yaml", "does not exist. Did you mean 'a.yaml'"),
+        ("seed: 1\nseed: 2", "", "a.yaml, line 2: found duplicate key"),
+        ("train:\n\tepochs: 1", "", "line 2.*not tabs"),
+        ("- 1", "", "key: value"),
+        ("output_dir: ${optimiser.lr}", "", "output_dir: .*optimiser.lr"),
+    ],
+)
+def test_mistakes_are_named(text, arguments, message):
+    with pytest.raises(tl.UserError, match=message):
+        parse(text, *arguments.split())

@@ -1,0 +1,44 @@
+import logging
+import os
+import sys
+
+os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and fork.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import pytest
+import torch
+from hypothesis import settings
+
+import trainlib as tl
+from tests.support import reset_accelerate
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def fresh_start(tmp_path, monkeypatch):
+    """Each test has its own current folder, import path, Accelerate state and logger."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    reset_accelerate()
+    log = logging.getLogger("trainlib")
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.INFO)
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def accelerator():
+    return tl.build_accelerator()
+
+
+@pytest.fixture
+def scaling_accelerator():
+    """Real loss scaling and skipped steps, which Accelerate itself sets up only on a GPU."""
+    accelerator = tl.build_accelerator()
+    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+    return accelerator

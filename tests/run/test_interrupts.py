@@ -1,0 +1,41 @@
+import pytest
+
+from tests.run.test_kills import assert_each_step_once_on_the_board
+from tests.support import assert_same_run, summary, train_forked
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGUSR1", 138), ("SIGINT", 130)])
+@pytest.mark.parametrize(("where", "step"), [("train 17", 17), ("val 3", 13), ("val 9", 39)])
+def test_a_signal_saves_and_stops_and_the_run_comes_out_the_same(name, status, where, step):
+    train_forked("whole")
+    statuses, output = train_forked("run", "--train.num_workers 1", fault=f"{name} {where}")
+    assert (
+        statuses == [status]
+        and "run the same command again" in output
+        and "Traceback" not in output
+    )
+    assert (summary("run")["status"], summary("run")["step"]) == ("interrupted", step)
+    assert f"Resuming at step {step}" in train_forked("run")[1]
+    assert_same_run("run", "whole")
+    assert_each_step_once_on_the_board("run")
+
+
+@pytest.mark.parametrize("where", ["train 5", "val 2"])
+def test_a_signal_to_one_process_stops_all_at_one_step(where):
+    options = "--train.epochs 6"
+    train_forked("whole", options, processes=2)
+    statuses, output = train_forked("run", options, processes=2, fault=f"SIGTERM {where} 1")
+    assert statuses == [143, 143] and summary("run")["status"] == "interrupted", output
+    train_forked("run", options, processes=2)
+    assert_same_run("run", "whole")
+
+
+def test_however_short_the_time_limit_each_launch_gets_further():
+    options = "--data.size 32 --train.epochs 2"
+    train_forked("whole", options)
+    statuses = [
+        train_forked("run", options, "--train.time_limit 0.001s", succeeds=False)[0][0]
+        for _ in range(5)
+    ]
+    assert statuses == [75, 75, 75, 75, 0]
+    assert_same_run("run", "whole")

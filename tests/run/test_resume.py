@@ -1,0 +1,250 @@
+"""Each row of the `resume` table."""
+
+import math
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import trainlib as tl
+from tests.support import (
+    BASE,
+    ROOT,
+    assert_equal,
+    assert_same_run,
+    column,
+    history,
+    main,
+    snapshot,
+    summary,
+    train,
+    train_forked,
+    weights,
+    write_recipe,
+)
+
+
+def stopped(folder, *options):
+    """A run that was killed at step 31, with checkpoints at 13 and 26."""
+    assert train_forked(folder, *options, fault="SIGKILL train 31")[0] == [-9]
+
+
+def numbered(*options):
+    """With no output_dir. Returns the last step of each run."""
+    main(*BASE, *options)
+    return {folder.name: summary(folder)["step"] for folder in Path("runs").iterdir()}
+
+
+def test_a_finished_run_says_so_and_is_left_alone():
+    before = snapshot(train("run"))
+    statuses, output = train_forked("run", "--log.every 1 --train.num_workers 1")
+    assert statuses == [0] and "already finished" in output and "val/accuracy" in output
+    shutil.rmtree("run/checkpoints")
+    assert "already finished" in train_forked("run")[1]
+    assert snapshot("run") == {
+        name: v for name, v in before.items() if "checkpoints" not in name.parts
+    }
+
+
+def test_auto_refuses_other_settings_and_lists_them():
+    stopped("run")
+    before = snapshot("run")
+    with pytest.raises(tl.UserError) as caught:
+        train("run", "--optimizer.lr 0.5 --model.dropout 0 --log.every 1")
+    for part in (
+        "optimizer.lr: 0.001 -> 0.5",
+        "model.dropout: null -> 0",
+        "--resume latest",
+        "--resume never",
+        "--output_dir",
+    ):
+        assert part in str(caught.value)
+    assert "log.every" not in str(caught.value) and snapshot("run") == before
+
+
+def test_eval_every_matters_only_when_validation_steers_the_run():
+    stopped("free")
+    assert summary(train("free", "--eval.every 7"))["status"] == "finished"
+    stopped("steered", "--eval.patience 9")
+    with pytest.raises(tl.UserError, match=r"eval\.every"):
+        train("steered", "--eval.patience 9 --eval.every 7")
+
+
+def test_a_changed_recipe_gets_a_notice_and_changed_data_a_refusal(capsys):
+    stopped("run", write_recipe(""))
+    with pytest.raises(tl.UserError, match="samples in train: 203 -> 99"):
+        train("run", write_recipe("build_data.__defaults__ = (99, 37, 0.1)"))
+    train("run", write_recipe("# A comment."))
+    assert "the recipe has changed" in capsys.readouterr().out
+
+
+def test_latest_takes_another_lr_and_stretches_the_schedule(capsys):
+    first = weights(train("run", "--scheduler.type cosine"))
+    train(
+        "run",
+        (
+            "--scheduler.type cosine --resume latest --train.epochs 6 "
+            "--optimizer.lr 0.5 --optimizer.weight_decay 0.3"
+        ),
+    )
+    shown = capsys.readouterr().out
+    assert "train.epochs: 3 -> 6" in shown and "optimizer.lr: 0.001 -> 0.5" in shown
+    assert column("run", "lr")[40] == pytest.approx(0.5 * (1 + math.cos(math.pi * 39 / 78)) / 2)
+    assert '"weight_decay": 0.3' in Path("run/checkpoints/step-00000078/state.json").read_text()
+    assert_equal(weights("run/replaced/1"), first)
+    assert summary("run/replaced/1")["step"] == 39
+
+
+def test_a_run_that_is_extended_equals_one_planned_longer():
+    train("long", "--train.max_steps 30")
+    train("extended", "--train.max_steps 17")
+    assert_equal(
+        weights(train("extended", "--train.max_steps 30 --resume latest")), weights("long")
+    )
+
+
+def test_latest_with_nothing_left_to_do_changes_nothing(capsys):
+    before = snapshot(train("run"))
+    assert snapshot(train("run", "--resume latest --optimizer.lr 0.5")) == before
+    assert "make it longer" in capsys.readouterr().out
+
+
+def test_latest_with_a_length_that_is_already_passed_still_ends_with_a_validation():
+    train_forked("run", "--checkpoint.every 5", fault="SIGKILL train 33")
+    train("run", "--resume latest --train.epochs 2")
+    assert summary("run")["step"] == max(column("run", "val/loss")) == 30
+
+
+def test_latest_with_no_checkpoint_starts_and_says_so(capsys):
+    assert summary(train("run", "--resume latest"))["step"] == 39
+    assert "no checkpoint in run" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "--optimizer.type SGD --optimizer.momentum 0.9",
+        "--optimizer.paramwise_options.bias_lr_mult 2",
+        "--train.ema_decay 0.999",
+        "--eval.metric accuracy --eval.goal max",
+        "--scheduler.type plateau",
+    ],
+)
+def test_latest_goes_on_from_the_weights_whatever_has_changed(change):
+    stopped("run")
+    before = weights("run/checkpoints/step-00000026")
+    train("run", "--resume latest --train.max_steps 27", change)
+    assert summary("run")["step"] == 27
+    torch.testing.assert_close(weights("run")["0.weight"], before["0.weight"], atol=3e-3, rtol=0)
+    assert summary("run")["best"]["step"] == 27 or "eval.metric" not in change
+
+
+def test_latest_with_another_batch_size_finishes_the_same_epochs():
+    stopped("run", "--scheduler.type linear")
+    train("run", "--scheduler.type linear --resume latest --train.batch_size 29")
+    assert list(column("run", "val/loss")) == [13, 26, 33]
+    assert column("run", "lr")[33] == pytest.approx(1e-3 / 21)
+
+
+def test_a_folder_is_a_start_and_the_same_command_then_continues_its_own():
+    before = snapshot(train("source"))
+    options = "--resume source/checkpoints/step-00000013"
+    train_forked("fork", options, fault="SIGKILL train 20")
+    assert "Resuming at step 26, from fork" in train_forked("fork", options)[1]
+    assert_same_run("fork", "source")
+    assert snapshot("source") == before
+
+
+def test_a_rewind_moves_the_later_work_aside():
+    first = snapshot(train("run"))
+    options = "--resume run/checkpoints/step-00000013 --optimizer.lr 0.1 --checkpoint.keep 1"
+    train_forked("run", options, fault="SIGKILL train 2")
+    assert_equal(weights("run", "best"), weights("run/checkpoints/step-00000013"))
+    assert max(column("run", "epoch")) == 13
+    train_forked("run", options, fault="SIGKILL train 20")
+    assert "Resuming at step 26" in train_forked("run", options)[1]
+    aside = snapshot("run/replaced/1")
+    for name in (
+        "model.safetensors",
+        "best.safetensors",
+        "checkpoints/step-00000039/state.json",
+        "summary.json",
+    ):
+        assert aside[Path(name)] == first[Path(name)]
+    assert first[Path("metrics.jsonl")].endswith(aside[Path("metrics.jsonl")])
+
+
+def test_never_starts_anew_and_deletes_nothing():
+    before = snapshot(train("run"))
+    Path("run/notes.txt").write_text("mine")
+    train("run", "--resume never --train.epochs 1")
+    assert summary("run")["step"] == 13 and Path("run/notes.txt").exists()
+    assert snapshot("run/replaced/1") == {k: v for k, v in before.items() if k.name != ".lock"}
+
+
+def test_with_no_output_dir_auto_finds_its_run_or_takes_the_next_number():
+    stopped("runs/mine", recipe := write_recipe(""))
+    assert numbered(recipe, "--train.epochs 1") == {"mine": 26, "mine-2": 13}
+    assert numbered(recipe) == numbered(recipe) == {"mine": 39, "mine-2": 13}
+    assert numbered(write_recipe("# Changed.")) == {"mine": 39, "mine-2": 13, "mine-3": 39}
+    assert numbered(recipe, "--resume latest --train.epochs 4")["mine-3"] == 52
+    assert numbered(recipe, "--resume never --train.epochs 2")["mine-4"] == 26
+    numbered(recipe, "--mode eval")
+    assert [str(file) for file in Path("runs").glob("*/eval-*")] == ["runs/mine-4/eval-val.json"]
+
+
+def test_a_damaged_checkpoint_is_set_aside_and_the_run_comes_out_the_same(capsys):
+    stopped("run")
+    os.truncate("run/checkpoints/step-00000026/optimizer.safetensors", 100)
+    assert_same_run(train("run"), train("whole"))
+    assert (
+        "step-00000026 is damaged: optimizer.safetensors has 100 bytes" in capsys.readouterr().out
+    )
+    assert (
+        Path("run/replaced/1/checkpoints/step-00000026/optimizer.safetensors").stat().st_size == 100
+    )
+
+
+def test_with_no_whole_checkpoint_it_never_starts_over():
+    stopped("run")
+    for file in Path("run/checkpoints").glob("*/model.safetensors"):
+        file.unlink()
+    before = snapshot("run")
+    for _ in range(2):
+        with pytest.raises(tl.RunError, match="No checkpoint in run is whole"):
+            train("run")
+    assert snapshot("run") == before
+
+
+def test_init_from_takes_weights_only_and_reports_a_new_head(capsys):
+    train("source")
+    train("run", "--init_from source --model.extra 2 --checkpoint.at_start --checkpoint.keep null")
+    assert "mis-shaped: 4.bias, 4.weight" in capsys.readouterr().out
+    assert_equal(
+        weights("run/checkpoints/step-00000000")["0.weight"], weights("source")["0.weight"]
+    )
+    assert history("run")[0]["step"] == 5
+
+
+def test_a_lr_set_by_a_hook_survives_a_kill():
+    recipe = write_recipe(
+        "def on_step_after(optimizer, progress):\n"
+        "    if progress.step == 7: tl.set_lr(optimizer, 0.05)"
+    )
+    stopped("run", recipe)
+    rates = column(train("run", recipe), "lr")
+    assert (rates[5], rates[10], rates[39]) == pytest.approx((1e-3, 0.05, 0.05))
+
+
+def test_a_version_1_run_still_opens_and_goes_on():
+    """tests/fixtures/v1 was stopped by SIGTERM at step 17. Never make it again."""
+    shutil.copytree(ROOT / "tests/fixtures/v1", "run")
+    recipe = write_recipe("")
+    train("run", recipe, "--model.width 4 --train.ema_decay 0.9 --scheduler.type cosine")
+    assert "Resuming at step 17" in Path("run/train.log").read_text()
+    torch.testing.assert_close(
+        weights("run"), weights(ROOT / "tests/fixtures", "v1-final"), atol=1e-4, rtol=1e-4
+    )
+    assert list(column("run", "val/loss")) == [13, 26, 39]

@@ -1,0 +1,87 @@
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import trainlib as tl
+from tests.support import assert_equal, on_processes
+
+
+def accuracy(model, batch):
+    return {"loss": model(batch[0]).mean(), "accuracy": batch[1].float().mean()}
+
+
+def five_samples(ordinary, per_process):
+    accelerator = tl.build_accelerator()
+    model = nn.BatchNorm1d(1, eps=1e-12)
+    dataset = TensorDataset(torch.arange(5.0)[:, None], torch.tensor([0, 1, 1, 1, 1]))
+    if ordinary:
+        loader = accelerator.prepare(DataLoader(dataset, batch_size=per_process))
+    else:
+        loader = tl.build_loader(dataset, accelerator, batch_size=per_process * 2)
+    prepared = tl.prepare_model(model, accuracy, accelerator)
+    model.running_mean.fill_(accelerator.process_index)  # Process 0's statistics count.
+    outputs = tl.predict(model, loader, accelerator, predict_fn=lambda m, b: m(b[0])[:, 0])
+    return tl.evaluate(prepared, loader, accelerator), outputs["output"].tolist()
+
+
+@pytest.mark.parametrize("ordinary", [False, True])
+@pytest.mark.parametrize("per_process", [2, 4])
+def test_five_samples_on_two_processes_count_once_each(ordinary, per_process):
+    for metrics, outputs in on_processes(2, five_samples, ordinary, per_process):
+        assert metrics == pytest.approx({"loss": 2.0, "accuracy": 0.8})
+        assert outputs == pytest.approx([0, 1, 2, 3, 4])
+
+
+def test_modes_and_generators_are_left_as_they_were(accelerator):
+    model = nn.Sequential(nn.BatchNorm1d(1).eval(), nn.Dropout())
+    loader = tl.build_loader(TensorDataset(torch.ones(4, 1)), accelerator, batch_size=2)
+
+    def noisy(model, batch):
+        assert not model[1].training and not torch.is_grad_enabled()
+        return torch.rand(())
+
+    state = torch.get_rng_state()
+    first = tl.evaluate(model, loader, accelerator, compute_loss=noisy)
+    assert_equal(torch.get_rng_state(), state)
+    assert [module.training for module in model.modules()] == [True, False, True]
+    torch.rand(3)
+    assert tl.evaluate(model, loader, accelerator, compute_loss=noisy) == first
+
+
+def test_means_are_over_items_and_an_empty_batch_is_absent(accelerator):
+    batches = [torch.full((n,), value) for n, value in ((3, 1.0), (0, 0.0), (1, 5.0))]
+    metrics = tl.evaluate(
+        nn.Identity(), batches, accelerator, compute_loss=lambda m, b: b.mean(), count_items=len
+    )
+    assert metrics == {"loss": 2.0}
+
+
+def test_compute_metrics_sees_the_means_and_all_outputs(accelerator):
+    loader = tl.build_loader(list(range(5)), accelerator, batch_size=2)
+
+    def predict_fn(model, batch):
+        return {
+            "name": [f"#{i}" for i in batch],
+            "ragged": torch.ones(len(batch), int(batch[0]) + 1),
+        }
+
+    def compute_metrics(means, outputs):
+        assert outputs["name"] == ["#0", "#1", "#2", "#3", "#4"]
+        return {
+            "twice": 2 * means["loss"],
+            "cells": torch.tensor([sum(map(len, outputs["ragged"]))]),
+        }
+
+    functions = {"predict_fn": predict_fn, "compute_metrics": compute_metrics}
+    metrics = tl.evaluate(
+        nn.Identity(), loader, accelerator, compute_loss=lambda m, b: b.float(), **functions
+    )
+    assert metrics == {"loss": 2.0, "twice": 4.0, "cells": 13.0}
+
+
+def test_an_output_that_is_not_per_sample_is_named(accelerator):
+    with pytest.raises(tl.UserError, match="'mean' must have an entry for each of 3"):
+        tl.predict(
+            nn.Identity(), [torch.ones(3)], accelerator, predict_fn=lambda m, b: {"mean": b.mean()}
+        )

@@ -1,0 +1,149 @@
+from collections import OrderedDict
+
+import pytest
+import torch
+from torch import nn
+
+import trainlib as tl
+
+
+class ChannelNorm2d(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(2))
+
+
+def net():
+    downsample = nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2))
+    layers = {"embed": nn.Embedding(4, 2), "downsample": downsample, "ln_f": nn.LayerNorm(2)}
+    return nn.Sequential(OrderedDict(layers | {"own": ChannelNorm2d(), "align": nn.Linear(2, 4)}))
+
+
+def settings(model, **paramwise):
+    optimizer = tl.build_optimizer(
+        model, type="SGD", lr=1.0, weight_decay=0.5, paramwise_options=paramwise
+    )
+    return {
+        n: (g["lr"], g["weight_decay"]) for g in optimizer.param_groups for n in g["param_names"]
+    }
+
+
+def test_featdepths_optimizer_dict_works_unchanged():
+    options = {"bias_lr_mult": 2, "bias_decay_mult": 0, "norm_decay_mult": 0}
+    optimizer = tl.build_optimizer(
+        net(), type="SGD", lr=0.1, momentum=0.9, weight_decay=0.5, paramwise_options=options
+    )
+    groups = {
+        g["name"]: (g["lr"], g["weight_decay"], g["param_names"]) for g in optimizer.param_groups
+    }
+    norms = ["downsample.1.weight", "downsample.1.bias", "ln_f.weight", "ln_f.bias", "own.gain"]
+    assert groups == {
+        "default": (0.1, 0.5, ["embed.weight", "downsample.0.weight", "align.weight"]),
+        "bias": (0.2, 0.0, ["downsample.0.bias", "align.bias"]),
+        "norm": (0.1, 0.0, norms),
+    }
+    assert all(group["momentum"] == 0.9 for group in optimizer.param_groups)
+
+
+def test_equal_settings_share_one_named_group():
+    options = {"bias_decay_mult": 0, "norm_decay_mult": 0}
+    optimizer = tl.build_optimizer(
+        net(), type="adamw", lr=1, weight_decay=1, paramwise_options=options
+    )
+    assert [group["name"] for group in optimizer.param_groups] == ["default", "bias+norm"]
+
+
+def test_a_tied_output_layer_is_in_one_group_as_an_embedding():
+    model = net()
+    model.align.weight = model.embed.weight
+    found = settings(model, embedding_decay_mult=0.5)
+    assert found["embed.weight"] == (1, 0.25) and "align.weight" not in found
+
+
+def test_frozen_parameters_are_left_out_and_wrappers_are_seen_through(accelerator):
+    model = net()
+    model.embed.requires_grad_(False)
+    expected = [name for name, _ in model.named_parameters()][1:]
+    for wrapped in (
+        nn.DataParallel(model),
+        torch.compile(model),
+        tl.prepare_model(model, len, accelerator),
+    ):
+        assert list(settings(wrapped)) == expected
+
+
+def test_a_models_own_no_weight_decay_holds_with_no_options():
+    model = net()
+    model.no_weight_decay = lambda: {"embed.weight"}
+    model.downsample.no_weight_decay = lambda: ["0.bias"]
+    groups = tl.build_optimizer(model, type="AdamW", lr=1).param_groups
+    assert (groups[0]["param_names"], groups[0]["weight_decay"]) == (
+        ["embed.weight", "downsample.0.bias"],
+        0,
+    )
+    assert groups[1]["weight_decay"] == 0.01
+
+
+def test_layer_decay_falls_from_the_head_to_the_stem():
+    blocks = nn.ModuleList(nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)) for _ in range(2))
+    model = nn.ModuleDict(
+        {
+            "stem": nn.Linear(1, 1),
+            "blocks": blocks,
+            "norm": nn.LayerNorm(1),
+            "head": nn.Linear(1, 1),
+        }
+    )
+
+    def rates(**options):
+        return [
+            lr
+            for name, (lr, _) in sorted(settings(model, layer_decay=0.5, **options).items())
+            if "weight" in name
+        ]
+
+    # In the order blocks.0.0, blocks.0.1, blocks.1.0, blocks.1.1, head, norm, stem.
+    assert rates() == [0.25, 0.25, 0.5, 0.5, 1, 1, 0.125]
+    assert rates(layers=["stem", "blocks"]) == [0.5, 0.5, 0.5, 0.5, 1, 1, 0.25]
+
+
+def test_the_first_rule_that_matches_holds():
+    model = net()
+    rules = [
+        {"match": "downsample.0.*", "freeze": True},
+        {"match": "downsample", "lr_mult": 0.1},
+        {"match": "*.gain", "decay_mult": 2},
+    ]
+    found = settings(model, rules=rules, norm_decay_mult=0)
+    assert not model.downsample[0].weight.requires_grad and "downsample.0.bias" not in found
+    assert (found["downsample.1.weight"], found["own.gain"]) == ((0.1, 0), (1, 1))
+
+
+@pytest.mark.parametrize("kind", ["RMSprop", "rmsprop", "torch.optim.RMSprop", torch.optim.RMSprop])
+def test_type_is_a_name_a_path_or_a_class(kind):
+    optimizer = tl.build_optimizer(net(), type=kind, lr="1e-4", eps="1e-8")
+    assert type(optimizer) is torch.optim.RMSprop
+    assert (optimizer.defaults["lr"], optimizer.defaults["eps"]) == (1e-4, 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"type": "AdamV"}, "Did you mean 'Adam"),
+        ({"type": "no.such.Thing"}, "cannot import"),
+        ({"momentun": 0.9}, "'optimizer.momentun'. Did you mean 'momentum'"),
+        ({"momentum": "high"}, "optimizer.momentum must be a number"),
+        ({"lr": -1}, "learning rate"),
+        ({"paramwise_options": {"norm_decay_mult": 0}}, "needs optimizer.weight_decay"),
+        ({"paramwise_options": {"bias_lr_mul": 2}}, "Did you mean 'bias_lr_mult'"),
+        (
+            {"paramwise_options": {"rules": [{"match": "aling"}]}},
+            "no parameter. Did you mean 'align'",
+        ),
+        ({"paramwise_options": {"rules": [{"match": "*"}, {"match": "own"}]}}, "earlier rules"),
+        ({"paramwise_options": {"rules": [{"match": "*", "freeze": True}]}}, "no trainable"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises(tl.UserError, match=message):
+        tl.build_optimizer(net(), **{"type": "SGD", "lr": 1, **options})
