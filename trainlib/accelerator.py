@@ -1,7 +1,9 @@
 """An Accelerator that does what the launch command says."""
 
+import ctypes
 import logging
 import os
+import platform
 from typing import Any
 
 import torch
@@ -57,7 +59,17 @@ def build_accelerator(
         threads = max(1, launcher.usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     if threads is not None:
         torch.set_num_threads(threads)
+    if accelerator.device.type == "cpu":
+        _keep_freed_memory()
     return accelerator
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each step's activations back to the system, and faults them in again."""
+    if platform.libc_ver()[0] == "glibc" and not any(n.startswith("MALLOC_") for n in os.environ):
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**30)
+        mallopt(mmap_threshold, 2**25)  # The most that it takes.
 
 
 def _check_device(accelerator: Accelerator, precision: str, launched: int) -> None:

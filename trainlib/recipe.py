@@ -35,11 +35,11 @@ _FUNCTIONS: dict[str, tuple[tuple[str, ...], str | None]] = {
     "export": (("model", "folder"), None),
     "train_step": (("model", "batch", "optimizer"), None),
 }
-_ON_REQUEST = ("info", "progress")
+_ON_REQUEST = ("info", "progress", "run_mode")
 
 
 class _Bound:
-    """A recipe's function with its settings, and `info` or `progress` if it names them."""
+    """A recipe's function with its settings, and those of `_ON_REQUEST` that it names."""
 
     def __init__(self, function: Any, options: dict[str, Any], context: dict[str, Any]) -> None:
         self.function, self.options, self.context = function, options, context
@@ -59,7 +59,7 @@ class Recipe:
         self.info: dict[str, Any] = {}
         self.progress = Progress()
         self._cfg, self._accelerator = cfg, accelerator
-        self._context = {"info": self.info, "progress": self.progress}
+        self._context = {"info": self.info, "progress": self.progress, "run_mode": cfg.mode}
         self._build_data = self.require("build_data")
         self._build_model = self.require("build_model")
         self.compute_loss = self.require("compute_loss")
@@ -120,7 +120,7 @@ class Recipe:
         data = {str(split): dataset for split, dataset in built.items() if dataset is not None}
         if "val" not in data and "validation" in data:
             data["val"] = data["validation"]
-        if self._describe and not self.info:
+        if self._describe and not self.info and "train" in data:
             self.info.update(_as_json(self._describe(data)))
         return data
 

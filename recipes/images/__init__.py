@@ -1,55 +1,101 @@
-"""Image classification, on a sample of Fashion-MNIST."""
+"""Image classification, from a folder of photos to predictions. See docs/images.md."""
 
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import datasets
-import numpy as np
-import pyarrow.parquet
 import torch
 from torch import Tensor, nn
-from torch.utils.data import TensorDataset, default_collate
 
-from .models import SmallNet
+from trainlib import UserError
 
-SAMPLE = Path(__file__).parent / "sample"
+from .data import build_data as build_data
+from .dataset import Images
+from .decode import fit
+from .models import small_net, timm_net
 
-
-def build_data() -> dict[str, TensorDataset]:
-    splits = {}
-    for split in ("train", "val"):
-        rows = datasets.Dataset(pyarrow.parquet.read_table(SAMPLE / f"{split}.parquet"))
-        images = torch.from_numpy(np.stack([np.asarray(image) for image in rows["image"]]))
-        splits[split] = TensorDataset(images[:, None], torch.tensor(rows["label"][:]))
-    return splits
+Batch = dict[str, Any]
 
 
-def build_collate(split: str) -> Callable[[list[Any]], tuple[Tensor, Tensor]]:
-    def collate(samples: list[Any]) -> tuple[Tensor, Tensor]:
-        images, labels = default_collate(samples)
-        if split == "train":
-            images = torch.where(torch.rand(len(images), 1, 1, 1) < 0.5, images.flip(-1), images)
-        return images / 255, labels
-
-    return collate
+def describe(data: dict[str, Images]) -> dict[str, Any]:
+    """The class names, the size and the channels: stored with the weights."""
+    return data["train"].info
 
 
-def build_model(width: int = 32, dropout: float = 0.0) -> nn.Module:
-    model = SmallNet(1, 10, width, dropout)
+def build_collate(split: str) -> Callable[[Batch], Batch]:
+    return dict  # The dataset has made the whole batch already.
+
+
+def build_model(
+    info: dict[str, Any],
+    run_mode: str,
+    name: str = "small",  # Or any timm model.
+    pretrained: bool = True,  # For timm's.
+    width: int = 32,  # For the small net.
+    dropout: float = 0.0,
+) -> nn.Module:
+    classes = len(info["classes"])
+    if not 0 <= dropout < 1:
+        raise UserError(f"model.dropout must be at least 0 and below 1, not {dropout}.")
+    if name == "small":
+        model = small_net(info["channels"], classes, info["size"], width, dropout)
+    else:  # In the other modes the run's own weights follow, so nothing is downloaded.
+        model = timm_net(
+            name, classes, info["size"], dropout, pretrained=pretrained and run_mode == "train"
+        )
     model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return model
 
 
-def compute_loss(
-    model: nn.Module, batch: tuple[Tensor, Tensor], label_smoothing: float = 0.0
-) -> dict[str, Tensor]:
-    images, labels = batch
-    logits = model(images)
-    loss = nn.functional.cross_entropy(logits, labels, label_smoothing=label_smoothing)
-    return {"loss": loss, "accuracy": (logits.argmax(1) == labels).float().mean()}
+def compute_loss(model: nn.Module, batch: Batch, label_smoothing: float = 0.0) -> dict[str, Tensor]:
+    if not 0 <= label_smoothing < 1:
+        raise UserError("loss.label_smoothing must be at least 0 and below 1.")
+    if not model.training and batch["label"].min() < 0:
+        raise UserError("This split has no labels to score against. Use --mode predict.")
+    logits = model(batch["image"])
+    loss = nn.functional.cross_entropy(logits, batch["target"], label_smoothing=label_smoothing)
+    if batch["target"].ndim == 2:  # Mixed images: a guess is as right as its share of the mix.
+        return {"loss": loss, "accuracy": batch["target"].gather(1, logits.argmax(1, True)).mean()}
+    hits = (logits.topk(min(5, logits.shape[1])).indices == batch["label"][:, None]).float()
+    return {"loss": loss, "accuracy": hits[:, 0].mean(), "top5": hits.sum(1).mean()}
 
 
-def predict(model: nn.Module, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
-    confidence, label = model(batch[0]).softmax(1).max(1)
-    return {"class": label, "confidence": confidence}
+def predict(model: nn.Module, batch: Batch, info: dict[str, Any], run_mode: str) -> dict[str, Any]:
+    confidence, guesses = model(batch["image"]).float().softmax(1).max(1)
+    names = [info["classes"][guess] for guess in guesses.tolist()]
+    outputs = {"file": batch["file"], "class": names, "confidence": confidence}
+    if run_mode != "predict":
+        outputs["label"] = [info["classes"][label] for label in batch["label"].tolist()]
+    return outputs
+
+
+def compute_metrics(means: dict[str, float], outputs: dict[str, Any]) -> dict[str, float]:
+    """Macro F1, over the classes that occur among the labels or the predictions."""
+    labels, guesses = outputs["label"], outputs["class"]
+    hits = Counter(label for label, guess in zip(labels, guesses, strict=True) if label == guess)
+    mentions = Counter(labels) + Counter(guesses)
+    return {"macro_f1": sum(2 * hits[name] / n for name, n in mentions.items()) / len(mentions)}
+
+
+@torch.no_grad()
+def analyze(model: nn.Module, data: dict[str, Images], folder: Path, info: dict[str, Any]) -> None:
+    from .figures import draw_confusion, draw_mistakes  # matplotlib is slow to import.
+
+    val, classes, device = data["val"], info["classes"], next(model.parameters()).device
+    batches = (val.__getitems__(part.tolist()) for part in torch.arange(len(val)).split(32))
+    best = [model(batch["image"].to(device)).softmax(1).max(1) for batch in batches]
+    confidence, guesses = (torch.cat(column).cpu() for column in zip(*best, strict=True))
+    draw_confusion(val.labels.numpy(), guesses.numpy(), classes, folder / "confusion")
+    order = confidence.argsort(descending=True, stable=True)
+    worst = order[(guesses != val.labels)[order]][:18].tolist()
+    mistakes = [
+        (
+            fit(val.picture(i), tuple(info["size"])),
+            classes[val.labels[i]],
+            classes[guesses[i]],
+            confidence[i].item(),
+        )
+        for i in worst
+    ]
+    draw_mistakes(mistakes, folder / "mistakes")

@@ -1,34 +1,97 @@
-"""The networks."""
+"""The networks. Each has a `backbone` and a `head`, and takes images with values from 0 to 1."""
 
+import importlib
+from difflib import get_close_matches
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
+from trainlib import UserError
 
-class SmallNet(nn.Module):
-    """Five convolutions, for images of about 32 pixels. It takes values from 0 to 1."""
 
-    def __init__(self, channels: int, classes: int, width: int, dropout: float) -> None:
+def import_extra(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"This needs {error.name}, from the extra 'vision'. Run: pip install timm torchvision"
+        ) from None
+
+
+class Classifier(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self, backbone: nn.Module, features: int, classes: int, dropout: float, mean: Any, std: Any
+    ) -> None:
         super().__init__()
-
-        def layer(inputs: int, outputs: int, *, pool: bool = False) -> nn.Sequential:
-            convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-            # Pooling comes first, which leaves the norm and the ReLU a quarter of the work.
-            pooling = [nn.MaxPool2d(2, ceil_mode=True)] if pool else []
-            return nn.Sequential(convolution, *pooling, nn.BatchNorm2d(outputs), nn.ReLU(True))
-
-        self.backbone = nn.Sequential(
-            layer(channels, width, pool=True),
-            layer(width, 2 * width),
-            layer(2 * width, 2 * width, pool=True),
-            layer(2 * width, 4 * width),
-            layer(4 * width, 4 * width),
-        )
-        self.head = nn.Sequential(
-            nn.AdaptiveAvgPool2d(1),
-            nn.Flatten(),
-            nn.Dropout(dropout),
-            nn.Linear(4 * width, classes),
-        )
+        self.backbone, self.dropout = backbone, nn.Dropout(dropout)
+        self.head = nn.Linear(features, classes)
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.backbone(images - 0.5))  # (B, C, H, W) -> (B, classes)
+        # (B, C, H, W) -> (B, classes). A mean with three channels makes a grey image RGB.
+        logits: Tensor = self.head(self.dropout(self.backbone((images - self.mean) / self.std)))
         return logits
+
+    def on_run_before(self) -> None:
+        """A frozen backbone keeps its BatchNorm statistics too."""
+        if not any(parameter.requires_grad for parameter in self.backbone.parameters()):
+            self.backbone.eval()
+
+
+def small_net(channels: int, classes: int, size: list[int], width: int, dropout: float) -> Classifier:
+    """Pairs of convolutions that halve the image until it is at most 8 pixels, and a hidden layer.
+
+    That makes five layers for an image of 28 or 32 pixels.
+    """
+    if width < 1:
+        raise UserError(f"model.width must be at least 1, not {width}.")
+    stages: list[nn.Module] = []
+    while not stages or max(size) > 8:
+        outputs = width * 2 ** min(len(stages), 2)
+        stages.append(
+            nn.Sequential(
+                nn.Conv2d(channels, outputs, 3, padding=1, bias=False),
+                nn.MaxPool2d(2, ceil_mode=True),  # Before the norm, which saves it most of its work.
+                nn.BatchNorm2d(outputs),
+                nn.ReLU(inplace=True),
+                nn.Conv2d(outputs, outputs, 3, padding=1, bias=False),
+                nn.BatchNorm2d(outputs),
+                nn.ReLU(inplace=True),
+            )
+        )
+        channels, size = outputs, [-(-side // 2) for side in size]
+    hidden = nn.Linear(channels * size[0] * size[1], 4 * width), nn.LayerNorm(4 * width), nn.ReLU()
+    backbone = nn.Sequential(*stages, nn.Sequential(nn.Flatten(), *hidden))
+    return Classifier(backbone, 4 * width, classes, dropout, [0.5], [0.25])
+
+
+def timm_net(
+    name: str, classes: int, size: list[int], dropout: float, *, pretrained: bool
+) -> Classifier:
+    """Any timm model, with its own normalisation and a new head."""
+    timm = import_extra("timm")
+    name = name.removeprefix("timm/")
+    is_known = timm.is_model(name)
+    if not is_known and ":" not in name:  # With a colon it is on the Hub or in a folder.
+        near = get_close_matches(name, timm.list_models() + timm.list_pretrained(), n=1)
+        raise UserError(
+            f"timm has no model '{name}'." + (f" Did you mean '{near[0]}'?" if near else "")
+        )
+    try:
+        settings = timm.models.get_pretrained_cfg(name) if is_known else None
+        options = {"img_size": tuple(size)} if settings and settings.fixed_input_size else {}
+        backbone = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
+    except Exception as error:  # A wrong tag, a size that it cannot take, or a failed download.
+        raise UserError(
+            f"timm cannot build '{name}': {str(error).strip().partition(chr(10))[0]}"
+        ) from None
+    features = getattr(backbone, "head_hidden_size", None) or backbone.num_features
+    mean, std = backbone.pretrained_cfg["mean"], backbone.pretrained_cfg["std"]
+    model = Classifier(backbone, features, classes, dropout, mean, std)
+    nn.init.normal_(model.head.weight, std=1e-3)  # So that a new head does not upset the backbone.
+    return model

@@ -1,0 +1,117 @@
+"""`build_data`: from `data.path` to splits that are known to be sound."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from trainlib import UserError
+
+from .augment import Augment
+from .dataset import Images
+from .listing import Listing
+from .sources import read_source
+from .splits import (
+    Checked,
+    check_images,
+    drop_unknown,
+    find_classes,
+    fingerprint,
+    hold_out,
+    native_size,
+    report_faults,
+)
+
+log = logging.getLogger("trainlib")
+
+SAMPLE = Path(__file__).parent / "sample"
+
+
+def build_data(
+    info: dict[str, Any],
+    run_mode: str,
+    path: str | None = None,  # Default: the bundled sample of Fashion-MNIST.
+    size: int | tuple[int, int] | None = None,  # Default: their own up to 64 pixels, or else 64.
+    holdout: float | None = None,  # With no val split, the share of train to validate on.
+    label_column: str | None = None,
+    class_names: list[str] | None = None,  # For labels that are the numbers 0, 1, ...
+    skip_bad: bool = False,
+    balance: bool = False,  # Draw each class equally often.
+    crop: float = 1.0,  # The smallest share of the area that a random crop keeps.
+    shift: int = 0,  # Pad by this many pixels, and crop back at random.
+    flip: bool = False,
+    erase: float = 0.0,  # The chance that a random box is erased.
+    mixup: float = 0.0,  # The alpha of its Beta distribution, such as 0.2.
+    cutmix: float = 0.0,  # Likewise, such as 1.
+    policy: str | None = None,  # randaugment, trivialaugment, ..., or timm's rand-m9-mstd0.5.
+) -> dict[str, Images]:
+    """In modes eval and predict, `info` comes with the weights, and no training data is needed."""
+    is_training = run_mode == "train"
+    augment = Augment(crop, shift, flip, erase, mixup, cutmix, policy) if is_training else Augment()
+    if holdout is not None and not 0 < holdout < 1:
+        raise UserError(f"data.holdout must lie between 0 and 1, not {holdout}.")
+    if not is_training and "classes" not in info:
+        raise UserError("These weights do not name their classes. Use those of a trainlib run.")
+    listings = read_source(path or str(SAMPLE), label_column)
+    if "all" in listings and (is_training or len(listings) > 1) and "train" not in listings:
+        listings["train"] = listings.pop("all")
+    if is_training and "train" not in listings:
+        raise UserError(f"{path} has no training split, only: {', '.join(listings)}.")
+    for listing in listings.values() if class_names else ():
+        _name_classes(listing, class_names or [])
+
+    size = info.get("size") or size or native_size(listings["train"])
+    shape = (size, size) if isinstance(size, int) else (size[0], size[1])
+    if min(shape) < 1:
+        raise UserError(f"data.size must be at least 1, not {size}.")
+    splits = {name: check_images(listing, shape) for name, listing in listings.items()}
+    if is_training:
+        channels = 3 if splits["train"].has_colour else 1
+        info = {"classes": find_classes(splits["train"]), "size": list(shape), "channels": channels}
+    for name, split in splits.items() if run_mode != "predict" and info["classes"] else ():
+        splits[name] = drop_unknown(
+            split, info["classes"], needs_labels=name in ("train", "val", "all")
+        )
+    report_faults(listings, skip_bad=skip_bad)
+    if is_training:
+        if len(info["classes"]) < 2:
+            raise UserError(
+                f"Training needs 2 classes or more, and {path} has {len(info['classes'])}. "
+                "Put each class's images in a folder of its own, or pass a CSV of file and label."
+            )
+        info["training_data"] = fingerprint(splits["train"])
+    elif "all" in splits:  # Only the very data that the model trained on is split again.
+        is_same = run_mode == "eval" and fingerprint(splits["all"]) == info["training_data"]
+        splits = {"train" if is_same else "val": splits["all"]}
+    _find_validation(splits, holdout)
+
+    data = {n: Images(s, info, augment if n == "train" else Augment()) for n, s in splits.items()}
+    if balance and is_training:
+        data["train"].balance()
+    counts = ", ".join(f"{len(images):,} {name}" for name, images in sorted(data.items()))
+    look = f"{shape[0]}x{shape[1]}, {'colour' if info['channels'] == 3 else 'grey'}"
+    log.info(f"{'images':<11}{counts}; {len(info['classes'])} classes; {look}")
+    return data
+
+
+def _name_classes(listing: Listing, names: list[str]) -> None:
+    by_number = {str(number): name for number, name in enumerate(names)}
+    listing.labels = [by_number.get(label, label) if label else None for label in listing.labels]
+    if unnamed := set(listing.labels) - {None, *names}:
+        raise UserError(f"data.class_names has no name for the label '{min(map(str, unnamed))}'.")
+    listing.order = names
+
+
+def _find_validation(splits: dict[str, Checked], holdout: float | None) -> None:
+    if "val" in splits:
+        if holdout and "train" in splits:
+            log.warning("There is a validation split, so data.holdout is not used.")
+    elif "test" in splits and (
+        "train" not in splits or (any(splits["test"].labels) and not holdout)
+    ):
+        log.warning(
+            "There is no validation split: using test. To keep it unseen, set data.holdout."
+        )
+        splits["val"] = splits["test"]
+    elif "train" in splits:
+        splits["train"], splits["val"] = hold_out(splits["train"], holdout or 0.1)
+        log.info(f"There is no validation split: holding out {holdout or 0.1:.0%} of each class.")

@@ -1,0 +1,154 @@
+"""Images that are packed into larger files: Parquet, Arrow, the Hub, and MNIST's IDX."""
+
+import gzip
+import math
+import re
+import struct
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow
+import pyarrow.compute
+import pyarrow.parquet
+
+from trainlib import UserError
+
+from .label_files import FILE_COLUMNS, LABEL_COLUMNS, find_column
+from .listing import Listing, clean, split_mentioned, split_named
+
+IDX_IMAGES = re.compile(r"images[-.]idx3-ubyte(\.gz)?$", re.IGNORECASE)
+
+
+def read_parquet(root: Path, files: list[Path], label_column: str | None) -> dict[str, Listing]:
+    """A file's name, or its folder's, gives its split."""
+    by_split: dict[str, list[str]] = {}
+    for file in files:
+        by_split.setdefault(split_mentioned(str(file.relative_to(root))) or "all", []).append(
+            str(file)
+        )
+    splits = {}
+    for split, names in by_split.items():
+        try:
+            if sum(Path(name).stat().st_size for name in names) < 200e6:  # Needs no cache folder.
+                tables = [pyarrow.parquet.ParquetFile(name).read() for name in names]
+                splits[split] = datasets.Dataset(pyarrow.concat_tables(tables))
+            else:
+                splits[split] = datasets.Dataset.from_parquet(names)
+        except (pyarrow.ArrowException, OSError, datasets.exceptions.DatasetsError) as error:
+            raise UserError(f"Cannot read {', '.join(names[:3])} as Parquet: {error}") from None
+    return from_datasets(splits, root, label_column)
+
+
+def read_hub(name: str, label_column: str | None) -> dict[str, Listing]:
+    try:
+        splits = datasets.load_dataset(name)
+    except Exception as error:  # The network, the name and the access can each fail in many ways.
+        cause = str(error).splitlines()[0] if str(error) else type(error).__name__
+        raise UserError(
+            f"data.path: {name} is no file or folder, and the Hub says: {cause}"
+        ) from None
+    return from_datasets(splits, Path(), label_column)
+
+
+def from_datasets(splits: Any, root: Path, label_column: str | None) -> dict[str, Listing]:
+    splits = splits if isinstance(splits, Mapping) else {"all": splits}
+    listings: dict[str, Listing] = {}
+    for name, rows in splits.items():
+        split = split_named(name) or name
+        listings[name if split in listings else split] = _listing(
+            rows.with_format(None), name, root, label_column
+        )
+    return listings
+
+
+def _column(rows: Any, kind: type, names: tuple[str, ...]) -> str | None:
+    """The one column of that type, or else the first with one of the names."""
+    typed = [name for name, feature in rows.features.items() if isinstance(feature, kind)]
+    among = typed or rows.column_names
+    index = 0 if len(typed) == 1 else find_column(among, names)
+    return None if index is None else str(among[index])
+
+
+def _listing(rows: Any, split: str, root: Path, label_column: str | None) -> Listing:
+    columns = rows.column_names
+    at_image = _column(rows, datasets.Image, ("image", "img", *FILE_COLUMNS[:-2]))
+    at_label = label_column or _column(rows, datasets.ClassLabel, LABEL_COLUMNS)
+    if at_image is None:
+        raise UserError(
+            f"The '{split}' split has no 'image' among its columns: {', '.join(columns)}."
+        )
+    if at_label not in columns and (label_column or split in ("train", "all")) and len(columns) > 1:
+        raise UserError(
+            f"Which column holds the label? Set data.label_column to one of: {', '.join(columns)}."
+        )
+
+    column = rows.select_columns([at_image]).with_format("arrow")[:][at_image]
+    paths = [None] * len(rows)
+    if pyarrow.types.is_struct(column.type):
+        if "path" in column.type.names:
+            paths = pyarrow.compute.struct_field(column, "path").to_pylist()
+    elif "string" in str(column.type):
+        paths = column.to_pylist()
+        column = pyarrow.array([{"path": str(root / (p or "").replace("\\", "/"))} for p in paths])
+    elif "binary" in str(column.type):
+        column = pyarrow.compute.make_struct(column, field_names=["bytes"])
+    else:
+        raise UserError(f"The column '{at_image}' holds {column.type}, not image files or paths.")
+    files = [path or f"{split}/{index}" for index, path in enumerate(paths)]
+
+    values = rows[at_label][:] if at_label in columns else [None] * len(rows)
+    order = [clean(name) for name in getattr(rows.features.get(at_label), "names", ())]
+    if any(isinstance(value, list | dict) for value in values[:1]):
+        raise UserError(f"The column '{at_label}' must hold one label for each image.")
+    # A fingerprint spares `datasets` from hashing all the images to make one.
+    images = datasets.Dataset(pyarrow.table({"image": column}), fingerprint=split)
+    return Listing(images, files, [_label(value, order) for value in values], order)
+
+
+def _label(value: Any, names: list[str]) -> str | None:
+    if value is None or value != value or (names and value < 0):
+        return None
+    if isinstance(value, float) and value.is_integer():  # pandas does this to a column with gaps.
+        value = int(value)
+    return names[value] if names else clean(str(value)) or None
+
+
+def read_idx(files: list[Path]) -> dict[str, Listing]:
+    """Each images file goes with the labels file of the same name. Either may be gzipped."""
+    by_name = {file.name.lower().removesuffix(".gz"): file for file in files}
+    listings: dict[str, Listing] = {}
+    for name, file in by_name.items():
+        if not IDX_IMAGES.search(name):
+            continue
+        partner = re.sub(r"images([-.])idx3", r"labels\1idx1", name)
+        if partner not in by_name:
+            raise UserError(f"{file} has no {partner} beside it.")
+        (count, height, width), pixels = _idx(file, 3)
+        (labelled,), labels = _idx(by_name[partner], 1)
+        if labelled != count:
+            raise UserError(f"{file} holds {count} images, but there are {labelled} labels.")
+        if (split := split_mentioned(name) or "all") in listings:
+            raise UserError(f"{file.parent} holds several sets of IDX files. Keep one to a folder.")
+        head, size = f"P5 {width} {height} 255\n".encode(), height * width  # That makes it a PGM.
+        cells = [{"bytes": head + pixels[i * size : (i + 1) * size]} for i in range(count)]
+        images = datasets.Dataset(pyarrow.table({"image": cells}), fingerprint=split)
+        listings[split] = Listing(
+            images, [f"{split}/{i}" for i in range(count)], [*map(str, labels)]
+        )
+    return listings
+
+
+def _idx(file: Path, dimensions: int) -> tuple[tuple[int, ...], bytes]:
+    try:
+        content = file.read_bytes()
+        content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
+        magic, *shape = struct.unpack_from(f">{dimensions + 1}I", content)
+    except (OSError, EOFError, zlib.error, struct.error) as error:
+        raise UserError(f"Cannot read {file}: {error}.") from None
+    values = content[4 * (dimensions + 1) :]
+    if magic != 0x800 + dimensions or len(values) != math.prod(shape):
+        raise UserError(f"{file} is cut short, or is not an IDX file of bytes.")
+    return tuple(shape), values

@@ -1,0 +1,153 @@
+"""From listings to the splits of a run: classes, a check of every image, and validation."""
+
+import hashlib
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainlib import UserError
+
+from .decode import BadImage, fit, open_image, to_pixels
+from .listing import Listing, clean
+
+log = logging.getLogger("trainlib")
+
+SMALL = 64  # Up to this many pixels a side, images are decoded once and kept,
+CACHE_BYTES = 4e9  # as long as a split takes no more than this.
+
+
+@dataclass
+class Checked:
+    """A listing whose images have all been opened once."""
+
+    listing: Listing
+    rows: list[int]  # Those that are sound.
+    has_colour: bool
+    pixels: dict[int, np.ndarray] | None  # By row, if they are small.
+
+    def only(self, rows: list[int]) -> "Checked":
+        return Checked(self.listing, rows, self.has_colour, self.pixels)
+
+    @property
+    def labels(self) -> list[str | None]:
+        return [self.listing.labels[row] for row in self.rows]
+
+
+def native_size(listing: Listing) -> tuple[int, int]:
+    """The images' own (height, width) if they are small and alike, and otherwise 64 by 64."""
+    sizes = set()
+    for cell in listing.cells(range(0, len(listing.files), len(listing.files) // 50 + 1)):
+        with suppress(BadImage):
+            sizes.add(open_image(cell, 2 * SMALL).size[::-1])
+    return sizes.pop() if len(sizes) == 1 and max(max(sizes)) <= SMALL else (SMALL, SMALL)
+
+
+def check_images(listing: Listing, size: tuple[int, int]) -> Checked:
+    """Decode every image: only that finds one which is cut short. Faults go to the listing."""
+    count = len(listing.files)
+    keep = max(size) <= SMALL and count * size[0] * size[1] * 3 <= CACHE_BYTES
+
+    def check(row: int, cell: dict[str, Any]) -> np.ndarray | None:
+        try:
+            if row not in listing.faults:
+                return to_pixels(
+                    fit(open_image(cell, 2 * max(size)), size)
+                    if keep
+                    else open_image(cell, 8).resize((32, 32))
+                )
+        except BadImage as error:
+            listing.faults[row] = str(error)
+        return None
+
+    has_colour, pixels = False, {}
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for start in range(0, count, 256):
+            rows = range(start, min(start + 256, count))
+            cells = listing.cells(rows)
+            are_tiny = all(
+                0 < len(cell.get("bytes") or b"") < 4096 for cell in cells
+            )  # Threads would cost more.
+            for row, found in zip(
+                rows, (map if are_tiny else pool.map)(check, rows, cells), strict=True
+            ):
+                has_colour |= found is not None and found.shape[2] == 3
+                if keep and found is not None:
+                    pixels[row] = found
+    sound = [row for row in range(count) if row not in listing.faults]
+    return Checked(listing, sound, has_colour, pixels if keep else None)
+
+
+def find_classes(train: Checked) -> list[str]:
+    """In the source's own order, or else sorted, with 2 before 10."""
+    found = {label for label in train.labels if label is not None}
+
+    def naturally(name: str) -> tuple[list[Any], str]:
+        pieces = re.split(r"(\d+)", name.casefold())
+        return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
+
+    classes = [name for name in dict.fromkeys(train.listing.order) if name in found]
+    classes = classes or sorted(found, key=naturally)
+    if alike := [name for name, n in Counter(map(str.casefold, classes)).items() if n > 1]:
+        log.warning(f"Classes that differ only in letter case are kept apart: {', '.join(alike)}.")
+    return classes
+
+
+def drop_unknown(split: Checked, classes: Sequence[str], *, needs_labels: bool) -> Checked:
+    known, listing = set(classes), split.listing
+    if needs_labels or any(split.labels):  # A split with no label at all is for predictions.
+        for row, label in zip(split.rows, split.labels, strict=True):
+            if label is None:
+                listing.faults[row] = "has no label, or is in no class folder"
+            elif label not in known:
+                listing.faults[row] = f"has the class '{label}', which training does not have"
+    return split.only([row for row in split.rows if row not in listing.faults])
+
+
+def report_faults(listings: dict[str, Listing], *, skip_bad: bool) -> None:
+    faults = [
+        f"{each.files[row]} {fault}"
+        for each in listings.values()
+        for row, fault in sorted(each.faults.items())
+    ]
+    if not faults:
+        return
+    lines = "".join(f"\n  {fault}" for fault in faults[:20])
+    lines += f"\n  ... and {len(faults) - 20} more" * (len(faults) > 20)
+    total = sum(len(each.files) for each in listings.values())
+    if not skip_bad:
+        raise UserError(
+            f"{len(faults)} of {total} files cannot be used:{lines}\n"
+            "Mend them, or go on without them with --data.skip_bad true."
+        )
+    log.warning(f"Skipping {len(faults)} of {total} files:{lines}")
+    log.debug("\n".join(faults))
+
+
+def _key(split: Checked, row: int) -> bytes:
+    name = f"{split.listing.labels[row]}/{split.listing.files[row].rpartition('/')[2]}"
+    return hashlib.sha256(clean(name).encode(errors="replace")).digest()
+
+
+def fingerprint(split: Checked) -> str:
+    """It is the same for the same files and labels, wherever they are."""
+    return hashlib.sha256(b"".join(sorted(_key(split, row) for row in split.rows))).hexdigest()[:16]
+
+
+def hold_out(split: Checked, share: float) -> tuple[Checked, Checked]:
+    """That share of each class, chosen by name: so no seed changes it, and new photos barely do."""
+    by_class: dict[str | None, list[int]] = {}
+    for row, label in zip(split.rows, split.labels, strict=True):
+        by_class.setdefault(label, []).append(row)
+    held: set[int] = set()
+    for rows in by_class.values():
+        count = min(max(round(share * len(rows)), 1), len(rows) - 1)
+        held.update(sorted(rows, key=lambda row: _key(split, row))[:count])
+    return split.only([row for row in split.rows if row not in held]), split.only(sorted(held))
