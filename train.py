@@ -32,7 +32,7 @@ def train(
     if "val" in data or cfg.needs_validation:
         val_loader = recipe.build_loader(data, cfg.eval.split)
         evaluate = partial(tl.evaluate, model, val_loader, accelerator, **recipe.eval_functions)
-        run.best.check(evaluate)
+        run.best.check(evaluate, recipe.compute_metrics)
     else:
         log.warning(f"There is no 'val' among the splits ({', '.join(data)}): not validating.")
 

@@ -63,3 +63,8 @@ def test_weights_set_how_often_a_sample_is_drawn():
     counts = (epoch_order(10_000, 0, 0, True, weights) % 4).bincount(minlength=4)
     assert counts[0] == counts[3] == 0
     assert abs(counts[2] / 10_000 - 0.75) < 0.02
+
+
+def test_a_micro_batch_of_one_borrows_from_its_neighbour():
+    (hand,) = Split(9, 16, 8, 1).deal(torch.arange(9), 0, 0, 0)
+    assert [len(share.indices) for share in hand.shares] == [7, 2]

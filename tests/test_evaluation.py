@@ -85,3 +85,16 @@ def test_an_output_that_is_not_per_sample_is_named(accelerator):
         tl.predict(
             nn.Identity(), [torch.ones(3)], accelerator, predict_fn=lambda m, b: {"mean": b.mean()}
         )
+
+
+def test_what_the_loss_does_to_its_batch_reaches_neither_predict_nor_the_count(accelerator):
+    metrics = tl.evaluate(
+        nn.Identity(),
+        [{"x": torch.ones(2)}],
+        accelerator,
+        compute_loss=lambda m, b: b.pop("x").mul_(3),
+        count_items=lambda b: len(b["x"]),
+        predict_fn=lambda m, b: b,
+        compute_metrics=lambda means, outputs: {"x": outputs["x"].mean()},
+    )
+    assert metrics == {"loss": 3, "x": 1}

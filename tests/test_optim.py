@@ -1,5 +1,6 @@
 from collections import OrderedDict
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -147,3 +148,8 @@ def test_type_is_a_name_a_path_or_a_class(kind):
 def test_mistakes_are_named(options, message):
     with pytest.raises(tl.UserError, match=message):
         tl.build_optimizer(net(), **{"type": "SGD", "lr": 1, **options})
+
+
+def test_numpys_numbers_are_numbers():
+    optimizer = tl.build_optimizer(net(), type="SGD", lr=np.float64(0.5), momentum=np.float32(0.5))
+    assert optimizer.defaults["lr"] == optimizer.defaults["momentum"] == 0.5

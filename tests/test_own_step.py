@@ -12,7 +12,7 @@ def own(model, batch, optimizer):
     result = compute_loss(model, batch)
     result["loss"].backward()
     optimizer.step()
-    return {**result, "mine": 7}
+    return {**result, "loss": result["loss"].repeat(3), "mine": 7}
 """
 
 

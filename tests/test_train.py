@@ -400,3 +400,25 @@ def test_the_step_decay_config_has_di_engines_schedule():
     train("run", "--config toy.json --train.epochs 10")
     rates = [column("run", "lr")[13 * epoch] for epoch in range(1, 11)]
     assert rates == pytest.approx([0.01] * 2 + [0.1] * 2 + [0.01] * 4 + [0.001] * 2)
+
+
+def test_a_metric_that_needs_more_than_one_batch_works_on_two_processes():
+    code = "def compute_metrics(means, outputs):\n    return {'last': outputs['class'][36]}"
+    train_forked("run", write_recipe(code), "--eval.metric last", processes=2)
+    assert summary("run")["best"]["value"] in (0, 1, 2)
+
+
+def test_workers_see_the_progress_of_the_batch_that_they_make():
+    recipe = write_recipe(
+        "def build_collate(split, progress):\n"
+        "    def collate(samples):\n"
+        "        batch = torch.utils.data.default_collate(samples)\n"
+        "        return batch | {'x': batch['x'] + 0.1 * progress.epoch + 0.01 * progress.step}\n"
+        "    return collate\n"
+    )
+    assert_same_run(train("helped", recipe, "--train.num_workers 2"), train("alone", recipe))
+
+
+def test_a_part_that_would_train_in_eval_mode_is_pointed_out(capsys):
+    train("run", write_recipe("def build_model(): return nn.Sequential(nn.Linear(6, 3).eval())"))
+    assert "train in eval mode" in capsys.readouterr().out

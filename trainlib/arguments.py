@@ -6,6 +6,7 @@ import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
@@ -55,9 +56,10 @@ def _convert_to(kind: Any, value: Any, key: str) -> Any:
         return {str(choice).lower(): choice for choice in inner}[str(value).lower()]
     if base is bool:
         return _BOOLEANS[str(value).lower()] if value not in (0, 1) else bool(value)
-    if base is float and type(value) in (int, str):
+    is_number = isinstance(value, Real | str) and not isinstance(value, bool)  # NumPy's too.
+    if base is float and is_number:
         return float(value)
-    if base is int and type(value) in (float, str) and float(value).is_integer():
+    if base is int and is_number and float(value).is_integer():
         return int(float(value))
     if base in (str, Path) and type(value) in (int, str):
         return Path(str(value)).expanduser() if base is Path else str(value)

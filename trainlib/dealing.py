@@ -60,7 +60,9 @@ class Split:
         """Forward passes of each process in a full step."""
         return -(-self.micro_batches // self.processes)
 
-    def deal(self, order: Tensor, *, rank: int, epoch: int, start: int) -> Iterator[Hand]:
+    def deal(
+        self, order: Tensor, rank: int, epoch: int, start: int, *, training: bool = True
+    ) -> Iterator[Hand]:
         """One process's hands, from step `start` of the epoch on.
 
         The cuts and their numbers do not depend on the number of processes. A process that runs
@@ -68,7 +70,9 @@ class Split:
         """
         for step in range(start, self.steps):
             indices = order[step * self.batch_size : (step + 1) * self.batch_size]
-            cuts = indices.split(self.micro_batch_size)
+            cuts = list(indices.split(self.micro_batch_size))
+            if training and len(cuts[-1]) == 1 and len(cuts[0]) > 2:  # BatchNorm refuses just one.
+                cuts[-2:] = cuts[-2][:-1], indices[-2:]
             first = (epoch * self.steps + step) * self.micro_batches
             places = range(rank, len(cuts) + -len(cuts) % self.processes, self.processes)
             shares = [

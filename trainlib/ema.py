@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.errors import UserError
-from trainlib.wrapping import plain_name, plain_state_dict, unwrap
+from trainlib.wrapping import address, plain_name, plain_state_dict, unwrap
 
 
 class ModelEma:
@@ -67,11 +67,12 @@ class ModelEma:
 
     def state_dict(self) -> dict[str, Any]:
         """The averaged model, under the plain model's own keys."""
-        by_address = {t.data_ptr(): a for t, a in zip(self._live(), self._average, strict=True)}
+        # By address, so that all names of a tied weight follow.
+        averages = dict(zip(map(address, self._live()), self._average, strict=True))
         state = plain_state_dict(self.model)
-        for key, value in state.items():  # By address, so that all names of a tied weight follow.
-            if isinstance(value, Tensor) and value.numel():
-                state[key] = by_address.get(value.data_ptr(), value)
+        state |= {
+            key: averages[at] for key, v in state.items() if (at := address(v)) and at in averages
+        }
         return state | dict(zip(self._names, self._average, strict=True))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Validation and prediction: every sample once, on any number of processes."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from trainlib.batches import count, global_batches, to_device
+from trainlib.batches import count, global_batches, map_nest, to_device
 from trainlib.errors import UserError
 from trainlib.hooks import Hooks
 from trainlib.losses import split_result, split_scalars
@@ -94,13 +95,14 @@ def _sweep(
                 batch.reseed("forward", device, micro)
                 data = to_device(micro.data, device)
                 if loss_fn is not None:
-                    hooks.fire("eval_step:before", batch=data)
-                    with autocast(accelerator):
-                        loss, monitors, outputs = split_result(loss_fn(data))
-                    reports.append({"loss": loss.detach(), **monitors})
                     weights.append((micro.number, count(micro, count_items)))
+                    own = map_nest(_copy, data) if predict_fn else data  # The loss may change it.
+                    hooks.fire("eval_step:before", batch=own)
+                    with autocast(accelerator):
+                        loss, monitors, outputs = split_result(loss_fn(own))
+                    reports.append({"loss": loss.detach(), **monitors})
                     hooks.fire(
-                        "eval_step:after", batch=data, loss=loss, monitors=monitors, outputs=outputs
+                        "eval_step:after", batch=own, loss=loss, monitors=monitors, outputs=outputs
                     )
                 if predict_fn is not None:
                     batch.reseed("predict", device, micro)
@@ -118,6 +120,10 @@ def _sweep(
         raise UserError("There is nothing to evaluate: the split has no samples or no items.")
     parts = [part for _, part in sorted((p for _, ps in everyone for p in ps), key=lambda p: p[0])]
     return means.read(), _join(parts)
+
+
+def _copy(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else copy.copy(leaf)
 
 
 def _by_sample(returned: Any, samples: int) -> Outputs:

@@ -10,16 +10,16 @@ from types import ModuleType
 from trainlib.errors import UserError, did_you_mean
 
 
-def import_recipe(recipe: str, folders: list[Path]) -> ModuleType:
-    """A relative path is tried from the current folder, and then from each of `folders`."""
+def import_recipe(recipe: str, folders: list[Path]) -> tuple[ModuleType, Path | None]:
+    """The module, and its path. A relative one is tried from here, and then from `folders`."""
     for folder in (Path(), *folders):
         path = folder / Path(recipe).expanduser()
         for file in (path / "__init__.py", path, path.parent / f"{path.name}.py"):
             if file.suffix == ".py" and file.is_file():
-                return _import_file(file.resolve())
+                return _import_file(file.resolve()), path
     if all(part.isidentifier() for part in recipe.split(".")) and not recipe.endswith(".py"):
         try:
-            return importlib.import_module(recipe)
+            return importlib.import_module(recipe), None
         except ModuleNotFoundError as error:
             if not f"{recipe}.".startswith(f"{error.name}."):
                 raise  # The recipe is there, and one of its own imports has failed.

@@ -14,7 +14,8 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from trainlib.batches import GlobalBatch, MicroBatch
 from trainlib.dealing import Split, epoch_order
 from trainlib.errors import UserError
-from trainlib.seeding import derive_seed, seed_generators
+from trainlib.progress import Progress
+from trainlib.seeding import CPU, derive_seed, seed_generators
 from trainlib.workers import Workers, one_thread
 
 
@@ -47,14 +48,18 @@ class _Fetch:
 
     dataset: Any
     collate_fn: Callable[[Any], Any] | None
+    device: torch.device  # Whose generator is seeded too. Workers leave the GPU alone.
+    progress: Progress | None  # A worker's copy, to be set to each batch's step.
 
     @property
     def only_indexes(self) -> bool:
         return type(self.dataset) is TensorDataset and self.collate_fn is None
 
-    def __getitem__(self, task: tuple[list[int], int]) -> Any:
-        indices, seed = task
-        seed_generators(seed)
+    def __getitem__(self, task: tuple[list[int], int, dict[str, Any]]) -> Any:
+        indices, seed, counters = task
+        seed_generators(seed, self.device)
+        if counters:
+            vars(self.progress).update(counters)
         if isinstance(self.dataset, GeneratedData):
             batch = self.dataset.generate(len(indices))
             return batch if self.collate_fn is None else self.collate_fn(batch)
@@ -105,14 +110,23 @@ class Loader:
         if training:
             self.iteration = epoch + 1
         order = epoch_order(self.split.size, seed, epoch, self._shuffle and training, weights)
-        hands, ahead = tee(self.split.deal(order, rank=self._rank, epoch=epoch, start=start))
-        shares = (share for hand in ahead for share in hand.shares)
-        tasks = ((s.indices.tolist(), derive_seed(seed, "fetch", s.number)) for s in shares)
+        hands, ahead = tee(self.split.deal(order, self._rank, epoch, start, training=training))
+        shares = ((later, share) for later, hand in enumerate(ahead) for share in hand.shares)
+        now = self._fetch.progress.counters() if self._fetch.progress else {}
+
+        def counters(later: int) -> dict[str, Any]:
+            moving = ("step", "step_in_epoch") if training and now else ()
+            return now | {name: now[name] + later for name in moving}
+
+        tasks = (
+            (share.indices.tolist(), derive_seed(seed, "fetch", share.number), counters(later))
+            for later, share in shares
+        )
         fetched: Iterator[Any]
         if self._fetch.only_indexes:
             fetched = (
                 [t.index_select(0, s.indices.to(t.device)) for t in self.dataset.tensors]
-                for s in shares
+                for _, s in shares
             )
         elif self._workers is None:
             fetched = map(one_thread(self._fetch.__getitem__), tasks)
@@ -139,11 +153,13 @@ def build_loader(
     num_workers: int = 0,
     seed: int = 0,
     name: str = "train",
+    progress: Progress | None = None,
 ) -> Loader:
     """Load global batches of `batch_size`, cut into micro-batches and dealt to the processes.
 
     Do not pass the result to `accelerator.prepare`. With `weights`, one for each sample, an epoch
     is drawn with replacement. Loaders with different `name`s draw different random numbers.
+    If the dataset or `collate_fn` reads a Progress, pass it, and workers keep their copy in step.
     """
     if batch_size < 1 or (micro_batch_size is not None and micro_batch_size < 1):
         raise UserError("batch_size and micro_batch_size must be at least 1.")
@@ -163,7 +179,8 @@ def build_loader(
             f"drop_last leaves nothing of the {size} samples of '{name}' at batch_size "
             f"{batch_size}. Use a smaller batch, or turn drop_last off."
         )
-    fetch = _Fetch(dataset if collate_fn else _as_tensors(dataset), collate_fn)
+    device, progress = (CPU, progress) if num_workers else (accelerator.device, None)
+    fetch = _Fetch(dataset if collate_fn else _as_tensors(dataset), collate_fn, device, progress)
     pin = accelerator.device.type == "cuda"
     return Loader(
         fetch,

@@ -59,7 +59,9 @@ def as_step_fn(own_step: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
         ):
             returned = own_step(unwrap(model), data, optimizer)
         batch.reseed("update", device)
-        values = returned if isinstance(returned, Mapping) else {"loss": returned}
+        values = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+        if isinstance(values.get("loss"), torch.Tensor):
+            values["loss"] = values["loss"].mean()
         return split_scalars(values)[0] | result
 
     return step_fn

@@ -55,7 +55,8 @@ class Recipe:
     """The recipe's functions, ready to call. An optional one that is absent is None."""
 
     def __init__(self, cfg: Config, accelerator: Accelerator) -> None:
-        self.module = import_recipe(cfg.recipe, cfg.source.folders)
+        self.module, found = import_recipe(cfg.recipe, cfg.source.folders)
+        self.path = cfg.recipe if found is None else str(found)  # As seen from the current folder.
         self.info: dict[str, Any] = {}
         self.progress = Progress()
         self._cfg, self._accelerator = cfg, accelerator
@@ -157,6 +158,7 @@ class Recipe:
             num_workers=cfg.train.num_workers,
             seed=cfg.seed,
             name=split,
+            progress=self.progress,
         )
 
     def step_fn(self, model: nn.Module, loader: Loader) -> Callable[..., Any]:

@@ -80,6 +80,12 @@ def plain_state_dict(model: nn.Module) -> dict[str, Any]:
     return {plain_name(key): value for key, value in unwrap(model).state_dict().items()}
 
 
+def address(value: Any) -> int | None:
+    """Where a dense tensor's values lie, which is the same for all names of a tied weight."""
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return value.data_ptr() or None if is_dense and not nn.parameter.is_lazy(value) else None
+
+
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
     """Eval mode, and afterwards each submodule's own mode again: a frozen BatchNorm stays so."""

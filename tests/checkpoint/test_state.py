@@ -258,3 +258,19 @@ def test_a_missing_object_is_named():
     tl.save_state("state", {"model": nn.Linear(1, 1)})
     with pytest.raises(tl.UserError, match="no 'modle'. Did you mean 'model'"):
         tl.load_state("state", {"modle": nn.Linear(1, 1)})
+
+
+def test_sparse_buffers_and_versioned_layers_load():
+    class Graph(nn.Linear):
+        _version = 7
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            assert metadata["version"] == 7
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    saved, loaded = Graph(1, 1), Graph(1, 1)
+    saved.register_buffer("edges", torch.eye(3).to_sparse())
+    loaded.register_buffer("edges", torch.ones(3, 3).to_sparse())
+    tl.save_state("state", {"model": saved, "ema": tl.ModelEma(saved, decay=0.5)})
+    tl.load_state("state", {"model": loaded})
+    assert_equal(loaded.edges.to_dense(), torch.eye(3))

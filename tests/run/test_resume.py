@@ -130,6 +130,7 @@ def test_latest_with_no_checkpoint_starts_and_says_so(capsys):
         "--train.ema_decay 0.999",
         "--eval.metric accuracy --eval.goal max",
         "--scheduler.type plateau",
+        "--optimizer.amsgrad true",
     ],
 )
 def test_latest_goes_on_from_the_weights_whatever_has_changed(change):
@@ -171,9 +172,9 @@ def test_a_rewind_moves_the_later_work_aside():
         "best.safetensors",
         "checkpoints/step-00000039/state.json",
         "summary.json",
+        "metrics.jsonl",
     ):
         assert aside[Path(name)] == first[Path(name)]
-    assert first[Path("metrics.jsonl")].endswith(aside[Path("metrics.jsonl")])
 
 
 def test_never_starts_anew_and_deletes_nothing():
@@ -248,3 +249,48 @@ def test_a_version_1_run_still_opens_and_goes_on():
         weights("run"), weights(ROOT / "tests/fixtures", "v1-final"), atol=1e-4, rtol=1e-4
     )
     assert list(column("run", "val/loss")) == [13, 26, 39]
+
+
+def test_a_second_rewind_with_other_settings_starts_from_the_named_checkpoint_again():
+    whole = train("whole")
+    train(
+        train("run"),
+        "--resume run/checkpoints/step-00000013 --optimizer.lr 0.5 --checkpoint.keep 9",
+    )
+    assert_same_run(train("run", "--resume run/checkpoints/step-00000013"), whole)
+
+
+def test_a_run_that_was_cut_short_can_be_taken_to_its_first_length():
+    stopped("run")
+    for options in ("--resume latest --train.epochs 2", "--train.epochs 2"):
+        assert summary(train("run", options))["step"] == 26
+    assert_same_run(train("run", "--resume latest"), train("whole"))
+
+
+def test_an_early_stop_holds_until_the_patience_is_raised():
+    options = "--eval.goal max --resume latest --eval.patience"
+    assert summary(train("run", options, "1"))["step"] == 26
+    assert summary(train("run", options, "1 --train.epochs 8"))["step"] == 26
+    assert summary(train("run", options, "3 --train.epochs 8"))["step"] == 52
+
+
+def test_what_an_epoch_hook_has_frozen_stays_frozen():
+    code = "def on_epoch_before(model, progress):\n"
+    code += "    if progress.epoch == 1: model[1].eval(), model[0].requires_grad_(False)"
+    train_forked("run", recipe := write_recipe(code), fault="SIGTERM train 17")
+    assert_same_run(train("run", recipe), train("whole", recipe))
+
+
+def test_a_run_keeps_its_name_and_its_recipe_through_its_own_config_yaml():
+    Path("study").mkdir()
+    write_recipe("", "study/task.py")
+    Path("study/first.yaml").write_text("recipe: task.py\ntrain: {epochs: 1}")
+    main("--config study/first.yaml")
+    main("--config runs/first/config.yaml --resume latest --train.epochs 2")
+    main("--config study/first.yaml --resume latest --train.epochs 3")
+    assert os.listdir("runs") == ["first"] and summary("runs/first")["step"] == 6
+
+
+def test_never_does_not_move_the_weights_that_it_starts_from():
+    with pytest.raises(tl.UserError, match="would move init_from"):
+        train(train("run"), "--resume never --init_from run/best.safetensors")

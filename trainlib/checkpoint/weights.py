@@ -17,7 +17,7 @@ from trainlib.checkpoint import store
 from trainlib.checkpoint.encoding import decode, encode
 from trainlib.errors import RunError, UserError, name_some
 from trainlib.files import replacing, surviving
-from trainlib.wrapping import plain_name, plain_state_dict, unwrap
+from trainlib.wrapping import address, plain_name, plain_state_dict, unwrap
 
 log = logging.getLogger("trainlib")
 
@@ -148,21 +148,24 @@ def fit_weights(
         state = bare
     fitting = {k: v for k, v in state.items() if k in own and _shape(own[k]) in (None, _shape(v))}
     # Others store a tied weight under one of its names, and old files have no batch counters.
-    tied = {own[key].data_ptr() for key in fitting if _shape(own[key]) is not None}
+    tied = {address(own[key]) for key in fitting} - {None}
     absent = [key for key in own if key not in state and not key.endswith("num_batches_tracked")]
     report = LoadReport(
         loaded=list(fitting),
-        missing=[
-            key for key in absent if _shape(own[key]) is None or own[key].data_ptr() not in tied
-        ],
+        missing=[key for key in absent if address(own[key]) not in tied],
         unexpected=[key for key in state if key not in own],
         misshaped=[key for key in state if key in own and key not in fitting],
     )
     if (own and not fitting) or (strict and str(report)):
         extent = "do not fit" if fitting else "have nothing in common with"
         raise UserError(f"The weights in {source} {extent} this model ({report}).")
-    real_keys = {plain_name(key): key for key in model.state_dict()}
-    model.load_state_dict({real_keys[key]: value for key, value in fitting.items()}, strict=False)
+    target = model.state_dict()  # It has the real keys, and the versions that some layers ask for.
+    for key in list(target):
+        if plain_name(key) in fitting:
+            target[key] = fitting[plain_name(key)]
+        else:
+            del target[key]
+    model.load_state_dict(target, strict=False)
     return report
 
 

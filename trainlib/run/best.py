@@ -28,12 +28,18 @@ class Best:
             raise UserError(f"eval.metric '{self.metric}' is not among the results. {hint}")
         return metrics[self.metric]
 
-    def check(self, evaluate: Callable[..., Mapping[str, float]]) -> None:
+    def check(self, evaluate: Callable[..., Mapping[str, float]], compute_metrics: Any) -> None:
         """Learn before training whether the metric exists: from one batch, if that will do."""
-        with suppress(Exception):  # One batch can be too few for compute_metrics.
-            if self.metric in evaluate(max_batches=1):
-                return
-        self.value_in(evaluate())
+
+        def leniently(*arguments: Any) -> Any:
+            with suppress(Exception):  # One batch can be too few for it, as for an AUC.
+                return compute_metrics(*arguments)
+            return {}
+
+        if self.metric not in evaluate(
+            max_batches=1, compute_metrics=compute_metrics and leniently
+        ):
+            self.value_in(evaluate())
 
     def update(self, metrics: Mapping[str, float], step: int) -> bool:
         """Note a validation. Returns whether it is the best so far."""

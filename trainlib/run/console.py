@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from trainlib.accelerator import precision_of
 from trainlib.dealing import Split
+from trainlib.errors import name_some
 from trainlib.hooks import Hooks
 from trainlib.processes import is_main
 from trainlib.progress import Progress
@@ -125,6 +126,15 @@ def show_header(
     lines.append(("length", f"{split.size:,} samples, {epoch}, {steps:,} in all"))
     _show_table(lines)
     log_details(str(model))
+    asleep = [
+        name
+        for name, part in model.named_children()
+        if model.training and not part.training and any(p.requires_grad for p in part.parameters())
+    ]
+    if asleep:  # As from_pretrained leaves them.
+        log.warning(
+            f"These train in eval mode, unless you call train() on them: {name_some(asleep)}"
+        )
 
 
 def show_results(summary: Mapping[str, Any], folder: Path) -> None:

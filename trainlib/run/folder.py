@@ -7,17 +7,14 @@ import subprocess
 import sys
 from contextlib import suppress
 from importlib import metadata
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from trainlib.checkpoint.store import FORMAT_VERSION, by_step, check_version
+from trainlib.checkpoint.store import FORMAT_VERSION, check_version
 from trainlib.config.schema import Source
 from trainlib.errors import UserError
-from trainlib.files import write_file, writing
-from trainlib.run.logger import whole_lines
 
 RESULTS = ("model.safetensors", "export")
 OWN_ENTRIES = (
@@ -104,37 +101,3 @@ def provenance(source: Source) -> dict[str, Any]:
     command = shlex.join([source.script.name if source.script else "train.py", *source.arguments])
     facts = {"format_version": FORMAT_VERSION, "name": source.name, "versions": versions}
     return facts | {"commit": commit or None, "command": command}
-
-
-class Attic:
-    """replaced/1, replaced/2, ...: one for each launch that would have overwritten something."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self.place = next(p for n in count(1) if not (p := folder / "replaced" / str(n)).exists())
-
-    def move(self, *paths: Path) -> None:
-        for path in filter(Path.exists, paths):
-            with writing(target := self.place / path.relative_to(self._folder)):
-                target.parent.mkdir(parents=True, exist_ok=True)
-                path.rename(target)
-
-    def copy(self, *files: Path) -> None:
-        for file in filter(Path.is_file, files):
-            write_file(self.place / file.name, file.read_bytes())
-
-    def move_all(self) -> None:
-        self.move(*(self._folder / name for name in OWN_ENTRIES))
-
-    def move_after(self, step: int, rows: int) -> None:
-        """Take the folder back to a checkpoint's step, at which it had logged `rows` rows."""
-        for kind in ("checkpoints", "analysis"):
-            self.move(
-                *(path for at, path in reversed(by_step(self._folder / kind).items()) if at > step)
-            )
-        self.move(*(self._folder / name for name in RESULTS))
-        if (metrics := self._folder / "metrics.jsonl").is_file():
-            kept = b"".join(whole_lines(metrics)[:rows])
-            if cut := metrics.read_bytes()[len(kept) :]:
-                write_file(self.place / metrics.name, cut)
-                write_file(metrics, kept)

@@ -14,7 +14,15 @@ from trainlib.config.fields import flatten, show, to_plain, walk
 from trainlib.config.schema import Config
 from trainlib.errors import UserError, did_you_mean
 from trainlib.files import to_json
-from trainlib.run.folder import Busy, Claim, is_used, numbered, read_summary, runs_named
+from trainlib.run.folder import (
+    OWN_ENTRIES,
+    Busy,
+    Claim,
+    is_used,
+    numbered,
+    read_summary,
+    runs_named,
+)
 
 _MODES = ("auto", "latest", "never")
 
@@ -30,9 +38,7 @@ class Identity:
 
     @classmethod
     def of(cls, cfg: Config, facts: Mapping[str, Any], code: dict[str, str]) -> "Identity":
-        settings = flatten(to_plain(cfg)) | {
-            "recipe": os.path.relpath(Path(cfg.recipe).expanduser())
-        }
+        settings = flatten(to_plain(cfg)) | {"recipe": os.path.normpath(cfg.recipe)}
         for key in ("optimizer.type", "scheduler.type"):
             settings[key] = str(settings.get(key)).lower()
         free = {key for key, _, rules in walk(cfg) if rules.get("free")}
@@ -44,6 +50,8 @@ class Identity:
     def differences(self, stored: Mapping[str, Any]) -> dict[str, str]:
         """For each setting that affects the result and differs, "key: old -> new"."""
         before = self.defaults | stored.get("settings", {})
+        if stored.get("code", {}).get("the recipe") == self.code["the recipe"]:
+            before["recipe"] = self.settings["recipe"]  # The same code, under whatever path.
         return {
             key: f"{key}: {show(before.get(key))[:80]} -> {show(self.settings.get(key))[:80]}"
             for key in {**before, **self.settings}
@@ -69,10 +77,6 @@ class Start:
     notices: list[str] = field(default_factory=list)
 
 
-def run_folder_of(checkpoint: Path) -> Path:
-    return checkpoint.resolve().parent.parent
-
-
 def stored_facts(checkpoint: Path) -> dict[str, Any]:
     extra = read_state(checkpoint, EXTRA)
     if not isinstance(extra, dict) or "trainlib" not in extra:
@@ -90,11 +94,7 @@ def claim_folder(cfg: Config, identity: Identity) -> tuple[Path, Claim]:
     existing = runs_named(cfg.source.name)
     for folder in existing.values():
         if _is_meant(folder, cfg, identity):
-            try:
-                return folder, Claim(folder, wait=3)
-            except Busy:
-                if cfg.resume != "auto":
-                    raise
+            return folder, Claim(folder, wait=3)
     for number in count(max(existing, default=0) + 1):
         if not is_used(folder := numbered(cfg.source.name, number)):
             try:
@@ -125,10 +125,19 @@ def _origin(cfg: Config, folder: Path) -> str:
 def decide(cfg: Config, identity: Identity, folder: Path) -> Start:
     start = Start(folder)
     if cfg.resume == "never":
+        source = Path(cfg.init_from or "").expanduser().resolve()
+        inside = [folder.resolve() / name for name in OWN_ENTRIES]
+        if cfg.init_from and (
+            source == folder.resolve() or any(map(source.is_relative_to, inside))
+        ):
+            raise UserError(
+                "--resume never would move init_from aside. Choose another --output_dir."
+            )
         return start
     summary = read_summary(folder)
     origin = None if cfg.resume in _MODES else _origin(cfg, folder)
-    if origin in (None, ".", "checkpoints") or summary.get("origin") == origin:
+    is_same_command = summary.get("origin") == origin and not identity.differences(summary)
+    if origin in (None, ".", "checkpoints") or is_same_command:
         start.origin, start.checkpoint = summary.get("origin"), find_checkpoint(folder)
         start.finished = summary.get("status") == "finished"
     if start.checkpoint is None and origin is not None and not start.finished:
@@ -143,6 +152,9 @@ def decide(cfg: Config, identity: Identity, folder: Path) -> Start:
 
     stored = stored_facts(start.checkpoint) if start.checkpoint else summary
     start.changes = identity.differences(stored)
+    if start.finished:  # It may have been cut short, under settings that no checkpoint has seen.
+        since_the_end = identity.differences(summary)
+        start.changes = start.changes | since_the_end if since_the_end else {}
     if start.changes and (start.checkpoint is None or (cfg.resume == "auto" and cfg.output_dir)):
         raise UserError(
             f"{folder} holds a run with other settings:\n"

@@ -1,7 +1,7 @@
 """The record of one run: what train.py calls to resume, log, save and finish."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -11,20 +11,21 @@ from torch import nn
 
 from trainlib.accelerator import precision_of
 from trainlib.checkpoint import store
-from trainlib.checkpoint.state import load_verified, save_state
+from trainlib.checkpoint.state import save_state
 from trainlib.checkpoint.weights import check_finite, fit_weights, write_weights
 from trainlib.config.fields import flatten, show, to_plain, to_yaml
 from trainlib.config.schema import Config
 from trainlib.errors import Interrupted, RunError
-from trainlib.files import beside, fingerprint, replacing, to_json, write_file, writing
+from trainlib.files import fingerprint, replacing, to_json, write_file, writing
 from trainlib.processes import on_main
 from trainlib.recipe import Recipe
 from trainlib.run import console
 from trainlib.run.best import Best
-from trainlib.run.folder import Attic, provenance, read_summary
-from trainlib.run.logger import Logger, find_trackers, whole_lines
-from trainlib.run.resume import Identity, Start, claim_folder, decide, run_folder_of, stored_facts
-from trainlib.schedule import Schedule
+from trainlib.run.folder import provenance, read_summary
+from trainlib.run.logger import Logger, find_trackers
+from trainlib.run.restore import Switches, restore
+from trainlib.run.resume import Identity, Start, claim_folder, decide
+from trainlib.run.rewind import rewind
 from trainlib.seeding import keeping_generators, seed_everything
 from trainlib.wrapping import eval_mode, plain_state_dict
 
@@ -44,16 +45,9 @@ class Run:
         self.best = Best(cfg.eval.metric, cfg.eval.goal, cfg.eval.patience)
         self._cfg, self._recipe, self._accelerator = cfg, recipe, accelerator
         self._progress, self._trackers = recipe.progress, find_trackers(cfg.log.trackers)
-        sizes = {
-            f"samples in {s}": len(d)
-            for s, d in data.items()
-            if s == "train" and hasattr(d, "__len__")
-        }
-        facts = {
-            "train.precision": precision_of(accelerator),
-            **sizes,
-            **flatten(recipe.info, "info."),
-        }
+        facts = {"train.precision": precision_of(accelerator), **flatten(recipe.info, "info.")}
+        if isinstance(data.get("train"), Sized):
+            facts["samples in train"] = len(data["train"])
         self._identity = Identity.of(cfg, facts, recipe.code_hashes())
         self.closing = ExitStack()  # What to undo when the run ends, however it does.
         self._logger: Logger | None = None
@@ -93,95 +87,43 @@ class Run:
         start = self._start
         self._objects = {name: thing for name, thing in objects.items() if thing is not None}
         self._objects |= {"progress": self._progress, "best": self.best}
+        if "model" in objects:
+            self._objects["switches"] = Switches(objects["model"])
         if start.checkpoint is not None and (start.changes or not start.finished):
-            self._load(start.checkpoint, start.changes)
+            self.extra |= restore(start.checkpoint, self._objects, start.changes, self._accelerator)
         if start.finished and (not start.changes or self._progress.done):
-            advice = " For these changes to matter, make it longer." if start.changes else ""
+            more = "raise eval.patience" if self._progress.stopped else "make it longer"
+            advice = f" For these changes to matter, {more}." if start.changes else ""
             log.info(f"This run has already finished.{advice} To start anew, add --resume never.")
             console.show_results(read_summary(self.folder), self.folder)
             return False
         on_main(self._open)
         return True
 
-    def _load(self, checkpoint: Path, changes: Mapping[str, str]) -> None:
-        stored = store.stored_names(checkpoint)
-        afresh = {name for name in self._objects if name not in stored}
-        afresh |= {"optimizer"} if "optimizer.type" in changes else set()
-        afresh |= {"best"} if changes.keys() & {"eval.metric", "eval.goal", "eval.split"} else set()
-        kept = {name: thing for name, thing in self._objects.items() if name not in afresh}
-        extra = load_verified(
-            checkpoint, kept, self._accelerator, keep_settings=["optimizer"] if changes else []
-        )
-        self.extra.update({key: value for key, value in extra.items() if key != "trainlib"})
-        for name in sorted(afresh):
-            log.warning(f"'{name}' starts afresh.")
-            getattr(self._objects.get(name), "reset", lambda: None)()
-        if isinstance(scheduler := self._objects.get("scheduler"), Schedule):
-            scheduler.jump(self._progress.schedule_step)
-            if "best" in afresh:
-                scheduler.forget()
-        if changes:
-            self._progress.stopped = False
-
     def _open(self) -> None:
-        """Bring the folder to the state that it had at the checkpoint."""
-        start, folder, attic, step = (
-            self._start,
-            self.folder,
-            Attic(self.folder),
-            self._progress.step,
-        )
-        was_finished = read_summary(folder).get("status") == "finished"
-        rows = stored_facts(start.checkpoint)["rows"] if start.checkpoint else 0
-        if start.checkpoint is None:
-            attic.move_all()
-        elif start.is_own:
-            if was_finished or start.changes:
-                attic.copy(folder / "summary.json", folder / "config.yaml")
-            if was_finished:  # From here on the results are no longer there.
-                write_file(
-                    folder / "summary.json",
-                    to_json(read_summary(folder) | {"status": "running"}, 2),
-                )
-            attic.move_after(step, rows)
-        else:
-            history = whole_lines(run_folder_of(start.checkpoint) / "metrics.jsonl")[:rows]
-            attic.move_all()
-            write_file(folder / "metrics.jsonl", b"".join(history))
-        self._restore_best(attic)
+        start, folder, step = self._start, self.folder, self._progress.step
         self._provenance = provenance(self._cfg.source)
+        if start.checkpoint is not None and start.is_own:  # Also when resumed from its config.yaml.
+            self._provenance["name"] = read_summary(folder).get("name", self._cfg.source.name)
+        aside = rewind(start, step, self.best)
         self._write_summary("running")
-        resolved = to_plain(self._cfg) | {"output_dir": str(folder)}
+        resolved = to_plain(self._cfg) | {"output_dir": str(folder), "recipe": self._recipe.path}
         resolved["train"]["precision"] = precision_of(self._accelerator)
         write_file(folder / "config.yaml", to_yaml(resolved).encode(errors="backslashreplace"))
+
         with writing(folder / "train.log"):
             console.copy_console_to(folder / "train.log")
         self.closing.callback(console.copy_console_to, None)
         console.log_details(f"{self._provenance['command']}\n{to_yaml(resolved)}")
-        if attic.place.exists():
-            log.info(f"What this launch would have overwritten is now in {attic.place}.")
+        if aside is not None:
+            log.info(f"What this launch would have overwritten is now in {aside}.")
         if start.checkpoint is not None:
             log.info(f"Resuming at step {step}, from {start.checkpoint}.")
         self._logger = Logger(folder, from_step=step if start.is_own else 0)
         self.closing.callback(self._logger.close)
         if self._trackers:
-            settings = {
-                key: show(v) if isinstance(v, list) else v for key, v in flatten(resolved).items()
-            }
-            self._logger.add_trackers(
-                self._accelerator, self._trackers, self._cfg.source.name, settings
-            )
-
-    def _restore_best(self, attic: Attic) -> None:
-        """The folder's best weights may be from after the checkpoint, or missing."""
-        file = self.folder / "best.safetensors"
-        if self.best.record is None:
-            attic.move(file)
-            return
-        write_weights(restored := beside(file, "restored"), self.best.weights, self.best.facts)
-        if file.is_file() and fingerprint(file) != fingerprint(restored):
-            attic.move(file)
-        restored.replace(file)
+            flat = {k: show(v) if isinstance(v, list) else v for k, v in flatten(resolved).items()}
+            self._logger.add_trackers(self._accelerator, self._trackers, folder.name, flat)
 
     def log(self, values: Mapping[str, Any], *, prefix: str = "") -> None:
         """Add a row to metrics.jsonl and the trackers, under the current step."""
