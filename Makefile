@@ -18,11 +18,10 @@ lint: .venv/.installed-dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# TORCH picks a build, as in TORCH="torch==2.13.0". By default pip takes the newest.
 .venv/.installed: requirements.txt pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install $(TORCH) -r requirements.txt -e .
+	$(BIN)/python -m pip install -r requirements.txt -e .
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/python -m pip install -e ".[dev]"
+	$(BIN)/python -m pip install -e ".[dev,vision]"
 	touch $@

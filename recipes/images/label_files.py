@@ -157,6 +157,8 @@ def read_label_file(file: Path, label_column: str | None, split: str = "all") ->
             at.get(at_label, ""),
         )
         path, fault = find(name) if name else (file.parent, "names no file")
+        if not fault and path.is_relative_to(file.parent):  # Its real name, however it is listed.
+            name = path.relative_to(file.parent).as_posix()
         if any(cells[width:]):
             fault = "has more cells than there are columns"
         elif not fault and seen.setdefault(path, label) != label:

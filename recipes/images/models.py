@@ -43,7 +43,9 @@ class Classifier(nn.Module):
             self.backbone.eval()
 
 
-def small_net(channels: int, classes: int, size: list[int], width: int, dropout: float) -> Classifier:
+def small_net(
+    channels: int, classes: int, size: list[int], width: int, dropout: float
+) -> Classifier:
     """Pairs of convolutions that halve the image until it is at most 8 pixels, and a hidden layer.
 
     That makes five layers for an image of 28 or 32 pixels.
@@ -56,7 +58,9 @@ def small_net(channels: int, classes: int, size: list[int], width: int, dropout:
         stages.append(
             nn.Sequential(
                 nn.Conv2d(channels, outputs, 3, padding=1, bias=False),
-                nn.MaxPool2d(2, ceil_mode=True),  # Before the norm, which saves it most of its work.
+                nn.MaxPool2d(
+                    2, ceil_mode=True
+                ),  # Before the norm, which saves it most of its work.
                 nn.BatchNorm2d(outputs),
                 nn.ReLU(inplace=True),
                 nn.Conv2d(outputs, outputs, 3, padding=1, bias=False),

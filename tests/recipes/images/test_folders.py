@@ -1,0 +1,129 @@
+import os
+import shutil
+import unicodedata
+from pathlib import Path
+
+import pytest
+
+import trainlib as tl
+from tests.recipes.images.photos import class_folders, content, everything, load, photo
+
+
+def test_classes_named_like_splits_are_classes():
+    data = load(class_folders("photos"))
+    assert data["train"].info["classes"] == ["bus", "test_tube", "train"]
+    assert (data["train"].labels.tolist(), data["val"].labels.tolist()) == (
+        [0] * 3 + [1] * 3 + [2] * 3,
+        [0, 1, 2],
+    )
+
+
+@pytest.mark.parametrize(
+    ("train", "val"), [("Train", "Val"), ("training", "valid"), ("TRAIN_set", "Validation")]
+)
+def test_split_folders_in_any_usual_spelling(train, val):
+    class_folders("clean/train"), class_folders("clean/val", 2)
+    class_folders(f"odd/archive/{train}"), class_folders(f"odd/archive/{val}", 2)
+    assert content(load("odd")) == content(load("clean"))
+    assert [len(rows) for rows in content(load("odd")).values()] == [12, 6]
+
+
+def test_clutter_nesting_and_odd_names_change_nothing():
+    for root in ("clean", "odd"):
+        class_folders(f"{root}/train"), class_folders(f"{root}/val", 1)
+    for junk in (
+        ".DS_Store",
+        "train/bus/._test_0.png",
+        "train/bus/Thumbs.db",
+        "val/desktop.ini",
+        "val/bus/notes.txt",
+    ):
+        Path("odd", junk).write_text("junk")
+    photo("odd/train/.ipynb_checkpoints/1.png"), photo("odd/__MACOSX/train/bus/1.png")
+    os.renames("odd/train/train/test_1.png", "odd/train/train/steam/été à la gare.JPG")
+    os.renames("odd/train/bus/test_1.png", b"odd/train/bus/caf\xe9.png")
+    shutil.move("odd/train/test_tube", "elsewhere")
+    Path("odd/train/test_tube").symlink_to(Path("elsewhere").resolve())
+    assert content(load("odd")) == content(load("clean"))
+
+
+def test_a_class_named_train_may_have_subfolders():
+    for path in ("train/steam/1.png", "train/tram/2.png", "car/van/3.png", "car/4.png"):
+        photo(f"photos/{path}")
+    assert load("photos")["train"].info["classes"] == ["car", "train"]
+
+
+def test_a_class_keeps_its_id_in_validation_however_its_accent_is_stored():
+    class_folders("photos/train", classes=["a", "b", "ç"])
+    class_folders("photos/val", 1, classes=["a", unicodedata.normalize("NFD", "ç")])
+    assert load("photos")["val"].labels.tolist() == [0, 2]
+
+
+def test_numbered_classes_are_in_numeric_order():
+    assert load(class_folders("photos", classes=["10", "2", "1"]))["val"].info["classes"] == [
+        "1",
+        "2",
+        "10",
+    ]
+
+
+def test_the_held_out_split_is_stratified_and_stable():
+    class_folders("photos", 40, ["a"]), class_folders("photos", 10, ["b"])
+    first = everything(load("photos", holdout=0.2)["val"])
+    assert first["label"].bincount().tolist() == [8, 2]
+    shutil.move("photos", "moved")
+    photo("moved/a/new.png")
+    data = load("moved", holdout=0.2)
+    assert len(set(first["file"]) - set(everything(data["val"])["file"])) <= 1
+    assert not set(everything(data["val"])["file"]) & set(everything(data["train"])["file"])
+
+
+def test_test_serves_as_validation_and_says_so_unless_it_has_no_labels(caplog):
+    class_folders("photos/train"), class_folders("photos/test", 2)
+    assert len(load("photos")["val"]) == 6 and "using test" in caplog.text
+    assert len(load("photos", holdout=0.25)["val"]) == 3
+    shutil.rmtree("photos/test")
+    photo("photos/test/1.png")
+    assert {name: len(images) for name, images in load("photos").items()} == {
+        "train": 9,
+        "val": 3,
+        "test": 1,
+    }
+
+
+def test_all_faults_are_named_at_once_and_skip_bad_counts_them(caplog):
+    class_folders("photos/train"), class_folders("photos/val", 1)
+    clean = content(load("photos"))
+    Path("photos/train/bus/phone.heic").write_bytes(b"\0\0\0\x18ftypheic")
+    photo("photos/train/bus/cut.png", size=(64, 64)), os.truncate("photos/train/bus/cut.png", 200)
+    photo("photos/train/stray.png"), photo("photos/val/boat/1.png"), photo("photos/loose.png")
+    with pytest.raises(tl.UserError) as caught:
+        load("photos")
+    for fault in (
+        "5 of 20 files",
+        "phone.heic is not an image in a supported",
+        "cut.png cannot be read",
+        "stray.png has no label",
+        "class 'boat'",
+        "loose.png is in no split",
+        "skip_bad",
+    ):
+        assert fault in str(caught.value)
+    assert content(load("photos", skip_bad=True)) == clean and "Skipping 5 of 20" in caplog.text
+
+
+def test_other_mistakes_are_named(caplog):
+    photo("flat/1.png"), class_folders("two/val"), class_folders("two/valid"), Path("empty").mkdir()
+    mistakes = {
+        "flat": "2 classes or more",
+        "two": "both val and valid",
+        "empty": "no images",
+        "flatt": "Did you mean 'flat'",
+    }
+    for path, message in mistakes.items():
+        with pytest.raises(tl.UserError, match=message):
+            load(path)
+    Path(class_folders("photos"), "nothing").mkdir()
+    assert (
+        len(load("photos")["val"].info["classes"]) == 3 and "nothing holds no images" in caplog.text
+    )
