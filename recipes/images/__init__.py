@@ -34,6 +34,8 @@ def build_model(
     pretrained: bool = True,  # For timm's.
     width: int = 32,  # For the small net.
     dropout: float = 0.0,
+    freeze_statistics: bool = False,  # Keep BatchNorm's pretrained ones: good for few photos.
+    mirror: bool = False,  # Outside training, average over the image and its mirror image.
 ) -> nn.Module:
     classes = len(info["classes"])
     if not 0 <= dropout < 1:
@@ -44,6 +46,7 @@ def build_model(
         model = timm_net(
             name, classes, info["size"], dropout, pretrained=pretrained and run_mode == "train"
         )
+    model.freeze_statistics, model.mirror = freeze_statistics, mirror
     model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return model
 

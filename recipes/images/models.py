@@ -22,6 +22,8 @@ def import_extra(name: str) -> Any:
 class Classifier(nn.Module):
     mean: Tensor
     std: Tensor
+    mirror = False
+    freeze_statistics = False
 
     def __init__(
         self, backbone: nn.Module, features: int, classes: int, dropout: float, mean: Any, std: Any
@@ -33,14 +35,20 @@ class Classifier(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        # (B, C, H, W) -> (B, classes). A mean with three channels makes a grey image RGB.
-        logits: Tensor = self.head(self.dropout(self.backbone((images - self.mean) / self.std)))
+        """(B, C, H, W) -> (B, classes). A mean with three channels makes a grey image RGB."""
+        images = (images - self.mean) / self.std
+        features = self.backbone(images)
+        if self.mirror and not self.training:
+            features = (features + self.backbone(images.flip(-1))) / 2
+        logits: Tensor = self.head(self.dropout(features))
         return logits
 
     def on_run_before(self) -> None:
-        """A frozen backbone keeps its BatchNorm statistics too."""
-        if not any(parameter.requires_grad for parameter in self.backbone.parameters()):
-            self.backbone.eval()
+        """A BatchNorm whose parameters are frozen keeps its statistics too."""
+        for module in self.backbone.modules():
+            is_frozen = not any(parameter.requires_grad for parameter in module.parameters())
+            if hasattr(module, "running_mean") and (is_frozen or self.freeze_statistics):
+                module.eval()
 
 
 def small_net(

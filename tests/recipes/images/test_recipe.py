@@ -143,3 +143,14 @@ def test_a_wrong_model_and_a_missing_extra_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(tl.UserError, match="extra 'vision'. Run: pip install timm"):
         build_model(INFO, "train", "resnet18")
+
+
+def test_mirror_makes_evaluation_symmetric_and_statistics_can_be_frozen_alone():
+    model, images = (
+        build_model(INFO, "train", mirror=True, freeze_statistics=True),
+        torch.rand(2, 1, 32, 32),
+    )
+    model.on_run_before()
+    assert not torch.allclose(model(images), model(images.flip(-1)))
+    assert model.backbone[0][2].num_batches_tracked == 0
+    assert_equal(model.eval()(images), model(images.flip(-1)))
