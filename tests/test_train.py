@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -422,3 +423,13 @@ def test_workers_see_the_progress_of_the_batch_that_they_make():
 def test_a_part_that_would_train_in_eval_mode_is_pointed_out(capsys):
     train("run", write_recipe("def build_model(): return nn.Sequential(nn.Linear(6, 3).eval())"))
     assert "train in eval mode" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
+def test_a_run_compiled_by_inductor_resumes_exactly():
+    loss = "def compute_loss(model, b): return nn.functional.cross_entropy(model(b['x']), b['y'])"
+    options = f"{write_recipe(loss)} --train.compile true --train.epochs 2"
+    torch.compiler.reset()
+    train("whole", options)
+    torch.compiler.reset()  # As in a new process, which has not yet seen the short last batch.
+    assert_same_run(train("rest", options, "--resume whole/checkpoints/step-00000013"), "whole")

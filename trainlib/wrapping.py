@@ -53,7 +53,9 @@ def prepare_model(
         )
         if backend not in known:
             raise UserError(f"Unknown compile backend '{backend}'. {did_you_mean(backend, known)}")
-        module.compile(backend=backend)
+        # By default, torch switches to a graph for all shapes once it has seen a second one. That
+        # graph draws and rounds differently, so a step would depend on when the process began.
+        module.compile(backend=backend, dynamic=False)
     prepared: nn.Module = accelerator.prepare_model(module)
     return prepared
 

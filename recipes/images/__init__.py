@@ -47,7 +47,8 @@ def build_model(
             name, classes, info["size"], dropout, pretrained=pretrained and run_mode == "train"
         )
     model.freeze_statistics, model.mirror = freeze_statistics, mirror
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if model.channels_last:
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return model
 
 

@@ -8,7 +8,7 @@ from trainlib import UserError
 
 from .augment import Augment
 from .dataset import Images
-from .listing import Listing
+from .listing import Labels, Listing
 from .sources import read_source
 from .splits import (
     Checked,
@@ -17,6 +17,7 @@ from .splits import (
     find_classes,
     fingerprint,
     hold_out,
+    is_training_data,
     native_size,
     report_faults,
 )
@@ -32,6 +33,7 @@ def build_data(
     path: str | None = None,  # Default: the bundled sample of Fashion-MNIST.
     size: int | tuple[int, int] | None = None,  # Default: their own up to 64 pixels, or else 64.
     holdout: float | None = None,  # With no val split, the share of train to validate on.
+    split_folders: bool | None = None,  # Whether train/ is a split. Default: by what it holds.
     label_column: str | None = None,
     class_names: list[str] | None = None,  # For labels that are the numbers 0, 1, ...
     skip_bad: bool = False,
@@ -51,12 +53,14 @@ def build_data(
         raise UserError(f"data.holdout must lie between 0 and 1, not {holdout}.")
     if not is_training and "classes" not in info:
         raise UserError("These weights do not name their classes. Use those of a trainlib run.")
-    listings = read_source(path or str(SAMPLE), label_column)
+    listings = read_source(
+        path or str(SAMPLE), Labels(label_column, run_mode != "predict"), split_folders
+    )
     if "all" in listings and (is_training or len(listings) > 1) and "train" not in listings:
         listings["train"] = listings.pop("all")
     if is_training and "train" not in listings:
         raise UserError(f"{path} has no training split, only: {', '.join(listings)}.")
-    for listing in listings.values() if class_names else ():
+    for listing in listings.values() if class_names and run_mode != "predict" else ():
         _name_classes(listing, class_names or [])
 
     size = info.get("size") or size or native_size(listings["train"])
@@ -79,17 +83,22 @@ def build_data(
                 "Put each class's images in a folder of its own, or pass a CSV of file and label."
             )
         info["training_data"] = fingerprint(splits["train"])
-    elif "all" in splits:  # Only the very data that the model trained on is split again.
-        is_same = run_mode == "eval" and fingerprint(splits["all"]) == info["training_data"]
+    elif "all" in splits:  # The data that the model trained on is split as it was then.
+        is_same = run_mode == "eval" and is_training_data(splits["all"], info["training_data"])
         splits = {"train" if is_same else "val": splits["all"]}
-    _find_validation(splits, holdout)
+    if run_mode == "predict":  # Nothing is held out.
+        if len(splits) == 1:
+            splits["val"] = next(iter(splits.values()))
+    else:
+        _find_validation(splits, holdout)
 
     data = {n: Images(s, info, augment if n == "train" else Augment()) for n, s in splits.items()}
     if balance and is_training:
         data["train"].balance()
     counts = ", ".join(f"{len(images):,} {name}" for name, images in sorted(data.items()))
     look = f"{shape[0]}x{shape[1]}, {'colour' if info['channels'] == 3 else 'grey'}"
-    log.info(f"{'images':<11}{counts}; {len(info['classes'])} classes; {look}")
+    names = ", ".join(info["classes"][:4]) + ", ..." * (len(info["classes"]) > 4)
+    log.info(f"{'images':<11}{counts}; {look}; {len(info['classes'])} classes: {names}")
     return data
 
 

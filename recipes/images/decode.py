@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 150_000_000
 FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000")
@@ -25,6 +25,17 @@ SUFFIXES = (
     ".jp2",
 )
 
+# By EXIF orientation. ImageOps.exif_transpose also rewrites the other tags, and fails on odd ones.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS rules.
 Image.init()
 
@@ -43,14 +54,18 @@ def open_image(cell: dict[str, Any], at_least: int | None = None) -> Image.Image
                 raise too_large
             if at_least:
                 file.draft(None, (at_least, at_least))
-            return _to_8_bits(ImageOps.exif_transpose(file))
+            file.load()
+            turn = _TURNS.get(file.getexif().get(ExifTags.Base.Orientation, 1))
+            return _to_8_bits(file.copy() if turn is None else file.transpose(turn))
     except Image.DecompressionBombError:
         raise too_large from None
     except FileNotFoundError:
         raise BadImage("is missing") from None
     except UnidentifiedImageError:
         raise BadImage("is not an image in a supported format") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except BadImage:
+        raise
+    except Exception as error:  # A damaged file can make a decoder fail in any way.
         raise BadImage(f"cannot be read ({error})") from None
 
 

@@ -8,14 +8,16 @@ from pathlib import Path
 
 from trainlib import UserError
 
-from .listing import Listing, clean, split_named
+from .listing import Listing, Row, clean, split_named
 
 log = logging.getLogger("trainlib")
 
 _JUNK = ("thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r", "$recycle.bin")
 _NOTES = re.compile(
-    r"(\.(txt|md|csv|tsv|jsonl?|xml|xmp|aae|ya?ml|html|py|ipynb)|^license|^readme)$"
+    r"(\.(txt|md|csv|tsv|jsonl?|parquet|xml|xmp|aae|ya?ml|html|py|ipynb)|^license|^readme)$"
 )
+
+Parts = tuple[str, ...]  # A file's path, from some folder down.
 
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -36,53 +38,78 @@ def without_notes(files: list[Path]) -> list[Path]:
     return [file for file in files if not _NOTES.search(file.name.lower())]
 
 
-def has_split_folders(paths: list[tuple[str, ...]]) -> bool:
-    """Whether train/ is a split. It is a class if it holds images as its neighbours do."""
+def _wrappers(paths: list[Parts], *, stop_at_split: bool = False) -> int:
+    """How many lone folders lie around the classes, as unpacking an archive often leaves."""
+    depth = 0
+    while all(len(parts) > depth + 2 and parts[depth] == paths[0][depth] for parts in paths):
+        if stop_at_split and split_named(paths[0][depth]):
+            break
+        depth += 1
+    return depth
+
+
+def _has_split_folders(root: Path, paths: list[Parts]) -> bool:
+    """Whether train/ is a split or a class. Where it could be either, the user must say."""
     inner: dict[str, list[str | None]] = {}
     for parts in paths:
         if len(parts) > 1:
             inner.setdefault(parts[0], []).append(clean(parts[1]) if len(parts) > 2 else None)
-    nested = {
-        top: set(subs) - {None} for top, subs in inner.items() if subs.count(None) < len(subs) / 2
-    }
-    splits = [top for top in nested if split_named(top)]
-    if not splits or len(splits) > 1 or all(map(split_named, inner)):
-        return bool(splits)
-    return any(nested[splits[0]] & subs for top, subs in nested.items() if top != splits[0])
+    nested = {top: set(filter(None, s)) for top, s in inner.items() if s.count(None) < len(s) / 2}
+    named = [top for top in inner if split_named(top)]
+    if named and (len(named) == len(inner) or (len(named) > 1 and nested.keys() & set(named))):
+        return True
+    for top, folders in nested.items():
+        others = [set(subs) for other, subs in inner.items() if other != top and any(subs)]
+        is_split_like = len(folders) > 1 and (not others or any(folders & subs for subs in others))
+        if split_named(top) == "train" and is_split_like:
+            raise UserError(
+                f"Is {root / top} a split or a class? Set data.split_folders to true or false."
+            )
+        if len(set(map(split_named, folders)) - {None}) > 1:
+            raise UserError(
+                f"{root / top} holds split folders. Point data.path at it, or if it is a class, "
+                "set data.split_folders to false."
+            )
+    return False
 
 
-def read_folders(root: Path, files: list[Path]) -> dict[str, Listing]:
-    """Images deeper inside a class folder belong to that class. With no split folders, the one
-    listing is named "all"."""
-    images = without_notes(files)
-    if notes := sorted(set(files) - set(images)):
-        log.info(f"Passing over {len(notes)} text file(s), such as {notes[0]}.")
-    if not images:
+def read_folders(root: Path, files: list[Path], split_folders: bool | None) -> dict[str, Listing]:
+    """Deeper images belong to their class folder. With no splits, the one listing is "all"."""
+    if not (images := without_notes(files)):
         raise UserError(f"There are no images in {root}.")
     paths = [file.relative_to(root).parts for file in images]
-    outer = 0  # Unpacking an archive often leaves one folder around everything.
-    while all(
-        len(p) > outer + 2 and p[outer] == paths[0][outer] for p in paths
-    ) and not split_named(paths[0][outer]):
-        outer += 1
-    is_split = has_split_folders([parts[outer:] for parts in paths])
+    outer = _wrappers(paths, stop_at_split=True)
+    if split_folders is None:
+        inside = root.joinpath(*paths[0][:outer])
+        split_folders = _has_split_folders(inside, [parts[outer:] for parts in paths])
 
-    rows: dict[str, list[tuple[Path, str, str | None, str]]] = {}
-    homes: dict[str, str] = {}
-    for file, whole in zip(images, paths, strict=True):
-        parts, split, fault = whole[outer:], "all", ""
-        if is_split and len(parts) == 1:
-            split, fault = "train", "is in no split folder"
-        elif is_split:
-            split = split_named(parts[0]) or parts[0]
-            if homes.setdefault(split, parts[0]) != parts[0]:
-                raise UserError(f"In {root}, both {homes[split]} and {parts[0]} mean '{split}'.")
-            parts = parts[1:]
-        label = clean(parts[0]) if len(parts) > 1 else None
-        rows.setdefault(split, []).append((file, "/".join(whole), label, fault))
-    used = {folder for file in files for folder in file.parents}
-    for top in [root / name for name in homes.values()] or [root]:
-        for folder in sorted(top.glob("[!.]*/")):
-            if folder.is_dir() and folder not in used and folder.name.lower() not in _JUNK:
-                log.warning(f"The folder {folder} holds no images, so it is no class.")
+    by_home: dict[str, list[Parts]] = {}
+    for parts in paths:
+        by_home.setdefault(parts[outer] if split_folders and parts[outer + 1 :] else "", []).append(
+            parts
+        )
+    loose = by_home.pop("", []) if split_folders else []
+    rows: dict[str, list[Row]] = {}
+    for home, members in by_home.items():
+        if (split := split_named(home) or home or "all") in rows:
+            twins = " and ".join(other for other in by_home if split_named(other) == split)
+            raise UserError(f"In {root}, both {twins} mean '{split}'.")
+        depth = outer + bool(home)
+        depth += _wrappers([parts[depth:] for parts in members])
+        labels = [clean(parts[depth]) if parts[depth + 1 :] else None for parts in members]
+        rows[split] = [
+            (root.joinpath(*p), "/".join(p), label, "")
+            for p, label in zip(members, labels, strict=True)
+        ]
+        _name_empty_folders(root.joinpath(*members[0][:depth]), {p[depth] for p in members})
+    for parts in loose:
+        rows.setdefault("train", []).append(
+            (root.joinpath(*parts), "/".join(parts), None, "is in no split folder")
+        )
     return {split: Listing.of_files(found) for split, found in rows.items()}
+
+
+def _name_empty_folders(parent: Path, used: set[str]) -> None:
+    for folder in sorted(parent.glob("[!.]*")):
+        if folder.name not in used and folder.name.lower() not in _JUNK and folder.is_dir():
+            log.warning(f"The folder {folder} holds no images, so it is no class.")

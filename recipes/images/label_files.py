@@ -12,7 +12,7 @@ from trainlib import UserError
 
 from .decode import SUFFIXES
 from .folders import walk
-from .listing import Listing, clean, split_named
+from .listing import Labels, Listing, Row, clean, split_named
 
 log = logging.getLogger("trainlib")
 
@@ -20,6 +20,7 @@ FILE_COLUMNS = (
     "file",
     "filename",
     "filepath",
+    "filepaths",
     "path",
     "image",
     "imagepath",
@@ -31,9 +32,10 @@ FILE_COLUMNS = (
     "id",
 )
 LABEL_COLUMNS = ("label", "labels", "class", "classname", "category", "target")
-_SPLIT_COLUMNS = ("split", "set", "subset")
+SPLIT_COLUMNS = ("split", "set", "subset", "dataset", "partition")
+_UNSUPPORTED = (".heic", ".heif", ".dng", ".cr2", ".nef", ".arw", ".svg", ".pdf", ".dcm", ".psd")
 
-Row = tuple[int, list[str]]  # Its line, and its cells.
+Line = tuple[int, list[str]]  # Its number, and its cells.
 
 
 def find_column(header: list[str], names: tuple[str, ...]) -> int | None:
@@ -57,13 +59,13 @@ def _read_text(file: Path) -> str:
 
 
 def _is_image(cell: str) -> bool:
-    return cell.lower().endswith(SUFFIXES)
+    return cell.lower().endswith(SUFFIXES + _UNSUPPORTED)
 
 
-def _table(file: Path) -> tuple[list[str], list[Row]]:
+def _table(file: Path) -> tuple[list[str], list[Line]]:
     """The header, which may be empty, and the rows under it. Titles above it are left out."""
     text, found = _read_text(file).rstrip("\x1a"), []
-    for delimiter in ",;\t|":
+    for delimiter in ",;\t| ":
         reader = csv.reader(
             io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True
         )
@@ -77,7 +79,9 @@ def _table(file: Path) -> tuple[list[str], list[Row]]:
         ]
         data = [i for i, (_, cells) in enumerate(rows) if any(map(_is_image, cells))]
         if named := [i for i in named if not data or i < data[0]]:
-            header, start = rows[named[-1]][1], named[-1] + 1
+            full = [i for i in named if find_column(rows[i][1], LABEL_COLUMNS) is not None]
+            start = (full or named)[0] + 1
+            header = rows[start - 1][1]
         elif data:  # The row above the first image is a header if it is as full.
             above, start = rows[data[0] - 1][1] if data[0] else [], data[0]
             header = (
@@ -85,11 +89,17 @@ def _table(file: Path) -> tuple[list[str], list[Row]]:
             )
         else:
             continue
-        score = bool(named), sum(len(cells) > 1 for _, cells in rows[start:])
+        wide = sum(len(cells) > 1 for _, cells in rows[start:])
+        if delimiter == " " and not all(_is_image(cells[0]) for _, cells in rows[start:]):
+            continue  # These spaces are parts of names.
+        score = bool(named), wide
         found.append((score, header, rows[start:]))
     _, header, rows = max(found, key=lambda each: each[0], default=(0, [], []))
     if not rows:
         raise UserError(f"{file} lists no images. It needs the columns 'file' and 'label'.")
+    for line, cells in rows:
+        if any("\n" in cell and any(map(_is_image, re.split(r"[,;|\s]", cell))) for cell in cells):
+            raise UserError(f"{file}: a quote is not closed, and swallows rows up to line {line}.")
     return header, rows
 
 
@@ -108,10 +118,11 @@ class _Finder:
                 index.setdefault(name, []).append((file, parts[:-1]))
         return index
 
-    def __call__(self, name: str) -> tuple[Path, str]:
+    def __call__(self, name: str, split: str) -> tuple[Path, str]:
         """The path and its fault. The list may leave out outer folders, or be another machine's."""
-        if (path := self.folder / name).is_file():
-            return path, ""
+        for path in (self.folder / name, self.folder.parent / name):
+            if (path == self.folder / name or path.is_relative_to(self.folder)) and path.is_file():
+                return path, ""
         *folders, last = name.casefold().split("/")
         is_absolute = bool(PureWindowsPath(name).anchor)
         matches = [
@@ -120,52 +131,72 @@ class _Finder:
             if real[len(real) - len(folders) :] == folders
             or (is_absolute and folders[len(folders) - len(real) :] == real)
         ]
+        matches = [file for file in matches if split_named(file.parent.name) == split] or matches
         if len(matches) == 1:
             return matches[0], ""
-        return path, f"could be any of {len(matches)} files" if matches else "is missing"
+        return (
+            self.folder / name,
+            f"could be any of {len(matches)} files" if matches else "is missing",
+        )
 
 
-def read_label_file(file: Path, label_column: str | None, split: str = "all") -> dict[str, Listing]:
-    """Paths count from the file's folder. A column "split" sorts the rows into splits."""
-    header, rows = _table(file)
+def _columns(
+    file: Path, header: list[str], rows: list[Line], labels: Labels
+) -> tuple[int | None, int | None, int | None]:
+    """Those of the file, the label and the split."""
     first = rows[0][1]
+    at_file = find_column(header, FILE_COLUMNS)
     by_content = next((index for index, cell in enumerate(first) if _is_image(cell)), None)
-    by_name = find_column(header, FILE_COLUMNS)
-    names_fit = by_name is not None and (
-        by_content is None or _is_image("".join(first[by_name : by_name + 1]))
-    )
-    at_file = by_name if names_fit else by_content
-    at_split = find_column(header, _SPLIT_COLUMNS)
-    at_label = find_column(header, (label_column,) if label_column else LABEL_COLUMNS)
+    if at_file is None or (
+        by_content is not None and not any(map(_is_image, first[at_file : at_file + 1]))
+    ):
+        at_file = by_content
+    at_split = find_column(header, SPLIT_COLUMNS)
+    if at_split is not None and not any(
+        split_named("".join(c[at_split : at_split + 1])) for _, c in rows
+    ):
+        at_split = None
+    if not labels.needed:
+        return at_file, None, at_split
+    at_label = find_column(header, (labels.column,) if labels.column else LABEL_COLUMNS)
     others = [i for i, cell in enumerate(header or first) if cell and i not in (at_file, at_split)]
-    if at_label is None and (label_column or len(others) > 1):
+    if at_label is None and (labels.column or len(others) > 1):
         raise UserError(
             f"{file}: which column holds the label? Name it 'label', or set data.label_column to "
             f"one of: {', '.join(header) or '(there is no header)'}."
         )
-    at_label = at_label if at_label is not None else next(iter(others), None)
+    return at_file, next(iter(others), None) if at_label is None else at_label, at_split
 
-    find, width = _Finder(file.parent), len(header or first)
-    found: dict[str, list[tuple[Path, str, str | None, str]]] = {}
-    seen: dict[Path, str] = {}
-    for line, cells in rows:
-        if cells == header:  # Files that were joined repeat it.
-            continue
-        at = dict[int | None, str](enumerate(cells))
-        name, label = (
-            at.get(at_file, "").replace("\\", "/").removeprefix("./"),
-            at.get(at_label, ""),
-        )
-        path, fault = find(name) if name else (file.parent, "names no file")
-        if not fault and path.is_relative_to(file.parent):  # Its real name, however it is listed.
-            name = path.relative_to(file.parent).as_posix()
-        if any(cells[width:]):
-            fault = "has more cells than there are columns"
-        elif not fault and seen.setdefault(path, label) != label:
-            fault = f"is listed as both '{seen[path]}' and '{label}'"
-        if at_split is not None and not at.get(at_split):
-            fault = fault or "has no split"
-        own = at.get(at_split) or ("train" if at_split is not None else split)
-        fault = fault and f"{fault} ({file.name}, line {line})"
-        found.setdefault(split_named(own) or own, []).append((path, name, label or None, fault))
-    return {name: Listing.of_files(entries) for name, entries in found.items()}
+
+def read_label_files(files: dict[str, Path], labels: Labels) -> dict[str, Listing]:
+    """A file for each split, or one for "all". Paths count from the file's folder."""
+    found: dict[str, list[Row]] = {}
+    seen: dict[Path, tuple[str, str]] = {}
+    repeats = 0
+    for usual_split, file in files.items():
+        header, rows = _table(file)
+        at_file, at_label, at_split = _columns(file, header, rows, labels)
+        find, width = _Finder(file.parent), len(header or rows[0][1])
+        for line, cells in rows:
+            if cells == header:  # Files that were joined repeat it.
+                continue
+            at = dict[int | None, str](enumerate(cells))
+            name, label = at.get(at_file, "").replace("\\", "/"), at.get(at_label, "")
+            split = usual_split if at_split is None else at.get(at_split, "")
+            split = split_named(split) or split
+            path, fault = find(name, split) if name else (file.parent, "names no file")
+            if not fault and path.is_relative_to(file.parent):  # However it is listed.
+                name = path.relative_to(file.parent).as_posix()
+            if any(cells[width:]) or not split:
+                fault = "has more cells than there are columns" if split else "has no split"
+            elif not fault and seen.get(path) == (split, label):
+                repeats += 1
+                continue
+            elif not fault and seen.setdefault(path, (split, label)) != (split, label):
+                both = (seen[path][0], split) if seen[path][0] != split else (seen[path][1], label)
+                fault = f"is listed as both '{both[0]}' and '{both[1]}'"
+            fault = fault and f"{fault} ({file.name}, line {line})"
+            found.setdefault(split or "train", []).append((path, name, label or None, fault))
+    if repeats:
+        log.warning(f"{repeats} row(s) repeat an earlier one, and count once.")
+    return {split: Listing.of_files(entries) for split, entries in found.items()}

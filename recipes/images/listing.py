@@ -17,22 +17,33 @@ _SPLITS = {
 }
 
 
+Row = tuple[Path, str, str | None, str]  # A file's path, name, label and fault.
+
+
+@dataclass(frozen=True)
+class Labels:
+    column: str | None
+    needed: bool  # Not for predictions.
+
+
 @dataclass
 class Listing:
     images: datasets.Dataset  # One column, "image": "bytes" or a "path".
     files: list[str]  # For messages and predictions.
     labels: list[str | None]
     order: Sequence[str] = ()  # That of the classes, if the source has one.
+    paths: Sequence[Path] = ()  # If the images are files of their own.
     faults: dict[int, str] = field(default_factory=dict)  # Known without opening the image.
 
     @classmethod
-    def of_files(cls, rows: list[tuple[Path, str, str | None, str]]) -> "Listing":
-        """From (path, name, label, fault). Sorted, so that the order on the disk does not count."""
+    def of_files(cls, rows: list[Row]) -> "Listing":
+        """Sorted, so that the order on the disk does not count."""
         rows = sorted(rows, key=lambda row: (clean(row[1]), row[2] or ""))
         # As bytes, since Arrow refuses a name that is not UTF-8.
         images = datasets.Dataset.from_dict({"image": [{"path": os.fsencode(r[0])} for r in rows]})
         faults = {index: row[3] for index, row in enumerate(rows) if row[3]}
-        return cls(images, [row[1] for row in rows], [row[2] for row in rows], faults=faults)
+        files, labels = [row[1] for row in rows], [row[2] for row in rows]
+        return cls(images, files, labels, paths=[row[0] for row in rows], faults=faults)
 
     def cells(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         return [cell or {} for cell in self.images[list(indices)]["image"]]
@@ -44,9 +55,13 @@ def clean(text: str) -> str:
 
 
 def split_named(name: str) -> str | None:
-    """ "val" for Valid, validation_set or seg_val, and None for test_tube."""
-    fillers = ("", "set", "data", "images", "imgs", "split", "seg", "labels")
-    words = [word for word in re.split(r"[\W_]+", name.lower()) if word not in fillers]
+    """ "val" for Valid, validation_set or val2017, and None for test_tube."""
+    fillers = ("", "set", "data", "images", "imgs", "split", "seg", "labels", "list")
+    words = [
+        word
+        for word in re.split(r"[\W_]+", re.sub(r"\d+$", "", name.lower()))
+        if word not in fillers
+    ]
     word = words[0].removesuffix("set") if len(words) == 1 else None
     return next((split for split, names in _SPLITS.items() if word in names), None)
 

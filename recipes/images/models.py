@@ -22,6 +22,7 @@ def import_extra(name: str) -> Any:
 class Classifier(nn.Module):
     mean: Tensor
     std: Tensor
+    channels_last = True
     mirror = False
     freeze_statistics = False
 
@@ -37,6 +38,7 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """(B, C, H, W) -> (B, classes). A mean with three channels makes a grey image RGB."""
         images = (images - self.mean) / self.std
+        images = images if self.channels_last else images.contiguous()
         features = self.backbone(images)
         if self.mirror and not self.training:
             features = (features + self.backbone(images.flip(-1))) / 2
@@ -106,4 +108,18 @@ def timm_net(
     mean, std = backbone.pretrained_cfg["mean"], backbone.pretrained_cfg["std"]
     model = Classifier(backbone, features, classes, dropout, mean, std)
     nn.init.normal_(model.head.weight, std=1e-3)  # So that a new head does not upset the backbone.
-    return model
+    # On a CPU, torch 2.14 corrupts memory in the channels-last backward pass of such a layer.
+    model.channels_last = not any(
+        isinstance(m, nn.Conv2d)
+        and m.kernel_size == (1, 1)
+        and m.stride != (1, 1)
+        and m.in_channels < 16
+        for m in backbone.modules()
+    )
+    try:
+        with torch.no_grad():
+            model.eval()(torch.zeros(1, len(mean), *size))
+    except (RuntimeError, AssertionError, ValueError):
+        usual = backbone.pretrained_cfg["input_size"][-1]
+        raise UserError(f"{name} cannot take images of {size}. Try --data.size {usual}.") from None
+    return model.train()

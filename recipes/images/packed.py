@@ -16,21 +16,16 @@ import pyarrow.parquet
 
 from trainlib import UserError
 
-from .label_files import FILE_COLUMNS, LABEL_COLUMNS, find_column
-from .listing import Listing, clean, split_mentioned, split_named
+from .label_files import FILE_COLUMNS, LABEL_COLUMNS, SPLIT_COLUMNS, find_column
+from .listing import Labels, Listing, clean, split_mentioned, split_named
 
 IDX_IMAGES = re.compile(r"images[-.]idx3-ubyte(\.gz)?$", re.IGNORECASE)
 
 
-def read_parquet(root: Path, files: list[Path], label_column: str | None) -> dict[str, Listing]:
-    """A file's name, or its folder's, gives its split."""
-    by_split: dict[str, list[str]] = {}
-    for file in files:
-        by_split.setdefault(split_mentioned(str(file.relative_to(root))) or "all", []).append(
-            str(file)
-        )
+def read_parquet(root: Path, by_split: dict[str, list[Path]], labels: Labels) -> dict[str, Listing]:
     splits = {}
-    for split, names in by_split.items():
+    for split, files in by_split.items():
+        names = [str(file) for file in files]
         try:
             if sum(Path(name).stat().st_size for name in names) < 200e6:  # Needs no cache folder.
                 tables = [pyarrow.parquet.ParquetFile(name).read() for name in names]
@@ -39,10 +34,10 @@ def read_parquet(root: Path, files: list[Path], label_column: str | None) -> dic
                 splits[split] = datasets.Dataset.from_parquet(names)
         except (pyarrow.ArrowException, OSError, datasets.exceptions.DatasetsError) as error:
             raise UserError(f"Cannot read {', '.join(names[:3])} as Parquet: {error}") from None
-    return from_datasets(splits, root, label_column)
+    return from_datasets(splits, root, labels)
 
 
-def read_hub(name: str, label_column: str | None) -> dict[str, Listing]:
+def read_hub(name: str, labels: Labels) -> dict[str, Listing]:
     try:
         splits = datasets.load_dataset(name)
     except Exception as error:  # The network, the name and the access can each fail in many ways.
@@ -50,37 +45,48 @@ def read_hub(name: str, label_column: str | None) -> dict[str, Listing]:
         raise UserError(
             f"data.path: {name} is no file or folder, and the Hub says: {cause}"
         ) from None
-    return from_datasets(splits, Path(), label_column)
+    return from_datasets(splits, Path(), labels)
 
 
-def from_datasets(splits: Any, root: Path, label_column: str | None) -> dict[str, Listing]:
+def from_datasets(splits: Any, root: Path, labels: Labels) -> dict[str, Listing]:
     splits = splits if isinstance(splits, Mapping) else {"all": splits}
+    if len(splits) == 1:  # A column may say which split each row is in.
+        (rows,) = splits.values()
+        at = find_column(rows.column_names, SPLIT_COLUMNS)
+        values = [] if at is None else [str(value) for value in rows[rows.column_names[at]][:]]
+        if any(map(split_named, set(values))):
+            places = {
+                name: [i for i, v in enumerate(values) if v == name] for name in sorted(set(values))
+            }
+            splits = {name: rows.select(indices) for name, indices in places.items()}
     listings: dict[str, Listing] = {}
     for name, rows in splits.items():
         split = split_named(name) or name
         listings[name if split in listings else split] = _listing(
-            rows.with_format(None), name, root, label_column
+            rows.with_format(None), name, root, labels
         )
     return listings
 
 
 def _column(rows: Any, kind: type, names: tuple[str, ...]) -> str | None:
-    """The one column of that type, or else the first with one of the names."""
+    """The column with one of the names, preferably of that type; or else the one of that type."""
     typed = [name for name, feature in rows.features.items() if isinstance(feature, kind)]
-    among = typed or rows.column_names
-    index = 0 if len(typed) == 1 else find_column(among, names)
-    return None if index is None else str(among[index])
+    for among in (typed, [] if typed and kind is datasets.Image else rows.column_names):
+        if (index := find_column(among, names)) is not None:
+            return str(among[index])
+    return str(typed[0]) if len(typed) == 1 else None
 
 
-def _listing(rows: Any, split: str, root: Path, label_column: str | None) -> Listing:
+def _listing(rows: Any, split: str, root: Path, labels: Labels) -> Listing:
     columns = rows.column_names
     at_image = _column(rows, datasets.Image, ("image", "img", *FILE_COLUMNS[:-2]))
-    at_label = label_column or _column(rows, datasets.ClassLabel, LABEL_COLUMNS)
+    at_label = labels.column or _column(rows, datasets.ClassLabel, LABEL_COLUMNS)
     if at_image is None:
         raise UserError(
             f"The '{split}' split has no 'image' among its columns: {', '.join(columns)}."
         )
-    if at_label not in columns and (label_column or split in ("train", "all")) and len(columns) > 1:
+    is_expected = labels.needed and (labels.column or split in ("train", "all"))
+    if at_label not in columns and is_expected and len(columns) > 1:
         raise UserError(
             f"Which column holds the label? Set data.label_column to one of: {', '.join(columns)}."
         )
@@ -88,8 +94,10 @@ def _listing(rows: Any, split: str, root: Path, label_column: str | None) -> Lis
     column = rows.select_columns([at_image]).with_format("arrow")[:][at_image]
     paths = [None] * len(rows)
     if pyarrow.types.is_struct(column.type):
-        if "path" in column.type.names:
+        if {"path", "bytes"} <= set(column.type.names):
             paths = pyarrow.compute.struct_field(column, "path").to_pylist()
+            if pyarrow.compute.struct_field(column, "bytes").null_count == len(rows):
+                column = pyarrow.array([{"path": str(root / (path or ""))} for path in paths])
     elif "string" in str(column.type):
         paths = column.to_pylist()
         column = pyarrow.array([{"path": str(root / (p or "").replace("\\", "/"))} for p in paths])
@@ -118,20 +126,22 @@ def _label(value: Any, names: list[str]) -> str | None:
 
 def read_idx(files: list[Path]) -> dict[str, Listing]:
     """Each images file goes with the labels file of the same name. Either may be gzipped."""
-    by_name = {file.name.lower().removesuffix(".gz"): file for file in files}
+    by_name = {str(file).lower().removesuffix(".gz"): file for file in files}
     listings: dict[str, Listing] = {}
     for name, file in by_name.items():
         if not IDX_IMAGES.search(name):
             continue
         partner = re.sub(r"images([-.])idx3", r"labels\1idx1", name)
         if partner not in by_name:
-            raise UserError(f"{file} has no {partner} beside it.")
+            raise UserError(f"{file} has no {Path(partner).name} beside it.")
         (count, height, width), pixels = _idx(file, 3)
         (labelled,), labels = _idx(by_name[partner], 1)
         if labelled != count:
             raise UserError(f"{file} holds {count} images, but there are {labelled} labels.")
-        if (split := split_mentioned(name) or "all") in listings:
-            raise UserError(f"{file.parent} holds several sets of IDX files. Keep one to a folder.")
+        if (split := split_mentioned(file.name) or "all") in listings:
+            raise UserError(
+                f"There are several sets of IDX files. Name one, such as {file.parent}."
+            )
         head, size = f"P5 {width} {height} 255\n".encode(), height * width  # That makes it a PGM.
         cells = [{"bytes": head + pixels[i * size : (i + 1) * size]} for i in range(count)]
         images = datasets.Dataset(pyarrow.table({"image": cells}), fingerprint=split)

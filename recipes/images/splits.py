@@ -2,12 +2,15 @@
 
 import hashlib
 import logging
+import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,9 +35,10 @@ class Checked:
     rows: list[int]  # Those that are sound.
     has_colour: bool
     pixels: dict[int, np.ndarray] | None  # By row, if they are small.
+    lengths: list[int]  # In bytes, by row.
 
     def only(self, rows: list[int]) -> "Checked":
-        return Checked(self.listing, rows, self.has_colour, self.pixels)
+        return replace(self, rows=rows)
 
     @property
     def labels(self) -> list[str | None]:
@@ -67,11 +71,13 @@ def check_images(listing: Listing, size: tuple[int, int]) -> Checked:
             listing.faults[row] = str(error)
         return None
 
-    has_colour, pixels = False, {}
+    has_colour, pixels, contrast = False, {}, 0
+    lengths: list[int] = []
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for start in range(0, count, 256):
             rows = range(start, min(start + 256, count))
             cells = listing.cells(rows)
+            lengths += map(_length, cells)
             are_tiny = all(
                 0 < len(cell.get("bytes") or b"") < 4096 for cell in cells
             )  # Threads would cost more.
@@ -79,10 +85,26 @@ def check_images(listing: Listing, size: tuple[int, int]) -> Checked:
                 rows, (map if are_tiny else pool.map)(check, rows, cells), strict=True
             ):
                 has_colour |= found is not None and found.shape[2] == 3
+                if found is not None and contrast < 32:
+                    contrast = max(contrast, int(np.ptp(found)))
                 if keep and found is not None:
                     pixels[row] = found
     sound = [row for row in range(count) if row not in listing.faults]
-    return Checked(listing, sound, has_colour, pixels if keep else None)
+    if sound and contrast < 32:
+        log.warning(
+            f"{listing.files[sound[0]]} and all others of its split are nearly blank. Are they "
+            "12-bit values in 16-bit files, or white on a transparent ground?"
+        )
+    return Checked(listing, sound, has_colour, pixels if keep else None, lengths)
+
+
+def _length(cell: dict[str, Any]) -> int:
+    with suppress(OSError):
+        return (
+            len(cell.get("bytes") or b"")
+            or Path(os.fsdecode(cell.get("path") or "")).stat().st_size
+        )
+    return 0
 
 
 def find_classes(train: Checked) -> list[str]:
@@ -95,8 +117,10 @@ def find_classes(train: Checked) -> list[str]:
 
     classes = [name for name in dict.fromkeys(train.listing.order) if name in found]
     classes = classes or sorted(found, key=naturally)
-    if alike := [name for name, n in Counter(map(str.casefold, classes)).items() if n > 1]:
-        log.warning(f"Classes that differ only in letter case are kept apart: {', '.join(alike)}.")
+    keys = {name: unicodedata.normalize("NFKC", name).casefold().rstrip(".,;") for name in classes}
+    counts = Counter(keys.values())
+    if alike := [name for name, key in keys.items() if counts[key] > 1]:
+        log.warning(f"These classes look alike, and are kept apart: {alike}")
     return classes
 
 
@@ -136,9 +160,31 @@ def _key(split: Checked, row: int) -> bytes:
     return hashlib.sha256(clean(name).encode(errors="replace")).digest()
 
 
-def fingerprint(split: Checked) -> str:
-    """It is the same for the same files and labels, wherever they are."""
-    return hashlib.sha256(b"".join(sorted(_key(split, row) for row in split.rows))).hexdigest()[:16]
+def _marks(split: Checked) -> list[str]:
+    """One for each image's name, label and length, wherever it lies."""
+    keys = (_key(split, row) + str(split.lengths[row]).encode() for row in split.rows)
+    return sorted(hashlib.sha256(key).hexdigest()[:12] for key in keys)
+
+
+def fingerprint(split: Checked) -> dict[str, str]:
+    """A digest of all the images' marks, and a few of the marks, to know the data if it changes."""
+    marks = _marks(split)
+    return {
+        "all": hashlib.sha256("".join(marks).encode()).hexdigest()[:16],
+        "some": " ".join(marks[:16]),
+    }
+
+
+def is_training_data(split: Checked, stored: dict[str, str]) -> bool:
+    """Whether this is, for the most part, what the model was trained on."""
+    some = stored["some"].split()
+    shared = len(set(some) & set(_marks(split))) / len(some)
+    if shared and fingerprint(split) != stored:
+        log.warning(
+            "This data overlaps the training data but is not the same: "
+            "some of what is scored may have been trained on."
+        )
+    return shared >= 0.5
 
 
 def hold_out(split: Checked, share: float) -> tuple[Checked, Checked]:

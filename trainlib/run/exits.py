@@ -8,16 +8,21 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import torch
 import torch.distributed as dist
 
 from trainlib.errors import Interrupted, RunError, UserError
 from trainlib.processes import is_main, rank, world_size
 
-_OUT_OF_MEMORY = (
-    "Out of memory. Run the command again with a smaller --train.micro_batch_size (in validation, "
-    "--eval.batch_size): the global batch stays the same, and the run continues."
-)
+# For errors of torch's whose remedy is one of our settings.
+_ADVICE = {
+    "OutOfMemoryError|MemoryError|can't allocate memory|out of memory": (
+        "Out of memory. Run the command again with a smaller --train.micro_batch_size (in "
+        "validation, --eval.batch_size): the global batch stays the same, and the run continues."
+    ),
+    "Expected more than 1 value per channel": (
+        "BatchNorm got a batch of one sample. Set --train.drop_last true, or another batch size."
+    ),
+}
 
 
 @contextmanager
@@ -34,13 +39,14 @@ def clean_exit() -> Iterator[None]:
             time.sleep(3)
         _exit(2 if isinstance(error, UserError) else 1, f"error: {error}")
     except Exception as error:
-        is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
-        is_memory |= bool(re.search("can't allocate memory|out of memory", str(error)))
-        if world_size() == 1 and not is_memory:
+        advice = [
+            f"error: {text}" for sign, text in _ADVICE.items() if re.search(sign, repr(error))
+        ]
+        if world_size() == 1 and not advice:
             raise
         if re.search("Connection (closed|reset) by peer", str(error)):
             _exit(1, "error: another process has ended. Its own message says why.")
-        _exit(1, traceback.format_exc() + (f"error: {_OUT_OF_MEMORY}" if is_memory else ""))
+        _exit(1, traceback.format_exc() + "".join(advice))
     if world_size() > 1:
         dist.destroy_process_group()
 

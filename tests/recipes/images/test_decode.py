@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from recipes.images.decode import BadImage, open_image, to_pixels
 from tests.recipes.images.photos import class_folders, everything, load, photo
@@ -46,9 +46,12 @@ def test_what_is_transparent_is_white():
     )
 
 
-def test_exif_rotation_is_applied():
-    (exif := Image.Exif())[0x0112] = 6
-    assert reopened(Image.fromarray(np.rot90(COLOUR)), exif=exif) == COLOUR.tolist()
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation_is_applied_once(orientation, kind):
+    (exif := Image.Exif())[0x0112] = orientation
+    (image := Image.fromarray(COLOUR)).info["exif"] = exif.tobytes()
+    assert reopened(image, kind, exif=exif) == np.asarray(ImageOps.exif_transpose(image)).tolist()
 
 
 @pytest.mark.parametrize("side", [13_000, 100_000])

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import trainlib as tl
+from recipes.images import build_data
 from tests.recipes.images.photos import class_folders, content, everything, load, photo
 
 
@@ -127,3 +128,49 @@ def test_other_mistakes_are_named(caplog):
     assert (
         len(load("photos")["val"].info["classes"]) == 3 and "nothing holds no images" in caplog.text
     )
+
+
+@pytest.mark.parametrize(
+    ("train", "others"),
+    [
+        ("train", ["test1"]),
+        ("train", ["test", "samples"]),
+        ("train2017", []),
+        ("seg_train/seg_train", ["seg_test"]),
+    ],
+)
+def test_split_folders_are_never_taken_for_classes(train, others):
+    class_folders(f"photos/{train}", classes="ab")
+    for name in others:
+        photo(f"photos/{name}/1.png")
+    assert load("photos")["train"].info["classes"] == ["a", "b"]
+
+
+def test_where_train_could_be_a_split_or_a_class_the_user_is_asked():
+    for name in ("bus", "train"):
+        class_folders(f"photos/{name}", classes=["day", "night"])
+    with pytest.raises(tl.UserError, match="a split or a class"):
+        load("photos")
+    assert load("photos", split_folders=False)["train"].info["classes"] == ["bus", "train"]
+    assert load("photos", split_folders=True)["train"].info["classes"] == ["day", "night"]
+    (
+        class_folders("project/data/train"),
+        class_folders("project/data/val"),
+        photo("project/docs/1.png"),
+    )
+    with pytest.raises(tl.UserError, match="project/data holds split folders"):
+        load("project")
+
+
+def test_eval_knows_its_training_data_after_a_change_and_other_data_of_the_same_names(caplog):
+    info = load(class_folders("photos", 10))["train"].info
+    photo("photos/bus/new.png")
+    assert len(build_data(info, "eval", "photos")["val"]) == 3 and "overlaps" in caplog.text
+    assert len(build_data(info, "eval", class_folders("other", 10, size=(9, 9)))["val"]) == 30
+
+
+def test_predict_takes_every_photo_whatever_the_folders_and_tables_say():
+    info = load(class_folders("photos"))["train"].info
+    class_folders("new/train", 7, ["2024"])
+    Path("new/prices.csv").write_text("item,price,shop\nbus,3,x\n")
+    assert len(build_data(info, "predict", "new", class_names=["a"], label_column="x")["val"]) == 7

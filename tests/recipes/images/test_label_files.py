@@ -30,6 +30,9 @@ VARIANTS = {
     "title and empty rows": table(
         "sep=,\nMy photos, 2024\n,\nfile,label\n\n", '{file},"{label}"\n,\n'
     ).encode(),
+    "repeated rows": (table() + table("")).encode(),
+    "spaces": table("", "{file} '{label}'\n".replace("'", '"'), lambda f: f'"{f}"').encode(),
+    "paths from the folder above": table(change=lambda f: f"set/{f}").encode(),
     "no header": table("").encode(),
     "title and no header": table("Photos,\n").encode(),
     "other header": table("Datei;Klasse\n", "{file};{label}\n").encode(),
@@ -74,3 +77,43 @@ def test_an_unclear_label_column_is_asked_for(expected):
     with pytest.raises(tl.UserError, match="data.label_column to one of: file, age, Breed"):
         load("set/labels.csv")
     assert content(load("set/labels.csv", label_column="breed")) == expected
+
+
+def test_classes_that_look_alike_are_pointed_out(expected, caplog):
+    Path("set/labels.csv").write_text(table().replace('"NA"', "na.", 1))
+    assert len(load("set/labels.csv")["val"].info["classes"]) == 4
+    assert "look alike, and are kept apart: ['NA', 'na.']" in caplog.text
+
+
+def test_a_label_file_in_a_folder_beats_folders_that_are_no_classes(caplog):
+    rows = ["file,label"]
+    for number in range(9):
+        photo(f"set/part_{number % 2}/{number}.png")
+        rows.append(f"{number},{'photo' if number < 4 else 'drawing'}")
+    Path("set/labels.csv").write_text("\n".join(rows[:-1]))
+    assert load("set")["train"].info["classes"] == ["drawing", "photo"]
+    assert "1 image(s) are not listed" in caplog.text
+
+
+def test_each_split_folder_may_have_its_own_label_file():
+    for split in ("train", "val"):
+        photo(f"set/{split}/1.png"), photo(f"set/{split}/2.png")
+        Path(f"set/{split}/metadata.csv").write_text("file_name,label\n1.png,b\n2.png,a\n")
+    assert load("set")["val"].labels.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "file,label,data set\nimg/é 0.png,a,train\nimg/é 0.png,a,valid\n",
+            "both 'train' and 'val'",
+        ),
+        ('file,label\nimg/é 0.png,"a\nimg/é 1.png,b\n', "quote is not closed"),
+        ("Bild,Klasse\n1.heic,a\nimg/é 0.png,a\n", "1.heic is missing"),
+    ],
+)
+def test_what_would_leak_or_lose_rows_is_refused(expected, text, message):
+    Path("set/labels.csv").write_text(text)
+    with pytest.raises(tl.UserError, match=message):
+        load("set/labels.csv")

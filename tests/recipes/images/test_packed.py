@@ -75,3 +75,13 @@ def test_the_bundled_sample_is_small_and_balanced():
         [100] * 10,
     )
     assert sum(file.stat().st_size for file in SAMPLE.glob("*.parquet")) < 2e6
+
+
+def test_a_split_column_counts_and_a_labels_name_beats_another_columns_type():
+    rows = as_dataset(class_folders("photos")).rename_column("class", "camera")
+    rows = rows.add_column("label", list("xy") * 6).add_column(
+        "split", ["train"] * 8 + ["valid"] * 4
+    )
+    rows.to_parquet("all.parquet")
+    data = load("all.parquet")
+    assert (len(data["train"]), len(data["val"]), data["val"].info["classes"]) == (8, 4, ["x", "y"])

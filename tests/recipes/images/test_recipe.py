@@ -98,10 +98,11 @@ def test_the_metrics_on_a_hand_worked_case():
 
 
 @pytest.mark.parametrize(
-    ("name", "mean"), [("resnet18", 0.485), ("test_vit", 0.5), ("mobilenetv3_small_050", 0.485)]
+    ("name", "mean"), [("resnet18", 0.485), ("test_vit", 0.5), ("repvgg_a0", 0.485)]
 )
 def test_a_timm_model_brings_its_normalisation_and_takes_grey_images(name, mean):
     model = build_model(INFO, "train", name, pretrained=False)
+    model(torch.rand(2, 1, 32, 32)).sum().backward()
     assert model.mean[0].item() == pytest.approx(mean) and model(
         torch.rand(2, 1, 32, 32)
     ).shape == (2, 7)
@@ -140,6 +141,8 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics():
 def test_a_wrong_model_and_a_missing_extra_are_named(monkeypatch):
     with pytest.raises(tl.UserError, match="Did you mean 'resnet18'"):
         build_model(INFO, "train", "resnett18")
+    with pytest.raises(tl.UserError, match="Try --data.size 299"):
+        build_model(INFO, "predict", "inception_v3")
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(tl.UserError, match="extra 'vision'. Run: pip install timm"):
         build_model(INFO, "train", "resnet18")
