@@ -23,5 +23,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/python -m pip install -e ".[dev,vision]"
+	$(BIN)/python -m pip install -e ".[dev,vision,language]"
 	touch $@

@@ -61,7 +61,7 @@ def train(
     interrupts = tl.Interrupts(hooks, time_limit=cfg.train.time_limit)
     reporter = tl.Reporter(run, hooks, loader, cfg.log)
 
-    @hooks.every(cfg.eval.every)
+    @hooks.every(cfg.eval.every, at_start=cfg.eval.at_start)
     def validate() -> None:
         if evaluate is None:
             return

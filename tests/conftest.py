@@ -1,9 +1,12 @@
 import logging
 import os
 import sys
+import tempfile
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and fork.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_DATASETS_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name
 
 import pytest
 import torch

@@ -1,15 +1,13 @@
 """An Accelerator that does what the launch command says."""
 
-import ctypes
 import logging
 import os
-import platform
 from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
-from trainlib import launcher
+from trainlib import heap, launcher
 from trainlib.errors import UserError, did_you_mean
 
 log = logging.getLogger("trainlib")
@@ -60,16 +58,8 @@ def build_accelerator(
     if threads is not None:
         torch.set_num_threads(threads)
     if accelerator.device.type == "cpu":
-        _keep_freed_memory()
+        heap.keep_freed_memory()
     return accelerator
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands each step's activations back to the system, and faults them in again."""
-    if platform.libc_ver()[0] == "glibc" and not any(n.startswith("MALLOC_") for n in os.environ):
-        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**30)
-        mallopt(mmap_threshold, 2**25)  # The most that it takes.
 
 
 def _check_device(accelerator: Accelerator, precision: str, launched: int) -> None:

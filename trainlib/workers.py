@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from trainlib.heap import return_large_blocks
 from trainlib.launcher import STOP_SIGNALS, stop_with
 
 
@@ -38,6 +39,7 @@ def _start_worker(_: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     _mask_signals(blocked=False)
     stop_with(os.getppid(), grace=0)
+    return_large_blocks()
 
 
 def _shut_down(reference: Callable[[], Any]) -> None:

@@ -58,6 +58,7 @@ class Eval:
     every: Interval | None = setting(
         "1ep", "How often to validate; and always at the end.", units=STEPS, free=True
     )
+    at_start: bool = setting(False, "Also validate before the first step.", free=True)
     metric: str = setting("loss", "The figure that picks the best weights.")
     goal: Literal["min", "max"] = setting("min", "Whether min or max is best.")
     patience: int | None = setting(

@@ -43,7 +43,7 @@ class Identity:
             settings[key] = str(settings.get(key)).lower()
         free = {key for key, _, rules in walk(cfg) if rules.get("free")}
         if cfg.steered_by_validation:
-            free.discard("eval.every")
+            free -= {"eval.every", "eval.at_start"}
         defaults = flatten(to_plain(type(cfg)()))
         return cls(json.loads(to_json(settings | dict(facts))), code, defaults, free)
 

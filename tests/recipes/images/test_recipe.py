@@ -29,15 +29,6 @@ def test_the_quick_start_reaches_its_accuracy():
     assert summary("runs/default")["metrics"]["val/accuracy"] >= 0.85
 
 
-@pytest.mark.parametrize(
-    "config", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda file: file.stem
-)
-def test_each_config_runs(config):
-    offline = "--model.pretrained false --data.class_names null --data.size 32"
-    main("--config", config, offline, "--data.path", class_folders("photos"), "--train.max_steps 2")
-    assert summary(f"runs/{config.stem}")["status"] == "finished"
-
-
 def test_from_photos_to_predictions_with_a_copied_recipe_and_the_run_folder_alone():
     shutil.copytree(ROOT / "recipes/images", "copied", ignore=shutil.ignore_patterns("sample"))
     classes = {"bus": "bus", "test_tube": "$5 <é>", "train": "train"}

@@ -1,0 +1,129 @@
+"""Find videos and stereo pairs in folders, and read their images and true depths."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from trainlib import UserError
+
+_IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+
+
+@dataclass
+class Frame:
+    """Files, or tensors for a rendered scene."""
+
+    image: Path | Tensor
+    right: Path | Tensor | None = None
+    depth: Path | Tensor | None = None
+    disparity: Path | None = None
+
+
+@dataclass
+class Recording:
+    """A video, or a lone stereo pair."""
+
+    name: str
+    frames: list[Frame]
+    camera: tuple[float, float, float, float] = (1.0, 1.0, 0.5, 0.5)  # See geometry.py.
+    baseline: float = 0.1
+    depth_unit: float = 1e-3
+
+
+def _in_order(paths: list[Path]) -> list[Path]:
+    """2.png comes before 10.png. Hidden files and macOS's leftovers are left out."""
+    shown = [path for path in paths if not path.name.startswith((".", "__MACOSX"))]
+    return sorted(shown, key=lambda path: re.sub(r"\d+", lambda m: m[0].zfill(20), path.name))
+
+
+def _images(folder: Path | None) -> dict[str, Path]:
+    files = _in_order(list(folder.iterdir())) if folder and folder.is_dir() else []
+    return {file.stem: file for file in files if file.suffix.lower() in _IMAGES}
+
+
+def find_recordings(folder: Path) -> list[Recording]:
+    if not folder.is_dir():
+        raise UserError(f"There is no folder {folder}.")
+    entries = {entry.name.lower(): entry for entry in _in_order(list(folder.iterdir()))}
+    named = {stem.lower(): file for stem, file in _images(folder).items()}
+    home = next((entries[name] for name in ("rgb", "left", "images") if name in entries), None)
+    if "left" in named:
+        frames = [Frame(named["left"], *map(named.get, ("right", "depth", "disp_left")))]
+    elif home or "calib.json" in entries:
+        extras = [_images(entries.get(name)) for name in ("right", "depth", "disp_left")]
+        frames = [
+            Frame(file, *(extra.get(stem) for extra in extras))
+            for stem, file in _images(home or folder).items()
+        ]
+    else:
+        return [each for sub in entries.values() if sub.is_dir() for each in find_recordings(sub)]
+    if not frames:
+        raise UserError(f"There are no frames in {home or folder}.")
+    recording = Recording(folder.name, frames)
+    if "calib.json" in entries:
+        _calibrate(recording, entries["calib.json"])
+    elif len(frames) > 1:
+        raise UserError(f"{folder} needs a calib.json with fx, fy, cx, cy, width and height.")
+    return [recording]
+
+
+def _calibrate(recording: Recording, file: Path) -> None:
+    try:
+        facts = {key.lower(): value for key, value in json.loads(file.read_bytes()).items()}
+        fx, fy, cx, cy, w, h = (
+            float(facts[k]) for k in ("fx", "fy", "cx", "cy", "width", "height")
+        )
+        recording.baseline = float(facts.get("baseline", recording.baseline))
+        recording.depth_unit = float(facts.get("depth_unit_m", recording.depth_unit))
+    except KeyError as error:
+        raise UserError(f"{file} does not give {error}.") from None
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UserError(f"{file} must be a JSON object of numbers: {error}.") from None
+    if not min(fx, fy, w, h, recording.baseline, recording.depth_unit) > 0:
+        raise UserError(f"In {file}, all but cx and cy must be above 0.")
+    recording.camera = fx / w, fy / h, (cx + 0.5) / w, (cy + 0.5) / h
+
+
+def _open(file: Path) -> Image.Image:
+    try:
+        with Image.open(file) as image:
+            return ImageOps.exif_transpose(image)
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise UserError(f"Cannot read the image {file}: {error}") from None
+
+
+@lru_cache(maxsize=1024)
+def read_image(file: Path, size: tuple[int, int]) -> Tensor:
+    """(3, H, W), uint8."""
+    image = _open(file)
+    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    pixels = np.array(image.convert("RGB").resize(size[::-1], Image.Resampling.BICUBIC))
+    return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
+
+
+def true_depth(frame: Frame, recording: Recording, disparity_scale: float) -> Tensor | None:
+    """(H, W) at its own resolution, with 0 where it is unknown."""
+    file = frame.disparity if frame.depth is None else frame.depth
+    if not isinstance(file, Path):
+        return file
+    image = _open(file)
+    image = image.convert("RGB") if image.mode in ("P", "LA", "RGBA") else image
+    values = torch.from_numpy(np.asarray(image).astype(np.float32))
+    if values.ndim == 3:
+        if (values != values[..., :1]).any():
+            raise UserError(f"{file} is a coloured picture. True depth must be one value a pixel.")
+        values = values[..., 0]
+    if frame.depth is None:
+        focal = recording.camera[0] * values.shape[1]
+        depth = focal * recording.baseline * disparity_scale / values
+    else:
+        depth = values * recording.depth_unit
+    return depth.nan_to_num(0, 0, 0)

@@ -1,0 +1,171 @@
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import trainlib as tl
+from recipes import depth
+from recipes.depth import geometry, losses, metrics, scene
+from tests.support import main, summary
+
+CAMERA = torch.tensor([[1.0, 1.0, 0.5, 0.5]])
+
+
+def motion(*pose):
+    return geometry.rigid_motion(torch.tensor([[pose]], dtype=torch.float32))
+
+
+def test_a_rotation_vector_is_the_exponential_of_its_cross_product():
+    cross = torch.tensor([[0, -0.3, -0.7], [0.3, 0, -0.2], [0.7, 0.2, 0]])
+    matrix = motion(0.2, -0.7, 0.3, 1, 2, 3)[0, 0]
+    torch.testing.assert_close(matrix[:, :3], cross.matrix_exp())
+    assert matrix[:, 3].tolist() == [1, 2, 3]
+
+
+def test_a_step_sideways_shifts_the_image_by_focal_times_baseline_over_depth():
+    source = torch.rand(1, 1, 3, 8, 16)  # 16 pixels * 0.25 m / 2 m = 2 pixels.
+    grid = geometry.project(torch.full((1, 1, 8, 16), 2.0), CAMERA, motion(0, 0, 0, -0.25, 0, 0))
+    torch.testing.assert_close(geometry.sample(source, grid)[..., 2:], source[..., :-2])
+
+
+def test_true_depth_and_pose_redraw_a_rendered_view():
+    pose = motion(0.03, -0.08, 0.02, 0.1, 0.05, -0.1)
+    target, distances = scene.render(pose[0, 0], CAMERA[0], (64, 64))
+    source = scene.render(torch.eye(3, 4), CAMERA[0], (64, 64))[0][None, None] / 255
+    redrawn = geometry.sample(source, geometry.project(distances[None, None], CAMERA, pose))
+    assert (
+        (redrawn - target / 255).abs().median()
+        < 0.005
+        < 0.05
+        < (source - target / 255).abs().median()
+    )
+
+
+def test_ssim_and_the_photometric_error_by_hand():
+    a, b = torch.rand(2, 1, 1, 3, 3)
+    x, y = a.flatten().numpy(), b.flatten().numpy()
+    (vx, cov), (_, vy) = np.cov(x, y, bias=True)
+    expected = (2 * x.mean() * y.mean() + 1e-4) / (x.mean() ** 2 + y.mean() ** 2 + 1e-4)
+    expected *= (2 * cov + 9e-4) / (vx + vy + 9e-4)
+    error = 0.85 * (1 - expected) / 2 + 0.15 * abs(x[4] - y[4])
+    assert losses.ssim(a, b)[0, 0, 1, 1] == pytest.approx(expected, abs=1e-5)
+    assert losses.photometric_error(a, b)[0, 1, 1] == pytest.approx(error, abs=1e-5)
+
+
+def test_each_pixel_takes_its_best_source_and_a_static_pixel_gives_no_gradient():
+    errors = torch.tensor([[[[0.2, 0.5]], [[0.4, 0.3]]]], requires_grad=True)
+    least = losses.least_error(errors, torch.tensor([[[[0.9, 0.1]], [[0.9, 0.9]]]]))
+    least.sum().backward()
+    assert least.flatten().tolist() == pytest.approx([0.2, 0.1], abs=2e-5)
+    assert errors.grad.flatten().tolist() == [1, 0, 0, 0]
+
+
+def test_smoothness_and_the_feature_terms_by_hand():
+    step = torch.tensor([[[[1.0, 3.0], [1.0, 3.0]]]])
+    flat, edge = torch.zeros(1, 3, 2, 2), (step > 2).float().expand(1, 3, 2, 2)
+    assert losses.smoothness(step, flat) == losses.smoothness(10 * step, flat) == 1
+    assert losses.smoothness(step, edge) == pytest.approx(math.exp(-1))
+    assert losses.discriminative(step, edge) == pytest.approx(-2 * math.exp(-1))
+    x, y = torch.arange(4.0), torch.arange(4.0)[:, None]
+    assert losses.convergent((x**2 + 3 * x * y + 5 * y)[None, None]) == 2 + 2 * 3
+
+
+def test_the_scores_by_hand():
+    truth = torch.tensor([[1.0, 2.0, 4.0, 0.0]])
+    guess = torch.tensor([[1.5, 2.0, 2.0, 9.0]])
+    expected = {
+        "abs_rel": (0.5 + 0.5) / 3,
+        "sq_rel": (0.25 + 1) / 3,
+        "rmse": math.sqrt((0.25 + 4) / 3),
+        "rmse_log": math.sqrt((math.log(1.5) ** 2 + math.log(2) ** 2) / 3),
+        "delta1": 1 / 3,
+        "delta2": 2 / 3,
+        "delta3": 2 / 3,
+        "constant": (1 + 0.5) / 3,
+    }
+    for scale, scaling in ((1, False), (7, True)):
+        found = metrics.score(scale / guess[None, None], truth[None], median_scaling=scaling)
+        assert {name: value.item() for name, value in found.items()} == pytest.approx(expected)
+
+
+def picture(file, value, dtype=np.uint8):
+    Path(file).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.full((32, 40), value, dtype)).save(file)
+
+
+def video(frames=30):
+    for number in range(frames):
+        picture(f"video/RGB/{number}.PNG", number)
+        if number % 2 == 0:
+            picture(f"video/depth/{number}.png", 1500, np.uint16)
+    calibration = {"fx": 20, "fy": 16, "cx": 9.5, "cy": 15.5, "width": 40, "height": 32}
+    Path("video/calib.json").write_text(json.dumps(calibration), encoding="utf-8-sig")
+    Path("video/RGB/._0.png").write_text("junk")
+    return "video"
+
+
+def test_no_held_out_frame_or_true_depth_reaches_training():
+    data = depth.build_data("train", video(), block=4, gap=2)
+    seen = torch.cat([torch.cat([v["image"][None], v["neighbours"]]) for v in data["train"]])
+    assert set((255 * seen).round().unique().tolist()) == set(range(30)) - {8, 9, 10, 11, 28, 29}
+    assert "depth" not in data["train"][0]
+    assert [Path(view["file"]).stem for view in data["val"]] == ["8", "10", "28"]
+    assert data["val"][0]["camera"].tolist() == [0.5, 0.5, 0.25, 0.5]
+    assert data["val"][0]["depth"].unique().tolist() == pytest.approx([1.5])
+
+
+def test_numbered_scenes_stay_together_and_disparity_becomes_depth():
+    for name in ("Aloe", "Baby1", "Baby2", "Cloth1", "Cloth2", "Dolls"):
+        for file in ("left.jpg", "right.jpg", "disp_left.png"):
+            picture(f"pairs/{name}/{file}", 6)
+    val = depth.build_data("train", "pairs", video=False, stereo=True, disparity_scale=3)["val"]
+    assert [Path(view["file"]).parent.name for view in val] == ["Cloth1", "Cloth2"]
+    assert val[0]["depth"].unique().tolist() == pytest.approx([40 * 0.1 / 2])
+    with pytest.raises(tl.UserError, match="Aloe has a single frame"):
+        depth.build_data("train", "pairs")
+
+
+def test_true_depth_redraws_the_stereo_partner_also_when_flipped():
+    views = depth.build_data("train", video=False, stereo=True)["val"]
+    truth, model = views[0]["depth"], depth.build_model({"video": False}, "train")
+    views.flip, signs = True, set()
+    tl.seed_everything(0)
+    for _ in range(8):
+        batch = torch.utils.data.default_collate([views[0]])
+        signs.add(is_flipped := bool(batch["baseline"] < 0))
+        sources, motions = depth.source_views(model, batch)
+        distances = (truth.flip(-1) if is_flipped else truth)[None, None]
+        redrawn = geometry.sample(sources, geometry.project(distances, batch["camera"], motions))
+        assert (redrawn - batch["image"]).abs().median() < 0.005
+    assert signs == {False, True}
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda: Path("video/calib.json").unlink(), "needs a calib.json"),
+        (lambda: Path("video/calib.json").write_text('{"fx": 1}'), "does not give 'fy'"),
+        (lambda: Path("video/RGB/3.PNG").write_text("?"), "Cannot read the image .*3.PNG"),
+    ],
+)
+def test_bad_data_is_named_before_training(damage, message):
+    video(), damage()
+    with pytest.raises(tl.UserError, match=message):
+        depth.build_data("train", "video", block=4)
+
+
+def test_video_and_stereo_together_with_a_timm_encoder_and_then_predict():
+    main(
+        "--recipe recipes/depth --data.stereo true --data.size [64,64] --model.encoder resnet10t",
+        "--model.pretrained false --train.max_steps 2 --train.batch_size 4 --output_dir run",
+    )
+    terms = {"photometric", "smooth", "feature_metric", "reconstruction", "discriminative"}
+    assert {f"train/{name}" for name in terms} < tl.read_history("run")[0].keys()
+    assert summary("run")["metrics"]["val/abs_rel"] > 0
+    main("--mode predict --output_dir run --data.path", video(3))
+    rows = [json.loads(line) for line in Path("run/predictions-val.jsonl").read_text().splitlines()]
+    assert [np.shape(row["depth"]) for row in rows] == [(64, 64)] * 3
