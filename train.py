@@ -5,14 +5,17 @@ accelerate launch train.py --recipe my.py --optimizer.lr 3e-4
 python train.py --help                                       every setting
 """
 
+from __future__ import annotations
+
 import logging
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
-
-from accelerate import Accelerator
+from typing import TYPE_CHECKING, Any
 
 import trainlib as tl
+
+if TYPE_CHECKING:  # torch is imported only once the config is known to be sound.
+    from accelerate import Accelerator
 
 log = logging.getLogger("trainlib")
 
@@ -23,7 +26,7 @@ def train(
     # Build. Every mistake that can be known by now is reported before anything is written.
     loader = recipe.build_loader(data, "train", training=True)
     progress = recipe.progress
-    progress.plan(len(loader), epochs=cfg.train.epochs, max_steps=cfg.train.max_steps)
+    progress.plan(loader.steps_per_epoch, epochs=cfg.train.epochs, max_steps=cfg.train.max_steps)
     model = recipe.build_model()
     if cfg.init_from and not run.checkpoint:
         tl.load_weights(model, cfg.init_from, strict=False)
@@ -38,7 +41,10 @@ def train(
 
     optimizer = tl.build_optimizer(model, **cfg.optimizer)
     scheduler = tl.build_scheduler(
-        optimizer, total_steps=progress.total_steps, steps_per_epoch=len(loader), **cfg.scheduler
+        optimizer,
+        total_steps=progress.total_steps,
+        steps_per_epoch=progress.steps_per_epoch,
+        **cfg.scheduler,
     )
     prepared = tl.prepare_model(model, recipe.compute_loss, accelerator, compile=cfg.train.compile)
     step_fn = recipe.step_fn(model, loader)
@@ -54,7 +60,8 @@ def train(
     hooks.register(recipe.module, model)
 
     # Resume. Anything with a state_dict that you add here is saved and restored too.
-    if not run.resume({"model": model, "optimizer": optimizer, "scheduler": scheduler, "ema": ema}):
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "ema": ema}
+    if not run.resume({**state, "loader": loader}):
         return
 
     # Periodic work: it runs between steps in this order, and once more at the end.
@@ -132,6 +139,7 @@ def main(argv: list[str] | None = None) -> None:
         precision=cfg.train.precision,
         deterministic=cfg.train.deterministic,
         threads=cfg.train.threads,
+        timeout=cfg.train.timeout,
     )
     tl.start_console(cfg.log.level)
     recipe = tl.Recipe(cfg, accelerator)

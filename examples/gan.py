@@ -61,7 +61,7 @@ models = (
 )
 ring = tl.GeneratedData(draw_ring, batches=100)
 loader = tl.build_loader(ring, accelerator, batch_size=128, micro_batch_size=64)
-progress, hooks = tl.Progress(len(loader), epochs=4), tl.Hooks()
+progress, hooks = tl.Progress(loader.steps_per_epoch, epochs=4), tl.Hooks()
 
 state = {"generator": generator, "critic": critic, "progress": progress}
 state |= {"critic_optimizer": optimizers[0], "generator_optimizer": optimizers[1]}

@@ -23,7 +23,7 @@ def compute_loss(model: nn.Module, batch: list[Tensor]) -> Tensor:
 
 
 loader = tl.build_loader(dataset, accelerator, batch_size=50)
-progress = tl.Progress(len(loader), epochs=10)
+progress = tl.Progress(loader.steps_per_epoch, epochs=10)
 optimizer = tl.build_optimizer(model.to(accelerator.device), type="AdamW", lr=1e-2)
 scheduler = tl.build_scheduler(optimizer, type="cosine", total_steps=progress.total_steps)
 prepared = tl.prepare_model(model, compute_loss, accelerator)

@@ -4,6 +4,7 @@ import sys
 import tempfile
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and fork.
+os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))  # For test_gpu.py.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_DATASETS_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name

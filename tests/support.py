@@ -20,10 +20,22 @@ import trainlib as tl
 ROOT = Path(__file__).parent.parent
 TOY = str(ROOT / "tests" / "toy.py")
 BASE = ["--recipe", TOY, "--train.batch_size", "16", "--train.epochs", "3", "--log.every", "5"]
+FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}  # As launch/fsdp2.yaml sets them.
 
 # Children of a server that has imported torch start in milliseconds, not seconds.
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["trainlib", "torch._dynamo", "torch.utils.tensorboard", "pytest"])
+_forks.set_forkserver_preload(
+    [
+        "trainlib.run.run",
+        "torch._dynamo",
+        "torch.utils.tensorboard",
+        "torch.distributed.fsdp",
+        "torch.distributed.checkpoint",
+        "datasets",
+        "matplotlib.figure",
+        "pytest",
+    ]
+)
 
 
 def reset_accelerate():
@@ -100,11 +112,11 @@ def run_script(script, *arguments):
     runpy.run_path(str(script), run_name="__main__")
 
 
-def train_forked(folder, *arguments, processes=1, fault="- - 0", succeeds=True):
+def train_forked(folder, *arguments, processes=1, fault="- - 0", succeeds=True, **environment):
     """The toy recipe through train.py's real entry point. Returns the statuses and the output."""
     command = [*BASE, "--output_dir", str(folder), *words(*arguments)]
     statuses, output, _ = fork(
-        run_script, ROOT / "train.py", *command, processes=processes, TOY_FAULT=fault
+        run_script, ROOT / "train.py", *command, processes=processes, TOY_FAULT=fault, **environment
     )
     assert not succeeds or fault != "- - 0" or not any(statuses), output
     return statuses, output
@@ -113,7 +125,7 @@ def train_forked(folder, *arguments, processes=1, fault="- - 0", succeeds=True):
 def launch(launcher, *arguments, **environment):
     """Start the real launcher, in a session of its own."""
     program, *options = launcher.split()
-    if "--multi_gpu" in options or program == "torchrun":
+    if {"--multi_gpu", "--config_file"} & set(options) or program == "torchrun":
         options += [
             "--master_port" if program == "torchrun" else "--main_process_port",
             str(free_port()),

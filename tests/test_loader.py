@@ -99,7 +99,8 @@ def test_any_nest_reaches_the_device_with_its_types():
         ([1], {"drop_last": True}, "drop_last leaves nothing"),
         ([1, 2], {"weights": [1]}, "2 samples"),
         ([1, 2], {"weights": [1, -1]}, "not negative"),
-        (ChainDataset([]), {}, "a length and an index"),
+        (iter([1]), {}, "a length and an index"),
+        (ChainDataset([]), {"weights": [1]}, "stream cannot be drawn"),
     ],
 )
 def test_mistakes_are_named(accelerator, dataset, options, message):

@@ -2,17 +2,25 @@
 
 import logging
 import os
+from datetime import timedelta
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 
-from trainlib import heap, launcher
+from trainlib import heap, launcher, processes
 from trainlib.errors import UserError, did_you_mean
+from trainlib.intervals import to_seconds
 
 log = logging.getLogger("trainlib")
 
 _PRECISIONS = {"fp32": "no", "bf16": "bf16", "fp16": "fp16"}
+_UNSUPPORTED = {
+    "DEEPSPEED": "DeepSpeed",
+    "MEGATRON_LM": "Megatron-LM",
+    "PARALLELISM_CONFIG": "tensor or context parallelism",
+}
+_FSDP_OPTIONS = ("FSDP_OFFLOAD_PARAMS", "FSDP_ACTIVATION_CHECKPOINTING")
 
 
 def build_accelerator(
@@ -20,21 +28,26 @@ def build_accelerator(
     precision: str | None = None,
     deterministic: bool = False,
     threads: int | None = None,
+    timeout: str = "30min",
     **kwargs: Any,
 ) -> Accelerator:
     """Join the launched processes into one group, on CPUs too, and set precision and threads.
 
     `precision` is fp32, bf16 or fp16; by default, what the launcher says. `threads` is for each
-    process; by default the cores are shared out. Other keywords go to `Accelerator`.
+    process; by default the cores are shared out. `timeout` is how long a process waits for
+    the others. Other keywords go to `Accelerator`.
     """
     launcher.stop_with_launcher()
     precision = (precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")).lower()
     precision = "fp32" if precision == "no" else precision
     if precision not in _PRECISIONS:
         raise UserError(f"Unknown precision '{precision}'. {did_you_mean(precision, _PRECISIONS)}")
+    _check_back_end(precision)
+    if torch.cuda.is_available():
+        torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = not deterministic
+        torch.backends.cuda.matmul.allow_tf32 = not deterministic
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.backends.cudnn.benchmark = False
         torch.use_deterministic_algorithms(True)
 
     # Without cpu=True, processes on a machine with no GPU each believe that they are alone.
@@ -45,12 +58,22 @@ def build_accelerator(
     handlers = list(kwargs.pop("kwargs_handlers", ()))
     if not any(isinstance(handler, DistributedDataParallelKwargs) for handler in handlers):
         handlers.append(DistributedDataParallelKwargs(find_unused_parameters=True))
+    if not (seconds := to_seconds(timeout)):
+        raise UserError(f"The timeout must be a time such as 90s or 30min, not {timeout!r}.")
+    processes.settings["timeout"] = timedelta(seconds=seconds)
+    if not any(isinstance(handler, InitProcessGroupKwargs) for handler in handlers):
+        backend = "gloo" if kwargs["cpu"] else None
+        handlers.append(InitProcessGroupKwargs(backend, timeout=timedelta(seconds=seconds)))
+    # Accelerate's FSDP turns into DDP on CPUs, and needs its optimizer wrapper. See sharding.py.
+    fsdp = os.environ.pop("ACCELERATE_USE_FSDP", None)
     try:
         accelerator = Accelerator(
             mixed_precision=_PRECISIONS[precision], kwargs_handlers=handlers, **kwargs
         )
     except ValueError as error:
         raise UserError(f"Accelerate cannot start: {error}") from None
+    finally:
+        os.environ.update({"ACCELERATE_USE_FSDP": fsdp} if fsdp else {})
 
     _check_device(accelerator, precision, launched)
     if threads is None and launcher.launcher_chose_threads():
@@ -60,6 +83,19 @@ def build_accelerator(
     if accelerator.device.type == "cpu":
         heap.keep_freed_memory()
     return accelerator
+
+
+def _check_back_end(precision: str) -> None:
+    asked = {name for name, value in os.environ.items() if value.lower() in ("true", "1")}
+    refused = [title for name, title in _UNSUPPORTED.items() if f"ACCELERATE_USE_{name}" in asked]
+    if "ACCELERATE_USE_FSDP" in asked:
+        refused += ["FSDP version 1"] * (os.environ.get("FSDP_VERSION") != "2")
+        refused += ["fp16 with FSDP"] * (precision == "fp16")
+        refused += [name.lower() for name in _FSDP_OPTIONS if name in asked]
+    if refused:
+        raise UserError(
+            f"trainlib does not support {refused[0]}. See docs/scaling.md for what it does."
+        )
 
 
 def _check_device(accelerator: Accelerator, precision: str, launched: int) -> None:

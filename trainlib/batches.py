@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -57,11 +58,28 @@ def to_device(batch: Any, device: torch.device) -> Any:
     """The batch on the device, with its keys, dtypes and strings unchanged."""
 
     def move(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return leaf.to(device, non_blocking=device.type == "cuda")
+        if isinstance(leaf, torch.Tensor) and leaf.is_cpu and device.type == "cuda":
+            return _copy_beside_compute(leaf, device)
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
     return batch if device.type == "cpu" else map_nest(move, batch)
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _copy_beside_compute(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The host runs ahead of the GPU, so on its own stream this overlaps the previous step."""
+    stream, compute = _copy_stream(device), torch.cuda.current_stream(device)
+    if tensor.layout != torch.strided or 0 in tensor.stride():  # These cannot be pinned.
+        return tensor.to(device)
+    with torch.cuda.stream(stream):
+        copied = tensor.pin_memory().to(device, non_blocking=True)
+    compute.wait_stream(stream)
+    copied.record_stream(compute)
+    return copied
 
 
 def _is_column(leaf: Any) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.errors import UserError
+from trainlib.sharding import local, shard_like
 from trainlib.wrapping import address, plain_name, plain_state_dict, unwrap
 
 
@@ -48,12 +49,12 @@ class ModelEma:
     @torch.no_grad()
     def update(self) -> None:
         live = [t.to(a.dtype) for t, a in zip(self._live(), self._average, strict=True)]
-        torch._foreach_lerp_(self._average, live, 1 - self.decay)
+        torch._foreach_lerp_([*map(local, self._average)], [*map(local, live)], 1 - self.decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside, the model holds the average. Afterwards it has its own weights again, exactly."""
-        own = [tensor.detach().to("cpu", copy=True) for tensor in self._live()]
+        own = [local(tensor).detach().to("cpu", copy=True) for tensor in self._live()]
         self._fill(self._average)
         try:
             yield
@@ -63,7 +64,7 @@ class ModelEma:
     @torch.no_grad()
     def _fill(self, values: list[Tensor]) -> None:
         for tensor, value in zip(self._live(), values, strict=True):
-            tensor.copy_(value)
+            local(tensor).copy_(local(value))
 
     def state_dict(self) -> dict[str, Any]:
         """The averaged model, under the plain model's own keys."""
@@ -77,4 +78,4 @@ class ModelEma:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, average in zip(self._names, self._average, strict=True):
-            average.copy_(state[name])
+            average.copy_(shard_like(state[name], average))

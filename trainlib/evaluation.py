@@ -17,6 +17,7 @@ from trainlib.losses import split_result, split_scalars
 from trainlib.meters import Means, to_floats
 from trainlib.processes import gather, on_main, share_buffers
 from trainlib.seeding import keeping_generators
+from trainlib.sharding import call
 from trainlib.step import autocast
 from trainlib.wrapping import eval_mode, unwrap
 
@@ -42,7 +43,7 @@ def evaluate(
     """
     hooks, plain = hooks or Hooks(), unwrap(model)
     inner = unwrap(model, keep_loss=True)  # Through DDP, uneven shards would hang.
-    loss_fn = (lambda batch: compute_loss(plain, batch)) if compute_loss else inner
+    loss_fn = (lambda batch: call(compute_loss, plain, batch)) if compute_loss else inner
     hooks.shared.update(model=plain, accelerator=accelerator)
     with keeping_generators(accelerator.device):
         hooks.fire("eval:before")
@@ -107,7 +108,7 @@ def _sweep(
                 if predict_fn is not None:
                     batch.reseed("predict", device, micro)
                     with autocast(accelerator):
-                        returned = predict_fn(model, data)
+                        returned = call(predict_fn, model, data)
                     if micro.samples:
                         predicted.append((micro.number, _by_sample(returned, micro.samples)))
 

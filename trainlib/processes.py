@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,8 @@ import torch.distributed as dist
 from trainlib.errors import RunError, UserError
 
 T = TypeVar("T")
+
+settings: dict[str, Any] = {"timeout": None}  # Set by build_accelerator.
 
 
 def world_size() -> int:
@@ -30,16 +32,18 @@ def is_main() -> bool:
 
 
 @cache
-def _host_group() -> Any:
+def host_group() -> Any:
     # On GPUs a second group keeps these messages on the host, so they never wait for the device.
-    return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    if dist.get_backend() == "gloo":
+        return None
+    return dist.new_group(backend="gloo", timeout=settings["timeout"])
 
 
 def gather(value: T) -> list[T]:
     """Every process's value, in rank order."""
     values = [value] * world_size()
     if len(values) > 1:
-        dist.all_gather_object(values, value, group=_host_group())
+        dist.all_gather_object(values, value, group=host_group())
     return values
 
 
@@ -48,7 +52,7 @@ def total(number: float) -> float:
     if world_size() == 1:
         return number
     tensor = torch.tensor(number, dtype=torch.float64)
-    dist.all_reduce(tensor, group=_host_group())
+    dist.all_reduce(tensor, group=host_group())
     return tensor.item()
 
 
@@ -62,18 +66,23 @@ def share_buffers(model: torch.nn.Module) -> None:
                 buffer.detach().copy_(dense)
 
 
+def on_each(work: Callable[[], T]) -> list[T]:
+    """Do the work on every process. All get all its results, or the first of its errors."""
+    outcome: Any
+    try:
+        outcome = work()
+    except (UserError, RunError) as error:
+        outcome = error
+    outcomes: list[T] = gather(outcome)
+    for each in outcomes:
+        if isinstance(each, UserError | RunError):
+            raise each
+    return outcomes
+
+
 def on_main(work: Callable[[], T]) -> T:
     """Do the work on process 0 while the others wait. All get its result, or its error."""
-    outcome: Any = None
-    if world_size() == 1 or is_main():
-        try:
-            outcome = work()
-        except (UserError, RunError) as error:
-            outcome = error
-    result: T = gather(outcome)[0]
-    if isinstance(result, UserError | RunError):
-        raise result
-    return result
+    return cast(T, on_each(lambda: work() if world_size() == 1 or is_main() else None)[0])
 
 
 class Poll:
@@ -94,7 +103,7 @@ class Poll:
             return 0
         pace = (time.monotonic() - self._since) / self._turns
         message = torch.tensor([news, pace], dtype=torch.float64)
-        dist.all_reduce(message, dist.ReduceOp.MAX, group=_host_group())
+        dist.all_reduce(message, dist.ReduceOp.MAX, group=host_group())
         agreed, slowest = message.tolist()
         self._skip = min(int(0.2 / max(slowest, 1e-6)), 2 * self._skip + 1, 31)
         self._turns, self._since = 0, time.monotonic()

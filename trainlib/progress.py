@@ -75,6 +75,10 @@ class Progress:
 
     def is_due(self, interval: Interval) -> bool:
         """Whether the step just made ends such an interval."""
+        if self.steps_per_epoch is None and parse_interval(interval)[1] == "ep":  # A stream.
+            return not self.step_in_epoch and not self.epoch % math.ceil(
+                parse_interval(interval)[0]
+            )
         if interval not in self._intervals:
             steps = to_steps(interval, self.total_steps, self.steps_per_epoch)
             in_epochs = parse_interval(interval)[1] == "ep"

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from accelerate import Accelerator
 from torch import nn
@@ -13,13 +13,17 @@ from torch import nn
 from trainlib.arguments import check_options, parameters, takes_positionally
 from trainlib.config.fields import as_meant
 from trainlib.config.schema import Config
+from trainlib.dealing import Split
 from trainlib.errors import UserError, did_you_mean
 from trainlib.importing import import_recipe
-from trainlib.loader import Loader, build_loader
+from trainlib.loader import Loader, build_loader, is_stream
 from trainlib.own_step import as_step_fn
 from trainlib.progress import Progress
 from trainlib.seeding import seed_everything
+from trainlib.sharding import is_sharded, shard_model, wants_sharding
 from trainlib.step import train_step
+from trainlib.streaming import StreamLoader
+from trainlib.wrapping import check_sync_batchnorm
 
 # For each function, the arguments that it is given by position, and the section that it takes.
 _FUNCTIONS: dict[str, tuple[tuple[str, ...], str | None]] = {
@@ -60,6 +64,7 @@ class Recipe:
         self.info: dict[str, Any] = {}
         self.progress = Progress()
         self._cfg, self._accelerator = cfg, accelerator
+        self._split: Split | None = None  # That of training, once its loader is built.
         self._context = {"info": self.info, "progress": self.progress, "run_mode": cfg.mode}
         self._build_data = self.require("build_data")
         self._build_model = self.require("build_model")
@@ -125,28 +130,43 @@ class Recipe:
             self.info.update(_as_json(self._describe(data)))
         return data
 
-    def build_model(self) -> nn.Module:
-        """The model, on the device, with the same first weights on every process."""
+    def build_model(self, *, whole: bool = False) -> nn.Module:
+        """The model, on the device, with the same first weights on every process.
+
+        Under FSDP it is sharded, or with `whole`, left on the host.
+        """
         seed_everything(self._cfg.seed, purpose="model")
         model = self._build_model()
         if not isinstance(model, nn.Module):
             raise UserError(f"build_model must return an nn.Module, not {type(model).__name__}.")
-        return model.to(self._accelerator.device)
+        if whole:
+            return model
+        if self._cfg.train.sync_batchnorm and self._accelerator.num_processes > 1:
+            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        if self._split is not None:
+            check_sync_batchnorm(model, self._split, self._accelerator)
+        if wants_sharding():
+            shard_model(model, self._accelerator.device)
+        else:
+            model.to(self._accelerator.device)
+        return cast(nn.Module, model)
 
     def build_loader(
         self, data: Mapping[str, Any], split: str, *, training: bool = False
-    ) -> Loader:
+    ) -> Loader | StreamLoader:
         """`trainlib.build_loader` with the config's settings and the recipe's collate function."""
         cfg, processes = self._cfg, self._accelerator.num_processes
         split = "val" if split == "validation" and "val" in data else split
         if split not in data:
             raise UserError(f"build_data returned no '{split}' split. {did_you_mean(split, data)}")
+        if training and is_stream(data[split]) and cfg.train.max_steps is None:
+            raise UserError("A stream has no known length. Set train.max_steps.")
         micro = min(
             cfg.train.micro_batch_size or -(-cfg.train.batch_size // processes),
             cfg.train.batch_size,
         )
         micro = micro if training else cfg.eval.batch_size or micro
-        return build_loader(
+        loader = build_loader(
             data[split],
             self._accelerator,
             batch_size=cfg.train.batch_size if training else micro * processes,
@@ -160,8 +180,10 @@ class Recipe:
             name=split,
             progress=self.progress,
         )
+        self._split = loader.split if training else self._split
+        return loader
 
-    def step_fn(self, model: nn.Module, loader: Loader) -> Callable[..., Any]:
+    def step_fn(self, model: nn.Module, loader: Loader | StreamLoader) -> Callable[..., Any]:
         """The recipe's own `train_step`, or else the model's, or else trainlib's."""
         own = self._bind("train_step")
         if own is None and callable(getattr(type(model), "train_step", None)):
@@ -172,10 +194,10 @@ class Recipe:
         if own is None:
             return train_step
         skips = self._cfg.train.on_nonfinite == "skip" or self._accelerator.scaler is not None
-        if skips or loader.split.passes > 1:
+        if skips or loader.split.passes > 1 or is_sharded(model):
             raise UserError(
                 "A train_step of your own cannot be combined with gradient accumulation "
-                "(train.micro_batch_size), fp16 or train.on_nonfinite: skip."
+                "(train.micro_batch_size), FSDP, fp16 or train.on_nonfinite: skip."
             )
         return as_step_fn(own)
 

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from trainlib.errors import UserError
 from trainlib.hooks import Hooks
 from trainlib.losses import split_result
 from trainlib.processes import total
+from trainlib.sharding import is_sharded, whole
+from trainlib.wrapping import unwrap
 
 
 def train_step(
@@ -38,7 +40,9 @@ def train_step(
     this process's means of the loss and the monitors, the "items" that they are over, the
     "grad_norm" before clipping and, where updates can be dropped, whether this one was "skipped".
     """
-    if accelerator.num_processes > 1 and not hasattr(model, "no_sync"):
+    if accelerator.num_processes > 1 and not (
+        hasattr(model, "no_sync") or is_sharded(unwrap(model))
+    ):
         raise UserError("On several processes the model must be prepared: see prepare_model.")
     if isinstance(optimizer, AcceleratedOptimizer):  # It is slower, and misses fused fp16 skips.
         optimizer = optimizer.optimizer
@@ -104,7 +108,7 @@ def _accumulate(
     for index, (micro, own_items) in enumerate(passes, 1):
         with (
             accelerator.no_sync(model) if index < len(passes) else nullcontext(),
-            nullcontext() if own_items else _without_effect(model),
+            nullcontext() if own_items else _keeping_buffers(model),
         ):
             batch.reseed("forward", device, micro)
             data = to_device(micro.data, device)
@@ -118,7 +122,8 @@ def _accumulate(
             if loss.requires_grad:
                 share = own_items / items * processes  # DDP divides by the number of processes.
                 weighted = loss if share == 1 else loss * share
-                (weighted if scaler is None else scaler.scale(weighted)).backward()
+                with nullcontext() if own_items else _zero_gradients(loss):
+                    (weighted if scaler is None else scaler.scale(weighted)).backward()
         if own_items:
             reports.append(({"loss": loss.detach(), **monitors}, own_items))
     return _means(reports), seen
@@ -136,7 +141,7 @@ def clip_gradients(parameters: list[Tensor], max_norm: float | None, norm_type: 
     """Scale the gradients down to `max_norm`, if there is one. Returns their norm before that."""
     gradients = [p.grad for p in parameters if p.grad is not None]
     dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-    norm: Tensor = nn.utils.get_total_norm(dense, norm_type)
+    norm: Tensor = whole(nn.utils.get_total_norm(dense, norm_type))
     if max_norm is not None:
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
     return norm
@@ -171,13 +176,29 @@ def _remember_buffers(model: nn.Module) -> Callable[[], None]:
 
 
 @contextmanager
-def _without_effect(model: nn.Module) -> Iterator[None]:
-    """For a pass of weight zero. Its gradients are replaced, since NaN times zero is still NaN."""
+def _keeping_buffers(model: nn.Module) -> Iterator[None]:
     restore_buffers = _remember_buffers(model)
-    handles = [p.register_hook(torch.zeros_like) for p in model.parameters() if p.requires_grad]
-    try:
+    yield
+    restore_buffers()
+
+
+@contextmanager
+def _zero_gradients(loss: Tensor) -> Iterator[None]:
+    """For a pass of weight zero, since NaN times zero is still NaN.
+
+    The parameters are found from the loss: under FSDP they are not those that the model lists.
+    """
+    nodes, pending = set(), [loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    with ExitStack() as handles:
+        for node in nodes:
+            if hasattr(node, "variable"):
+                handles.enter_context(node.variable.register_hook(_zeroed))
         yield
-    finally:
-        for handle in handles:
-            handle.remove()
-        restore_buffers()
+
+
+def _zeroed(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else torch.zeros_like(gradient)

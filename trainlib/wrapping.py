@@ -9,8 +9,10 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
+from trainlib.dealing import Split
 from trainlib.errors import UserError, did_you_mean
 from trainlib.losses import split_result
+from trainlib.sharding import call, is_sharded, local
 
 
 class LossModule(nn.Module):
@@ -21,7 +23,7 @@ class LossModule(nn.Module):
     ) -> None:
         super().__init__()
         self.model = model
-        self.compute_loss = partial(compute_loss, model)
+        self.compute_loss = partial(call, compute_loss, model)
         # DDP waits for a backward pass on every process. A loss with no gradient hangs on this.
         self.anchor = nn.Parameter(torch.zeros(1)) if distributed else None
 
@@ -45,7 +47,8 @@ def prepare_model(
 
     `compile` is True, or the name of a `torch.compile` backend.
     """
-    module = LossModule(model, compute_loss, distributed=accelerator.num_processes > 1)
+    replicated = accelerator.num_processes > 1 and not is_sharded(model)
+    module = LossModule(model, compute_loss, distributed=replicated)
     if compile:
         backend, known = (
             "inductor" if compile is True else compile,
@@ -56,8 +59,25 @@ def prepare_model(
         # By default, torch switches to a graph for all shapes once it has seen a second one. That
         # graph draws and rounds differently, so a step would depend on when the process began.
         module.compile(backend=backend, dynamic=False)
+    if accelerator.num_processes > 1 and not replicated:
+        return module
     prepared: nn.Module = accelerator.prepare_model(module)
     return prepared
+
+
+def check_sync_batchnorm(model: nn.Module, split: Split, accelerator: Accelerator) -> None:
+    if split.processes == 1 or not any(isinstance(m, nn.SyncBatchNorm) for m in model.modules()):
+        return
+    last = 0 if split.drop_last else -(-(split.size % split.batch_size) // split.micro_batch_size)
+    may_run_short = not split.size and not split.drop_last  # A stream's last batch is not known.
+    if split.micro_batches % split.processes or last % split.processes or may_run_short:
+        raise UserError(
+            "SyncBatchNorm needs equally many micro-batches on each process at every step, or "
+            "repeated samples would count in its statistics. Set train.drop_last, and a "
+            "batch_size that is a multiple of micro_batch_size times the number of processes."
+        )
+    if accelerator.device.type == "cpu":
+        raise UserError("torch's SyncBatchNorm does not run on CPUs.")
 
 
 def unwrap(model: Any, *, keep_loss: bool = False) -> Any:
@@ -85,7 +105,7 @@ def plain_state_dict(model: nn.Module) -> dict[str, Any]:
 def address(value: Any) -> int | None:
     """Where a dense tensor's values lie, which is the same for all names of a tied weight."""
     is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return value.data_ptr() or None if is_dense and not nn.parameter.is_lazy(value) else None
+    return local(value).data_ptr() or None if is_dense and not nn.parameter.is_lazy(value) else None
 
 
 @contextmanager

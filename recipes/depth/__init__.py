@@ -55,7 +55,7 @@ def source_views(model: DepthModel, batch: Batch) -> tuple[Tensor, Tensor]:
     views, motions = [], []
     if model.pose is not None and "neighbours" in batch:
         views.append(batch["neighbours"])
-        motions.append(model.pose(batch["image"], batch["neighbours"]))
+        motions.append(model.pose(batch["whole"][:, 0], batch["whole"][:, 1:]))
     if "partner" in batch:  # Its camera is `baseline` to the right, so points move to the left.
         views.append(batch["partner"][:, None])
         motions.append(F.pad(-batch["baseline"][:, None, None], (3, 2)))

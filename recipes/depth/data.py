@@ -29,6 +29,7 @@ class Views:
     stereo: bool
     gap: int
     flip: bool = False
+    zoom: float = 1.0
     truth_size: tuple[int, ...] | None = None  # With None, true depth is never read.
     disparity_scale: float = 1.0
 
@@ -44,7 +45,15 @@ class Views:
         camera, baseline = torch.tensor(recording.camera), recording.baseline
         images = {"image": self._pixels(frame.image)}
         if self.video:  # At an end, the one neighbour serves twice.
-            near = [i for i in (at - self.gap, at + self.gap) if 0 <= i < len(frames)]
+            import os
+
+            g = [
+                random.randint(2, self.gap)
+                if os.environ.get("RG") and not self.truth_size
+                else self.gap
+                for _ in "ab"
+            ]
+            near = [i for i in (at - g[0], at + g[1]) if 0 <= i < len(frames)]
             near = near or [0 if at else len(frames) - 1]
             images["neighbours"] = torch.stack(
                 [self._pixels(frames[near[i]].image) for i in (0, -1)]
@@ -54,6 +63,11 @@ class Views:
         if self.flip and random.random() < 0.5:
             images = {name: pixels.flip(-1) for name, pixels in images.items()}
             camera[2], baseline = 1 - camera[2], -baseline
+        if self.video:  # The pose net sees whole frames: a zoom would hide how far things moved.
+            whole = {"whole": torch.cat([images["image"][None], images["neighbours"]])}
+        if self.zoom > 1:
+            images, camera = zoom_in(images, camera, random.uniform(1, self.zoom))
+        images |= whole if self.video else {}
         name = str(frame.image) if isinstance(frame.image, Path) else f"{recording.name}/{index}"
         view = {**images, "camera": camera, "baseline": torch.tensor(baseline), "file": name}
         if self.truth_size:
@@ -63,6 +77,23 @@ class Views:
                 0, 0
             ]
         return view
+
+
+def zoom_in(
+    images: dict[str, Tensor], camera: Tensor, factor: float
+) -> tuple[dict[str, Tensor], Tensor]:
+    """The same random part of each image, enlarged, and the camera that would see just that."""
+    height, width = size = images["image"].shape[-2:]
+    h, w = round(height / factor), round(width / factor)
+    top, left = random.randint(0, height - h), random.randint(0, width - w)
+    parts = {
+        name: F.interpolate(
+            pixels[..., top : top + h, left : left + w].reshape(1, -1, h, w), size, mode="bilinear"
+        ).view(pixels.shape)
+        for name, pixels in images.items()
+    }
+    corner = torch.tensor([0, 0, left / width, top / height])
+    return parts, (camera - corner) * torch.tensor([width / w, height / h] * 2)
 
 
 def hold_out(recordings: list[Recording], block: int) -> tuple[list[Recording], list[Recording]]:
@@ -95,6 +126,7 @@ def build_data(
     gap: int = 3,  # How many frames away the neighbours are.
     block: int = 25,  # Of a video, every fifth block of this many frames is held out.
     flip: bool = False,
+    zoom: float = 1.0,  # Train on random parts, enlarged by up to this factor.
     disparity_scale: float = 1.0,  # A disparity file's value for one pixel.
 ) -> dict[str, Views]:
     if not (video or stereo):
@@ -116,7 +148,7 @@ def build_data(
         targets = [(r, at) for r in part for at in range(len(r.frames))]
         return Views(targets, size, video, stereo, gap, disparity_scale=disparity_scale)
 
-    data = {"train": replace(views(train), flip=flip), "val": views(val)}
+    data = {"train": replace(views(train), flip=flip, zoom=zoom), "val": views(val)}
     _keep_scored(data["val"])
     log.info(f"{'frames':<11}{len(data['train']):,} train, {len(data['val']):,} val")
     return data

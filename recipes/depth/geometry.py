@@ -40,7 +40,7 @@ def project(depth: Tensor, camera: Tensor, motions: Tensor) -> Tensor:
         moved = motions[..., :3] @ points[:, None] + motions[..., 3:]  # (B, S, 3, H * W)
     focal, centre = camera[:, None, :, None].chunk(2, 2)
     places = moved[:, :, :2] / moved[:, :, 2:].clamp(min=1e-3) * focal + centre
-    return (2 * places - 1).mT.unflatten(2, (height, width))
+    return torch.unflatten((2 * places - 1).mT, 2, (height, width))
 
 
 def sample(sources: Tensor, grid: Tensor) -> Tensor:
@@ -49,4 +49,4 @@ def sample(sources: Tensor, grid: Tensor) -> Tensor:
     if places.shape[1:3] != flat.shape[2:]:
         places = F.interpolate(places.movedim(3, 1), flat.shape[2:], mode="area").movedim(1, 3)
     sampled = F.grid_sample(flat, places, padding_mode="border", align_corners=False)
-    return sampled.unflatten(0, sources.shape[:2])
+    return torch.unflatten(sampled, 0, sources.shape[:2])

@@ -1,6 +1,7 @@
 """The depth net, the pose net, and the autoencoder whose features are matched."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +45,7 @@ class TimmEncoder(nn.Module):
         try:
             import timm
 
-            self.net = timm.create_model(name, pretrained=pretrained, features_only=True)
+            self.net: Any = timm.create_model(name, pretrained=pretrained, features_only=True)
         except ModuleNotFoundError:
             raise UserError("This needs the extra 'vision'. Run: pip install timm") from None
         except Exception as error:  # A wrong name, no pyramid, or a failed download.
@@ -67,7 +68,7 @@ class DepthNet(nn.Module):
         self.encoder = (
             SmallEncoder(width) if encoder == "small" else TimmEncoder(encoder, pretrained)
         )
-        skips = [3, *self.encoder.channels[:-1]]  # The image itself is the finest.
+        skips = [0, *self.encoder.channels[:-1]]  # With the image as a skip, texture leaks in.
         if scales > len(skips):
             raise UserError(f"With this encoder, model.scales can be at most {len(skips)}.")
         widths = [-(-width * 2**level // 2) for level in range(len(skips))]
@@ -81,7 +82,8 @@ class DepthNet(nn.Module):
         self.lowest, self.highest = 1 / far, 1 / near
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        *skips, x = _centred(images), *self.encoder(images)
+        pyramid: list[Tensor] = [_centred(images)[:, :0], *self.encoder(images)]
+        *skips, x = pyramid
         disparities: list[Tensor] = []
         for level, skip in reversed(list(enumerate(skips))):
             x = self.stages[level](torch.cat([F.interpolate(x, skip.shape[-2:]), skip], 1))
@@ -111,7 +113,7 @@ class PoseNet(nn.Module):
         # Where in the image things move is what tells a turn from a step, so a coarse map is kept.
         features = F.adaptive_avg_pool2d(self.body(_centred(pairs)), (3, 4))
         poses: Tensor = self.head(features.flatten(1)) * self.units
-        return poses.unflatten(0, sources.shape[:2])
+        return torch.unflatten(poses, 0, sources.shape[:2])
 
 
 class Autoencoder(nn.Module):
@@ -144,4 +146,4 @@ class DepthModel(nn.Module):
     ) -> None:
         super().__init__()
         self.depth, self.pose, self.autoencoder = depth, pose, autoencoder
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)

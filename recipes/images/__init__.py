@@ -48,7 +48,7 @@ def build_model(
         )
     model.freeze_statistics, model.mirror = freeze_statistics, mirror
     if model.channels_last:
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     return model
 
 

@@ -19,7 +19,7 @@ def rate_maps(visits: Iterable[tuple[Tensor, Tensor]], arena: Arena, bins: int =
         flat, places = rates.flatten(0, -2).float(), y * bins + x
         sums = sums + flat.new_zeros(bins * bins, flat.shape[1]).index_add(0, places, flat)
         counts += places.bincount(minlength=bins * bins)
-    return (sums.T / counts).unflatten(1, (bins, bins))
+    return (sums.T / counts).reshape(-1, bins, bins)
 
 
 def autocorrelograms(maps: Tensor) -> Tensor:

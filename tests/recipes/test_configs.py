@@ -23,6 +23,7 @@ SMALLER = {
     "images": "--model.pretrained false --data.class_names null --data.size 32 --data.path photos",
     "depth": "--data.size [32,32] --model.width 4",
     "navigation": "--data.duration 1 --model.units 16",
+    "blank.py": "",
     "frame_order": "--data.clips 100",
     "language": "--model.name null --data.length 16 --eval.batch_size 64",
 }
@@ -38,7 +39,9 @@ def test_each_config_runs(config):
     class_folders("photos")
     main(*map(Path, command(config)))
     assert summary(f"runs/{config.stem}")["status"] == "finished"
-    assert any(Path(f"runs/{config.stem}/analysis/step-00000003").iterdir())
+    assert config.stem == "blank" or any(
+        Path(f"runs/{config.stem}/analysis/step-00000003").iterdir()
+    )
 
 
 @pytest.mark.parametrize("name", ["depth_mono", "navigation", "frame_order", "language"])

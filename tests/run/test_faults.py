@@ -1,4 +1,3 @@
-import os
 import resource
 import signal
 from pathlib import Path
@@ -110,4 +109,4 @@ def test_a_state_that_cannot_be_stored_is_named_at_the_first_save():
     code = "def on_run_before(optimizer):\n    optimizer.param_groups[0]['when'] = os.stat"
     with pytest.raises(tl.UserError, match=r"optimizer\['param_groups'\]\[0\]\['when'\]"):
         train("run", write_recipe(code))
-    assert not os.listdir("run/checkpoints")
+    assert not Path("run/checkpoints").exists()

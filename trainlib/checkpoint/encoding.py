@@ -11,12 +11,16 @@ import torch
 from torch import Tensor
 
 from trainlib.errors import UserError
+from trainlib.sharding import is_shard, local
 
 
-def encode(state: Any, title: str) -> tuple[Any, dict[str, Tensor]]:
+def encode(
+    state: Any, title: str, copy: Callable[[str, Tensor], Tensor] | None = None
+) -> tuple[Any, dict[str, Tensor]]:
     """A tree for JSON, and the tensors that it names. Tensors are named by their path.
 
     What JSON would change or lose becomes `{"$tag": content}`. `title` is for error messages.
+    With `copy(key, tensor)`, the result shares no memory with the state. Shards stay as they are.
     """
     tensors: dict[str, Tensor] = {}
     storages: set[int] = set()
@@ -25,13 +29,18 @@ def encode(state: Any, title: str) -> tuple[Any, dict[str, Tensor]]:
         key = ".".join(map(str, path)).encode(errors="replace").decode()
         while key in tensors or key == "__metadata__":
             key += "'"
-        # safetensors refuses tensors that are channels-last or share memory, as tied weights do.
-        tensor = tensor.detach().resolve_conj().cpu().contiguous()
-        if tensor.untyped_storage().data_ptr() in storages:
-            tensor = tensor.clone()
-        storages.add(tensor.untyped_storage().data_ptr())
-        tensors[key] = tensor
+        tensor = tensor.detach()
+        tensors[key] = (copy if copy and not is_shard(tensor) else make_storable)(key, tensor)
         return key
+
+    def make_storable(_: str, tensor: Tensor) -> Tensor:
+        """safetensors refuses tensors that are channels-last or share memory, as tied ones do."""
+        if not is_shard(tensor):
+            tensor = tensor.resolve_conj().cpu().contiguous()
+        if local(tensor).untyped_storage().data_ptr() in storages:
+            tensor = tensor.clone()
+        storages.add(local(tensor).untyped_storage().data_ptr())
+        return tensor
 
     def each(values: Any, path: tuple[Any, ...]) -> list[Any]:
         return [visit(value, (*path, index)) for index, value in enumerate(values)]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainlib.errors import UserError, name_some
+from trainlib.sharding import is_shard, shard_like
 from trainlib.wrapping import plain_name, unwrap
 
 _NOT_SETTINGS = ("params", "param_names")
@@ -62,10 +63,14 @@ def load_optimizer_state(
             group.update({key: value for key, value in before.items() if key not in _NOT_SETTINGS})
     gone = {name for group in saved_groups for name in group} - by_name.keys()
     state = {by_name.get(n, n): entry for n, entry in saved["state"].items() if n not in gone}
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    for index, parameter in enumerate(parameters):
+        if is_shard(parameter) and index in state:
+            state[index] = {key: shard_like(v, parameter) for key, v in state[index].items()}
     optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
 
     # Fused kernels walk a parameter and its moments side by side in memory, without checking.
-    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+    for parameter in parameters:
         entry = {} if parameter.is_contiguous() else optimizer.state.get(parameter, {})
         for key, value in entry.items():
             if isinstance(value, Tensor) and value.shape == parameter.shape and not value.is_sparse:

@@ -1,21 +1,25 @@
 """Save and load everything that a run needs to go on."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainlib.checkpoint import store
+from trainlib.checkpoint.encoding import encode
 from trainlib.checkpoint.optimizers import load_optimizer_state, optimizer_state
-from trainlib.checkpoint.weights import check_finite, fit_weights
+from trainlib.checkpoint.shards import write_shards
+from trainlib.checkpoint.weights import check_finite, fit_weights, must_be_finite
 from trainlib.errors import UserError, did_you_mean
-from trainlib.files import surviving
-from trainlib.processes import gather, on_main
+from trainlib.files import beside, surviving
+from trainlib.processes import gather, on_each, on_main
 from trainlib.seeding import CPU, get_generators, set_generators
+from trainlib.sharding import is_shard
 from trainlib.wrapping import plain_state_dict
 
 # Object names start with a letter, so these never clash with one.
@@ -34,32 +38,73 @@ def save_state(
     The folder appears whole or not at all, and replaces an earlier checkpoint of that name. With
     an accelerator, call it on all processes: process 0 writes, and a failure is raised on all.
     """
-    states: dict[str, Any] = {}
-    for name, thing in objects.items():
-        if not re.fullmatch(r"[^\W_][\w.-]*", name) or not hasattr(thing, "state_dict"):
-            raise UserError(
-                f"Cannot save '{name}': each object needs a state_dict, and a name that suits a "
-                "file and starts with a letter. Plain values go in `extra`."
-            )
-        if isinstance(thing, nn.Module):
-            states[name] = plain_state_dict(thing)
-        elif isinstance(thing, Optimizer):
-            states[name] = optimizer_state(thing, objects)
-        else:
-            states[name] = thing.state_dict()
-    generators = get_generators(accelerator.device if accelerator else CPU)
-    states[_GENERATORS] = gather(generators) if accelerator else [generators]
-    states[EXTRA] = {} if extra is None else extra
-    if accelerator and accelerator.scaler is not None:
-        states[_SCALER] = accelerator.scaler.state_dict()
+    snapshot = Snapshot(Path(folder).expanduser().absolute(), objects, accelerator, extra)
+    on_main(snapshot.write) if accelerator else snapshot.write()
 
-    def write() -> None:
-        for thing in objects.values():
-            if isinstance(thing, nn.Module):
-                check_finite(thing)
-        store.write_checkpoint(Path(folder).expanduser().absolute(), states)
 
-    on_main(write) if accelerator else write()
+class Snapshot:
+    """A checkpoint in memory. Make it on all processes, and `write` it on process 0.
+
+    With `copy(name, key, tensor)`, training can go on meanwhile. Shards are written right away.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        objects: Mapping[str, Any],
+        accelerator: Accelerator | None,
+        extra: Any,
+        copy: Callable[[str, str, Tensor], Tensor] | None = None,
+    ) -> None:
+        states = {name: _state_of(name, objects) for name in objects}
+        generators = get_generators(accelerator.device if accelerator else CPU)
+        states[_GENERATORS] = gather(generators) if accelerator else [generators]
+        states[EXTRA] = {} if extra is None else extra
+        if accelerator and accelerator.scaler is not None:
+            states[_SCALER] = accelerator.scaler.state_dict()
+
+        def to_host(name: str) -> Any:
+            if accelerator and not accelerator.is_main_process:
+                return lambda _, tensor: tensor  # Here they are never written.
+            return copy and partial(copy, name)
+
+        self._folder, self._trees = folder, dict[str, Any]()
+        self._tensors: dict[str, dict[str, Tensor]] = {}
+        shards: dict[str, Tensor] = {}
+        for name, state in states.items():
+            self._trees[name], tensors = encode(state, name, to_host(name))
+            self._tensors[name] = {key: t for key, t in tensors.items() if not is_shard(t)}
+            shards |= {f"{name}/{key}": t for key, t in tensors.items() if is_shard(t)}
+        self.size = sum(t.nbytes for named in self._tensors.values() for t in named.values())
+        self._watched = {
+            name: must_be_finite(thing)
+            for name, thing in objects.items()
+            if isinstance(thing, nn.Module)
+        }
+        self._shards = beside(folder, "shards") if shards else None
+        if self._shards is not None:
+            on_each(lambda: self._check(states))
+            write_shards(self._shards, shards)
+
+    def _check(self, states: Mapping[str, Any]) -> None:
+        for name, keys in self._watched.items():
+            check_finite(states[name], keys)
+
+    def write(self) -> None:
+        self._check(self._tensors)
+        store.write_checkpoint(self._folder, self._trees, self._tensors, self._shards)
+
+
+def _state_of(name: str, objects: Mapping[str, Any]) -> Any:
+    thing = objects[name]
+    if not re.fullmatch(r"[^\W_][\w.-]*", name) or not hasattr(thing, "state_dict"):
+        raise UserError(
+            f"Cannot save '{name}': each object needs a state_dict, and a name that suits a "
+            "file and starts with a letter. Plain values go in `extra`."
+        )
+    if isinstance(thing, nn.Module):
+        return plain_state_dict(thing)
+    return optimizer_state(thing, objects) if isinstance(thing, Optimizer) else thing.state_dict()
 
 
 def load_state(

@@ -11,14 +11,15 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from trainlib.checkpoint.encoding import decode, encode
+from trainlib.checkpoint.encoding import decode
+from trainlib.checkpoint.shards import read_shards
 from trainlib.errors import RunError, UserError
 from trainlib.files import beside, fingerprint, remove, replacing, surviving, writing
 
 log = logging.getLogger("trainlib")
 
 FORMAT_VERSION = 1
-MANIFEST, STATE = "manifest.json", "state.json"
+MANIFEST, STATE, SHARDS = "manifest.json", "state.json", "shards"
 
 
 class DamagedCheckpoint(RunError):
@@ -38,21 +39,30 @@ def write_tensors(file: Path, tensors: dict[str, Tensor], metadata: Any = None) 
     file.chmod(mode)
 
 
-def write_checkpoint(folder: Path, states: dict[str, Any]) -> None:
-    """Each state's tensors go to `<name>.safetensors`, and all else to state.json."""
-    own = (MANIFEST, STATE)
+def write_checkpoint(
+    folder: Path,
+    trees: dict[str, Any],
+    tensors: dict[str, dict[str, Tensor]],
+    shards: Path | None = None,
+) -> None:
+    """Each state's tensors go to `<name>.safetensors`, and its tree to state.json.
+
+    `shards` is where the processes have written their parts. It is moved in.
+    """
+    own = (MANIFEST, STATE, SHARDS)
     names = [e.name for e in folder.iterdir() if e.name[0] != "."] if folder.is_dir() else []
     strays = [name for name in names if name not in own and not name.endswith(".safetensors")]
-    if folder.is_file() or strays or (names and not set(own) & set(names)):
+    if folder.is_file() or strays or (names and not {MANIFEST, STATE} & set(names)):
         raise UserError(f"{folder} holds other things than a checkpoint. Choose another folder.")
     with replacing(folder, folder=True) as scratch:
-        trees = {}
-        for name, state in states.items():
-            trees[name], tensors = encode(state, name)
-            if tensors:
-                write_tensors(scratch / f"{name}.safetensors", tensors)
+        if shards is not None:
+            shards.rename(scratch / SHARDS)
+        for name, named in tensors.items():
+            if named or shards is not None:  # So that each object can be named by its file.
+                write_tensors(scratch / f"{name}.safetensors", named)
         (scratch / STATE).write_text(json.dumps(trees, allow_nan=False))
-        files = {file.name: fingerprint(file) for file in sorted(scratch.iterdir())}
+        written = sorted(file for file in scratch.rglob("*") if file.is_file())
+        files = {file.relative_to(scratch).as_posix(): fingerprint(file) for file in written}
         manifest = {"format_version": FORMAT_VERSION, "files": files}
         (scratch / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
@@ -96,7 +106,9 @@ def stored_names(folder: Path) -> list[str]:
 def read_state(folder: Path, name: str) -> Any:
     """One state of a checkpoint that has been verified."""
     tree, file = json.loads((folder / STATE).read_bytes())[name], folder / f"{name}.safetensors"
-    return decode(tree, load_file(file) if file.exists() else {})
+    return decode(
+        tree, (load_file(file) if file.exists() else {}) | read_shards(folder / SHARDS, name)
+    )
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -148,5 +160,5 @@ def prune(parent: Path, keep: int | None) -> None:
             checkpoint.rename(beside(checkpoint, "partial"))  # So none is ever half there.
         in_use = by_step(parent).values()
         for leftover in parent.glob(".*step-*"):
-            if leftover.suffix in (".partial", ".old") and leftover not in in_use:
+            if leftover.suffix in (".partial", ".old", ".shards") and leftover not in in_use:
                 remove(leftover)

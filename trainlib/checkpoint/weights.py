@@ -17,6 +17,7 @@ from trainlib.checkpoint import store
 from trainlib.checkpoint.encoding import decode, encode
 from trainlib.errors import RunError, UserError, name_some
 from trainlib.files import replacing, surviving
+from trainlib.sharding import local, shard_like
 from trainlib.wrapping import address, plain_name, plain_state_dict, unwrap
 
 log = logging.getLogger("trainlib")
@@ -36,14 +37,18 @@ class LoadReport:
         return "; ".join(f"{kind}: {name_some(keys)}" for kind, keys in odd.items() if keys)
 
 
-def check_finite(model: nn.Module) -> None:
+def must_be_finite(model: nn.Module) -> list[str]:
     """Other buffers and frozen parameters are left out: a mask may well hold infinities."""
     model = unwrap(model)
-    watched = [(n, p) for n, p in model.named_parameters() if p.requires_grad]
-    watched += [
-        (n, b) for n, b in model.named_buffers() if n.endswith(("running_mean", "running_var"))
-    ]
-    if bad := [name for name, tensor in watched if not tensor.isfinite().all()]:
+    names = [name for name, p in model.named_parameters() if p.requires_grad]
+    names += [n for n, _ in model.named_buffers() if n.endswith(("running_mean", "running_var"))]
+    return [plain_name(name) for name in names]
+
+
+def check_finite(state: Mapping[str, Any], keys: list[str]) -> None:
+    tensors = {key: local(state[key]) for key in keys if key in state}
+    # A sum is much faster than the test of each value, but it can overflow by itself.
+    if bad := [k for k, t in tensors.items() if not (t.sum().isfinite() or t.isfinite().all())]:
         raise RunError(
             f"Not saving weights that are no longer finite: {name_some(bad)}. Try a lower lr."
         )
@@ -101,6 +106,8 @@ def _read(path: Path) -> dict[str, Any]:
         return dict(store.read_state(path, "model"))
     if path.suffix.lower() != ".safetensors":
         return _read_pickle(path)
+    if (path.parent / store.SHARDS).is_dir() and path.stem in store.stored_names(path.parent):
+        return {k: v for k, v in store.read_state(path.parent, path.stem).items() if k != "#notes"}
     rest, tensors = _metadata(path).get("other_state", {}), load_file(path)
     own = {k: t for k, t in tensors.items() if not any(k.startswith(f"{r}.") for r in rest)}
     return own | dict(decode(rest, tensors))
@@ -162,7 +169,7 @@ def fit_weights(
     target = model.state_dict()  # It has the real keys, and the versions that some layers ask for.
     for key in list(target):
         if plain_name(key) in fitting:
-            target[key] = fitting[plain_name(key)]
+            target[key] = shard_like(fitting[plain_name(key)], target[key])
         else:
             del target[key]
     model.load_state_dict(target, strict=False)

@@ -42,7 +42,7 @@ def _show_checkpoint(folder: Path, *, in_full: bool) -> bool:
     except store.DamagedCheckpoint as error:
         _show("checkpoint", f"DAMAGED: {error}")
         return False
-    files = sorted(folder.iterdir())
+    files = sorted(file for file in folder.rglob("*") if file.is_file())
     _show("checkpoint", f"{folder if in_full else folder.name}: whole, {_size(*files)}")
     if in_full:
         extra, names = store.read_state(folder, EXTRA), store.stored_names(folder)

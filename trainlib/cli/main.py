@@ -1,31 +1,62 @@
-"""The `trainlib` command."""
+"""The `trainlib` command. Each subcommand is imported when it is run, so that `new` is quick."""
 
 import argparse
 import sys
 from pathlib import Path
 
-from trainlib.cli.check import check
-from trainlib.cli.inspect import inspect
 from trainlib.run.exits import clean_exit
 
 
-def main(argv: list[str] | None = None) -> None:
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="trainlib")
     commands = parser.add_subparsers(dest="command", required=True)
-    checking = commands.add_parser(
+    new = commands.add_parser("new", help="start a project: train.py, a recipe and its configs")
+    new.add_argument("folder", type=_path)
+    new.add_argument(
+        "--recipe",
+        default="images",
+        help="images (the default), depth, navigation, frame_order, language, or blank",
+    )
+    check = commands.add_parser(
         "check",
         help="test whether a recipe keeps the promises",
         description="Run a few steps of a recipe in several ways, in a scratch folder, and compare "
         "the results. All other arguments go to train.py, such as --config and --recipe.",
         allow_abbrev=False,
     )
-    checking.add_argument("--script", type=Path, default=Path("train.py"), help="default: train.py")
-    inspecting = commands.add_parser("inspect", help="verify and describe a run or a checkpoint")
-    inspecting.add_argument("path", type=Path)
-    arguments, rest = parser.parse_known_args(argv)
+    check.add_argument("--script", type=_path, default="train.py", help="default: train.py")
+    inspect = commands.add_parser("inspect", help="verify and describe a run or a checkpoint")
+    inspect.add_argument("path", type=_path)
+    compare = commands.add_parser("compare", help="tabulate how runs differ, and plot their curves")
+    compare.add_argument("runs", type=_path, nargs="+")
+    compare.add_argument("--plot", type=_path, default="compare.png", help="default: compare.png")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    arguments, rest = _parser().parse_known_args(argv)
+    if arguments.command != "check":
+        _parser().parse_args(argv)  # It refuses the rest.
+    is_sound = True
     with clean_exit():
-        if arguments.command == "check":
+        if arguments.command == "new":
+            from trainlib.cli.new import new
+
+            new(arguments.folder, arguments.recipe)
+        elif arguments.command == "check":
+            from trainlib.cli.check import check
+
             is_sound = check(arguments.script, rest)
+        elif arguments.command == "inspect":
+            from trainlib.cli.inspect import inspect
+
+            is_sound = inspect(arguments.path)
         else:
-            is_sound = inspect(parser.parse_args(argv).path.expanduser())
+            from trainlib.cli.compare import compare
+
+            compare(arguments.runs, arguments.plot)
     sys.exit(0 if is_sound else 1)

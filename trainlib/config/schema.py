@@ -48,6 +48,10 @@ class Train:
     on_nonfinite: Literal["stop", "skip"] = setting(
         "stop", "At a NaN or infinite loss or gradient: stop, or skip that update."
     )
+    sync_batchnorm: bool = setting(False, "On several GPUs, share BatchNorm's batch statistics.")
+    timeout: str = setting(
+        "30min", "How long a process waits for the others.", units=("s",), free=True
+    )
     time_limit: Interval | None = setting(
         None, "Save and stop this long after the launch: 90s, 15min, 2h.", units=("s",), free=True
     )

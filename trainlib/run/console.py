@@ -22,6 +22,7 @@ from trainlib.errors import name_some
 from trainlib.hooks import Hooks
 from trainlib.processes import is_main
 from trainlib.progress import Progress
+from trainlib.sharding import is_sharded
 
 log = logging.getLogger("trainlib")
 
@@ -110,9 +111,10 @@ def show_header(
     size = sum(p.numel() for p in model.parameters())
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     frozen = f", {size - trained:,} of them frozen" if trained < size else ""
+    sharded = ", sharded" if is_sharded(model) else ""
     lines = [
         ("device", f"{device}, {processes}, {precision_of(accelerator)}"),
-        ("model", f"{type(model).__name__}, {size:,} parameters{frozen}"),
+        ("model", f"{type(model).__name__}, {size:,} parameters{frozen}{sharded}"),
         ("optimizer", type(optimizer).__name__),
     ]
     for index, group in enumerate(optimizer.param_groups):
@@ -121,9 +123,11 @@ def show_header(
         lines.append(("", f"{group.get('name', index)}: {members}, lr {lr:.3g}, decay {decay:.3g}"))
     cuts = f"{_count(split.micro_batches, 'micro-batch', 'es')} of {split.micro_batch_size}"
     passes = f"{_count(split.passes, 'pass', 'es')} on each process"
-    epoch = f"{_count(split.steps, 'step')} an epoch"
+    epoch = f"{split.size:,} samples, {_count(split.steps, 'step')} an epoch"
     lines.append(("batch", f"{split.batch_size} in {cuts}, {passes}"))
-    lines.append(("length", f"{split.size:,} samples, {epoch}, {steps:,} in all"))
+    lines.append(
+        ("length", f"{epoch}, {steps:,} in all" if split.size else f"{steps:,} steps of a stream")
+    )
     _show_table(lines)
     log_details(str(model))
     asleep = [

@@ -7,17 +7,19 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-
-import torch.distributed as dist
+from typing import Any
 
 from trainlib.errors import Interrupted, RunError, UserError
-from trainlib.processes import is_main, rank, world_size
 
 # For errors of torch's whose remedy is one of our settings.
 _ADVICE = {
     "OutOfMemoryError|MemoryError|can't allocate memory|out of memory": (
         "Out of memory. Run the command again with a smaller --train.micro_batch_size (in "
         "validation, --eval.batch_size): the global batch stays the same, and the run continues."
+    ),
+    "Timed out waiting|Dist(Network|Store|Backend)Error.*([Tt]imed out|[Tt]imeout)": (
+        "Another process did not answer within train.timeout. It may hang, or its machine or the "
+        "network may be down. Run the command again, and the run continues."
     ),
     "Expected more than 1 value per channel": (
         "BatchNorm got a batch of one sample. Set --train.drop_last true, or another batch size."
@@ -35,20 +37,31 @@ def clean_exit() -> Iterator[None]:
     except KeyboardInterrupt:
         _exit(130)
     except (UserError, RunError) as error:
-        if not is_main():  # If process 0 has it too, the launcher ends this one while it waits.
+        if _rank():  # If process 0 has it too, the launcher ends this one while it waits.
             time.sleep(3)
         _exit(2 if isinstance(error, UserError) else 1, f"error: {error}")
     except Exception as error:
         advice = [
             f"error: {text}" for sign, text in _ADVICE.items() if re.search(sign, repr(error))
         ]
-        if world_size() == 1 and not advice:
+        if not _group() and not advice:
             raise
         if re.search("Connection (closed|reset) by peer", str(error)):
             _exit(1, "error: another process has ended. Its own message says why.")
         _exit(1, traceback.format_exc() + "".join(advice))
-    if world_size() > 1:
-        dist.destroy_process_group()
+    if _group():
+        _group().destroy_process_group()
+
+
+def _group() -> Any:
+    """torch.distributed, if several processes have joined. A config error never imports torch."""
+    dist = sys.modules.get("torch.distributed")
+    has_joined = dist and dist.is_available() and dist.is_initialized()
+    return dist if dist and has_joined and dist.get_world_size() > 1 else None
+
+
+def _rank() -> int:
+    return int(os.environ.get("RANK", 0)) if _group() or "TORCHELASTIC_RUN_ID" in os.environ else 0
 
 
 def _exit(status: int, message: str = "") -> None:
@@ -56,12 +69,12 @@ def _exit(status: int, message: str = "") -> None:
         sys.stdout.flush()
         if message:
             print(
-                "" if is_main() else f"[process {rank()}] ",
+                f"[process {_rank()}] " if _rank() else "",
                 message,
                 sep="",
                 file=sys.stderr,
                 flush=True,
             )
-    if world_size() > 1:  # An orderly exit can wait for ever for the other processes.
+    if _group():  # An orderly exit can wait for ever for the other processes.
         os._exit(status)
     raise SystemExit(status)

@@ -1,10 +1,14 @@
 """A run's folder: its lock, its summary, and moving aside what would be overwritten."""
 
 import json
+import os
 import re
 import shlex
+import socket
 import subprocess
 import sys
+import time
+import uuid
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -15,6 +19,7 @@ from filelock import FileLock, Timeout
 from trainlib.checkpoint.store import FORMAT_VERSION, check_version
 from trainlib.config.schema import Source
 from trainlib.errors import UserError
+from trainlib.processes import is_main, on_each, on_main, world_size
 
 RESULTS = ("model.safetensors", "export")
 OWN_ENTRIES = (
@@ -53,6 +58,31 @@ class Claim:
 
 class Busy(UserError):
     pass
+
+
+def check_shared(folder: Path) -> None:
+    """On several machines, all must see the one folder. Call it on all processes."""
+    if int(os.environ.get("LOCAL_WORLD_SIZE", world_size())) == world_size():
+        return
+    mark = folder / on_main(lambda: f".seen-{uuid.uuid4().hex}")
+
+    def look() -> None:
+        for _ in range(50):  # A network file system takes its time.
+            with suppress(OSError):
+                if mark in folder.iterdir():
+                    return
+            time.sleep(0.2)
+        raise UserError(
+            f"{folder} is not the same folder on {socket.gethostname()} as on the first machine. "
+            "Choose an --output_dir on a file system that all machines share."
+        )
+
+    try:
+        on_main(mark.touch)
+        on_each(look)
+    finally:
+        if is_main():
+            mark.unlink(missing_ok=True)
 
 
 def numbered(name: str, number: int) -> Path:

@@ -8,13 +8,16 @@ from trainlib.hooks import Hooks
 from trainlib.loader import Loader
 from trainlib.run.console import Display, show_header
 from trainlib.run.run import Run
+from trainlib.streaming import StreamLoader
 from trainlib.timers import Timers, profile_steps
 
 
 class Reporter:
     """Shows the header, and hooks in the timers, the progress bar and the rows of each epoch."""
 
-    def __init__(self, run: Run, hooks: Hooks, loader: Loader, settings: Log) -> None:
+    def __init__(
+        self, run: Run, hooks: Hooks, loader: Loader | StreamLoader, settings: Log
+    ) -> None:
         model, accelerator = hooks.shared["model"], hooks.shared["accelerator"]
         self._run, self._progress = run, hooks.shared["progress"]
         show_header(

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sized
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,8 +12,9 @@ from torch import nn
 
 from trainlib.accelerator import precision_of
 from trainlib.checkpoint import store
-from trainlib.checkpoint.state import save_state
-from trainlib.checkpoint.weights import check_finite, fit_weights, write_weights
+from trainlib.checkpoint.state import Snapshot
+from trainlib.checkpoint.weights import check_finite, fit_weights, must_be_finite, write_weights
+from trainlib.checkpoint.writer import Writer
 from trainlib.config.fields import flatten, show, to_plain, to_yaml
 from trainlib.config.schema import Config
 from trainlib.errors import Interrupted, RunError
@@ -21,12 +23,13 @@ from trainlib.processes import on_main
 from trainlib.recipe import Recipe
 from trainlib.run import console
 from trainlib.run.best import Best
-from trainlib.run.folder import provenance, read_summary
+from trainlib.run.folder import check_shared, provenance, read_summary
 from trainlib.run.logger import Logger, find_trackers
 from trainlib.run.restore import Switches, restore
 from trainlib.run.resume import Identity, Start, claim_folder, decide
 from trainlib.run.rewind import rewind
 from trainlib.seeding import keeping_generators, seed_everything
+from trainlib.sharding import gather_state, is_sharded
 from trainlib.wrapping import eval_mode, plain_state_dict
 
 log = logging.getLogger("trainlib")
@@ -51,6 +54,7 @@ class Run:
         self._identity = Identity.of(cfg, facts, recipe.code_hashes())
         self.closing = ExitStack()  # What to undo when the run ends, however it does.
         self._logger: Logger | None = None
+        self._writer = Writer()
         self._objects: dict[str, Any] = {}
         self._provenance: dict[str, Any] = {}
         self.extra: dict[str, Any] = {}  # Yours to fill. It is saved with each checkpoint.
@@ -63,6 +67,7 @@ class Run:
 
         try:
             self._start = on_main(begin)
+            check_shared(self._start.folder)
         except BaseException:
             self.closing.close()
             raise
@@ -72,6 +77,7 @@ class Run:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._writer.close()
         if isinstance(error, Exception) and self._logger is not None:
             log.error(f"{type(error).__name__}: {error}", extra={"file_only": True})
             with suppress(RunError):
@@ -127,6 +133,7 @@ class Run:
 
     def log(self, values: Mapping[str, Any], *, prefix: str = "") -> None:
         """Add a row to metrics.jsonl and the trackers, under the current step."""
+        self._writer.check()
         if self._logger is not None and values:
             row = {prefix + name: value for name, value in values.items()}
             self._logger.log(
@@ -140,38 +147,51 @@ class Run:
         """Note a validation and, if it is the best so far, write best.safetensors."""
 
         def write() -> None:
-            check_finite(model)
-            self.best.keep(plain_state_dict(model), self._facts())
-            write_weights(self.folder / "best.safetensors", self.best.weights, self.best.facts)
+            check_finite(state, must_be_finite(model))
+            self.best.keep(state, self._facts())
+            job = partial(write_weights, file, self.best.weights, self.best.facts)
+            self._writer.submit("best", job, sum(getattr(v, "nbytes", 0) for v in state.values()))
 
         if is_best := self.best.update(metrics, self._progress.step):
+            file, state = self.folder / "best.safetensors", gather_state(plain_state_dict(model))
             on_main(write)
         return is_best
 
     def save(self) -> None:
-        """Write a checkpoint. Old ones go once it is whole."""
-        parent = self.folder / "checkpoints"
-        rows = on_main(lambda: self._logger.flush() if self._logger else 0)
+        """Copy the state, and write it while training goes on. Old checkpoints go once it is whole.
+
+        A failure is raised by the next `log`, `save` or `finish`.
+        """
+
+        def make_room() -> int:
+            self._writer.wait("checkpoint")
+            return self._logger.flush() if self._logger else 0
+
         facts = {
             **self._facts(),
-            "rows": rows,
+            "rows": on_main(make_room),
             "best": self.best.record,
             "settings": self._identity.settings,
             "code": self._identity.code,
         }
-        folder = parent / store.checkpoint_name(self._progress.step)
-        save_state(
-            folder,
-            self._objects,
-            accelerator=self._accelerator,
-            extra={**self.extra, "trainlib": facts},
-        )
+        folder = self.folder / "checkpoints" / store.checkpoint_name(self._progress.step)
+        extra, summary = {**self.extra, "trainlib": facts}, self._summary("running")
+        snapshot = Snapshot(folder, self._objects, self._accelerator, extra, self._writer.copy)
 
-        def tidy() -> None:
-            store.prune(parent, self._cfg.checkpoint.keep)
-            self._write_summary("running")
+        def write() -> None:
+            snapshot.write()
+            store.prune(folder.parent, self._cfg.checkpoint.keep)
+            write_file(self.folder / "summary.json", summary)
 
-        on_main(tidy)
+        on_main(lambda: self._writer.submit("checkpoint", write, snapshot.size))
+
+    def _whole(self, model: nn.Module, state: dict[str, Any]) -> nn.Module:
+        """A model for process 0 to use alone. Under FSDP, that is a copy on its host."""
+        if is_sharded(model):
+            with keeping_generators(self._accelerator.device):
+                model = self._recipe.build_model(whole=True)
+            fit_weights(model, state, self.folder, strict=True)
+        return model
 
     def _call_recipe(self, folder: Path, model: nn.Module, call: Callable[[Path], Any]) -> None:
         """Let the recipe fill a folder. It leaves no trace on the training."""
@@ -187,9 +207,14 @@ class Run:
         """Call the recipe's `analyze`, if it has one, with this step's own folder."""
         folder = self.folder / "analysis" / store.checkpoint_name(self._progress.step)
 
+        if (analyze := self._recipe.analyze) is None:
+            return
+        state = gather_state(plain_state_dict(model))
+
         def write() -> None:
-            if (analyze := self._recipe.analyze) and self._logger and not folder.exists():
-                self._call_recipe(folder, model, lambda scratch: analyze(model, data, scratch))
+            if self._logger and not folder.exists():
+                own = self._whole(model, state)
+                self._call_recipe(folder, own, lambda scratch: analyze(own, data, scratch))
                 self._logger.log_pictures(folder, self._progress.step)
 
         on_main(write)
@@ -197,6 +222,7 @@ class Run:
     def interrupted(self, stop: Interrupted) -> None:
         """Save, and say how to continue."""
         self.save()
+        on_main(self._writer.wait)
         again = " with --resume latest" if self._cfg.resume == "never" else ""
         log.warning(
             f"Stopped by {stop} at step {self._progress.step}, and saved in {self.folder}. "
@@ -207,16 +233,17 @@ class Run:
     def finish(self, model: nn.Module) -> None:
         """Write the final weights and the export, and show the results."""
 
+        last = gather_state(plain_state_dict(model))
+
         def write() -> None:
-            check_finite(model)
-            last = plain_state_dict(model)
+            self._writer.wait()
+            check_finite(last, must_be_finite(model))
             write_weights(self.folder / "model.safetensors", last, self._facts())
             if export := self._recipe.export:
+                own = self._whole(model, last)
                 if self._cfg.eval.weights == "best" and self.best.record:
-                    fit_weights(model, self.best.weights, self.folder, strict=True)
-                self._call_recipe(
-                    self.folder / "export", model, lambda scratch: export(model, scratch)
-                )
+                    fit_weights(own, self.best.weights, self.folder, strict=True)
+                self._call_recipe(self.folder / "export", own, lambda scratch: export(own, scratch))
             if self._logger:
                 self._logger.flush()
             store.prune(self.folder / "checkpoints", self._cfg.checkpoint.keep)  # If a kill cut in.
@@ -231,6 +258,9 @@ class Run:
         on_main(write)
 
     def _write_summary(self, status: str, **more: Any) -> None:
+        write_file(self.folder / "summary.json", self._summary(status, **more))
+
+    def _summary(self, status: str, **more: Any) -> bytes:
         results = {
             "status": status,
             "step": self._progress.step,
@@ -242,7 +272,4 @@ class Run:
             "settings": self._identity.settings,
             "code": self._identity.code,
         }
-        write_file(
-            self.folder / "summary.json",
-            to_json(results | more | self._provenance | identity, indent=2),
-        )
+        return to_json(results | more | self._provenance | identity, indent=2)
