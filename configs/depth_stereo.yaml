@@ -6,10 +6,12 @@ data:
   stereo: true
   size: [56, 64]
   flip: true
+  zoom: 1.5
   disparity_scale: 3  # As in Middlebury's third-size files.
+loss: {smoothness: 0.04}
 optimizer: {type: Adam, lr: 1e-3}
 scheduler: {type: linear, warmup: 5%}
-train: {max_steps: 1000, batch_size: 8}
+train: {max_steps: 800, batch_size: 8}
 # True depth picks nothing: the last weights are the result.
 eval: {every: 10%, weights: last}
 checkpoint: {every: 1min}

@@ -15,6 +15,7 @@ from hypothesis import settings
 
 import trainlib as tl
 from tests.support import reset_accelerate
+from trainlib.errors import ORIGINS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,6 +27,7 @@ def fresh_start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     reset_accelerate()
+    ORIGINS.clear()
     log = logging.getLogger("trainlib")
     log.handlers, log.propagate = [], True
     log.setLevel(logging.INFO)

@@ -1,4 +1,3 @@
-from collections import Counter
 from pathlib import Path
 
 import datasets
@@ -39,7 +38,7 @@ class Counting(IterableDataset):
 
 STREAMS = {
     "plain": stream,
-    "shuffled": lambda: stream().shuffle(seed=0, buffer_size=10),
+    "shuffled": lambda: stream().shuffle(seed=0, buffer_size=10, max_buffer_input_shards=1),
     "skipping": lambda: stream().skip(4),
     "torch": Counting,
 }
@@ -85,12 +84,12 @@ def test_resume_is_exact_and_jumps_where_nothing_would_be_lost(accelerator, capl
 
 
 def test_datasets_own_state_does_lose_the_shuffle_buffer():
-    shards(41)
+    shards(200)
     first, second = STREAMS["shuffled"](), STREAMS["shuffled"]()
     rows = iter(first)
-    seen = [next(rows)["id"] for _ in range(5)]
+    seen = [next(rows)["id"] for _ in range(60)]
     second.load_state_dict(first.state_dict())
-    assert Counter(seen + [row["id"] for row in second]) != Counter(range(41))
+    assert set(range(200)) - {*seen, *(row["id"] for row in second)}
 
 
 RECIPE = """

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import re
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,7 +11,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
-from trainlib.errors import UserError, did_you_mean
+from trainlib.errors import UserError, did_you_mean, origin
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -47,7 +48,9 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
     words = [_WORDS[base] for kind in kinds if (base := typing.get_origin(kind) or kind) in _WORDS]
     if len(words) < len(kinds) - bool(choices):
         return value
-    raise UserError(f"{key} must be {' or '.join(map(str, choices + words))}, not {value!r}.")
+    wanted = " or ".join(map(str, choices + words))
+    hint = " Write decimals with a point." if re.fullmatch(r"-?\d*,\d+", str(value)) else ""
+    raise UserError(f"{origin(key)}{key} must be {wanted}, not {value!r}.{hint}")
 
 
 def _convert_to(kind: Any, value: Any, key: str) -> Any:
@@ -109,11 +112,12 @@ def check_options(
     named = {name: parameter for name, parameter in named.items() if name not in supplied}
     checked = {}
     for name, value in options.items():
+        key = f"{section}.{name}"
         if name not in named and (not takes_any or name in supplied):
             hint = did_you_mean(name, [*named, *also])
-            raise UserError(f"Unknown setting '{section}.{name}'. {hint}")
+            raise UserError(f"{origin(key)}Unknown setting '{key}'. {hint}")
         if name in named and not (value is None and named[name].default is None):
-            value = convert(value, expected_type(named[name], value), f"{section}.{name}")
+            value = convert(value, expected_type(named[name], value), key)
         checked[name] = value
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in options:
@@ -142,11 +146,12 @@ def find_class(name: str, module: types.ModuleType, base: type, key: str, *also:
     for title, member in classes.items():
         if title.lower() == name.lower():
             return member
-    raise UserError(f"Unknown {key} '{name}'. {did_you_mean(name, [*also, *classes])}")
+    hint = did_you_mean(name, [*also, *classes])
+    raise UserError(f"{origin(key)}Unknown {key} '{name}'. {hint}")
 
 
 def import_object(path: str, key: str) -> Any:
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"{key}: cannot import '{path}' ({error}).") from None
+        raise UserError(f"{origin(key)}{key}: cannot import '{path}' ({error}).") from None

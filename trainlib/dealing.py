@@ -68,12 +68,18 @@ class Split:
         The cuts and their numbers do not depend on the number of processes. A process that runs
         short gets the step's first micro-batch as a filler.
         """
-        for step in range(start, self.steps):
-            indices = order[step * self.batch_size : (step + 1) * self.batch_size]
+        steps, size, micro_batches = self.steps, self.batch_size, self.micro_batches
+        for step in range(start, steps):
+            indices, first = (
+                order[step * size : (step + 1) * size],
+                (epoch * steps + step) * micro_batches,
+            )
+            if micro_batches == self.processes == 1:  # The usual case, which small models feel.
+                yield Hand([Share(indices, first, False)], indices.numel(), first)
+                continue
             cuts = list(indices.split(self.micro_batch_size))
             if training and len(cuts[-1]) == 1 and len(cuts[0]) > 2:  # BatchNorm refuses just one.
                 cuts[-2:] = cuts[-2][:-1], indices[-2:]
-            first = (epoch * self.steps + step) * self.micro_batches
             places = range(rank, len(cuts) + -len(cuts) % self.processes, self.processes)
             shares = [
                 Share(cuts[i], first + i, False) if i < len(cuts) else Share(cuts[0], first, True)

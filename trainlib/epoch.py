@@ -7,7 +7,7 @@ from typing import Any
 from accelerate import Accelerator
 from torch import nn
 
-from trainlib.batches import global_batches, next_epoch
+from trainlib.batches import GlobalBatch, global_batches, next_epoch
 from trainlib.ema import ModelEma
 from trainlib.hooks import Hooks
 from trainlib.losses import split_scalars
@@ -72,23 +72,28 @@ def train_one_epoch(
     waiting_since = time.perf_counter()
     epoch, start = progress.epoch, progress.step_in_epoch
     for batch in global_batches(loader, accelerator, epoch=epoch, start=start):
-        waited = time.perf_counter() - waiting_since
-        batch.reseed("step", device)
-        hooks.fire("step:before", batch=batch, data_seconds=waited)
+        began = time.perf_counter()
+        if step_fn is not train_step or hooks.has("step:before"):  # train_step seeds for itself.
+            batch.reseed("step", device)
+            hooks.fire("step:before", batch=batch)
 
         returned = step_fn(model, batch, optimizer, accelerator, hooks=hooks, **step_options)
 
-        result = split_scalars(returned)[0]
-        result.setdefault("items", sum(micro.samples for micro in batch.micro_batches))
+        result = returned if step_fn is train_step else _as_result(returned, batch)
         progress.advance()
         progress.meters.record(progress.step, result, read_rates(optimizer))
         for each in schedulers:
             each.step()
-        if (
-            ema is not None and returned.get("skipped") is not True
-        ):  # fp16's flag would need a sync.
+        if ema and returned.get("skipped") is not True:  # Reading fp16's flag would need a sync.
             ema.update()
-        hooks.fire("step:after", batch=batch, loss=result.get("loss"), monitors=result)
+        hooks.fire(
+            "step:after",
+            batch=batch,
+            loss=result.get("loss"),
+            monitors=result,
+            data_seconds=began - waiting_since,
+            step_seconds=time.perf_counter() - began,
+        )
 
         if progress.step_in_epoch == steps:
             means = end_epoch()
@@ -98,3 +103,8 @@ def train_one_epoch(
                 return progress.meters.read_epoch()
         waiting_since = time.perf_counter()
     return end_epoch() if means is None else means
+
+
+def _as_result(returned: Mapping[str, Any], batch: GlobalBatch) -> dict[str, Any]:
+    """What another `step_fn` returned, in the form that `train_step` gives."""
+    return {"items": sum(m.samples for m in batch.micro_batches)} | split_scalars(returned)[0]

@@ -20,6 +20,15 @@ class Interrupted(BaseException):
         self.exit_status = exit_status
 
 
+ORIGINS: dict[str, str] = {}  # For each dotted key, the file and line that set it last.
+
+
+def origin(key: str) -> str:
+    """The start of a message about a setting: "a.yaml, line 3: ", if a file has set it."""
+    where = ORIGINS.get(key.rpartition(" ")[2])
+    return f"{where}: " if where else ""
+
+
 def did_you_mean(word: object, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or all of them if none is near."""
     by_lower = {choice.lower(): choice for choice in choices}

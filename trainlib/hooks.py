@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from trainlib.arguments import parameters
@@ -21,8 +21,8 @@ EVENTS = {
     "run:after": (),
     "epoch:before": (),
     "epoch:after": ("metrics",),
-    "step:before": ("batch", "data_seconds"),
-    "step:after": ("batch", "loss", "monitors"),
+    "step:before": ("batch",),
+    "step:after": ("batch", "loss", "monitors", "data_seconds", "step_seconds"),
     "forward:before": ("batch",),
     "forward:after": _RESULT,
     "backward:before": _RESULT,
@@ -45,7 +45,7 @@ class Hooks:
     def __init__(self, **shared: Any) -> None:
         self.shared: dict[str, Any] = dict.fromkeys(SHARED) | shared
         self._hooks: dict[str, list[Callable[..., None]]] = {event: [] for event in EVENTS}
-        self._jobs: dict[str, tuple[Callable[..., None], Callable[[Progress], bool]]] = {}
+        self._jobs: dict[str, tuple[Callable[..., None], Callable[[Progress], bool], bool]] = {}
 
     def on(self, event: str) -> Callable[[F], F]:
         """A decorator that adds a hook: `@hooks.on("step:after")`."""
@@ -63,16 +63,13 @@ class Hooks:
         Jobs follow all events of their step, "epoch:after" included. Progress notes which have
         run, so one that an interruption cut short is made up on resume, and none runs twice.
         """
-        periodic = _periodic(interval)
-
-        def is_due(progress: Progress) -> bool:
-            return (periodic(progress) or progress.done) if progress.step else at_start
+        is_due = _periodic(interval)
 
         def add(function: F) -> F:
             name = getattr(function, "__name__", "job")
             while name in self._jobs:
                 name += "+"
-            self._jobs[name] = self._by_name(function, ()), is_due
+            self._jobs[name] = self._by_name(function, ()), is_due, at_start
             return function
 
         return add
@@ -88,26 +85,33 @@ class Hooks:
                     self.on(known[name])(function)
 
     def fire(self, event: str, **values: Any) -> None:
-        for hook in self._hooks_of(event):
+        for hook in self._hooks[event] if event in self._hooks else self._hooks_of(event):
             hook(values)
+
+    def has(self, event: str) -> bool:
+        return bool(self._hooks_of(event))
 
     def run_jobs(self, progress: Progress) -> None:
         """Run the jobs that are due at this step and have not run yet."""
-        for name, (job, is_due) in self._jobs.items():
-            if name not in progress.jobs_done and is_due(progress):
+        is_over = progress.done
+        for name, (job, is_due, at_start) in self._jobs.items():
+            if name not in progress.jobs_done and (
+                (is_due(progress) or is_over) if progress.step else at_start
+            ):
                 progress.jobs_done.append(name)  # First, so that a job that saves is in its save.
                 try:
                     job({})
                 except BaseException:
                     progress.jobs_done.remove(name)
                     raise
+                is_over = progress.done
 
     def _hooks_of(self, event: str) -> list[Callable[..., None]]:
         if event not in self._hooks:
             raise UserError(f"Unknown event '{event}'. {did_you_mean(event, EVENTS)}")
         return self._hooks[event]
 
-    def _by_name(self, function: Callable[..., Any], own: tuple[str, ...]) -> Callable[..., None]:
+    def _by_name(self, function: Callable[..., Any], own: Sequence[str]) -> Callable[..., None]:
         offered = [*own, *self.shared]
         named, takes_any = parameters(function)
         for name, parameter in named.items():
@@ -115,7 +119,17 @@ class Hooks:
                 title = getattr(function, "__name__", function)
                 raise UserError(f"{title} cannot be given '{name}'. {did_you_mean(name, offered)}")
         wanted = [name for name in offered if takes_any or name in named]
-        return lambda values: function(**{n: values.get(n, self.shared.get(n)) for n in wanted})
+        own, shared = [n for n in wanted if n in own], [n for n in wanted if n not in own]
+
+        def call(values: dict[str, Any]) -> None:
+            arguments = {}
+            for name in own:
+                arguments[name] = values.get(name)
+            for name in shared:
+                arguments[name] = self.shared[name]
+            function(**arguments)
+
+        return call
 
 
 def _periodic(interval: Interval | None) -> Callable[[Progress], bool]:

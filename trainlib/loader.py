@@ -67,23 +67,23 @@ class Loader:
         if training:
             self.iteration = epoch + 1
         order = epoch_order(self.split.size, seed, epoch, self._shuffle and training, weights)
-        hands, ahead = tee(self.split.deal(order, self._rank, epoch, start, training=training))
-        fetched: Iterator[Any]
-        if type(self.dataset) is TensorDataset and self.collate_fn is None:  # All at once.
-            fetched = (
-                [t.index_select(0, to_device(s.indices, t.device)) for t in self.dataset.tensors]
-                for hand in ahead
-                for s in hand.shares
-            )
+        hands = self.split.deal(order, self._rank, epoch, start, training=training)
+        if indexes_tensors := type(self.dataset) is TensorDataset and self.collate_fn is None:
+            tensors = self.dataset.tensors
         else:
+            hands, ahead = tee(hands)
             steps = ([(s.indices.tolist(), s.number) for s in hand.shares] for hand in ahead)
             fetched = self._fetcher.run(steps, seed, training)
-        for hand in hands:
-            micro_batches = [
-                MicroBatch(next(fetched), 0 if s.is_filler else len(s.indices), s.number)
-                for s in hand.shares
-            ]
-            yield GlobalBatch(micro_batches, hand.samples, hand.number, seed)
+        for shares, samples, first in hands:
+            micro_batches = []
+            for indices, number, is_filler in shares:
+                data = [_rows(t, indices) for t in tensors] if indexes_tensors else next(fetched)
+                micro_batches.append(MicroBatch(data, 0 if is_filler else indices.numel(), number))
+            yield GlobalBatch(micro_batches, samples, first, seed)
+
+
+def _rows(tensor: Tensor, indices: Tensor) -> Tensor:
+    return tensor.index_select(0, indices if tensor.is_cpu else to_device(indices, tensor.device))
 
 
 def build_loader(

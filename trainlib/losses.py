@@ -36,6 +36,8 @@ def sum_losses(losses: Mapping[Any, Any]) -> dict[str, Tensor]:
 
 def split_result(result: Any) -> tuple[Tensor, dict[str, Any], dict[Any, Any]]:
     """The loss as a scalar, the other scalars (monitors, detached), and all else (outputs)."""
+    if type(result) is Tensor and not result.ndim:
+        return result, {}, {}
     if isinstance(result, Mapping) and "loss" not in result:
         raise UserError(
             f"compute_loss returned {name_some(result) or 'an empty mapping'}, but no 'loss'. "

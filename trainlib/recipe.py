@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -101,7 +102,8 @@ class Recipe:
             if named[key].default is named[key].empty:
                 raise UserError(f"{name} cannot be given '{key}'. {did_you_mean(key, _ON_REQUEST)}")
         options = check_options(function, settings, section or name, supplied=supplied)
-        return _Bound(function, options, self._context)
+        bound = _Bound(function, options, self._context)
+        return bound if bound.wanted else partial(function, **options)
 
     @property
     def eval_functions(self) -> dict[str, Any]:

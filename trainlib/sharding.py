@@ -68,7 +68,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 def call(function: Callable[..., Any], model: nn.Module, *arguments: Any) -> Any:
     """`function(model, *arguments)`. With a sharded model, all processes must call it together."""
-    root = getattr(model, "_fsdp_root", None)
+    root = model.__dict__.get("_fsdp_root")
     return function(model, *arguments) if root is None else root(function, *arguments)
 
 

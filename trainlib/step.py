@@ -51,11 +51,12 @@ def train_step(
     counted = [(micro, count(micro, count_items)) for micro in batch.micro_batches]
     items = batch.samples if count_items is None else total(sum(n for _, n in counted))
     if not items:
+        batch.reseed("update", accelerator.device)
         return {"items": 0}
     restore_buffers = _remember_buffers(model) if skip_nonfinite else None
 
     def backward() -> tuple[dict[str, Any], dict[str, Any]]:
-        optimizer.zero_grad()
+        _clear_gradients(optimizer)
         return _accumulate(model, batch, counted, items, accelerator, compute_loss, hooks)
 
     result, last_pass = backward()
@@ -133,15 +134,25 @@ def autocast(accelerator: Accelerator) -> AbstractContextManager[Any]:
     return accelerator.autocast() if accelerator.native_amp else nullcontext()
 
 
+def _clear_gradients(optimizer: Optimizer) -> None:
+    if type(optimizer).zero_grad is not Optimizer.zero_grad:
+        return optimizer.zero_grad()
+    for group in optimizer.param_groups:  # The same, without the cost of its marks for profilers.
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
 def with_gradients(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
 
 
 def clip_gradients(parameters: list[Tensor], max_norm: float | None, norm_type: float) -> Tensor:
     """Scale the gradients down to `max_norm`, if there is one. Returns their norm before that."""
-    gradients = [p.grad for p in parameters if p.grad is not None]
+    gradients = [g for p in parameters if (g := p.grad) is not None]
     dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-    norm: Tensor = whole(nn.utils.get_total_norm(dense, norm_type))
+    # As nn.utils.get_total_norm, whose sorting by device costs more than a small model's norm.
+    norms = torch.stack(torch._foreach_norm(dense, norm_type))
+    norm: Tensor = whole(torch.linalg.vector_norm(norms, norm_type))
     if max_norm is not None:
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
     return norm

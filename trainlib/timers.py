@@ -27,8 +27,7 @@ class Timers:
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._steps = self._samples = 0
         self._phase: str | None = None
-        self._step_began = self._phase_began = self._last_gradient = self._step_ended = 0.0
-        hooks.on("step:before")(self._begin)
+        self._phase_began = self._last_gradient = self._step_ended = 0.0
         hooks.on("step:after")(self._end)
         if phases:
             hooks.on("forward:before")(self._switch_to("forward"))
@@ -59,16 +58,15 @@ class Timers:
 
         return switch
 
-    def _begin(self, batch: GlobalBatch, data_seconds: float) -> None:
-        self._seconds["data"] += data_seconds
-        self._steps, self._samples = self._steps + 1, self._samples + batch.samples
-        self._step_began = self._now()
-
-    def _end(self) -> None:
+    def _end(self, batch: GlobalBatch, data_seconds: float, step_seconds: float) -> None:
+        self._step_ended = time.perf_counter()
         if self._phase is not None:
             self._switch_to(None)()
-        self._step_ended = self._now()
-        self._seconds["step"] += self._step_ended - self._step_began
+            step_seconds += self._phase_began - self._step_ended  # The wait for the device.
+            self._step_ended = self._phase_began
+        self._seconds["data"] += data_seconds
+        self._seconds["step"] += step_seconds
+        self._steps, self._samples = self._steps + 1, self._samples + batch.samples
 
     def read(self) -> dict[str, float]:
         """Mean seconds a step since the last call. Read the meters first: that waits for a GPU."""

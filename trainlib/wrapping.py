@@ -27,11 +27,13 @@ class LossModule(nn.Module):
         # DDP waits for a backward pass on every process. A loss with no gradient hangs on this.
         self.anchor = nn.Parameter(torch.zeros(1)) if distributed else None
 
-    def forward(self, batch: Any) -> dict[Any, Any]:
+    def forward(self, batch: Any) -> Any:
+        if self.anchor is None:
+            return self.compute_loss(batch)
         loss, monitors, outputs = split_result(self.compute_loss(batch))
         # On CPUs the anchor stays unused, or DDP would warn that nothing is. On GPUs an unused
         # parameter would cost a wait for the device at every step.
-        if self.anchor is not None and not (loss.requires_grad and self.anchor.is_cpu):
+        if not (loss.requires_grad and self.anchor.is_cpu):
             loss = loss + 0 * self.anchor.sum()
         return {**outputs, **monitors, "loss": loss}
 

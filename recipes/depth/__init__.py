@@ -33,10 +33,10 @@ def build_model(
     encoder: str = "small",  # Or a timm model with a feature pyramid, such as resnet18.
     pretrained: bool = True,  # For timm's.
     width: int = 16,
-    scales: int = 3,
+    scales: int = 2,
     min_depth: float = 0.1,  # An untrained net predicts about ten times this.
     max_depth: float = 100.0,
-    features: int = 16,  # Channels for the feature-metric loss. 0 turns it off.
+    features: int = 8,  # Channels for the feature-metric loss. 0 turns it off.
 ) -> DepthModel:
     if not 0 < min_depth < max_depth or min(width, scales) < 1 or features < 0:
         raise UserError(
@@ -81,8 +81,6 @@ def compute_loss(
     photometric, smooth, grids = [], [], []
     for scale, disparity in enumerate(disparities):
         depth = 1 / F.interpolate(disparity, image.shape[-2:], mode="bilinear")
-        if not info["stereo"]:  # Video alone fixes no scale, and would let it shrink for ever.
-            depth = depth * disparity.mean((2, 3), keepdim=True)
         grids.append(project(depth, batch["camera"], motions))
         errors = losses.photometric_error(sample(sources, grids[-1]), image[:, None])
         photometric.append(losses.least_error(errors, unmoved) / len(disparities))

@@ -44,16 +44,9 @@ class Views:
         frames, frame = recording.frames, recording.frames[at]
         camera, baseline = torch.tensor(recording.camera), recording.baseline
         images = {"image": self._pixels(frame.image)}
+        whole = {}
         if self.video:  # At an end, the one neighbour serves twice.
-            import os
-
-            g = [
-                random.randint(2, self.gap)
-                if os.environ.get("RG") and not self.truth_size
-                else self.gap
-                for _ in "ab"
-            ]
-            near = [i for i in (at - g[0], at + g[1]) if 0 <= i < len(frames)]
+            near = [i for i in (at - self.gap, at + self.gap) if 0 <= i < len(frames)]
             near = near or [0 if at else len(frames) - 1]
             images["neighbours"] = torch.stack(
                 [self._pixels(frames[near[i]].image) for i in (0, -1)]
@@ -63,13 +56,18 @@ class Views:
         if self.flip and random.random() < 0.5:
             images = {name: pixels.flip(-1) for name, pixels in images.items()}
             camera[2], baseline = 1 - camera[2], -baseline
-        if self.video:  # The pose net sees whole frames: a zoom would hide how far things moved.
-            whole = {"whole": torch.cat([images["image"][None], images["neighbours"]])}
+        if self.video:  # For the pose net: a zoom would hide from it how far things have moved.
+            whole["whole"] = torch.cat([images["image"][None], images["neighbours"]])
         if self.zoom > 1:
             images, camera = zoom_in(images, camera, random.uniform(1, self.zoom))
-        images |= whole if self.video else {}
         name = str(frame.image) if isinstance(frame.image, Path) else f"{recording.name}/{index}"
-        view = {**images, "camera": camera, "baseline": torch.tensor(baseline), "file": name}
+        view = {
+            **images,
+            **whole,
+            "camera": camera,
+            "baseline": torch.tensor(baseline),
+            "file": name,
+        }
         if self.truth_size:
             truth = true_depth(frame, recording, self.disparity_scale)
             assert truth is not None
@@ -123,7 +121,7 @@ def build_data(
     size: tuple[int, int] = (48, 64),  # Height and width.
     video: bool = True,  # Redraw a frame from its neighbours in time.
     stereo: bool = False,  # Redraw it from the right camera.
-    gap: int = 3,  # How many frames away the neighbours are.
+    gap: int = 5,  # How many frames away the neighbours are.
     block: int = 25,  # Of a video, every fifth block of this many frames is held out.
     flip: bool = False,
     zoom: float = 1.0,  # Train on random parts, enlarged by up to this factor.
@@ -131,8 +129,10 @@ def build_data(
 ) -> dict[str, Views]:
     if not (video or stereo):
         raise UserError("Turn on data.video, data.stereo or both.")
-    if min(size) < 32 or min(gap, block - 1, disparity_scale) <= 0:
-        raise UserError("data needs size >= 32, gap >= 1, block >= 2 and disparity_scale above 0.")
+    if min(size) < 32 or zoom < 1 or min(gap, block - 1, disparity_scale) <= 0:
+        raise UserError(
+            "data needs size >= 32, gap and zoom >= 1, block >= 2, disparity_scale > 0."
+        )
     read_image.cache_clear()
     recordings = _read(path) if path else [rendered_recording(size)]
     if run_mode == "predict":  # Of every frame, from that frame alone.

@@ -13,7 +13,7 @@ def draw_depths(views: list[tuple[Tensor, Tensor, Tensor | None]], file: Path) -
     """Each view is an image, a depth and maybe a true depth. All share one colour scale."""
     truths = [truth[truth > 0] for _, _, truth in views if truth is not None]
     known = torch.cat(truths or [depth.flatten() for _, depth, _ in views]).float()
-    low, high = known[:: len(known) // 10**6 + 1].quantile(torch.tensor([0.01, 0.99])).tolist()
+    low, high = known[:: len(known) // 10**6 + 1].quantile(torch.tensor([0.02, 0.95])).tolist()
     titles = ["Input", "Prediction", "Truth"][: 3 if truths else 2]
     height, width = views[0][0].shape[1:]
     size = 1.5 * len(views) + 0.8, 1.5 * len(titles) * height / width + 0.1
@@ -31,5 +31,5 @@ def draw_depths(views: list[tuple[Tensor, Tensor, Tensor | None]], file: Path) -
         axes.set(xticks=[], yticks=[])
     for axes, title in zip(panels[:, 0], titles, strict=True):
         axes.set_ylabel(title)
-    figure.colorbar(shading, ax=panels[1:], label="Depth")
+    figure.colorbar(shading, ax=panels[1:], label="Depth", extend="both")
     figure.savefig(file, dpi=150)

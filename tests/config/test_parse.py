@@ -1,9 +1,13 @@
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 
 import trainlib as tl
+from tests.support import ROOT
 from trainlib.config.fields import to_yaml, walk
 
 
@@ -132,3 +136,65 @@ def test_help_explains_every_key(capsys):
 def test_mistakes_are_named(text, arguments, message):
     with pytest.raises(tl.UserError, match=message):
         parse(text, *arguments.split())
+
+
+CHAIN = "data:\n  a0: x\n" + "".join(f"  a{i + 1}: ${{.a{i}}}${{data.a{i}}}\n" for i in range(60))
+ALIASES = "data:\n  a0: &a0 [1]\n" + "".join(
+    f"  a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\ntrain:\n  ema_decay: 0,9", "a.yaml, line 3: .* decimals with a point"),
+        ("seed: 1\noptimizer: {lr: 0,1}", "a.yaml, line 2: write decimals with a point"),
+        ("train:\n  batch-size: 3", "a.yaml, line 2: Unknown .* Did you mean 'batch_size'"),
+        ("\ntrain: {batch_size: 0}", "a.yaml, line 2: train.batch_size must be at least 1"),
+        ("train:\n  batch_size:64", "a.yaml, line 1: .* a space after each colon"),
+        ("seed: 010", "a.yaml, line 1: YAML takes 010 for a number in base 8"),
+        ('data: {path: "C:\\Users"}', "a.yaml, line 1: .* 'single quotes'"),
+        ("seed: !!python/object/apply:os.getpid []", "could not determine a constructor"),
+        ("data: {a: " + "[" * 30 + "]" * 30 + "}", "more than 20 levels"),
+        ("data: {a: " + "[" * 200 + "]" * 200 + "}", "more than 20 levels"),
+        ("data: " + "[" * 10**5, "nest"),
+        ("#" * 2**21, "over 1 MB"),
+        (CHAIN, "expand without end"),
+        ("data: {a: '${data.b}', b: '${data.a}'}", "in a circle"),
+        (ALIASES, "expansion exceeds"),
+    ],
+    ids=lambda text: text[:24],
+)
+def test_what_would_be_misread_or_is_absurd_is_refused_with_its_line(text, message):
+    with pytest.raises(tl.UserError, match=message):
+        parse(text)
+
+
+def test_a_mistake_that_is_found_later_names_the_line_unless_the_command_line_made_it():
+    for arguments, start in (
+        ((), "a.yaml, line 2: optimizer.lr"),
+        (("optimizer.lr=x",), "optimizer.lr"),
+    ):
+        cfg = parse("optimizer:\n  lr: 0,1", *arguments)
+        with pytest.raises(tl.UserError, match=f"^{start} must be a number"):
+            tl.build_optimizer(torch.nn.Linear(1, 1), **cfg.optimizer)
+
+
+def test_windows_text_and_json_with_tabs_and_a_duplicate_key():
+    assert parse("data: {path: café}".encode("cp1252")).data == {"path": "café"}
+    Path("b.JSON").write_text(
+        '{\n\t"optimizer": {"lr": 1e-4},\n\t"data": {"a": "\\ud83d\\ude00\\/"}\n}', "utf-16"
+    )
+    cfg = parse("", "--config", "b.JSON")
+    assert (cfg.optimizer["lr"], cfg.data) == (1e-4, {"a": "😀/"})
+    Path("b.JSON").write_text('{"seed": 1,\n"seed": 2}')
+    with pytest.raises(tl.UserError, match="line 2: found duplicate key seed"):
+        parse("", "--config", "b.JSON")
+
+
+def test_help_and_a_config_error_do_not_wait_for_torch():
+    for argument in ("--help", "--sed=1"):
+        command = [sys.executable, "-X", "importtime", ROOT / "train.py", argument]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert "seed" in done.stdout + done.stderr and "omegaconf" in done.stderr
+        assert " torch\n" not in done.stderr

@@ -129,6 +129,15 @@ def test_numbered_scenes_stay_together_and_disparity_becomes_depth():
         depth.build_data("train", "pairs")
 
 
+def test_after_a_zoom_each_pixel_still_lies_on_its_ray():
+    rays = geometry.pixel_rays(CAMERA, 40, 60)[0]
+    tl.seed_everything(0)
+    parts, camera = depth.data.zoom_in({"image": rays}, CAMERA[0], 2.0)
+    assert camera[:2].tolist() == [2, 2]
+    expected = geometry.pixel_rays(camera[None], 40, 60)[0]
+    torch.testing.assert_close(parts["image"][:, 1:-1, 1:-1], expected[:, 1:-1, 1:-1])
+
+
 def test_true_depth_redraws_the_stereo_partner_also_when_flipped():
     views = depth.build_data("train", video=False, stereo=True)["val"]
     truth, model = views[0]["depth"], depth.build_model({"video": False}, "train")

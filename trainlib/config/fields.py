@@ -11,7 +11,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from trainlib.arguments import alternatives, convert
-from trainlib.errors import UserError, did_you_mean
+from trainlib.errors import UserError, did_you_mean, origin
 from trainlib.intervals import parse_interval
 
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "below": operator.lt}
@@ -55,7 +55,7 @@ def build(
         if name not in fields:
             elsewhere = [other for other in every_key if other.endswith(f".{name}")]
             hint = f"Did you mean '{elsewhere[0]}'?" if elsewhere else did_you_mean(name, fields)
-            raise UserError(f"Unknown setting '{key}'. {hint}")
+            raise UserError(f"{origin(key)}Unknown setting '{key}'. {hint}")
         if dataclasses.is_dataclass(hints[name]):
             checked[name] = build(hints[name], value, as_typed, every_key, f"{key}.")
             continue
@@ -70,7 +70,8 @@ def build(
 def _check_rules(key: str, value: Any, rules: Mapping[str, Any]) -> None:
     for word, holds in _BOUNDS.items():
         if word in rules and not holds(value, rules[word]):
-            raise UserError(f"{key} must be {word.replace('_', ' ')} {rules[word]}, not {value}.")
+            bound = f"{word.replace('_', ' ')} {rules[word]}"
+            raise UserError(f"{origin(key)}{key} must be {bound}, not {value}.")
     for name in rules.get("supplied", ()):
         if name in value:
             raise UserError(f"{key}.{name} cannot be set: the training script supplies it.")
@@ -81,7 +82,9 @@ def _check_rules(key: str, value: Any, rules: Mapping[str, Any]) -> None:
             unit = ""
         if unit not in rules["units"] or not amount:
             forms = " or ".join(_EXAMPLES[each] for each in rules["units"])
-            raise UserError(f"{key} must be above 0 and written like {forms}, not {value!r}.")
+            raise UserError(
+                f"{origin(key)}{key} must be above 0 and written like {forms}, not {value!r}."
+            )
 
 
 def to_plain(config: Any) -> Any:

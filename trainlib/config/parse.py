@@ -1,6 +1,5 @@
 """Defaults, then config files, then the command line."""
 
-import json
 import re
 import sys
 from collections.abc import Sequence
@@ -12,8 +11,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainlib.config.fields import build, describe_settings, flatten, to_plain, walk
+from trainlib.config.reading import check_expansion, read_file
 from trainlib.config.schema import Config, Source
-from trainlib.errors import UserError, did_you_mean
+from trainlib.errors import ORIGINS, UserError, origin
 
 C = TypeVar("C", bound=Config)
 
@@ -57,12 +57,21 @@ def parse_config(
         for key, text in as_typed.items():
             OmegaConf.update(command_line, key, _read_value(key, text))
         merged = OmegaConf.create(to_plain(schema()))
-        for layer in [*map(_read_file, files), OmegaConf.to_container(command_line)]:
+        ORIGINS.clear()
+        for layer, lines in map(read_file, files):
+            ORIGINS.update(lines)
             merged = _merge(merged, layer, schema())
+        for key in as_typed:
+            ORIGINS.pop(key, None)
+        merged = _merge(merged, OmegaConf.to_container(command_line), schema())
+        check_expansion(OmegaConf.to_container(merged))
         values = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
-        raise UserError(f"{error.full_key or 'The config'}: {cause}.") from None
+        key = error.full_key or "The config"
+        raise UserError(f"{origin(key)}{key}: {cause}.") from None
+    except RecursionError:
+        raise UserError("The settings are nested too deeply.") from None
 
     config: C = build(schema, values, as_typed, [*defaults, *flatten(to_plain(schema()))])
     recipe = Path(config.recipe)
@@ -101,7 +110,9 @@ def _read_value(key: str, text: str) -> Any:
     try:
         return OmegaConf.to_container(OmegaConf.create(f"- {text}"))[0]  # type: ignore[index]
     except yaml.YAMLError:
-        raise UserError(f"--{key}: cannot read {text}. If it is text, put it in quotes.") from None
+        raise UserError(
+            f"--{key}: cannot read {text[:80]}. If it is text, put it in quotes."
+        ) from None
 
 
 def _default_file(as_typed: dict[str, str], home: Path) -> Path:
@@ -112,31 +123,6 @@ def _default_file(as_typed: dict[str, str], home: Path) -> Path:
         if (file := folder / "configs" / "default.yaml").is_file():
             return file
     raise UserError("There is no configs/default.yaml. Pass --config FILE or --recipe FILE.")
-
-
-def _read_file(file: Path) -> Any:
-    if not file.is_file():
-        others = [str(other) for other in sorted(file.parent.glob("*.y*ml"))]
-        hint = did_you_mean(file, others) if others else ""
-        raise UserError(f"The config file {file} does not exist. {hint}".strip())
-    try:
-        if file.suffix.lower() == ".json":  # YAML reads most JSON, but not with tabs.
-            content = json.loads(file.read_bytes())
-        else:
-            with file.open("rb") as stream:  # From bytes, YAML finds a BOM and UTF-16 by itself.
-                content = OmegaConf.to_container(OmegaConf.load(stream))
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        is_tab = "cannot start any token" in str(error.problem) or "tab" in str(error.problem)
-        hint = " Indent with spaces, not tabs." if is_tab else ""
-        raise UserError(f"{file}{line}: {error.problem}.{hint}") from None
-    except yaml.YAMLError:
-        raise UserError(f"{file} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {file}: {str(error).splitlines()[0]}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{file} must hold `key: value` lines.")
-    return content
 
 
 def _merge(merged: Any, layer: Any, defaults: Config) -> Any:
@@ -150,7 +136,8 @@ def _merge(merged: Any, layer: Any, defaults: Config) -> Any:
         elif not isinstance(value, dict):
             example = f"{key}.{next(iter(section), 'name')}"
             raise UserError(
-                f"{key} is a section, and cannot be {value!r}. Set keys like {example}."
+                f"{origin(key)}{key} is a section, and cannot be {value!r}. Set keys like {example}, "
+                "and in a file, leave a space after each colon."
             )
         elif "type" in section and _word(value.get("type", section["type"])) != _word(
             section["type"]

@@ -28,7 +28,8 @@ class Interrupts:
         self._limit = None if time_limit is None else to_seconds(time_limit)
         self._poll, self._signal, self._has_stepped = Poll(), 0, False
         self._previous: dict[int, Any] = {}
-        hooks.on("step:after")(self._note_step)
+        if self._limit:
+            hooks.on("step:after")(self._note_step)
         hooks.on("eval_step:after")(self.stop_if_asked)
         hooks.every(1)(self.stop_if_asked)
 

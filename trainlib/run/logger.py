@@ -82,9 +82,13 @@ class Logger:
             self._accelerator.log({k: v for k, v in row.items() if k != "step"}, step=row["step"])
 
     def _to_board(self, row: Mapping[str, Any]) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        summary = Summary()  # One event for the row, since each costs a write to the file.
         for name, value in row.items():
             if name not in ("step", "epoch"):
-                self._board.add_scalar(name, np.nan if value is None else value, row["step"])
+                summary.value.add(tag=name, simple_value=np.nan if value is None else float(value))
+        self._board._get_file_writer().add_summary(summary, row["step"])
 
     def log_pictures(self, folder: Path, step: int) -> None:
         from PIL import Image

@@ -1,0 +1,1 @@
+"""trainlib's speed beside a bare loop and other trainers. Run: python -m benchmarks.speed"""

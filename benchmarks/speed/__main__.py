@@ -1,0 +1,146 @@
+"""Print the table of docs/performance.md. It needs the extra `bench`, and an idle machine.
+
+python -m benchmarks.speed [--device cuda] [--rounds 5] [WORK ...]
+"""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainlib.launcher import usable_cores
+
+from . import costs, fashion, mlp
+from .trials import device, forks, in_turns, median, ratio, trial
+
+Rows = Iterator[tuple[str, str, str]]  # What, the ratio, and the figure behind it.
+
+
+def entry(work: Callable[..., Any], *arguments: Any, **layout: int) -> Callable[[], Any]:
+    return partial(trial, partial(work, *arguments), **layout)
+
+
+def step(rounds: int, _: Path) -> Rows:
+    contenders = {"floor": entry(mlp.floor), "trainlib": entry(mlp.trainlib)}
+    for name, work in mlp.PEERS.items():
+        contenders |= {
+            f"{name}, as taught": entry(work, False),
+            f"{name}, tuned": entry(work, True),
+        }
+    results, key = in_turns(contenders, rounds), "cpu" if device() == "cpu" else "wall"
+    for name, times in list(results.items())[1:]:
+        figure = f"{1e6 * median(times, key):.0f} µs"
+        yield f"MLP step: {name} / floor", ratio(times, results["floor"], key), figure
+
+
+def epoch(rounds: int, scratch: Path) -> Rows:
+    fashion.write_data(file := scratch / "train.parquet")
+    cores = usable_cores()
+    ours = {"trainlib": "", "trainlib, compiled": "--train.compile true"}
+    contenders = {name: entry(fashion.trainlib, file, o, threads=cores) for name, o in ours.items()}
+    for name, work in {"Accelerate": fashion.accelerate, "Lightning": fashion.lightning}.items():
+        tries = {n: entry(work, file, n, threads=cores) for n in {0, 1, min(cores, 8)}}
+        best = min(tries, key=lambda workers: tries[workers]()["wall"])
+        contenders[f"{name}, {best} workers"] = tries[best]
+    results = in_turns(contenders, rounds)
+    for name in list(results)[2:]:
+        for own in ours:
+            figure = f"{1e3 * median(results[name]):.0f} / {1e3 * median(results[own]):.0f} ms"
+            yield f"Fashion-MNIST step: {name} / {own}", ratio(results[name], results[own]), figure
+
+
+def save(rounds: int, _: Path) -> Rows:
+    works = {"ours": costs.trainlib_save, "theirs": costs.accelerate_save}
+    contenders = {name: entry(work, threads=usable_cores()) for name, work in works.items()}
+    ours, theirs = in_turns(contenders, rounds).values()
+    for key, which in (("wall", "a later"), ("first", "the first")):
+        figure = f"{median(ours, key):.2f} / {median(theirs, key):.2f} s"
+        yield (
+            f"Blocked by {which} 600 MB save: trainlib / `save_state`",
+            ratio(ours, theirs, key),
+            figure,
+        )
+
+
+def resume(*_: Any) -> Rows:
+    found = trial(costs.resume_late)
+    figure = f"{found['loaded']:,} loaded, {found['unseen']} missed"
+    yield (
+        "Resume at 90% of a million samples: loaded / left",
+        f"{found['loaded'] / 1e5:.2f}",
+        figure,
+    )
+
+
+def start(rounds: int, _: Path) -> Rows:
+    commands = {"": None, "Start to first step": "--recipe recipe.py", "`--help`": "--help"}
+    results = in_turns({name: partial(costs.start, c) for name, c in commands.items()}, rounds)
+    bare = results.pop("")
+    for name, times in results.items():
+        figure = f"{median(times):.2f} / {median(bare):.2f} s"
+        yield f"{name}: trainlib / a bare Accelerate script", ratio(times, bare), figure
+
+
+def processes(rounds: int, scratch: Path) -> Rows:
+    if device() == "cuda" and torch.cuda.device_count() < 2:
+        return
+    fashion.write_data(file := scratch / "train.parquet")
+    contenders = {str(n): entry(fashion.trainlib, file, processes=n) for n in (1, 2)}
+    one, two = in_turns(contenders, rounds).values()
+    figure = f"{1e3 * median(one):.0f} / {1e3 * median(two):.0f} ms"
+    yield "Fashion-MNIST step: 1 process / 2, of one thread each", ratio(one, two), figure
+
+
+def growth(rounds: int, scratch: Path) -> Rows:
+    costs.write_shards(scratch / "few", 1)
+    costs.write_shards(scratch / "many", 10)
+    contenders = {
+        "usual": entry(mlp.trainlib),
+        "samples": entry(mlp.trainlib, 10 * mlp.SAMPLES),
+        "steps": entry(mlp.trainlib, mlp.SAMPLES, 10 * mlp.STEPS),
+        "few": entry(costs.stream, scratch / "few"),
+        "streamed Parquet shards": entry(costs.stream, scratch / "many"),
+    }
+    results = in_turns(contenders, rounds)
+    for name, base in (
+        ("samples", "usual"),
+        ("steps", "usual"),
+        ("streamed Parquet shards", "few"),
+    ):
+        more, fewer = results[name], results[base]
+        figure = f"{1e6 * median(more):.0f} / {1e6 * median(fewer):.0f} µs"
+        yield f"10 times the {name}: time a step", ratio(more, fewer), figure
+        figure = f"{median(more, 'memory') / 1e6:.0f} / {median(fewer, 'memory') / 1e6:.0f} MB"
+        yield f"10 times the {name}: memory", ratio(more, fewer, "memory"), figure
+
+
+def main() -> None:
+    works = {work.__name__: work for work in (step, epoch, save, resume, start, processes, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("works", nargs="*", help=f"of {', '.join(works)}; default: all")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.works) - works.keys():
+        parser.error(f"there is no work '{min(unknown)}'")
+    os.environ["BENCHMARK_DEVICE"] = arguments.device
+    if arguments.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not torch.cuda.is_available():
+        parser.error("there is no CUDA GPU")
+    slow = ["torch._dynamo", "trainlib.run.run", "lightning", "torchvision", "datasets"]
+    forks.set_forkserver_preload([*slow, "transformers.trainer", "ignite", "mmengine.runner"])
+    print("| Work | Ratio: median (range) | Medians |\n|---|---|---|")
+    for name in arguments.works or works:
+        with tempfile.TemporaryDirectory() as scratch:
+            for row in works[name](arguments.rounds, Path(scratch)):
+                print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
