@@ -2,30 +2,30 @@
 # sbatch launch/train.sbatch --config configs/default.yaml --output_dir runs/mine
 #
 # Two minutes before the time limit, the run saves, and the job goes back into the queue.
+# For more GPUs, raise --nodes, and --ntasks-per-node together with --gpus-per-node.
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=1
+#SBATCH --cpus-per-task=8
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-processes=$((SLURM_JOB_NUM_NODES * ${SLURM_GPUS_ON_NODE:-1}))
-launch=(--quiet --num_processes "$processes" --num_machines "$SLURM_JOB_NUM_NODES")
-if ((processes > 1)); then
-    first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-    launch+=(--multi_gpu --main_process_ip "$first")
-    launch+=(--main_process_port $((20000 + SLURM_JOB_ID % 10000)))
-fi
+# For FSDP2: export ACCELERATE_USE_FSDP=true FSDP_VERSION=2
+MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
+export WORLD_SIZE=$SLURM_NTASKS LOCAL_WORLD_SIZE=$((SLURM_NTASKS / SLURM_JOB_NUM_NODES))
 
-# "B:" above sends USR1 to this script alone. srun passes it on to each machine's launcher.
+# "B:" above sends USR1 to this script alone. srun passes it on to each process.
 trap 'out_of_time=1; kill -USR1 "$training"' USR1
-# On preemption or scancel, Slurm sends TERM to the launchers too. Stay until they have saved.
+# On preemption or scancel, Slurm sends TERM to the processes too. Stay until they have saved.
 trap 'true' TERM
 
-# shellcheck disable=SC2016  # SLURM_NODEID is to be read on each machine.
-srun bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' - \
-    "${launch[@]}" train.py "$@" &
+# srun is the launcher here. Accelerate's would die of USR1, and Slurm would then kill the rest.
+# shellcheck disable=SC2016  # Each process reads these variables for itself.
+srun --kill-on-bad-exit bash -c \
+    'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec python train.py "$@"' - "$@" &
 training=$!
 
 # A signal ends `wait` early.

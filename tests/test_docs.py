@@ -1,10 +1,14 @@
 import inspect
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
+import datasets
+from torch import nn
+
 import trainlib as tl
-from recipes import images
-from tests.support import ROOT, main, summary
+from recipes import depth, frame_order, images, language, navigation
+from tests.support import ROOT, main, summary, train, write_recipe
 from trainlib.config.fields import show, walk
 from trainlib.hooks import EVENTS
 
@@ -32,16 +36,13 @@ def test_the_config_reference_matches_the_dataclasses():
     assert settings_table() in page("docs/config.md")
 
 
-def test_every_public_name_event_and_image_setting_is_documented():
-    settings = [
-        *inspect.signature(images.build_data).parameters,
-        *inspect.signature(images.build_model).parameters,
-    ]
-    expected = {
-        "api": tl.__all__,
-        "recipes": EVENTS,
-        "images": set(settings) - {"info", "run_mode"},
-    }
+def test_every_public_name_event_and_recipe_setting_is_documented():
+    expected = {"api": tl.__all__, "recipes": EVENTS}
+    for recipe in (images, depth, navigation, frame_order, language):
+        functions = recipe.build_data, recipe.build_model, recipe.compute_loss
+        names = {name for function in functions for name in inspect.signature(function).parameters}
+        given = {"info", "run_mode", "model", "batch", "paths"}
+        expected[recipe.__name__.removeprefix("recipes.")] = names - given
     for name, words in expected.items():
         assert [
             word for word in words if not re.search(rf"[`.]{word}`", page(f"docs/{name}.md"))
@@ -57,3 +58,37 @@ def test_links_lead_somewhere():
             assert path.exists(), (file.name, target)
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
             assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings], anchor
+
+
+def example(name, start):
+    (code,) = [c for c in re.findall(r"```\w+\n(.*?)```", page(name), re.S) if c.startswith(start)]
+    return code
+
+
+def test_the_examples_of_generated_and_streamed_data_train():
+    simulate = "simulate = lambda n: {'x': torch.randn(n, 6), 'y': torch.randint(3, (n,))}\n"
+    train("generated", write_recipe(simulate + example("docs/recipes.md", "def build_data")))
+    assert summary("generated")["step"] == 300
+    datasets.Dataset.from_dict({"x": [[0.0] * 6] * 40, "y": [1] * 40}).to_parquet("a.parquet")
+    recipe = write_recipe("import datasets\n" + example("docs/scaling.md", "def build_data"))
+    assert (
+        summary(train("streamed", recipe, "--data.files *.parquet --train.max_steps 2"))["step"]
+        == 2
+    )
+
+
+def test_the_example_of_helpers_learns_and_saves():
+    names = {}
+    exec(example("docs/api.md", "import"), names)
+    assert names["metrics"]["loss"] < 0.05 and tl.find_checkpoint("checkpoint")
+
+
+def test_the_examples_of_own_fields_and_of_parameter_groups():
+    names = {"tl": tl, "dataclass": dataclass}
+    exec(example("docs/config.md", "@dataclass"), names)
+    Path("a.yaml").write_text(example("docs/optimization.md", "optimizer:"))
+    cfg = tl.parse_config(names["MyConfig"], argv=["--config", "a.yaml", "--plots", "2"])
+    backbone = nn.ModuleDict({"conv1": nn.Linear(1, 1), "conv2": nn.Linear(1, 1)})
+    model = nn.ModuleDict({"backbone": backbone, "head": nn.Linear(1, 1)})
+    rates = [group["lr"] for group in tl.build_optimizer(model, **cfg.optimizer).param_groups]
+    assert cfg.plots == 2 and rates == [1e-4, 1e-3] and not backbone.conv1.weight.requires_grad

@@ -12,16 +12,24 @@ import pytest
 from tests.support import BASE, ROOT, assert_same_run, summary, train_forked, wait_until
 
 OPTIONS = ["--train.threads", "1", "--output_dir", "run"]
+# It starts the tasks and passes USR1 on. When the first has ended, it kills the others.
+SRUN = """shift
+for ((i = 0; i < SLURM_NTASKS; i++)); do SLURM_PROCID=$i SLURM_LOCALID=$i "$@" & tasks+=($!); done
+trap 'kill -USR1 "${tasks[@]}"' USR1
+trap true TERM
+until wait "${tasks[0]}"; status=$?; ! kill -0 "${tasks[0]}"; do :; done
+kill -KILL "${tasks[@]}"
+exit $status"""
 
 
 def submit(gpus, **environment):
     Path("bin").mkdir(exist_ok=True)
     scontrol = 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" >> requeued; fi'
-    for name, body in {"srun": 'SLURM_NODEID=0 exec "$@"', "scontrol": scontrol}.items():
-        Path("bin", name).write_text(f"#!/bin/sh\n{body}\n"), Path("bin", name).chmod(0o755)
+    for name, body in {"srun": SRUN, "scontrol": scontrol}.items():
+        Path("bin", name).write_text(f"#!/bin/bash\n{body}\n"), Path("bin", name).chmod(0o755)
     Path("train.py").write_bytes((ROOT / "train.py").read_bytes())
     environment |= {"SLURM_JOB_ID": str(os.getpid()), "SLURM_JOB_NUM_NODES": "1"}
-    environment |= {"SLURM_GPUS_ON_NODE": str(gpus), "SLURM_JOB_NODELIST": "here"}
+    environment |= {"SLURM_NTASKS": str(gpus), "SLURM_JOB_NODELIST": "here"}
     environment["PATH"] = (
         f"{Path('bin').resolve()}:{Path(sys.executable).parent}:{os.environ['PATH']}"
     )

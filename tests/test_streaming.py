@@ -57,7 +57,7 @@ def one_epoch(kind):
 
 @pytest.mark.parametrize(("kind", "processes"), [*((k, 2) for k in STREAMS), ("plain", 3)])
 def test_unequal_shards_give_each_sample_once_and_each_process_the_same_passes(kind, processes):
-    shards(30, 3, 8)
+    shards(*[30, 3, 8] if processes == 3 else [20, 3, 16, 2])
     steps = list(zip(*on_processes(processes, one_epoch, kind), strict=True))
     seen = sorted(i for step in steps for ids, _, _ in step for i in ids)
     assert seen == list(range(4 if kind == "skipping" else 0, 41))
@@ -105,7 +105,7 @@ def build_data(kind):
 
 @pytest.mark.parametrize(("kind", "processes"), [("parquet", 1), ("parquet", 2), ("torch", 2)])
 def test_a_killed_run_on_a_stream_comes_out_the_same(kind, processes):
-    shards(50, 10, 10)
+    shards(30, 10, 20, 10)
     options = f"{write_recipe(RECIPE)} --data.kind {kind} --train.max_steps 20 --checkpoint.every 1"
     train_forked("whole", options, processes=processes)
     for fault in ("train 3", "train 4", "train 2", "val 1"):
@@ -120,7 +120,7 @@ def test_a_killed_run_on_a_stream_comes_out_the_same(kind, processes):
 
 
 def test_on_another_layout_a_divided_stream_says_what_is_lost_and_another_loses_nothing():
-    shards(50, 9, 11)
+    shards(50, 20)
     for kind in ("parquet", "torch"):
         options = (
             f"{write_recipe(RECIPE)} --data.kind {kind} --train.max_steps 6 --model.norm false"
@@ -140,3 +140,11 @@ def test_a_stream_needs_max_steps_and_samples():
         train(
             "run", write_recipe(RECIPE.replace("70", "0")), "--data.kind torch --train.max_steps 3"
         )
+
+
+def test_intervals_in_epochs_are_pointed_out_and_parts_of_one_refused(capsys):
+    options = f"{write_recipe(RECIPE)} --data.kind torch --train.max_steps 3"
+    train("run", options)
+    assert "checkpoint.every waits for the stream's end" in capsys.readouterr().out
+    with pytest.raises(tl.UserError, match="an epoch's length is not known"):
+        train("other", options, "--eval.every 0.5ep")

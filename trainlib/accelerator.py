@@ -63,8 +63,10 @@ def build_accelerator(
     processes.settings["timeout"] = timedelta(seconds=seconds)
     if not any(isinstance(handler, InitProcessGroupKwargs) for handler in handlers):
         backend = "gloo" if kwargs["cpu"] else None
-        handlers.append(InitProcessGroupKwargs(backend, timeout=timedelta(seconds=seconds)))
+        # Accelerate drops a timeout that equals its own default, and torch has another default.
+        handlers.append(InitProcessGroupKwargs(backend, timeout=timedelta(seconds=seconds + 1e-3)))
     # Accelerate's FSDP turns into DDP on CPUs, and needs its optimizer wrapper. See sharding.py.
+    os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)  # Each process needs the real weights.
     fsdp = os.environ.pop("ACCELERATE_USE_FSDP", None)
     try:
         accelerator = Accelerator(

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainlib.batches import GlobalBatch, count, to_device
+from trainlib.gradients import clip_gradients, with_gradients
 from trainlib.hooks import Hooks
 from trainlib.losses import split_scalars
 from trainlib.processes import gather, share_buffers, total
-from trainlib.step import clip_gradients, with_gradients
 from trainlib.wrapping import unwrap
 
 

@@ -75,10 +75,10 @@ class Progress:
 
     def is_due(self, interval: Interval) -> bool:
         """Whether the step just made ends such an interval."""
-        if self.steps_per_epoch is None and parse_interval(interval)[1] == "ep":  # A stream.
-            return not self.step_in_epoch and not self.epoch % math.ceil(
-                parse_interval(interval)[0]
-            )
+        if self.steps_per_epoch is None:  # A stream: only whole epochs can be told.
+            epochs, unit = parse_interval(interval)
+            if unit == "ep" and epochs.denominator == 1:
+                return not self.step_in_epoch and not self.epoch % epochs
         if interval not in self._intervals:
             steps = to_steps(interval, self.total_steps, self.steps_per_epoch)
             in_epochs = parse_interval(interval)[1] == "ep"

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import partial
@@ -17,6 +18,7 @@ from trainlib.config.schema import Config
 from trainlib.dealing import Split
 from trainlib.errors import UserError, did_you_mean
 from trainlib.importing import import_recipe
+from trainlib.intervals import parse_interval
 from trainlib.loader import Loader, build_loader, is_stream
 from trainlib.own_step import as_step_fn
 from trainlib.progress import Progress
@@ -25,6 +27,8 @@ from trainlib.sharding import is_sharded, shard_model, wants_sharding
 from trainlib.step import train_step
 from trainlib.streaming import StreamLoader
 from trainlib.wrapping import check_sync_batchnorm
+
+log = logging.getLogger("trainlib")
 
 # For each function, the arguments that it is given by position, and the section that it takes.
 _FUNCTIONS: dict[str, tuple[tuple[str, ...], str | None]] = {
@@ -161,8 +165,8 @@ class Recipe:
         split = "val" if split == "validation" and "val" in data else split
         if split not in data:
             raise UserError(f"build_data returned no '{split}' split. {did_you_mean(split, data)}")
-        if training and is_stream(data[split]) and cfg.train.max_steps is None:
-            raise UserError("A stream has no known length. Set train.max_steps.")
+        if training and is_stream(data[split]):
+            _check_stream_settings(cfg)
         micro = min(
             cfg.train.micro_batch_size or -(-cfg.train.batch_size // processes),
             cfg.train.batch_size,
@@ -214,6 +218,16 @@ class Recipe:
             name: hashlib.sha256(b"".join(f.read_bytes() for f in files if f.is_file())).hexdigest()
             for name, files in parts.items()
         }
+
+
+def _check_stream_settings(cfg: Config) -> None:
+    if cfg.train.max_steps is None:
+        raise UserError("A stream has no known length. Set train.max_steps.")
+    for key, interval in (("checkpoint", cfg.checkpoint.every), ("eval", cfg.eval.every)):
+        if interval and parse_interval(interval)[1] == "ep":
+            log.warning(
+                f"{key}.every waits for the stream's end. If that is far, give it in steps."
+            )
 
 
 def _as_json(facts: Any) -> dict[str, Any]:

@@ -3,21 +3,22 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from trainlib.batches import GlobalBatch, MicroBatch, as_global_batch, count, to_device
 from trainlib.errors import UserError
+from trainlib.gradients import clear_gradients, clip_gradients, muting_gradients, with_gradients
 from trainlib.hooks import Hooks
 from trainlib.losses import split_result
 from trainlib.processes import total
-from trainlib.sharding import is_sharded, whole
+from trainlib.sharding import is_sharded
 from trainlib.wrapping import unwrap
 
 
@@ -56,7 +57,7 @@ def train_step(
     restore_buffers = _remember_buffers(model) if skip_nonfinite else None
 
     def backward() -> tuple[dict[str, Any], dict[str, Any]]:
-        _clear_gradients(optimizer)
+        clear_gradients(optimizer)
         return _accumulate(model, batch, counted, items, accelerator, compute_loss, hooks)
 
     result, last_pass = backward()
@@ -123,7 +124,7 @@ def _accumulate(
             if loss.requires_grad:
                 share = own_items / items * processes  # DDP divides by the number of processes.
                 weighted = loss if share == 1 else loss * share
-                with nullcontext() if own_items else _zero_gradients(loss):
+                with nullcontext() if own_items else muting_gradients(loss):
                     (weighted if scaler is None else scaler.scale(weighted)).backward()
         if own_items:
             reports.append(({"loss": loss.detach(), **monitors}, own_items))
@@ -132,30 +133,6 @@ def _accumulate(
 
 def autocast(accelerator: Accelerator) -> AbstractContextManager[Any]:
     return accelerator.autocast() if accelerator.native_amp else nullcontext()
-
-
-def _clear_gradients(optimizer: Optimizer) -> None:
-    if type(optimizer).zero_grad is not Optimizer.zero_grad:
-        return optimizer.zero_grad()
-    for group in optimizer.param_groups:  # The same, without the cost of its marks for profilers.
-        for parameter in group["params"]:
-            parameter.grad = None
-
-
-def with_gradients(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-
-
-def clip_gradients(parameters: list[Tensor], max_norm: float | None, norm_type: float) -> Tensor:
-    """Scale the gradients down to `max_norm`, if there is one. Returns their norm before that."""
-    gradients = [g for p in parameters if (g := p.grad) is not None]
-    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-    # As nn.utils.get_total_norm, whose sorting by device costs more than a small model's norm.
-    norms = torch.stack(torch._foreach_norm(dense, norm_type))
-    norm: Tensor = whole(torch.linalg.vector_norm(norms, norm_type))
-    if max_norm is not None:
-        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-    return norm
 
 
 def _means(reports: list[tuple[dict[str, Any], float]]) -> dict[str, Any]:
@@ -191,25 +168,3 @@ def _keeping_buffers(model: nn.Module) -> Iterator[None]:
     restore_buffers = _remember_buffers(model)
     yield
     restore_buffers()
-
-
-@contextmanager
-def _zero_gradients(loss: Tensor) -> Iterator[None]:
-    """For a pass of weight zero, since NaN times zero is still NaN.
-
-    The parameters are found from the loss: under FSDP they are not those that the model lists.
-    """
-    nodes, pending = set(), [loss.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    with ExitStack() as handles:
-        for node in nodes:
-            if hasattr(node, "variable"):
-                handles.enter_context(node.variable.register_hook(_zeroed))
-        yield
-
-
-def _zeroed(gradient: Tensor | None) -> Tensor | None:
-    return None if gradient is None else torch.zeros_like(gradient)

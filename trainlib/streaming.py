@@ -53,13 +53,17 @@ class StreamLoader:
         self._fetcher, self._rank, self._part = fetcher, rank, dataset
         datasets, stages = sys.modules.get("datasets"), _stages(dataset)
         # Divided, `skip` and `take` would pick other samples, and mix up training and validation.
-        self._is_divided = bool(
+        self.is_divided = bool(
             datasets
             and isinstance(dataset, datasets.IterableDataset)
-            and 1 < split.processes <= min(dataset.num_shards, split.micro_batches)
+            and 1 < split.processes <= split.micro_batches
+            and (
+                dataset.num_shards % split.processes == 0
+                or dataset.num_shards > 4 * split.processes
+            )
             and not stages & {"SkipExamplesIterable", "TakeExamplesIterable"}
         )
-        if self._is_divided:
+        if self.is_divided:
             self._part = dataset.shard(split.processes, rank, contiguous=False)
         # A shuffle buffer's contents are not in the state: a jump would lose those samples.
         self._can_jump = (
@@ -90,7 +94,7 @@ class StreamLoader:
             yield GlobalBatch(micro_batches, step.samples, step.number, seed)
 
     def _read(self, seed: int, epoch: int, start: int, training: bool) -> Iterator[_Step]:
-        dataset, is_divided = (self._part, self._is_divided) if training else (self.dataset, False)
+        dataset, is_divided = (self._part, self.is_divided) if training else (self.dataset, False)
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(epoch)
         *at, state = self._position or (0, 0, None)
@@ -110,6 +114,10 @@ class StreamLoader:
                 continue
             counts = gather(len(samples)) if is_divided else [len(samples)]
             if sum(counts) < (split.batch_size if split.drop_last else 1):
+                if is_divided and split.drop_last and max(counts) >= sum(sizes[:: split.processes]):
+                    log.warning(
+                        "One process's shards have run dry: drop_last skips the others' rest."
+                    )
                 if not step:
                     raise UserError("The stream is empty, or with drop_last shorter than a batch.")
                 return
@@ -132,6 +140,8 @@ class StreamLoader:
         """A process whose shards have run dry borrows a filler, so that none waits for it."""
         size = self.split.micro_batch_size
         cuts = [samples[i : i + size] for i in range(0, len(samples), size)]
+        if cuts and len(cuts[-1]) == 1 and len(cuts[0]) > 2:  # BatchNorm refuses just one.
+            cuts[-2:] = cuts[-2][:-1], samples[-2:]
         filler = max(gather(samples[:size]), key=len) if not all(counts) else cuts[0]
         own = [
             MicroBatch(cut, len(cut), first + self._rank + i * self.split.processes)
@@ -141,16 +151,16 @@ class StreamLoader:
 
     def _layout(self) -> list[int]:
         split = self.split
-        return [split.batch_size] + [split.processes, split.micro_batch_size] * self._is_divided
+        return [split.batch_size] + [split.processes, split.micro_batch_size] * self.is_divided
 
     def state_dict(self) -> dict[str, Any]:
         """Call it on all processes."""
-        positions = gather(self._position) if self._is_divided else [self._position]
+        positions = gather(self._position) if self.is_divided else [self._position]
         return {"layout": self._layout(), "positions": positions}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("layout") == self._layout():
-            self._position = state["positions"][self._rank if self._is_divided else 0]
+            self._position = state["positions"][self._rank if self.is_divided else 0]
         else:
             log.warning(
                 "The stream was divided differently (processes, batch or micro-batch size), so its "

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from trainlib.batches import map_nest
 from trainlib.heap import return_large_blocks
 from trainlib.launcher import STOP_SIGNALS, stop_with
 
@@ -27,6 +28,16 @@ class _Tasks:
 
 def _unchanged(batch: Any) -> Any:
     return batch
+
+
+def _pinnable(batch: Any) -> Any:
+    """An expanded tensor cannot be pinned."""
+
+    def fill(leaf: Any) -> Any:
+        is_dense = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+        return leaf.contiguous() if is_dense and 0 in leaf.stride() else leaf
+
+    return map_nest(fill, batch)
 
 
 def _mask_signals(*, blocked: bool) -> None:
@@ -57,7 +68,7 @@ class Workers:
             fetch,
             batch_size=None,
             sampler=self._tasks,
-            collate_fn=_unchanged,
+            collate_fn=_pinnable if pin_memory else _unchanged,
             num_workers=count,
             persistent_workers=True,
             pin_memory=pin_memory,

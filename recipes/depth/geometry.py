@@ -35,9 +35,10 @@ def pixel_rays(camera: Tensor, height: int, width: int) -> Tensor:
 def project(depth: Tensor, camera: Tensor, motions: Tensor) -> Tensor:
     """(B, 1, H, W), (B, 4), (B, S, 3, 4) -> (B, S, H, W, 2): places in the sources, in [-1, 1]."""
     height, width = depth.shape[-2:]
-    with torch.autocast(depth.device.type, enabled=False):  # Half precision is off by pixels.
-        points = (pixel_rays(camera, height, width) * depth).flatten(2)  # (B, 3, H * W)
-        moved = motions[..., :3] @ points[:, None] + motions[..., 3:]  # (B, S, 3, H * W)
+    points = (pixel_rays(camera, height, width) * depth).flatten(2)  # (B, 3, H * W)
+    moved = motions[..., 3:]  # Term by term: in TF32 or under autocast, a matmul is off by pixels.
+    for axis in range(3):
+        moved = moved + motions[..., axis, None] * points[:, None, None, axis]  # (B, S, 3, H * W)
     focal, centre = camera[:, None, :, None].chunk(2, 2)
     places = moved[:, :, :2] / moved[:, :, 2:].clamp(min=1e-3) * focal + centre
     return torch.unflatten((2 * places - 1).mT, 2, (height, width))

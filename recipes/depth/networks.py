@@ -106,14 +106,17 @@ class PoseNet(nn.Module):
         nn.init.zeros_(self.head.weight)
         # A turn and a step sideways look alike. If both were learnt equally fast, steps would
         # explain half of each turn, and the depth would come out flat.
-        self.register_buffer("units", torch.tensor([0.01] * 3 + [0.002] * 3), persistent=False)
+        self.register_buffer("units", torch.tensor([0.01] * 3 + [0.005] * 3), persistent=False)
 
     def forward(self, target: Tensor, sources: Tensor) -> Tensor:
         pairs = torch.cat([target[:, None].expand_as(sources), sources], 2).flatten(0, 1)
+        pairs = torch.cat([pairs, pairs.roll(3, 1)])  # Each pair in both orders.
         # Where in the image things move is what tells a turn from a step, so a coarse map is kept.
         features = F.adaptive_avg_pool2d(self.body(_centred(pairs)), (3, 4))
-        poses: Tensor = self.head(features.flatten(1)) * self.units
-        return torch.unflatten(poses, 0, sources.shape[:2])
+        there, back = self.head(features.flatten(1)).chunk(2)
+        # The way back is minus the way there. Else one source could win every pixel's minimum from
+        # the start, and the other's pose would never be learnt.
+        return torch.unflatten((there - back) * self.units, 0, sources.shape[:2])
 
 
 class Autoencoder(nn.Module):

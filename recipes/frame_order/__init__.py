@@ -34,7 +34,7 @@ class OrderNet(nn.Module):
                 )
             )
         self.positions = nn.Parameter(torch.randn(frames, width) / width**0.5)
-        self.log_scale = nn.Parameter(torch.tensor(2.0))
+        self.log_scale = nn.Parameter(torch.tensor([2.0]))
 
     def forward(self, frames: Tensor) -> Tensor:
         """(B, T, D) -> (B, T, T): for each frame, the logits of its position."""

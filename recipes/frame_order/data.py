@@ -103,7 +103,27 @@ def read_videos(
         if not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(root).parts)
     ]
     found.sort(key=lambda file: re.sub(r"\d+", lambda match: match[0].zfill(20), str(file)))
-    if arrays := [file for file in found if file.suffix.lower() == ".npy"]:
+    images = [file for file in found if file.suffix.lower() in _IMAGES]
+    homes = {
+        file.parent for file in images if file.parent.name.lower() in ("rgb", "left", "images")
+    }
+    if (
+        beside := {
+            file.parent for file in images if file.parent.parent in {h.parent for h in homes}
+        }
+        - homes
+    ):
+        log.warning(
+            f"Left out, as it lies beside a folder of frames: {', '.join(map(str, sorted(beside)))}"
+        )
+    images = [file for file in images if file.parent not in beside]
+    arrays = [file for file in found if file.suffix.lower() == ".npy"]
+    if arrays and images:
+        raise UserError(
+            f"{root} holds both features ({arrays[0]}) and images ({images[0]}). "
+            "Point data.path at a folder with one kind."
+        )
+    if arrays:
         videos = [_read_features(file) for file in arrays]
         for file, video in zip(arrays, videos, strict=True):
             if video.shape[1] != videos[0].shape[1]:
@@ -112,9 +132,8 @@ def read_videos(
                 )
         return videos, None
     folders: dict[Path, list[np.ndarray]] = {}
-    for file in found:
-        if file.suffix.lower() in _IMAGES:
-            folders.setdefault(file.parent, []).append(_read_pixels(file, size))
+    for file in images:
+        folders.setdefault(file.parent, []).append(_read_pixels(file, size))
     if not folders:
         raise UserError(f"{root} holds no .npy files and no images.")
     return [np.stack(frames) for frames in folders.values()], (*size, 3)

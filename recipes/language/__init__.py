@@ -74,8 +74,7 @@ def count_items(batch: Batch) -> Tensor:
 
 
 def compute_loss(model: Any, batch: Batch) -> Tensor:
-    mask = batch["targets"] != PADDING
-    logits = model(input_ids=batch["inputs"], attention_mask=mask.long(), use_cache=False).logits
+    logits = model(input_ids=batch["inputs"], use_cache=False).logits
     return F.cross_entropy(logits.flatten(0, 1).float(), batch["targets"].flatten())
 
 

@@ -70,22 +70,23 @@ def build_data(
 
 
 def made_up_lines() -> datasets.Dataset:
-    terms = [(random.randrange(50), random.randrange(50)) for _ in range(5000)]
+    terms = [divmod(number, 70) for number in random.sample(range(70 * 70), 70 * 70)]
     return datasets.Dataset.from_dict({"text": [f"{a} plus {b} is {a + b}.\n" for a, b in terms]})
 
 
 def read_lines(path: str) -> datasets.Dataset:
     """Cached by `datasets` and mapped from the disk, so the file need not fit in memory."""
-    if not (file := Path(path).expanduser()).is_file() or not file.stat().st_size:
+    if not (file := Path(path).expanduser().resolve()).is_file() or not file.stat().st_size:
         raise UserError(f"{file} is not a file with text in it.")
     datasets.disable_progress_bars()
+    edition = file.stat().st_mtime_ns, file.stat().st_size
     return datasets.Dataset.from_generator(
         _each_line,
-        gen_kwargs={"file": file, "encoding": _encoding(file), "edition": file.stat().st_mtime_ns},
+        gen_kwargs={"file": file, "encoding": _encoding(file), "edition": edition},
     )
 
 
-def _each_line(file: Path, encoding: str, edition: int) -> Any:
+def _each_line(file: Path, encoding: str, edition: object) -> Any:
     """`edition` only keeps an edited file from being found in the cache."""
     with file.open(encoding=encoding, errors="replace") as stream:
         yield from ({"text": line} for line in stream)

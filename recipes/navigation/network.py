@@ -81,7 +81,8 @@ class Navigator(nn.Module):
         given = self.code.encode(start)
         if isinstance(self.code, PlaceCells):  # As a distribution, it would be too faint.
             given = F.normalize(given - 1 / self.code.width, dim=-1)
-        state = self.start(given)[None]
+        state = self.start(given)[None].float()
         is_lstm = isinstance(self.rnn, nn.LSTM)
-        rates, _ = self.rnn(moves * self.gain, (state.tanh(), state) if is_lstm else state)
+        with torch.autocast(moves.device.type, enabled=False):  # Rounding adds up along a walk.
+            rates, _ = self.rnn(moves * self.gain, (state.tanh(), state) if is_lstm else state)
         return self.readout(rates), rates

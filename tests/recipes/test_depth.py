@@ -178,3 +178,10 @@ def test_video_and_stereo_together_with_a_timm_encoder_and_then_predict():
     main("--mode predict --output_dir run --data.path", video(3))
     rows = [json.loads(line) for line in Path("run/predictions-val.jsonl").read_text().splitlines()]
     assert [np.shape(row["depth"]) for row in rows] == [(64, 64)] * 3
+
+
+def test_the_pose_back_is_minus_the_pose_there():
+    net, (a, b) = depth.networks.PoseNet(4).eval(), torch.rand(2, 1, 3, 32, 32)
+    torch.nn.init.normal_(net.head.weight)
+    torch.testing.assert_close(net(a, b[:, None]), -net(b, a[:, None]))
+    assert net(a, b[:, None]).abs().min() > 0

@@ -79,6 +79,17 @@ def test_folders_of_frames_are_read_in_numeric_order_and_drawn():
     assert Path("runs/frame_order/analysis/step-00000010/order.png").is_file()
 
 
+def test_depth_maps_beside_the_frames_are_no_video(caplog):
+    for folder in ("scene/rgb", "scene/depth"):
+        Path(folder).mkdir(parents=True)
+        Image.new("L", (4, 4), 255 * ("rgb" in folder)).save(f"{folder}/0.png")
+    (video,), _ = frame_order.data.read_videos(Path("scene"), (2, 2))
+    assert video.min() == 1 and "scene/depth" in caplog.text
+    np.save("scene/poses.npy", np.eye(3))
+    with pytest.raises(tl.UserError, match="both features"):
+        frame_order.data.read_videos(Path("scene"), (2, 2))
+
+
 def test_it_learns_the_direction_of_time():
     main("--recipe recipes/frame_order --data.clips 2000 --model.layers 1 --train.epochs 4")
     assert summary("runs/frame_order")["metrics"]["val/pair_accuracy"] > 0.8

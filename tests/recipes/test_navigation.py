@@ -99,7 +99,7 @@ def test_a_recording_is_resampled_and_cut_and_other_units_are_refused():
     "options",
     [
         "--model.cell gru --data.arena 6",
-        "--model.cell lstm --model.output place_cells --data.arena round",
+        "--model.cell lstm --model.output place_cells --data.arena round --train.precision bf16",
     ],
 )
 def test_other_cells_codes_and_arenas_learn_the_start_at_least(options):

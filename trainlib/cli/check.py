@@ -70,7 +70,10 @@ def check(script: Path, arguments: list[str]) -> bool:
 
         def kill_and_resume() -> Report:
             run("killed", kill=True)
-            return run("killed")
+            report = run("killed")
+            if "1" in report.get("steps", ()):
+                return {"error": f"error: it started over, with no checkpoint of step {SAVE_AT}"}
+            return report
 
         if "error" in (first := run("first")):
             if first["status"] == 2:
@@ -118,6 +121,8 @@ def _compare_layouts(one: Report, two: Report) -> str | None:
         return f"their weights drift apart: {_likely_cause(two, two)}"
     if "error" in one:  # A train_step of the recipe's own cannot take micro-batches in turn.
         return None if one["status"] == 2 else _failure(one)
+    if two["divided"]:  # Each process reads its own shards, so a step has other samples.
+        return None
     ours, theirs = one.get("gradient", {}), two.get("gradient", {})
     a, b = (torch.tensor([x for name in sorted(g) for x in g[name]]) for g in (ours, theirs))
     if a.shape != b.shape or (a - b).norm() > 1e-4 * a.norm():

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 import trainlib
+from trainlib.checkpoint import writer
 from trainlib.processes import gather, is_main
 from trainlib.wrapping import plain_state_dict, unwrap
 
@@ -71,6 +72,7 @@ def _snapshot(model: nn.Module, recipe: Any, loader: Any) -> dict[str, str]:
 
 def _watch(model: nn.Module, recipe: Any, loader: Any, hooks: Any, trial: dict[str, Any]) -> None:
     report: dict[str, Any] = {"steps": {}, "state": {}}
+    report["divided"] = getattr(loader, "is_divided", False)
     idle = {name for name, p in model.named_parameters() if p.requires_grad}
 
     def before_step(progress: Any) -> None:
@@ -140,6 +142,7 @@ def main(trial: dict[str, Any]) -> None:
         evaluate=evaluate_briefly,
         train_one_epoch=train_watched,
     )
+    writer.SMALL = sys.maxsize  # So that the kill never comes before the save is on the disk.
     sys.argv = [trial["script"], *trial["arguments"]]
     sys.path.insert(0, str(Path(trial["script"]).resolve().parent))
     runpy.run_path(trial["script"], run_name="__main__")

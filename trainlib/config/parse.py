@@ -136,8 +136,8 @@ def _merge(merged: Any, layer: Any, defaults: Config) -> Any:
         elif not isinstance(value, dict):
             example = f"{key}.{next(iter(section), 'name')}"
             raise UserError(
-                f"{origin(key)}{key} is a section, and cannot be {value!r}. Set keys like {example}, "
-                "and in a file, leave a space after each colon."
+                f"{origin(key)}{key} is a section, and cannot be {value!r}. Set keys like "
+                f"{example}, and in a file, leave a space after each colon."
             )
         elif "type" in section and _word(value.get("type", section["type"])) != _word(
             section["type"]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from trainlib.config.schema import Log
 from trainlib.hooks import Hooks
 from trainlib.loader import Loader
-from trainlib.run.console import Display, show_header
+from trainlib.run.display import Display, show_header
 from trainlib.run.run import Run
 from trainlib.streaming import StreamLoader
 from trainlib.timers import Timers, profile_steps

@@ -1,0 +1,135 @@
+"""What the user sees while a run goes on: the header, the progress bar and the rows."""
+
+import logging
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+from torch.optim import Optimizer
+from tqdm import tqdm
+
+from trainlib.accelerator import precision_of
+from trainlib.dealing import Split
+from trainlib.errors import name_some
+from trainlib.hooks import Hooks
+from trainlib.progress import Progress
+from trainlib.run.console import figure, log_details, show_table
+from trainlib.sharding import is_sharded
+
+log = logging.getLogger("trainlib")
+
+
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number:,} {noun}{plural * (number != 1)}"
+
+
+def show_header(
+    accelerator: Accelerator,
+    model: nn.Module,
+    optimizer: Optimizer,
+    split: Split,
+    steps: int | None,
+) -> None:
+    device = accelerator.device.type
+    if device == "cpu":
+        device += f" ({_count(torch.get_num_threads(), 'thread')})"
+    elif device == "cuda":
+        device += f" ({torch.cuda.get_device_name()})"
+    processes = _count(split.processes, "process", "es")
+    size = sum(p.numel() for p in model.parameters())
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    frozen = f", {size - trained:,} of them frozen" if trained < size else ""
+    sharded = ", sharded" if is_sharded(model) else ""
+    lines = [
+        ("device", f"{device}, {processes}, {precision_of(accelerator)}"),
+        ("model", f"{type(model).__name__}, {size:,} parameters{frozen}{sharded}"),
+        ("optimizer", type(optimizer).__name__),
+    ]
+    for index, group in enumerate(optimizer.param_groups):
+        members = _count(sum(p.numel() for p in group["params"]), "parameter")
+        lr, decay = group.get("initial_lr", group["lr"]), group.get("weight_decay", 0)
+        lines.append(("", f"{group.get('name', index)}: {members}, lr {lr:.3g}, decay {decay:.3g}"))
+    cuts = f"{_count(split.micro_batches, 'micro-batch', 'es')} of {split.micro_batch_size}"
+    passes = f"{_count(split.passes, 'pass', 'es')} on each process"
+    epoch = f"{split.size:,} samples, {_count(split.steps, 'step')} an epoch"
+    lines.append(("batch", f"{split.batch_size} in {cuts}, {passes}"))
+    lines.append(
+        ("length", f"{epoch}, {steps:,} in all" if split.size else f"{steps:,} steps of a stream")
+    )
+    show_table(lines)
+    log_details(str(model))
+    asleep = [
+        name
+        for name, part in model.named_children()
+        if model.training and not part.training and any(p.requires_grad for p in part.parameters())
+    ]
+    if asleep:  # As from_pretrained leaves them.
+        log.warning(
+            f"These train in eval mode, unless you call train() on them: {name_some(asleep)}"
+        )
+
+
+class Display:
+    """A progress bar on a terminal and plain lines elsewhere, and a row for each validation."""
+
+    def __init__(self, hooks: Hooks, progress: Progress) -> None:
+        self._progress, self._row = progress, dict[str, float]()
+        self._first_step, self._began, self._samples = progress.step, time.monotonic(), 0
+        self._bar: tqdm[Any] | None = None
+        self._columns: list[str] = []
+        if log.isEnabledFor(logging.INFO) and sys.stdout.isatty():  # The launcher pipes stderr.
+            self._bar = tqdm(
+                total=progress.total_steps,
+                initial=progress.step,
+                file=sys.stdout,
+                leave=False,
+                dynamic_ncols=True,
+                bar_format="{percentage:3.0f}%|{bar}| {desc}",
+            )
+            hooks.on("step:after")(self._advance)
+
+    def _advance(self, batch: Any, loss: Any) -> None:
+        assert self._bar is not None
+        self._samples += batch.samples
+        if self._bar.update():
+            row = {"time/samples_per_second": self._samples / (time.monotonic() - self._began)}
+            row |= self._row | self._progress.meters.rates
+            if loss is not None and getattr(loss, "is_cpu", True):  # A GPU's is that of the log.
+                row["train/loss"] = float(loss)
+            self._bar.set_description_str(self._status(row))
+
+    def _status(self, row: Mapping[str, float]) -> str:
+        step, total = self._progress.step, self._progress.total_steps or 0
+        pace = (time.monotonic() - self._began) / max(step - self._first_step, 1)
+        parts = [f"step {step}/{total}"]
+        parts += [f"loss {figure(row['train/loss'])}"] if "train/loss" in row else []
+        parts += [f"lr {row['lr']:.2e}"] if "lr" in row else []
+        if speed := row.get("time/samples_per_second"):
+            parts.append(f"{speed:,.{0 if speed >= 100 else 1}f} samples/s")
+        return "  ".join([*parts, f"{tqdm.format_interval(pace * max(total - step, 0))} left"])
+
+    def training(self, row: Mapping[str, float], *, quietly: bool) -> None:
+        self._row = dict(row)
+        if self._bar is None and not quietly:
+            log.info(self._status(row))
+
+    def validation(self, epoch: int, metrics: Mapping[str, float], is_best: bool) -> None:
+        """The headings are printed again when the columns change."""
+        cells = {"epoch": str(epoch), "step": str(self._progress.step)}
+        cells |= (
+            {"train/loss": figure(self._row["train/loss"])} if "train/loss" in self._row else {}
+        )
+        cells |= {name: figure(value) for name, value in metrics.items()}
+        widths = [max(len(name), 8) for name in cells]
+        if self._columns != list(cells):
+            self._columns = list(cells)
+            log.info("  ".join(map(str.rjust, cells, widths)))
+        log.info("  ".join(map(str.rjust, cells.values(), widths)) + "  best" * is_best)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
