@@ -75,7 +75,7 @@ def compute_loss(
 ) -> dict[str, Tensor]:
     image = batch["image"]
     sources, motions = source_views(model, batch)
-    disparities = model.depth(image)  # Inverse depths (B, 1, h, w), finest first.
+    disparities = model.depth(batch["input"])  # Inverse depths (B, 1, h, w), finest first.
     unmoved = losses.photometric_error(sources, image[:, None]) if automask else None
 
     photometric, smooth, grids = [], [], []

@@ -30,6 +30,7 @@ class Views:
     gap: int
     flip: bool = False
     zoom: float = 1.0
+    tint: float = 0.0
     truth_size: tuple[int, ...] | None = None  # With None, true depth is never read.
     disparity_scale: float = 1.0
 
@@ -68,6 +69,8 @@ class Views:
             "baseline": torch.tensor(baseline),
             "file": name,
         }
+        gains = 1 + self.tint * (torch.rand(3, 1, 1) + torch.rand(()) - 1)
+        view["input"] = (images["image"] * gains).clamp(0, 1)  # The loss compares the true colours.
         if self.truth_size:
             truth = true_depth(frame, recording, self.disparity_scale)
             assert truth is not None
@@ -124,6 +127,7 @@ def build_data(
     gap: int = 5,  # How many frames away the neighbours are.
     block: int = 25,  # Of a video, every fifth block of this many frames is held out.
     flip: bool = False,
+    tint: float = 0.0,  # The depth net sees each colour scaled by up to this share.
     zoom: float = 1.0,  # Train on random parts, enlarged by up to this factor.
     disparity_scale: float = 1.0,  # A disparity file's value for one pixel.
 ) -> dict[str, Views]:
@@ -148,7 +152,7 @@ def build_data(
         targets = [(r, at) for r in part for at in range(len(r.frames))]
         return Views(targets, size, video, stereo, gap, disparity_scale=disparity_scale)
 
-    data = {"train": replace(views(train), flip=flip, zoom=zoom), "val": views(val)}
+    data = {"train": replace(views(train), flip=flip, zoom=zoom, tint=tint), "val": views(val)}
     _keep_scored(data["val"])
     log.info(f"{'frames':<11}{len(data['train']):,} train, {len(data['val']):,} val")
     return data

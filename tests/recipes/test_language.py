@@ -75,6 +75,7 @@ def test_the_export_loads_and_fine_tunes_alike_with_gradient_checkpointing():
     before, after = (r["val/perplexity"] for r in tl.read_history("tiny") if "val/loss" in r)
     assert before == pytest.approx(259, rel=0.1) and after < 15
     assert Path("tiny/analysis/step-00000030/samples.txt").read_text().count("[") >= 3
+    assert len({file.stat().st_mode for file in Path("tiny/export").iterdir()}) == 1
     loaded = transformers.AutoModelForCausalLM.from_pretrained("tiny/export")
     torch.testing.assert_close(loaded.state_dict(), weights("tiny", "best"))
 

@@ -202,11 +202,12 @@ class Run:
         ):
             seed_everything(self._cfg.seed, purpose="analyze")
             call(scratch)
+            for file in scratch.rglob("*.safetensors"):  # Their library ignores the umask.
+                file.chmod(scratch.stat().st_mode & 0o666)
 
     def analyze(self, model: nn.Module, data: Mapping[str, Any]) -> None:
         """Call the recipe's `analyze`, if it has one, with this step's own folder."""
         folder = self.folder / "analysis" / store.checkpoint_name(self._progress.step)
-
         if (analyze := self._recipe.analyze) is None:
             return
         state = gather_state(plain_state_dict(model))
@@ -232,7 +233,6 @@ class Run:
 
     def finish(self, model: nn.Module) -> None:
         """Write the final weights and the export, and show the results."""
-
         last = gather_state(plain_state_dict(model))
 
         def write() -> None:
