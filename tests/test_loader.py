@@ -1,3 +1,5 @@
+import gc
+import multiprocessing
 import random
 from collections import OrderedDict, namedtuple
 
@@ -38,6 +40,17 @@ def test_workers_and_threads_do_not_change_a_batch(accelerator):
     alone = tl.build_loader(Draws(), accelerator, batch_size=4)
     assert_equal([batches(alone, epoch=epoch) for epoch in (0, 1)], expected)
     assert torch.get_num_threads() == 2
+
+
+def test_workers_end_when_their_loader_is_collected_as_part_of_a_cycle(accelerator):
+    others = set(multiprocessing.active_children())
+    cycle = [tl.build_loader(Draws(), accelerator, batch_size=4, num_workers=1)]
+    cycle.append(cycle)
+    batches(cycle[0], epoch=0)
+    (worker,) = set(multiprocessing.active_children()) - others
+    del cycle
+    gc.collect()
+    assert worker.exitcode == 0
 
 
 def test_a_resume_loads_no_earlier_sample(accelerator):

@@ -53,7 +53,7 @@ def _start_worker(_: int) -> None:
     return_large_blocks()
 
 
-def _shut_down(reference: Callable[[], Any]) -> None:
+def _shut_down(reference: Callable[[], Any], _queues: object) -> None:
     # At exit, multiprocessing sends the workers SIGTERM and waits, which here would be for ever.
     if (iterator := reference()) is not None:
         iterator._shutdown_workers()
@@ -87,7 +87,10 @@ class Workers:
             _mask_signals(blocked=False)
         self._started = True
         # Finalize is for a process that multiprocessing started, where atexit does not run.
-        atexit.register(Finalize(None, _shut_down, (weakref.ref(iterator),), exitpriority=100))
+        # It holds the queues: collected in one cycle with the iterator, they would close first,
+        # and the workers would never be told to end.
+        held = (weakref.ref(iterator), getattr(iterator, "_index_queues", None))
+        atexit.register(Finalize(None, _shut_down, held, exitpriority=100))
         return iterator
 
 
