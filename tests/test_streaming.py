@@ -114,8 +114,9 @@ def test_a_killed_run_on_a_stream_comes_out_the_same(kind, processes):
         )
     train_forked("run", options, processes=processes)
     assert_same_run("run", "whole")
+    # Divided, the first process has the shards of 30 and 20 rows: 7 steps of up to 8.
     assert list(column("run", "val/loss")) == (
-        [8, 16, 20] if processes > 1 and kind == "parquet" else [5, 10, 15, 20]
+        [7, 14, 20] if processes > 1 and kind == "parquet" else [5, 10, 15, 20]
     )
 
 
