@@ -161,12 +161,11 @@ def hugging_face(tuned: bool) -> None:
     if tuned:
         options |= {"disable_tqdm": True, "logging_strategy": "no", "max_grad_norm": 0}
         options |= {"logging_nan_inf_filter": False, "optim": "adamw_torch_fused"}
+    columns: dict[str, Any] = dict(zip("xy", dataset().tensors, strict=True))
     trainer = library.Trainer(
         Model(),
         library.TrainingArguments("work", per_device_train_batch_size=BATCH, **options),
-        train_dataset=torch.utils.data.StackDataset(
-            **dict(zip("xy", dataset().tensors, strict=True))
-        ),
+        train_dataset=torch.utils.data.StackDataset(**columns),
     )
     if tuned:
         trainer.get_train_dataloader = Named

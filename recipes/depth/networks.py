@@ -45,14 +45,15 @@ class TimmEncoder(nn.Module):
         try:
             import timm
 
-            self.net: Any = timm.create_model(name, pretrained=pretrained, features_only=True)
+            net: Any = timm.create_model(name, pretrained=pretrained, features_only=True)
         except ModuleNotFoundError:
             raise UserError("This needs the extra 'vision'. Run: pip install timm") from None
         except Exception as error:  # A wrong name, no pyramid, or a failed download.
             raise UserError(f"timm cannot build the encoder '{name}': {error}") from None
-        self.channels: list[int] = self.net.feature_info.channels()
+        self.net = net
+        self.channels: list[int] = net.feature_info.channels()
         for key in ("mean", "std"):
-            self.register_buffer(key, torch.tensor(self.net.pretrained_cfg[key]).view(3, 1, 1))
+            self.register_buffer(key, torch.tensor(net.pretrained_cfg[key]).view(3, 1, 1))
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return list(self.net((images - self.mean) / self.std))

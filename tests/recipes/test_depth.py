@@ -138,6 +138,14 @@ def test_after_a_zoom_each_pixel_still_lies_on_its_ray():
     torch.testing.assert_close(parts["image"][:, 1:-1, 1:-1], expected[:, 1:-1, 1:-1])
 
 
+def test_a_tint_changes_only_what_the_depth_net_sees_and_only_in_training():
+    plain, tinted = depth.build_data("train"), depth.build_data("train", tint=0.4)
+    view, held_out = tinted["train"][0], tinted["val"][0]
+    assert view["image"].equal(plain["train"][0]["image"])
+    assert 0 < ((view["input"] - view["image"]).abs() / (view["image"] + 1e-6)).max() <= 0.4
+    assert held_out["input"].equal(held_out["image"])
+
+
 def test_true_depth_redraws_the_stereo_partner_also_when_flipped():
     views = depth.build_data("train", video=False, stereo=True)["val"]
     truth, model = views[0]["depth"], depth.build_model({"video": False}, "train")
