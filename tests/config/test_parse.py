@@ -114,6 +114,7 @@ def test_help_explains_every_key(capsys):
         ("", "--train.epoch 1", "'train.epoch'. Did you mean 'epochs'"),
         ("epochs: 1", "", "Did you mean 'train.epochs'"),
         ("", "--lr 1", "Did you mean 'optimizer.lr'"),
+        ("", "--train.seed 1", "Did you mean 'seed'"),
         ("", "--train.batch_size 0", "train.batch_size must be at least 1, not 0"),
         ("", "--train.batch_size 1.5", "train.batch_size must be a whole number, not 1.5"),
         ("train: {batch_size: yes}", "", "must be a whole number, not True"),

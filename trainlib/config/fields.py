@@ -53,7 +53,7 @@ def build(
     for name, value in convert(values, dict, prefix.rstrip(".")).items():
         key = f"{prefix}{name}"
         if name not in fields:
-            elsewhere = [other for other in every_key if other.endswith(f".{name}")]
+            elsewhere = [other for other in every_key if other.rpartition(".")[2] == name]
             hint = f"Did you mean '{elsewhere[0]}'?" if elsewhere else did_you_mean(name, fields)
             raise UserError(f"{origin(key)}Unknown setting '{key}'. {hint}")
         if dataclasses.is_dataclass(hints[name]):
