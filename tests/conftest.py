@@ -16,6 +16,7 @@ from hypothesis import settings
 import trainlib as tl
 from tests.support import reset_accelerate
 from trainlib.errors import ORIGINS
+from trainlib.seeding import LAST
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -28,6 +29,7 @@ def fresh_start(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     reset_accelerate()
     ORIGINS.clear()
+    LAST["seed"] = 0
     log = logging.getLogger("trainlib")
     log.handlers, log.propagate = [], True
     log.setLevel(logging.INFO)

@@ -1,4 +1,5 @@
 import inspect
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from torch import nn
 
 import trainlib as tl
 from recipes import depth, frame_order, images, language, navigation
-from tests.support import ROOT, main, summary, train, write_recipe
+from tests.support import ROOT, main, summary, train, weights, write_recipe
 from trainlib.config.fields import show, walk
 from trainlib.hooks import EVENTS
 
@@ -67,7 +68,7 @@ def example(name, start):
 
 def test_the_examples_of_generated_and_streamed_data_train():
     simulate = "simulate = lambda n: {'x': torch.randn(n, 6), 'y': torch.randint(3, (n,))}\n"
-    train("generated", write_recipe(simulate + example("docs/recipes.md", "def build_data")))
+    train("generated", write_recipe(simulate + example("docs/recipes.md", "def build_data()")))
     assert summary("generated")["step"] == 300
     datasets.Dataset.from_dict({"x": [[0.0] * 6] * 40, "y": [1] * 40}).to_parquet("a.parquet")
     recipe = write_recipe("import datasets\n" + example("docs/scaling.md", "def build_data"))
@@ -92,3 +93,18 @@ def test_the_examples_of_own_fields_and_of_parameter_groups():
     model = nn.ModuleDict({"backbone": backbone, "head": nn.Linear(1, 1)})
     rates = [group["lr"] for group in tl.build_optimizer(model, **cfg.optimizer).param_groups]
     assert cfg.plots == 2 and rates == [1e-4, 1e-3] and not backbone.conv1.weight.requires_grad
+
+
+def test_the_example_of_predicting_uses_the_training_mean():
+    table = """
+from torch.utils.data import TensorDataset
+def read_table(path): return torch.full((4, 1), float(path)), torch.zeros(4)
+def build_model(): return nn.Linear(1, 1, bias=False)
+def compute_loss(model, batch): return model(batch[0]).mean()
+del on_epoch_before, on_epoch_after
+"""
+    recipe = write_recipe(table + example("docs/recipes.md", "def build_data(info"))
+    weight = weights(train("run", recipe, "--data.path 3"))["weight"].item()
+    main("--mode predict --output_dir run --data.path 5 --eval.split new")
+    row = json.loads(Path("run/predictions-new.jsonl").read_text().splitlines()[0])
+    assert row == {"value": [2 * weight]}

@@ -123,3 +123,17 @@ def test_skipping_leaves_bad_steps_out_and_gives_up_after_a_streak(accelerator):
     assert run(accelerator, [1.0, *[math.nan] * 24, 3.0], 1, skip_nonfinite=True)["loss"] == 2.0
     with pytest.raises(tl.RunError, match="all 25 updates since step 2"):
         run(accelerator, [1.0, *[math.nan] * 25], 1, skip_nonfinite=True)
+
+
+def test_a_second_precision_in_one_process_asks_for_a_restart(accelerator):
+    with pytest.raises(tl.UserError, match="restart Python"):
+        tl.build_accelerator(precision="bf16")
+
+
+def test_training_past_the_end_says_so(accelerator):
+    model, progress = torch.nn.Linear(1, 1), tl.Progress(1, epochs=1)
+    given = model, [torch.ones(2, 1)], tl.build_optimizer(model, type="SGD", lr=0.1), accelerator
+    options = {"progress": progress, "compute_loss": lambda model, x: model(x).mean()}
+    tl.train_one_epoch(*given, **options)
+    with pytest.warns(UserWarning, match="Nothing to train: progress ended at step 1"):
+        tl.train_one_epoch(*given, **options)

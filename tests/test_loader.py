@@ -53,6 +53,15 @@ def test_workers_end_when_their_loader_is_collected_as_part_of_a_cycle(accelerat
     assert worker.exitcode == 0
 
 
+def test_a_loaders_seed_is_that_of_seed_everything_unless_it_is_given(accelerator):
+    def order(everything, **options):
+        tl.seed_everything(everything)
+        loader = tl.build_loader(torch.arange(20), accelerator, batch_size=20, **options)
+        return batches(loader, epoch=0)[0].tolist()
+
+    assert order(1) == order(0, seed=1) != order(0)
+
+
 def test_a_resume_loads_no_earlier_sample(accelerator):
     loader = tl.build_loader(dataset := Draws(), accelerator, batch_size=4)
     rest = batches(loader, epoch=2, start=3)

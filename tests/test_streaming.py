@@ -147,5 +147,5 @@ def test_intervals_in_epochs_are_pointed_out_and_parts_of_one_refused(capsys):
     options = f"{write_recipe(RECIPE)} --data.kind torch --train.max_steps 3"
     train("run", options)
     assert "checkpoint.every waits for the stream's end" in capsys.readouterr().out
-    with pytest.raises(tl.UserError, match="an epoch's length is not known"):
+    with pytest.raises(tl.UserError, match="steps_per_epoch is not known"):
         train("other", options, "--eval.every 0.5ep")

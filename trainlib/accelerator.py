@@ -73,6 +73,11 @@ def build_accelerator(
             mixed_precision=_PRECISIONS[precision], kwargs_handlers=handlers, **kwargs
         )
     except ValueError as error:
+        if "already been initialized" in str(error):
+            raise UserError(
+                "This process has its precision and device already. To change them, restart "
+                "Python or the notebook's kernel."
+            ) from None
         raise UserError(f"Accelerate cannot start: {error}") from None
     finally:
         os.environ.update({"ACCELERATE_USE_FSDP": fsdp} if fsdp else {})

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
@@ -63,6 +64,8 @@ def train_one_epoch(
         hooks.run_jobs(progress)
         return means
 
+    if progress.done:
+        warnings.warn(f"Nothing to train: progress ended at step {progress.step}.", stacklevel=2)
     hooks.run_jobs(progress)  # Those for the start, or those that an interruption left.
     if progress.done:
         return progress.meters.read_epoch()

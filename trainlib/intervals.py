@@ -40,5 +40,5 @@ def to_steps(interval: Interval, total_steps: int | None, steps_per_epoch: int |
         return amount * steps_per_epoch
     if unit == "%" and total_steps is not None:
         return amount * total_steps / 100
-    unknown = {"ep": "an epoch's length", "%": "the run's length", "s": "a step's duration"}[unit]
+    unknown = {"ep": "steps_per_epoch", "%": "total_steps", "s": "a step's duration"}[unit]
     raise UserError(f"{interval!r} cannot be counted in steps here: {unknown} is not known.")

@@ -16,7 +16,7 @@ from trainlib.dealing import Split, epoch_order
 from trainlib.errors import UserError
 from trainlib.fetching import Fetcher, GeneratedData
 from trainlib.progress import Progress
-from trainlib.seeding import derive_seed
+from trainlib.seeding import LAST, derive_seed
 from trainlib.streaming import StreamLoader
 
 
@@ -97,24 +97,24 @@ def build_loader(
     weights: Sequence[float] | Tensor | None = None,
     collate_fn: Callable[[Any], Any] | None = None,
     num_workers: int = 0,
-    seed: int = 0,
+    seed: int | None = None,
     name: str = "train",
     progress: Progress | None = None,
 ) -> Loader | StreamLoader:
     """Load global batches of `batch_size`, cut into micro-batches and dealt to the processes.
 
     Do not pass the result to `accelerator.prepare`. With `weights`, one for each sample, an epoch
-    is drawn with replacement. Loaders with different `name`s draw different random numbers.
-    If the dataset or `collate_fn` reads a Progress, pass it, and workers keep their copy in step.
+    is drawn with replacement. `seed` decides the order, and all that is drawn in a step; by default
+    it is `seed_everything`'s. Loaders with different `name`s draw different random numbers.
+
+    Workers keep their copy of the dataset: after changing it, build the loader again. If the
+    dataset or `collate_fn` reads a Progress, pass it, and they keep that in step.
     An iterable dataset is read in its own order: see docs/scaling.md.
     """
     if batch_size < 1 or (micro_batch_size is not None and micro_batch_size < 1):
         raise UserError("batch_size and micro_batch_size must be at least 1.")
-    processes, rank, seed = (
-        accelerator.num_processes,
-        accelerator.process_index,
-        derive_seed(seed, name),
-    )
+    processes, rank = accelerator.num_processes, accelerator.process_index
+    seed = derive_seed(LAST["seed"] if seed is None else seed, name)
     micro_batch_size = min(micro_batch_size or -(-batch_size // processes), batch_size)
     split = Split(0, batch_size, micro_batch_size, processes, drop_last)
     if is_stream(dataset):

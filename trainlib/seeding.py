@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 CPU = torch.device("cpu")
+LAST = {"seed": 0}  # That of the last `seed_everything`.
 
 
 @lru_cache(maxsize=256)
@@ -36,7 +37,8 @@ def seed_generators(seed: int, device: torch.device = CPU) -> None:
 
 
 def seed_everything(seed: int, *, purpose: str = "start") -> None:
-    """Seed Python, NumPy, torch and the device, alike on all processes."""
+    """Seed Python, NumPy, torch and the device, alike on all processes, and later loaders."""
+    LAST["seed"] = seed
     device = torch.accelerator.current_accelerator(check_available=True)
     seed_generators(derive_seed(seed, purpose), device or CPU)
 

@@ -63,7 +63,11 @@ def train_step(
     result, last_pass = backward()
     parameters = with_gradients(optimizer)
     if not parameters:
-        warnings.warn("The loss has no gradient, so the update was skipped.", stacklevel=2)
+        warnings.warn(
+            "The optimizer's parameters got no gradient, so the update was skipped. "
+            "Is the loss detached, or was the optimizer built for another model?",
+            stacklevel=2,
+        )
         batch.uses += 1
         return result
     if scaler is not None:

@@ -12,7 +12,7 @@ from .arena import Arena
 
 @matplotlib.rc_context({"font.size": 8})
 def draw_paths(arena: Arena, paths: Tensor, decoded: Tensor, file: Path) -> None:
-    figure = Figure(figsize=(1.9 * len(paths) + 0.4, 2.5), layout="constrained")
+    figure = Figure(figsize=(1.9 * len(paths) + 0.4, 2.7), layout="compressed")
     panels = figure.subplots(1, len(paths), squeeze=False, sharex=True, sharey=True)[0]
     for axes, true, guess in zip(panels, paths.numpy(), decoded.numpy(), strict=True):
         axes.fill(*arena.corners.T, facecolor="0.96", edgecolor="0.4")
@@ -30,7 +30,8 @@ def draw_paths(arena: Arena, paths: Tensor, decoded: Tensor, file: Path) -> None
 
 @matplotlib.rc_context({"font.size": 8})
 def draw_rate_maps(maps: Tensor, scores: Tensor, file: Path) -> None:
-    best = scores.argsort(descending=True, stable=True)[:20].tolist()
+    silent = maps.nan_to_num().flatten(1).abs().amax(1) == 0
+    best = scores.masked_fill(silent, -np.inf).argsort(descending=True, stable=True)[:20].tolist()
     rows = -(-len(best) // 10)
     figure = Figure(figsize=(8, 0.98 * rows + 0.3), layout="constrained")
     figure.suptitle(f"Rate maps of the {len(best)} of {len(maps)} units with the best grid scores")

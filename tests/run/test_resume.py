@@ -196,6 +196,19 @@ def test_with_no_output_dir_auto_finds_its_run_or_takes_the_next_number():
     assert [str(file) for file in Path("runs").glob("*/eval-*")] == ["runs/mine-4/eval-val.json"]
 
 
+def test_eval_names_the_settings_that_differ_from_the_runs_unless_they_were_typed(capsys):
+    numbered(recipe := write_recipe(""), "--seed 3 --data.noise 0.5 --train.epochs 1")
+    for options, expected in {
+        "": "other settings: seed 3, data.noise 0.5. To use those, pass --output_dir runs/mine,",
+        "--data.noise 0": "other settings: seed 3. To",
+        "--seed 3 --data.noise 0.5": None,
+    }.items():
+        capsys.readouterr()
+        numbered(recipe, "--mode eval", options)
+        output = "".join(capsys.readouterr())
+        assert expected in output if expected else "other settings" not in output
+
+
 def test_a_damaged_checkpoint_is_set_aside_and_the_run_comes_out_the_same(capsys):
     stopped("run")
     os.truncate("run/checkpoints/step-00000026/optimizer.safetensors", 100)

@@ -1,5 +1,6 @@
 """Sends a run's figures to the console and the logs."""
 
+import logging
 import time
 from collections.abc import Mapping
 
@@ -10,6 +11,8 @@ from trainlib.run.display import Display, show_header
 from trainlib.run.run import Run
 from trainlib.streaming import StreamLoader
 from trainlib.timers import Timers, profile_steps
+
+log = logging.getLogger("trainlib")
 
 
 class Reporter:
@@ -23,6 +26,9 @@ class Reporter:
         show_header(
             accelerator, model, hooks.shared["optimizer"], loader.split, self._progress.total_steps
         )
+        if (best := run.best).metric != "loss":
+            end = "highest" if best.goal == "max" else "lowest"
+            log.info(f"{'keeps':<11}the {end} val/{best.metric} (eval.goal: {best.goal})")
         self._timers = Timers(hooks, model, accelerator, phases=settings.timing)
         self._display = Display(hooks, self._progress)
         self._every, self._eval_began = settings.every, 0.0

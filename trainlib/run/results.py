@@ -1,5 +1,6 @@
 """What modes eval and predict read and write."""
 
+import json
 import logging
 import re
 from collections.abc import Mapping
@@ -8,15 +9,34 @@ from typing import Any
 
 from trainlib.checkpoint.store import find_checkpoint
 from trainlib.checkpoint.weights import read_facts
+from trainlib.config.fields import flatten, show, to_plain
 from trainlib.config.schema import Config
-from trainlib.errors import UserError
+from trainlib.errors import UserError, name_some
 from trainlib.files import replacing, to_json, write_file
 from trainlib.processes import on_main
 from trainlib.recipe import Recipe
 from trainlib.run.console import figures
-from trainlib.run.folder import numbered, runs_named
+from trainlib.run.folder import numbered, read_summary, runs_named
 
 log = logging.getLogger("trainlib")
+
+
+def _warn_of_other_settings(cfg: Config, folder: Path, weights: Path) -> None:
+    """Another seed, for one, can put training samples in `val`. What was typed is meant."""
+    run = folder if weights.is_relative_to(folder) else weights.parent
+    before, now = read_summary(run).get("settings", {}), json.loads(to_json(flatten(to_plain(cfg))))
+    changes = [
+        f"{key} {show(before.get(key))[:80]}"
+        for key in ({**before, **now} if before else ())
+        if key.partition(".")[0] in ("seed", "data", "model", "loss")
+        and before.get(key) != now.get(key)
+        and not any(f"{key}.".startswith(f"{typed}.") for typed in cfg.source.as_typed)
+    ]
+    if changes:
+        log.warning(
+            f"These weights were trained with other settings: {name_some(changes)}. "
+            f"To use those, pass --output_dir {run}, and no --config or --recipe."
+        )
 
 
 class Results:
@@ -29,6 +49,7 @@ class Results:
         newest = next(iter(runs_named(cfg.source.name).values()), numbered(cfg.source.name, 1))
         self.folder = Path(cfg.output_dir).expanduser() if cfg.output_dir else newest
         self.weights = self._find(cfg.eval.weights)
+        _warn_of_other_settings(cfg, self.folder, self.weights)
         self._split = re.sub(r"[^\w.-]", "_", cfg.eval.split)
         facts = read_facts(self.weights)
         recipe.info.update(facts.get("info", {}))
