@@ -90,10 +90,15 @@ def processes(rounds: int, scratch: Path) -> Rows:
     if device() == "cuda" and torch.cuda.device_count() < 2:
         return
     fashion.write_data(file := scratch / "train.parquet")
-    contenders = {str(n): entry(fashion.trainlib, file, processes=n) for n in (1, 2)}
-    one, two = in_turns(contenders, rounds).values()
-    figure = f"{1e3 * median(one):.0f} / {1e3 * median(two):.0f} ms"
-    yield "Fashion-MNIST step: 1 process / 2, of one thread each", ratio(one, two), figure
+    works = {"trainlib": partial(fashion.trainlib, file), "a bare DDP loop": partial(fashion.bare)}
+    results = in_turns(
+        {f"{name}{n}": entry(work, processes=n) for name, work in works.items() for n in (1, 2)},
+        rounds,
+    )
+    for name in works:
+        one, two = results[f"{name}1"], results[f"{name}2"]
+        figure = f"{1e3 * median(one):.0f} / {1e3 * median(two):.0f} ms"
+        yield f"Fashion-MNIST step, {name}: 1 process / 2", ratio(one, two), figure
 
 
 def growth(rounds: int, scratch: Path) -> Rows:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+import trainlib as tl
 from recipes import images
 
 from .mlp import lightning_fit
@@ -18,6 +19,7 @@ BATCH, WARMUP, STEPS = 128, 5, 40
 
 def write_data(file: Path) -> None:
     """The bundled sample three times over, so that the timed steps lie within one epoch."""
+    datasets.disable_progress_bars()
     sample = datasets.Dataset.from_parquet(str(next(ROOT.glob("recipes/images/sample/train*"))))
     datasets.concatenate_datasets([sample] * 3).to_parquet(file)
 
@@ -29,6 +31,25 @@ def trainlib(file: Path, options: str = "") -> None:
         **{name: value for name, value in vars(images).items() if not name.startswith("_")},
         on_step_before=lambda: clock(),
     )
+
+
+def bare() -> None:
+    """The same step by hand, on one batch, with plain DDP: what the machine allows."""
+    accelerator, clock = tl.build_accelerator(), Clock(WARMUP, STEPS)
+    model = images.models.small_net(1, 10, [28, 28], 32, 0.0).to(accelerator.device)
+    x = torch.randn(BATCH // accelerator.num_processes, 1, 28, 28, device=accelerator.device)
+    for parameter in model.parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.to(memory_format=torch.channels_last)
+    x, y = x.to(memory_format=torch.channels_last), torch.randint(10, x.shape[:1]).to(x.device)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    if accelerator.num_processes > 1:
+        model = nn.parallel.DistributedDataParallel(model)
+    while True:
+        clock()
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
 
 
 def _usual(file: Path, workers: int) -> tuple[nn.Module, Any, Any]:
