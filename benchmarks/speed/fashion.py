@@ -36,11 +36,9 @@ def trainlib(file: Path, options: str = "") -> None:
 def bare() -> None:
     """The same step by hand, on one batch, with plain DDP: what the machine allows."""
     accelerator, clock = tl.build_accelerator(), Clock(WARMUP, STEPS)
-    model = images.models.small_net(1, 10, [28, 28], 32, 0.0).to(accelerator.device)
+    model: Any = images.models.small_net(1, 10, [28, 28], 32, 0.0).to(accelerator.device)
     x = torch.randn(BATCH // accelerator.num_processes, 1, 28, 28, device=accelerator.device)
-    for parameter in model.parameters():
-        if parameter.ndim == 4:
-            parameter.data = parameter.data.to(memory_format=torch.channels_last)
+    model.to(memory_format=torch.channels_last)
     x, y = x.to(memory_format=torch.channels_last), torch.randint(10, x.shape[:1]).to(x.device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     if accelerator.num_processes > 1:
