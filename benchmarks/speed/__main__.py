@@ -16,7 +16,7 @@ import torch
 from trainlib.launcher import usable_cores
 
 from . import costs, fashion, mlp
-from .trials import device, forks, in_turns, median, ratio, trial
+from .trials import device, forks, in_slices, in_turns, median, ratio, trial
 
 Rows = Iterator[tuple[str, str, str]]  # What, the ratio, and the figure behind it.
 
@@ -26,13 +26,12 @@ def entry(work: Callable[..., Any], *arguments: Any, **layout: int) -> Callable[
 
 
 def step(rounds: int, _: Path) -> Rows:
-    contenders = {"floor": entry(mlp.floor), "trainlib": entry(mlp.trainlib)}
+    works: dict[str, Callable[[], Any]] = {"floor": mlp.floor, "trainlib": mlp.trainlib}
     for name, work in mlp.PEERS.items():
-        contenders |= {
-            f"{name}, as taught": entry(work, False),
-            f"{name}, tuned": entry(work, True),
-        }
-    results, key = in_turns(contenders, rounds), "cpu" if device() == "cpu" else "wall"
+        works[f"{name}, as taught"] = partial(work, False)
+        works[f"{name}, tuned"] = partial(work, True)
+    trials, key = [in_slices(works) for _ in range(rounds)], "cpu" if device() == "cpu" else "wall"
+    results = {name: [each[name] for each in trials] for name in works}
     for name, times in list(results.items())[1:]:
         figure = f"{1e6 * median(times, key):.0f} µs"
         yield f"MLP step: {name} / floor", ratio(times, results["floor"], key), figure
@@ -46,7 +45,7 @@ def epoch(rounds: int, scratch: Path) -> Rows:
     for name, work in {"Accelerate": fashion.accelerate, "Lightning": fashion.lightning}.items():
         tries = {n: entry(work, file, n, threads=cores) for n in {0, 1, min(cores, 8)}}
         best = min(tries, key=lambda workers: tries[workers]()["wall"])
-        contenders[f"{name}, {best} workers"] = tries[best]
+        contenders[f"{name}, num_workers={best}"] = tries[best]
     results = in_turns(contenders, rounds)
     for name in list(results)[2:]:
         for own in ours:

@@ -12,7 +12,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -37,22 +38,30 @@ def report(**figures: float) -> NoReturn:
 
 
 class Clock:
-    """Call it once a step. After some to warm up, it times `steps` more and ends the trial."""
+    """Call it once a step. After some to warm up, it times `steps` more and ends the trial.
+
+    Under `in_slices`, it stops the process after every 50 steps, and that pause is not timed.
+    """
 
     def __init__(self, warmup: int, steps: int) -> None:
-        self.first, self.steps, self.seen = warmup + 1, steps, 0
+        self.steps, self.timed, self.wall, self.cpu = steps, -warmup - 1, 0.0, 0.0
+        self.pauses = "BENCHMARK_SLICES" in os.environ
+        self.slice = 50 if self.pauses else steps
 
     def __call__(self) -> None:
-        self.seen += 1
-        if self.seen in (self.first, self.first + self.steps):
-            if device() == "cuda":
-                torch.cuda.synchronize()
-            if self.seen == self.first:
-                self.began = time.perf_counter(), time.process_time()
-                return
-            wall = (time.perf_counter() - self.began[0]) / self.steps
-            cpu = (time.process_time() - self.began[1]) / self.steps
-            report(wall=wall, cpu=cpu, memory=psutil.Process().memory_info().rss)
+        self.timed += 1
+        if self.timed < 0 or self.timed % self.slice:
+            return
+        if device() == "cuda":
+            torch.cuda.synchronize()
+        if self.timed:
+            self.wall += (time.perf_counter() - self.began[0]) / self.steps
+            self.cpu += (time.process_time() - self.began[1]) / self.steps
+        if self.timed == self.steps:
+            report(wall=self.wall, cpu=self.cpu, memory=psutil.Process().memory_info().rss)
+        if self.pauses:
+            signal.raise_signal(signal.SIGSTOP)
+        self.began: tuple[float, float] = time.perf_counter(), time.process_time()
 
 
 def train_py(options: str, **recipe: Any) -> None:
@@ -95,9 +104,40 @@ def trial(work: Callable[[], Any], *, threads: int = 1, processes: int = 1) -> F
             with suppress(ProcessLookupError):
                 assert child.pid
                 os.killpg(child.pid, signal.SIGKILL)
-        if not (file := Path(folder, "figures-0.json")).exists():
-            sys.exit(f"A trial failed:\n{Path(folder, 'output').read_text()}")
-        return dict(json.loads(file.read_bytes()))
+        return _figures(folder)
+
+
+def _figures(folder: str) -> Figures:
+    if not (file := Path(folder, "figures-0.json")).exists():
+        sys.exit(f"A trial failed:\n{Path(folder, 'output').read_text()}")
+    return dict(json.loads(file.read_bytes()))
+
+
+def in_slices(works: Mapping[str, Callable[[], Any]]) -> dict[str, Figures]:
+    """One trial of each, taking turns every few steps, so that all meet the same machine.
+
+    A shared machine's speed drifts within seconds, by more than the contenders differ.
+    """
+
+    def wait(child: BaseProcess) -> None:
+        with suppress(psutil.NoSuchProcess):
+            while child.is_alive() and psutil.Process(child.pid).status() != "stopped":
+                time.sleep(0.005)
+
+    with ExitStack() as stack:
+        folders = {name: stack.enter_context(tempfile.TemporaryDirectory()) for name in works}
+        children = []
+        for name, work in works.items():
+            arguments = work, folders[name], 1, {"BENCHMARK_SLICES": "1"}
+            children.append(child := forks.Process(target=_child, args=arguments))
+            child.start()
+            stack.callback(child.kill)
+            wait(child)
+        while children := [child for child in children[::-1] if child.is_alive()]:
+            for child in children:
+                psutil.Process(child.pid).resume()
+                wait(child)
+        return {name: _figures(folder) for name, folder in folders.items()}
 
 
 def in_turns(
