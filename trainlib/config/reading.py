@@ -16,7 +16,7 @@ from trainlib.errors import UserError, did_you_mean
 _MOST_BYTES, _MOST_LEVELS, _MOST_VALUES = 2**20, 20, 100_000
 _REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([^${}:]+?)\s*\}")
 _HINTS = {
-    "cannot start any token|tab": "Indent with spaces, not tabs.",
+    "cannot start any token|tab": "Indent with spaces, not tabs, and quote text with ` @ or %.",
     "escape|hex": "Write a path with backslashes in 'single quotes'.",
 }
 
