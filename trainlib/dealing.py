@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from trainlib.seeding import derive_seed
+
+Samples = TypeVar("Samples", Tensor, list[Any])
 
 
 class Share(NamedTuple):
@@ -60,6 +62,14 @@ class Split:
         """Forward passes of each process in a full step."""
         return -(-self.micro_batches // self.processes)
 
+    def cut(self, samples: Samples, *, training: bool = True) -> list[Samples]:
+        """Into micro-batches."""
+        size = self.micro_batch_size
+        cuts = [samples[i : i + size] for i in range(0, len(samples), size)]
+        if training and cuts and len(cuts[-1]) == 1 and len(cuts[0]) > 2:  # BatchNorm refuses one.
+            cuts[-2:] = cuts[-2][:-1], samples[-2:]
+        return cuts
+
     def deal(
         self, order: Tensor, rank: int, epoch: int, start: int, *, training: bool = True
     ) -> Iterator[Hand]:
@@ -77,9 +87,7 @@ class Split:
             if micro_batches == self.processes == 1:  # The usual case, which small models feel.
                 yield Hand([Share(indices, first, False)], indices.numel(), first)
                 continue
-            cuts = list(indices.split(self.micro_batch_size))
-            if training and len(cuts[-1]) == 1 and len(cuts[0]) > 2:  # BatchNorm refuses just one.
-                cuts[-2:] = cuts[-2][:-1], indices[-2:]
+            cuts = self.cut(indices, training=training)
             places = range(rank, len(cuts) + -len(cuts) % self.processes, self.processes)
             shares = [
                 Share(cuts[i], first + i, False) if i < len(cuts) else Share(cuts[0], first, True)

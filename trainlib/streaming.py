@@ -138,10 +138,7 @@ class StreamLoader:
 
     def _cut_own(self, samples: list[Any], counts: list[int], first: int) -> list[MicroBatch]:
         """A process whose shards have run dry borrows a filler, so that none waits for it."""
-        size = self.split.micro_batch_size
-        cuts = [samples[i : i + size] for i in range(0, len(samples), size)]
-        if cuts and len(cuts[-1]) == 1 and len(cuts[0]) > 2:  # BatchNorm refuses just one.
-            cuts[-2:] = cuts[-2][:-1], samples[-2:]
+        size, cuts = self.split.micro_batch_size, self.split.cut(samples)
         filler = max(gather(samples[:size]), key=len) if not all(counts) else cuts[0]
         own = [
             MicroBatch(cut, len(cut), first + self._rank + i * self.split.processes)

@@ -104,15 +104,10 @@ def read_videos(
     ]
     found.sort(key=lambda file: re.sub(r"\d+", lambda match: match[0].zfill(20), str(file)))
     images = [file for file in found if file.suffix.lower() in _IMAGES]
-    homes = {
-        file.parent for file in images if file.parent.name.lower() in ("rgb", "left", "images")
-    }
-    if (
-        beside := {
-            file.parent for file in images if file.parent.parent in {h.parent for h in homes}
-        }
-        - homes
-    ):
+    parents = {file.parent for file in images}
+    homes = {parent for parent in parents if parent.name.lower() in ("rgb", "left", "images")}
+    above = {home.parent for home in homes}
+    if beside := {parent for parent in parents - homes if parent.parent in above}:
         log.warning(
             f"Left out, as it lies beside a folder of frames: {', '.join(map(str, sorted(beside)))}"
         )

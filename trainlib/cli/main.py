@@ -38,9 +38,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str] | None = None) -> None:
-    arguments, rest = _parser().parse_known_args(argv)
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
     if arguments.command != "check":
-        _parser().parse_args(argv)  # It refuses the rest.
+        parser.parse_args(argv)  # It refuses the rest.
     is_sound = True
     with clean_exit():
         if arguments.command == "new":

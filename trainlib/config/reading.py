@@ -105,7 +105,8 @@ def _places(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
 
 def check_expansion(settings: Any) -> None:
     """References to references can multiply until memory runs out."""
-    places, pending = dict(_places(settings, ())), list(_places(settings, ()))
+    pending = list(_places(settings, ()))
+    places = dict(pending)
     for _ in range(_MOST_VALUES):
         if not pending:
             return

@@ -1,18 +1,16 @@
 """Sends a run's figures to the console and the logs."""
 
-import logging
 import time
 from collections.abc import Mapping
 
 from trainlib.config.schema import Log
 from trainlib.hooks import Hooks
 from trainlib.loader import Loader
+from trainlib.run.console import show_table
 from trainlib.run.display import Display, show_header
 from trainlib.run.run import Run
 from trainlib.streaming import StreamLoader
 from trainlib.timers import Timers, profile_steps
-
-log = logging.getLogger("trainlib")
 
 
 class Reporter:
@@ -28,7 +26,7 @@ class Reporter:
         )
         if (best := run.best).metric != "loss":
             end = "highest" if best.goal == "max" else "lowest"
-            log.info(f"{'keeps':<11}the {end} val/{best.metric} (eval.goal: {best.goal})")
+            show_table([("keeps", f"the {end} val/{best.metric} (eval.goal: {best.goal})")])
         self._timers = Timers(hooks, model, accelerator, phases=settings.timing)
         self._display = Display(hooks, self._progress)
         self._every, self._eval_began = settings.every, 0.0

@@ -1,6 +1,5 @@
 """What modes eval and predict read and write."""
 
-import json
 import logging
 import re
 from collections.abc import Mapping
@@ -9,7 +8,7 @@ from typing import Any
 
 from trainlib.checkpoint.store import find_checkpoint
 from trainlib.checkpoint.weights import read_facts
-from trainlib.config.fields import flatten, show, to_plain
+from trainlib.config.fields import show
 from trainlib.config.schema import Config
 from trainlib.errors import UserError, name_some
 from trainlib.files import replacing, to_json, write_file
@@ -17,6 +16,7 @@ from trainlib.processes import on_main
 from trainlib.recipe import Recipe
 from trainlib.run.console import figures
 from trainlib.run.folder import numbered, read_summary, runs_named
+from trainlib.run.resume import Identity
 
 log = logging.getLogger("trainlib")
 
@@ -24,7 +24,7 @@ log = logging.getLogger("trainlib")
 def _warn_of_other_settings(cfg: Config, folder: Path, weights: Path) -> None:
     """Another seed, for one, can put training samples in `val`. What was typed is meant."""
     run = folder if weights.is_relative_to(folder) else weights.parent
-    before, now = read_summary(run).get("settings", {}), json.loads(to_json(flatten(to_plain(cfg))))
+    before, now = read_summary(run).get("settings", {}), Identity.of(cfg, {}, {}).settings
     changes = [
         f"{key} {show(before.get(key))[:80]}"
         for key in ({**before, **now} if before else ())
