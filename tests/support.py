@@ -73,16 +73,33 @@ def _child(function, arguments, environment, scratch, rank):
     torch.save(function(*arguments), f"{scratch}/{rank}")
 
 
+def launcher_variables(processes):
+    """For each process, what a launcher would put in its environment."""
+    if processes == 1:
+        return [{}]
+    group = {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes)}
+    group |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [group | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(processes)]
+
+
+def run_commands(command, processes=1):
+    """Run a command on joined processes that are new interpreters, and not forks."""
+    children = [
+        subprocess.Popen(command, env=os.environ | v) for v in launcher_variables(processes)
+    ]
+    try:
+        assert [child.wait(120) for child in children] == [0] * processes
+    finally:
+        for child in children:
+            child.kill()
+
+
 def fork(function, *arguments, processes=1, **environment):
     """Call a function on each of some joined processes. Returns statuses, output and results."""
-    if processes > 1:
-        environment |= {"WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": processes}
-        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     with tempfile.TemporaryDirectory() as scratch:
         children = []
-        for rank in range(processes):
-            own = environment | ({"RANK": rank, "LOCAL_RANK": rank} if processes > 1 else {})
-            own = {key: str(value) for key, value in own.items()}
+        for rank, variables in enumerate(launcher_variables(processes)):
+            own = {key: str(value) for key, value in environment.items()} | variables
             children.append(
                 _forks.Process(target=_child, args=(function, arguments, own, scratch, rank))
             )
@@ -112,11 +129,19 @@ def run_script(script, *arguments):
     runpy.run_path(str(script), run_name="__main__")
 
 
-def train_forked(folder, *arguments, processes=1, fault="- - 0", succeeds=True, **environment):
+def train_forked(
+    folder,
+    *arguments,
+    processes=1,
+    fault="- - 0",
+    succeeds=True,
+    script=ROOT / "train.py",
+    **environment,
+):
     """The toy recipe through train.py's real entry point. Returns the statuses and the output."""
     command = [*BASE, "--output_dir", str(folder), *words(*arguments)]
     statuses, output, _ = fork(
-        run_script, ROOT / "train.py", *command, processes=processes, TOY_FAULT=fault, **environment
+        run_script, script, *command, processes=processes, TOY_FAULT=fault, **environment
     )
     assert not succeeds or fault != "- - 0" or not any(statuses), output
     return statuses, output
