@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint
+.PHONY: train test test-fast lint
 
 # make train ARGS="--optimizer.lr 1e-3"
 train: .venv/.installed
@@ -9,6 +9,9 @@ train: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 $(ARGS)
+
+test-fast: .venv/.installed-dev
+	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Train, evaluate or predict with a recipe. Copy this file and change it: it is all the wiring.
+"""Train, evaluate or predict with a recipe. Copy this file and change it, the step too.
 
 accelerate launch train.py                                   the quick start
 accelerate launch train.py --recipe my.py --optimizer.lr 3e-4
@@ -18,6 +18,24 @@ if TYPE_CHECKING:  # torch is imported only once the config is known to be sound
     from accelerate import Accelerator
 
 log = logging.getLogger("trainlib")
+
+
+def train_step(
+    model: Any, batch: tl.GlobalBatch, optimizer: Any, accelerator: Accelerator, **options: Any
+) -> dict[str, Any]:
+    """One update. Add a teacher, a penalty or noise here: docs/step.md shows how."""
+    step = tl.Step(model, batch, optimizer, accelerator, **options)
+
+    def compute_gradients() -> None:
+        optimizer.zero_grad()
+        for data in step.micro_batches():  # Each is seeded, and on the device.
+            with accelerator.autocast():
+                result = model(data)  # The recipe's compute_loss, as {"loss": ..., ...}.
+            step.backward(result)  # Weighted by its share of the batch, and scaled for fp16.
+        # Now the gradients are those of the whole batch: synced, unscaled and not yet clipped.
+
+    compute_gradients()
+    return step.update(compute_gradients)  # Clip, then step or skip. LBFGS computes them again.
 
 
 def train(
@@ -46,8 +64,10 @@ def train(
         steps_per_epoch=progress.steps_per_epoch,
         **cfg.scheduler,
     )
-    prepared = tl.prepare_model(model, recipe.compute_loss, accelerator, compile=cfg.train.compile)
-    step_fn = recipe.step_fn(model, loader)
+    prepared = tl.prepare_model(
+        model, recipe.compute_loss, accelerator, compile=cfg.train.compile, return_dict=True
+    )
+    step_fn = recipe.step_fn(model, loader, default=train_step)
     ema = tl.ModelEma(model, decay=cfg.train.ema_decay) if cfg.train.ema_decay else None
     averaged = ema.applied if ema else nullcontext
     hooks = tl.Hooks(

@@ -15,7 +15,6 @@ from hypothesis import settings
 
 import trainlib as tl
 from tests.support import reset_accelerate
-from trainlib.errors import ORIGINS
 from trainlib.seeding import LAST
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -28,7 +27,6 @@ def fresh_start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     reset_accelerate()
-    ORIGINS.clear()
     LAST["seed"] = 0
     log = logging.getLogger("trainlib")
     log.handlers, log.propagate = [], True

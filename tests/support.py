@@ -27,6 +27,8 @@ _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
     [
         "trainlib.run.run",
+        "trainlib.run.reporter",
+        "trainlib.loop.epoch",
         "torch._dynamo",
         "torch.utils.tensorboard",
         "torch.distributed.fsdp",
@@ -215,3 +217,13 @@ def write_recipe(code, name="mine.py"):
     """The toy recipe with some code added."""
     Path(name).write_text(Path(TOY).read_text() + "\n\nimport trainlib as tl\n" + code)
     return f"--recipe {name}"
+
+
+def edit_script(changes, name="my_train.py"):
+    """A copy of train.py that imports torch, with each of these texts replaced."""
+    script = (ROOT / "train.py").read_text().replace("import trainlib", "import torch, trainlib")
+    for before, after in changes.items():
+        assert script.count(before) == 1, before
+        script = script.replace(before, after)
+    Path(name).write_text(script)
+    return Path(name).absolute()

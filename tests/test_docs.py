@@ -11,7 +11,7 @@ import trainlib as tl
 from recipes import depth, frame_order, images, language, navigation
 from tests.support import ROOT, main, summary, train, weights, write_recipe
 from trainlib.config.fields import show, walk
-from trainlib.hooks import EVENTS
+from trainlib.loop.hooks import EVENTS
 
 
 def page(name):

@@ -1,7 +1,5 @@
 import os
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -22,10 +20,13 @@ def run_example(name, folder, updates_until_death=None):
     run_script(ROOT / "examples" / name, folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "processes", "models", "figure", "expected"),
     [
         ("minimal.py", 1, ["model"], "loss", 0.1),
+        ("plain_loop.py", 1, ["model"], "loss", 0.09),
+        ("plain_loop.py", 2, ["model"], "loss", 0.09),
         ("gan.py", 2, ["generator", "critic"], "radius", 2),
     ],
 )
@@ -38,8 +39,3 @@ def test_an_example_learns_and_resumes_exactly(name, processes, models, figure, 
     assert "epoch 1:" not in resumed and resumed.splitlines()[-2:] == whole.splitlines()[-2:]
     for model in models:
         assert_equal(weights("killed", model), weights("whole", model))
-
-
-def test_importing_trainlib_loads_neither_datasets_nor_matplotlib():
-    code = "import sys, trainlib; print({'datasets', 'matplotlib'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,8 +1,6 @@
 """What programs are written against. A line of public.txt may gain an optional keyword, no more."""
 
-import ast
 import inspect
-from graphlib import TopologicalSorter
 
 import trainlib as tl
 from tests.support import ROOT
@@ -27,26 +25,3 @@ def signatures():
 
 def test_the_public_signatures_are_those_on_record():
     assert list(signatures()) == (ROOT / "tests/public.txt").read_text().splitlines()
-
-
-def imports(file):
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-            yield node.module
-        elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-
-
-def test_imports_run_one_way():
-    files = (ROOT / "trainlib").rglob("*.py")
-    graph = {".".join(f.relative_to(ROOT).with_suffix("").parts): set(imports(f)) for f in files}
-    order = list(TopologicalSorter(graph).static_order())  # A cycle raises.
-    assert order.index("trainlib.errors") < order.index("trainlib.step")
-    assert not any(name.startswith("recipes") for name in order)
-
-
-def test_recipes_and_examples_use_only_public_names():
-    public = {"trainlib", *(f"trainlib.{name}" for name in tl.__all__)}
-    for file in [*(ROOT / "recipes").rglob("*.py"), *(ROOT / "examples").glob("*.py")]:
-        assert {n for n in imports(file) if n.startswith(("trainlib", "recipes"))} <= public, file

@@ -64,7 +64,8 @@ def released_tree(tmp_path_factory):
     if archive.returncode:
         pytest.skip("needs the repository's history")
     folder = tmp_path_factory.mktemp("release")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(folder, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
     return folder
 
 
@@ -94,6 +95,7 @@ def test_a_run_has_the_weights_and_figures_of_the_release(released_tree, process
     assert_same_run("rest", "then")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_the_released_script_trains_resumes_and_evaluates_as_todays_does(processes):
     options = f"{EVERYTHING} --checkpoint.every 4 --eval.patience 9"
@@ -108,6 +110,7 @@ def test_the_released_script_trains_resumes_and_evaluates_as_todays_does(process
     assert Path("run/eval-val.json").exists() and Path("run/predictions-val.jsonl").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "last_line"), [("minimal.py", "epoch 10"), ("gan.py", "epoch 4")])
 def test_a_released_example_runs(name, last_line):
     statuses, output, _ = fork(run_script, RELEASE / "examples" / name, "run")

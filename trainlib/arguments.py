@@ -11,7 +11,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
-from trainlib.errors import UserError, did_you_mean, origin
+from trainlib.errors import SettingError, UserError, did_you_mean
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -50,7 +50,7 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
         return value
     wanted = " or ".join(map(str, choices + words))
     hint = " Write decimals with a point." if re.fullmatch(r"-?\d*,\d+", str(value)) else ""
-    raise UserError(f"{origin(key)}{key} must be {wanted}, not {value!r}.{hint}")
+    raise SettingError(f"{key} must be {wanted}, not {value!r}.{hint}", key.rpartition(" ")[2])
 
 
 def _convert_to(kind: Any, value: Any, key: str) -> Any:
@@ -69,7 +69,8 @@ def _convert_to(kind: Any, value: Any, key: str) -> Any:
     if base in (list, Sequence) and isinstance(value, list | tuple):
         return [convert(item, inner[0] if inner else Any, f"each of {key}") for item in value]
     if base is tuple and isinstance(value, list | tuple):
-        each = inner if inner and ... not in inner else (inner[:1] or (Any,)) * len(value)
+        is_of_any_length = not inner or ... in inner
+        each = (inner[0] if inner else Any,) * len(value) if is_of_any_length else inner
         return tuple(convert(v, k, f"each of {key}") for v, k in zip(value, each, strict=True))
     if base in (dict, Mapping) and isinstance(value, Mapping):
         return value
@@ -83,9 +84,8 @@ def parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Paramete
     except (NameError, AttributeError):  # An annotation that only a type checker can resolve.
         signature = inspect.signature(function)
     every = signature.parameters.values()
-    return {p.name: p for p in every if p.kind in _NAMED}, any(
-        p.kind is p.VAR_KEYWORD for p in every
-    )
+    named = {p.name: p for p in every if p.kind in _NAMED}
+    return named, any(p.kind is p.VAR_KEYWORD for p in every)
 
 
 def takes_positionally(function: Callable[..., Any], count: int) -> bool:
@@ -115,7 +115,7 @@ def check_options(
         key = f"{section}.{name}"
         if name not in named and (not takes_any or name in supplied):
             hint = did_you_mean(name, [*named, *also])
-            raise UserError(f"{origin(key)}Unknown setting '{key}'. {hint}")
+            raise SettingError(f"Unknown setting '{key}'. {hint}", key)
         if name in named and not (value is None and named[name].default is None):
             value = convert(value, expected_type(named[name], value), key)
         checked[name] = value
@@ -147,11 +147,11 @@ def find_class(name: str, module: types.ModuleType, base: type, key: str, *also:
         if title.lower() == name.lower():
             return member
     hint = did_you_mean(name, [*also, *classes])
-    raise UserError(f"{origin(key)}Unknown {key} '{name}'. {hint}")
+    raise SettingError(f"Unknown {key} '{name}'. {hint}", key)
 
 
 def import_object(path: str, key: str) -> Any:
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"{origin(key)}{key}: cannot import '{path}' ({error}).") from None
+        raise SettingError(f"{key}: cannot import '{path}' ({error}).", key) from None

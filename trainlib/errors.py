@@ -1,11 +1,31 @@
 """The three ways in which trainlib ends a run early."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 
 class UserError(Exception):
     """A mistake in the settings, the recipe or the data. The message gives cause and fix."""
+
+
+class SettingError(UserError):
+    """A mistake in the setting with this dotted key."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
+@contextmanager
+def naming_lines(origins: Mapping[str, str]) -> Iterator[None]:
+    """Start a SettingError from inside with "a.yaml, line 3", if `origins` has that for its key."""
+    try:
+        yield
+    except SettingError as error:
+        if error.key in origins:
+            raise UserError(f"{origins[error.key]}: {error}") from None
+        raise
 
 
 class RunError(Exception):
@@ -18,15 +38,6 @@ class Interrupted(BaseException):
     def __init__(self, reason: str, exit_status: int) -> None:
         super().__init__(reason)
         self.exit_status = exit_status
-
-
-ORIGINS: dict[str, str] = {}  # For each dotted key, the file and line that set it last.
-
-
-def origin(key: str) -> str:
-    """The start of a message about a setting: "a.yaml, line 3: ", if a file has set it."""
-    where = ORIGINS.get(key.rpartition(" ")[2])
-    return f"{where}: " if where else ""
 
 
 def did_you_mean(word: object, choices: Iterable[str]) -> str:

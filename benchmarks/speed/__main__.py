@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from trainlib.launcher import usable_cores
+from trainlib.distributed.launcher import usable_cores
 
 from . import costs, fashion, mlp
 from .trials import device, forks, in_slices, in_turns, median, ratio, trial

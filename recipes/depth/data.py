@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from trainlib import UserError
 
-from .folders import Recording, find_recordings, read_image, true_depth
+from .folders import Recording, find_recordings, read_frame, true_depth
 from .scene import rendered_recording
 
 log = logging.getLogger("trainlib")
@@ -38,7 +38,7 @@ class Views:
         return len(self.targets)
 
     def _pixels(self, image: Any) -> Tensor:
-        return (read_image(image, self.size) if isinstance(image, Path) else image) / 255
+        return (read_frame(image, self.size) if isinstance(image, Path) else image) / 255
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         recording, at = self.targets[index]
@@ -137,7 +137,7 @@ def build_data(
         raise UserError(
             "data needs size >= 32, gap and zoom >= 1, block >= 2, disparity_scale > 0."
         )
-    read_image.cache_clear()
+    read_frame.cache_clear()
     recordings = _read(path) if path else [rendered_recording(size)]
     if run_mode == "predict":  # Of every frame, from that frame alone.
         targets = [(r, at) for r in recordings for at in range(len(r.frames))]
@@ -177,7 +177,7 @@ def _check(recording: Recording, size: tuple[int, int], video: bool, stereo: boo
             raise UserError(f"data.stereo is on, but {frame.image} has no right view.")
         for image in (frame.image, frame.right if stereo else None):
             if isinstance(image, Path):
-                read_image(image, size)  # So that a broken file is named before training.
+                read_frame(image, size)  # So that a broken file is named before training.
 
 
 def _keep_scored(val: Views) -> None:

@@ -1,17 +1,16 @@
 """Find videos and stereo pairs in folders, and read their images and true depths."""
 
 import json
-import re
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
-from trainlib import UserError
+from trainlib import UserError, natural_sorted, read_image
 
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 
@@ -40,7 +39,7 @@ class Recording:
 def _in_order(paths: list[Path]) -> list[Path]:
     """2.png comes before 10.png. Hidden files and macOS's leftovers are left out."""
     shown = [path for path in paths if not path.name.startswith((".", "__MACOSX"))]
-    return sorted(shown, key=lambda path: re.sub(r"\d+", lambda m: m[0].zfill(20), path.name))
+    return natural_sorted(shown)
 
 
 def _images(folder: Path | None) -> dict[str, Path]:
@@ -91,21 +90,10 @@ def _calibrate(recording: Recording, file: Path) -> None:
     recording.camera = fx / w, fy / h, (cx + 0.5) / w, (cy + 0.5) / h
 
 
-def _open(file: Path) -> Image.Image:
-    try:
-        with Image.open(file) as image:
-            return ImageOps.exif_transpose(image)
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the image {file}: {error}") from None
-
-
 @lru_cache(maxsize=1024)
-def read_image(file: Path, size: tuple[int, int]) -> Tensor:
+def read_frame(file: Path, size: tuple[int, int]) -> Tensor:
     """(3, H, W), uint8."""
-    image = _open(file)
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    pixels = np.array(image.convert("RGB").resize(size[::-1], Image.Resampling.BICUBIC))
+    pixels = np.array(read_image(file).convert("RGB").resize(size[::-1], Image.Resampling.BICUBIC))
     return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
 
 
@@ -114,7 +102,7 @@ def true_depth(frame: Frame, recording: Recording, disparity_scale: float) -> Te
     file = frame.disparity if frame.depth is None else frame.depth
     if not isinstance(file, Path):
         return file
-    image = _open(file)
+    image = read_image(file, raw=True)
     image = image.convert("RGB") if image.mode in ("P", "LA", "RGBA") else image
     values = torch.from_numpy(np.asarray(image).astype(np.float32))
     if values.ndim == 3:

@@ -1,17 +1,15 @@
 """`build_data`: videos as arrays of frame features, cut into shuffled clips."""
 
 import logging
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
-from trainlib import UserError
+from trainlib import UserError, natural_sorted, read_image
 
 from .simulation import SIDE, simulate
 
@@ -97,12 +95,11 @@ def read_videos(
     """Each .npy file is a video, and so is each folder of images. 2.png comes before 10.png."""
     if not root.exists():
         raise UserError(f"{root} does not exist.")
-    found = [
+    found = natural_sorted(
         file
         for file in ([root] if root.is_file() else root.rglob("*"))
         if not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(root).parts)
-    ]
-    found.sort(key=lambda file: re.sub(r"\d+", lambda match: match[0].zfill(20), str(file)))
+    )
     images = [file for file in found if file.suffix.lower() in _IMAGES]
     parents = {file.parent for file in images}
     homes = {parent for parent in parents if parent.name.lower() in ("rgb", "left", "images")}
@@ -147,12 +144,5 @@ def _read_features(file: Path) -> np.ndarray:
 
 
 def _read_pixels(file: Path, size: tuple[int, int]) -> np.ndarray:
-    try:
-        with Image.open(file) as opened:
-            image = ImageOps.exif_transpose(opened)
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the image {file}: {error}") from None
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    pixels = np.asarray(image.convert("RGB").resize(size[::-1]), dtype=np.float32)
+    pixels = np.asarray(read_image(file).convert("RGB").resize(size[::-1]), dtype=np.float32)
     return pixels.ravel() / 127.5 - 1

@@ -12,8 +12,8 @@ from trainlib import UserError
 
 from .data import build_data as build_data
 from .dataset import Images
-from .decode import fit
 from .models import small_net, timm_net
+from .reading.pixels import fit
 
 Batch = dict[str, Any]
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from trainlib import UserError
 
-from .decode import fit
 from .models import import_extra
+from .reading.pixels import fit
 
 
 @dataclass

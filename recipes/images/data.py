@@ -8,9 +8,9 @@ from trainlib import UserError
 
 from .augment import Augment
 from .dataset import Images
-from .listing import Labels, Listing
-from .sources import read_source
-from .splits import (
+from .reading.listing import Labels, Listing
+from .reading.sources import read_source
+from .reading.splits import (
     Checked,
     check_images,
     drop_unknown,

@@ -8,11 +8,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from trainlib import RunError
+from trainlib import RunError, UserError
 
 from .augment import Augment
-from .decode import BadImage, open_image
-from .splits import Checked
+from .reading.pixels import open_cell
+from .reading.splits import Checked
 
 
 class Images:
@@ -58,10 +58,10 @@ class Images:
             return Image.fromarray(self._cache[index].squeeze(2).numpy())
         row = int(self._rows[index])
         try:
-            return open_image(self._listing.cells([row])[0], 2 * max(self._size))
-        except BadImage as error:
+            return open_cell(self._listing.cells([row])[0], 2 * max(self._size))
+        except UserError as error:
             raise RunError(
-                f"{self._listing.files[row]} {error}, though it was sound at the start."
+                f"{self._listing.files[row]} {error.__cause__}, though it was sound at the start."
             ) from None
 
     def _stack(self, arrays: list[np.ndarray]) -> Tensor:

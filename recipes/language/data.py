@@ -1,6 +1,5 @@
 """`build_data`: from lines of text or JSON to blocks of tokens."""
 
-import codecs
 import json
 import logging
 import random
@@ -10,7 +9,7 @@ from typing import Any
 
 import datasets
 
-from trainlib import UserError
+from trainlib import UserError, open_text
 
 from .pretrained import load_tokenizer
 
@@ -80,33 +79,23 @@ def read_lines(path: str) -> datasets.Dataset:
         raise UserError(f"{file} is not a file with text in it.")
     datasets.disable_progress_bars()
     edition = file.stat().st_mtime_ns, file.stat().st_size
-    return datasets.Dataset.from_generator(
-        _each_line,
-        gen_kwargs={"file": file, "encoding": _encoding(file), "edition": edition},
-    )
+    try:
+        return datasets.Dataset.from_generator(
+            _each_line, gen_kwargs={"file": file, "edition": edition}
+        )
+    except datasets.exceptions.DatasetGenerationError as error:
+        if isinstance(error.__cause__, UserError):
+            raise error.__cause__ from None
+        raise
 
 
-def _each_line(file: Path, encoding: str, edition: object) -> Any:
+def _each_line(file: Path, edition: object) -> Any:
     """`edition` only keeps an edited file from being found in the cache."""
-    with file.open(encoding=encoding, errors="replace") as stream:
-        yield from ({"text": line} for line in stream)
-
-
-def _encoding(file: Path) -> str:
-    with file.open("rb") as stream:
-        start = stream.read(1024)
-        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
-        if b"\0" in start:
+    with open_text(file) as stream:
+        if "\0" in stream.read(1024):
             raise UserError(f"{file} is not text or JSON Lines. If it is compressed, unpack it.")
         stream.seek(0)
-        try:
-            for _ in codecs.iterdecode(iter(lambda: stream.read(2**20), b""), "utf-8"):
-                pass
-        except UnicodeDecodeError:
-            log.warning(f"{file} is not UTF-8: reading it as Windows-1252.")
-            return "cp1252"
-    return "utf-8-sig"
+        yield from ({"text": line} for line in stream)
 
 
 def to_blocks(

@@ -154,6 +154,7 @@ def save_compiled_ddp():
     tl.load_state("state", {"model": wrapped}, accelerator=accelerator)
 
 
+@pytest.mark.slow
 def test_a_compiled_ddp_model_is_saved_under_plain_keys():
     on_processes(2, save_compiled_ddp)
     assert set(load_file("state/model.safetensors")) == {"0.weight", "0.bias"}

@@ -1,9 +1,12 @@
 import os
+from pathlib import Path
 
 import pytest
 
 from tests.support import ROOT, write_recipe
 from trainlib.cli.main import main
+
+pytestmark = pytest.mark.slow
 
 
 def check(capsys, code, *arguments):
@@ -71,3 +74,21 @@ del on_epoch_before, on_epoch_after
 def test_a_mistake_in_the_arguments_is_passed_on(capsys):
     status, message = check(capsys, "", "--model.widht", "3")
     assert status == 2 and "Did you mean 'width'" in message
+
+
+OWN_LOOP = """
+import torch, trainlib as tl
+cfg = tl.parse_config(tl.Config)
+weight = torch.ones(1, requires_grad=True)
+for step in range(cfg.train.max_steps):
+    weight.sum().backward()
+    assert step == 0
+"""
+
+
+@pytest.mark.parametrize("script", ["own.py", ROOT / "examples/minimal.py"])
+def test_a_script_with_a_loop_of_its_own_is_refused_at_once(capsys, script):
+    Path("own.py").write_text(OWN_LOOP)
+    status, message = check(capsys, "", "--script", str(script))
+    assert status == 2 and "has a loop of its own" in message
+    assert set(os.listdir()) <= {"mine.py", "own.py", "__pycache__"}

@@ -14,6 +14,7 @@ def new(*arguments):
     return ended.value.code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["blank", "depth", "navigation", "frame_order", "language"])
 def test_a_new_project_trains_from_its_own_copies(recipe, capsys, monkeypatch):
     assert new("my project", "--recipe", recipe) == 0

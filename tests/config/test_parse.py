@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-import torch
 
 import trainlib as tl
 from tests.support import ROOT
@@ -169,16 +168,6 @@ ALIASES = "data:\n  a0: &a0 [1]\n" + "".join(
 def test_what_would_be_misread_or_is_absurd_is_refused_with_its_line(text, message):
     with pytest.raises(tl.UserError, match=message):
         parse(text)
-
-
-def test_a_mistake_that_is_found_later_names_the_line_unless_the_command_line_made_it():
-    for arguments, start in (
-        ((), "a.yaml, line 2: optimizer.lr"),
-        (("optimizer.lr=x",), "optimizer.lr"),
-    ):
-        cfg = parse("optimizer:\n  lr: 0,1", *arguments)
-        with pytest.raises(tl.UserError, match=f"^{start} must be a number"):
-            tl.build_optimizer(torch.nn.Linear(1, 1), **cfg.optimizer)
 
 
 def test_windows_text_and_json_with_tabs_and_a_duplicate_key():

@@ -19,6 +19,8 @@ from tests.support import (
     words,
 )
 
+pytestmark = pytest.mark.slow
+
 SMALLER = {
     "images": "--model.pretrained false --data.class_names null --data.size 32 --data.path photos",
     "depth": "--data.size [32,32] --model.width 4",

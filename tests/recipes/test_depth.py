@@ -166,7 +166,7 @@ def test_true_depth_redraws_the_stereo_partner_also_when_flipped():
     [
         (lambda: Path("video/calib.json").unlink(), "needs a calib.json"),
         (lambda: Path("video/calib.json").write_text('{"fx": 1}'), "does not give 'fy'"),
-        (lambda: Path("video/RGB/3.PNG").write_text("?"), "Cannot read the image .*3.PNG"),
+        (lambda: Path("video/RGB/3.PNG").write_text("?"), "3.PNG is not an image"),
     ],
 )
 def test_bad_data_is_named_before_training(damage, message):
@@ -175,6 +175,7 @@ def test_bad_data_is_named_before_training(damage, message):
         depth.build_data("train", "video", block=4)
 
 
+@pytest.mark.slow
 def test_video_and_stereo_together_with_a_timm_encoder_and_then_predict():
     main(
         "--recipe recipes/depth --data.stereo true --data.size [64,64] --model.encoder resnet10t",

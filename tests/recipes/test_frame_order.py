@@ -90,6 +90,7 @@ def test_depth_maps_beside_the_frames_are_no_video(caplog):
         frame_order.data.read_videos(Path("scene"), (2, 2))
 
 
+@pytest.mark.slow
 def test_it_learns_the_direction_of_time():
     main("--recipe recipes/frame_order --data.clips 2000 --model.layers 1 --train.epochs 4")
     assert summary("runs/frame_order")["metrics"]["val/pair_accuracy"] > 0.8

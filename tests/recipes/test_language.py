@@ -69,6 +69,7 @@ def test_a_bad_line_is_named(content, message):
         language.build_data("a.jsonl")
 
 
+@pytest.mark.slow
 def test_the_export_loads_and_fine_tunes_alike_with_gradient_checkpointing():
     common = "--recipe recipes/language --data.length 32 --train.batch_size 8 --train.max_steps"
     main(common, "30 --eval.at_start --optimizer.lr 1e-2 --output_dir tiny")

@@ -95,6 +95,7 @@ def test_a_recording_is_resampled_and_cut_and_other_units_are_refused():
         read_recorded(Path("cm.npz"), walks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -28,6 +28,7 @@ def with_small_files_only(*arguments):
     run_script(ROOT / "train.py", *BASE, *arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_save_that_fails_is_an_error_and_older_checkpoints_stay_whole(processes):
     options = "--model.width 1000 --checkpoint.keep 1"  # Only the optimizer's file is too large.
@@ -66,6 +67,7 @@ def test_an_exception_on_one_process_ends_all_and_is_shown():
     assert "[process 1]" in output and "ZeroDivisionError: the toy broke" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("processes", "rank"), [(1, ""), (2, "1")])
 def test_nan_stops_every_process_and_never_reaches_a_checkpoint(processes, rank):
     statuses, output = train_forked(
@@ -77,6 +79,7 @@ def test_nan_stops_every_process_and_never_reaches_a_checkpoint(processes, rank)
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("processes", "rank"), [(1, ""), (2, "0"), (2, "1")])
 def test_skip_drops_the_update_and_its_batch_statistics(processes, rank):
     options = (

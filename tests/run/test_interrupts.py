@@ -4,6 +4,7 @@ from tests.run.test_kills import assert_each_step_once_on_the_board
 from tests.support import assert_same_run, summary, train_forked
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGUSR1", 138), ("SIGINT", 130)])
 @pytest.mark.parametrize(("where", "step"), [("train 17", 17), ("val 3", 13), ("val 9", 39)])
 def test_a_signal_saves_and_stops_and_the_run_comes_out_the_same(name, status, where, step):
@@ -20,6 +21,7 @@ def test_a_signal_saves_and_stops_and_the_run_comes_out_the_same(name, status, w
     assert_each_step_once_on_the_board("run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["train 5", "val 2"])
 def test_a_signal_to_one_process_stops_all_at_one_step(where):
     options = "--train.epochs 6"
@@ -30,6 +32,7 @@ def test_a_signal_to_one_process_stops_all_at_one_step(where):
     assert_same_run("run", "whole")
 
 
+@pytest.mark.slow
 def test_however_short_the_time_limit_each_launch_gets_further():
     options = "--data.size 32 --train.epochs 2"
     train_forked("whole", options)

@@ -7,6 +7,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support import assert_equal, assert_same_run, column, summary, train_forked, weights
 
+pytestmark = pytest.mark.slow
+
 # It stops early, at step 32: the goal is wrong on purpose, so the first validation is the best.
 OPTIONS = (
     "--train.ema_decay 0.9 --checkpoint.every 3 --checkpoint.keep 1 --eval.every 8 "

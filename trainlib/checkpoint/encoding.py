@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainlib.distributed.fsdp import is_shard, local_tensor
 from trainlib.errors import UserError
-from trainlib.sharding import is_shard, local
 
 
 def encode(
@@ -37,9 +37,9 @@ def encode(
         """safetensors refuses tensors that are channels-last or share memory, as tied ones do."""
         if not is_shard(tensor):
             tensor = tensor.resolve_conj().cpu().contiguous()
-        if local(tensor).untyped_storage().data_ptr() in storages:
+        if local_tensor(tensor).untyped_storage().data_ptr() in storages:
             tensor = tensor.clone()
-        storages.add(local(tensor).untyped_storage().data_ptr())
+        storages.add(local_tensor(tensor).untyped_storage().data_ptr())
         return tensor
 
     def each(values: Any, path: tuple[Any, ...]) -> list[Any]:

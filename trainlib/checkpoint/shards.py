@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainlib.files import remove, sync, writing
-from trainlib.processes import host_group, on_each, on_main, rank
+from trainlib.checkpoint.files import remove, sync, writing
+from trainlib.distributed.collectives import host_group, on_each, on_main
+from trainlib.distributed.launcher import rank
 
 
 def write_shards(folder: Path, tensors: dict[str, Tensor]) -> None:

@@ -1,7 +1,7 @@
 """Save and load everything that a run needs to go on."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,15 @@ from torch.optim import Optimizer
 
 from trainlib.checkpoint import store
 from trainlib.checkpoint.encoding import encode
-from trainlib.checkpoint.optimizers import load_optimizer_state, optimizer_state
+from trainlib.checkpoint.files import beside, surviving
+from trainlib.checkpoint.optimizers import Rebuilt, load_optimizer_state, optimizer_state
 from trainlib.checkpoint.shards import write_shards
 from trainlib.checkpoint.weights import check_finite, fit_weights, must_be_finite
+from trainlib.distributed.collectives import gather, on_each, on_main
+from trainlib.distributed.fsdp import is_shard
+from trainlib.distributed.unwrapping import plain_state_dict
 from trainlib.errors import UserError, did_you_mean
-from trainlib.files import beside, surviving
-from trainlib.processes import gather, on_each, on_main
 from trainlib.seeding import CPU, get_generators, set_generators
-from trainlib.sharding import is_shard
-from trainlib.wrapping import plain_state_dict
 
 # Object names start with a letter, so these never clash with one.
 EXTRA, _GENERATORS, _SCALER = "_extra", "_generators", "_scaler"
@@ -130,9 +130,9 @@ def load_verified(
     objects: Mapping[str, Any],
     accelerator: Accelerator | None,
     *,
-    keep_settings: Collection[str] = (),
+    rebuilt: Mapping[str, Rebuilt] | None = None,
 ) -> Any:
-    """The optimizers named in `keep_settings` take their moments, but keep their groups."""
+    """The optimizers named in `rebuilt` keep those of their settings that have changed."""
     stored = store.stored_names(folder)
     for name in objects.keys() - set(stored):
         hint = did_you_mean(name, [each for each in stored if not each.startswith("_")])
@@ -143,7 +143,7 @@ def load_verified(
         if isinstance(thing, nn.Module):
             fit_weights(thing, state, folder, strict=True)
         elif isinstance(thing, Optimizer):
-            load_optimizer_state(thing, state, objects, settings=name not in keep_settings)
+            load_optimizer_state(thing, state, objects, (rebuilt or {}).get(name))
         else:
             thing.load_state_dict(state)
     if accelerator and accelerator.scaler is not None and _SCALER in stored:
@@ -157,4 +157,6 @@ def load_verified(
 
 
 def _load_order(thing: Any) -> int:
-    return 0 if isinstance(thing, nn.Module) else 1 if isinstance(thing, Optimizer) else 2
+    if isinstance(thing, nn.Module):
+        return 0
+    return 1 if isinstance(thing, Optimizer) else 2

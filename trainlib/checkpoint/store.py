@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from trainlib.checkpoint.encoding import decode
+from trainlib.checkpoint.files import beside, fingerprint, remove, replacing, surviving, writing
 from trainlib.checkpoint.shards import read_shards
 from trainlib.errors import RunError, UserError
-from trainlib.files import beside, fingerprint, remove, replacing, surviving, writing
 
 log = logging.getLogger("trainlib")
 

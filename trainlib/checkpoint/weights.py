@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from trainlib.checkpoint import store
 from trainlib.checkpoint.encoding import decode, encode
+from trainlib.checkpoint.files import replacing, surviving
+from trainlib.distributed.fsdp import local_tensor, shard_like
+from trainlib.distributed.unwrapping import address, plain_name, plain_state_dict, unwrap
 from trainlib.errors import RunError, UserError, name_some
-from trainlib.files import replacing, surviving
-from trainlib.sharding import local, shard_like
-from trainlib.wrapping import address, plain_name, plain_state_dict, unwrap
 
 log = logging.getLogger("trainlib")
 
@@ -46,7 +46,7 @@ def must_be_finite(model: nn.Module) -> list[str]:
 
 
 def check_finite(state: Mapping[str, Any], keys: list[str]) -> None:
-    tensors = {key: local(state[key]) for key in keys if key in state}
+    tensors = {key: local_tensor(state[key]) for key in keys if key in state}
     # A sum is much faster than the test of each value, but it can overflow by itself.
     if bad := [k for k, t in tensors.items() if not (t.sum().isfinite() or t.isfinite().all())]:
         raise RunError(

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from trainlib.cli.probe import KILL_AT, SAVE_AT, STEPS
+from trainlib.distributed.launcher import usable_cores
 from trainlib.errors import UserError, name_some
-from trainlib.launcher import usable_cores
 
 Report = dict[str, Any]  # What the probe wrote; or "error", the output of a trial that failed.
 

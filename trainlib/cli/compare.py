@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from trainlib.checkpoint.files import writing
 from trainlib.config.fields import show
 from trainlib.errors import UserError
-from trainlib.files import writing
 from trainlib.run.console import figure
 from trainlib.run.folder import read_summary
 from trainlib.run.logger import read_history

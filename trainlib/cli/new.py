@@ -5,8 +5,8 @@ import shlex
 import shutil
 from pathlib import Path
 
+from trainlib.checkpoint.files import writing
 from trainlib.errors import UserError, did_you_mean
-from trainlib.files import writing
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the files in templates/ (see pyproject.toml). In a clone they are one level up.

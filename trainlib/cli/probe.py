@@ -1,5 +1,6 @@
 """One trial of `trainlib check`: run a training script for a few steps, and report on them."""
 
+import ast
 import hashlib
 import inspect
 import json
@@ -9,9 +10,12 @@ import random
 import runpy
 import signal
 import sys
+import traceback
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,8 +23,9 @@ from torch import Tensor, nn
 
 import trainlib
 from trainlib.checkpoint import writer
-from trainlib.processes import gather, is_main
-from trainlib.wrapping import plain_state_dict, unwrap
+from trainlib.distributed.collectives import gather
+from trainlib.distributed.launcher import is_main
+from trainlib.distributed.unwrapping import plain_state_dict, unwrap
 
 STEPS, SAVE_AT, KILL_AT = 6, 3, 5
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
@@ -104,11 +109,49 @@ def _watch(model: nn.Module, recipe: Any, loader: Any, hooks: Any, trial: dict[s
     hooks.on("step:after")(after_step)
 
 
+def _replace(name: str, stand_in: Any) -> None:
+    """Give the script this for a public name, from whichever module it imports that."""
+    home = sys.modules[getattr(trainlib, name).__module__]
+    vars(home)[name] = vars(trainlib)[name] = stand_in
+
+
+def _refuse(script: str) -> NoReturn:
+    print(
+        f"error: {script} has a loop of its own. trainlib check needs a script that, like "
+        "train.py, calls parse_config and Recipe, and then train_one_epoch with hooks.",
+        file=sys.stderr,
+        flush=True,
+    )
+    os._exit(2)
+
+
+def _refuse_other_loops(script: str) -> ExitStack:
+    """Inside, training ends the trial: it has no end that we could set, and we could not watch it.
+
+    The recipe may train something as it builds, and so may a script that calls our loop later.
+    """
+    guard = ExitStack()
+    nodes = ast.walk(ast.parse(Path(script).read_bytes()))
+    calls = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
+    if {"tl.train_one_epoch", "trainlib.train_one_epoch"} & calls:
+        return guard
+    backward, recipe_file = torch.autograd.backward, inspect.getfile(trainlib.Recipe)
+
+    def backward_or_refuse(*args: Any, **kwargs: Any) -> None:
+        if not any(frame.filename == recipe_file for frame in traceback.extract_stack()):
+            _refuse(script)
+        backward(*args, **kwargs)
+
+    guard.enter_context(patch.object(torch.autograd, "backward", backward_or_refuse))
+    return guard
+
+
 def main(trial: dict[str, Any]) -> None:
     """Run the script, with the trial's settings laid over its own and a watch on its steps."""
     parse_config, train_one_epoch = trainlib.parse_config, trainlib.train_one_epoch
     evaluate, recipe_class = trainlib.evaluate, trainlib.Recipe
     recipes: list[Any] = []
+    guard, is_watched = _refuse_other_loops(trial["script"]), False
 
     def parse_for_trial(*args: Any, **kwargs: Any) -> Any:
         cfg = parse_config(*args, **kwargs)
@@ -132,16 +175,19 @@ def main(trial: dict[str, Any]) -> None:
         return evaluate(*args, **kwargs)
 
     def train_watched(model: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
-        if recipes:
-            _watch(unwrap(model), recipes.pop().module, loader, kwargs["hooks"], trial)
+        nonlocal is_watched
+        if not is_watched:
+            if not recipes or kwargs.get("hooks") is None:
+                _refuse(trial["script"])
+            guard.close()
+            _watch(unwrap(model), recipes[-1].module, loader, kwargs["hooks"], trial)
+            is_watched = True
         return train_one_epoch(model, loader, *args, **kwargs)
 
-    vars(trainlib).update(
-        parse_config=parse_for_trial,
-        Recipe=note_recipe,
-        evaluate=evaluate_briefly,
-        train_one_epoch=train_watched,
-    )
+    _replace("parse_config", parse_for_trial)
+    _replace("Recipe", note_recipe)
+    _replace("evaluate", evaluate_briefly)
+    _replace("train_one_epoch", train_watched)
     writer.SMALL = sys.maxsize  # So that the kill never comes before the save is on the disk.
     sys.argv = [trial["script"], *trial["arguments"]]
     sys.path.insert(0, str(Path(trial["script"]).resolve().parent))

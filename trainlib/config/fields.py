@@ -11,7 +11,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from trainlib.arguments import alternatives, convert
-from trainlib.errors import UserError, did_you_mean, origin
+from trainlib.errors import SettingError, UserError, did_you_mean
 from trainlib.intervals import parse_interval
 
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "below": operator.lt}
@@ -55,7 +55,7 @@ def build(
         if name not in fields:
             elsewhere = [other for other in every_key if other.rpartition(".")[2] == name]
             hint = f"Did you mean '{elsewhere[0]}'?" if elsewhere else did_you_mean(name, fields)
-            raise UserError(f"{origin(key)}Unknown setting '{key}'. {hint}")
+            raise SettingError(f"Unknown setting '{key}'. {hint}", key)
         if dataclasses.is_dataclass(hints[name]):
             checked[name] = build(hints[name], value, as_typed, every_key, f"{key}.")
             continue
@@ -71,7 +71,7 @@ def _check_rules(key: str, value: Any, rules: Mapping[str, Any]) -> None:
     for word, holds in _BOUNDS.items():
         if word in rules and not holds(value, rules[word]):
             bound = f"{word.replace('_', ' ')} {rules[word]}"
-            raise UserError(f"{origin(key)}{key} must be {bound}, not {value}.")
+            raise SettingError(f"{key} must be {bound}, not {value}.", key)
     for name in rules.get("supplied", ()):
         if name in value:
             raise UserError(f"{key}.{name} cannot be set: the training script supplies it.")
@@ -82,8 +82,8 @@ def _check_rules(key: str, value: Any, rules: Mapping[str, Any]) -> None:
             unit = ""
         if unit not in rules["units"] or not amount:
             forms = " or ".join(_EXAMPLES[each] for each in rules["units"])
-            raise UserError(
-                f"{origin(key)}{key} must be above 0 and written like {forms}, not {value!r}."
+            raise SettingError(
+                f"{key} must be above 0 and written like {forms}, not {value!r}.", key
             )
 
 
@@ -117,9 +117,9 @@ def show(value: Any) -> str:
         return "{" + ", ".join(f"{key}: {show(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return f"[{', '.join(map(show, value))}]"
-    return (
-        "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    )
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def describe_settings(config: Any) -> str:

@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from trainlib.config.fields import build, describe_settings, flatten, to_plain, walk
 from trainlib.config.reading import check_expansion, read_file
 from trainlib.config.schema import Config, Source
-from trainlib.errors import ORIGINS, UserError, origin
+from trainlib.errors import SettingError, UserError, naming_lines
 
 C = TypeVar("C", bound=Config)
 
@@ -52,33 +52,40 @@ def parse_config(
     if not files and "recipe" not in as_typed:
         files = [_default_file(as_typed, home)]
 
-    command_line = OmegaConf.create()
-    try:
-        for key, text in as_typed.items():
-            OmegaConf.update(command_line, key, _read_value(key, text))
-        merged = OmegaConf.create(to_plain(schema()))
-        ORIGINS.clear()
-        for layer, lines in map(read_file, files):
-            ORIGINS.update(lines)
-            merged = _merge(merged, layer, schema())
-        for key in as_typed:
-            ORIGINS.pop(key, None)
-        merged = _merge(merged, OmegaConf.to_container(command_line), schema())
-        check_expansion(OmegaConf.to_container(merged))
-        values = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
-    except OmegaConfBaseException as error:
-        cause = str(error).splitlines()[0]
-        key = error.full_key or "The config"
-        raise UserError(f"{origin(key)}{key}: {cause}.") from None
-    except RecursionError:
-        raise UserError("The settings are nested too deeply.") from None
-
-    config: C = build(schema, values, as_typed, [*defaults, *flatten(to_plain(schema()))])
+    origins: dict[str, str] = {}
+    with naming_lines(origins):
+        values = _resolve(schema(), files, as_typed, origins)
+        config: C = build(schema, values, as_typed, [*defaults, *flatten(to_plain(schema()))])
     recipe = Path(config.recipe)
     name = files[-1].stem if files else recipe.resolve().name.removesuffix(".py")
     folders = [*(file.parent for file in reversed(files)), home]
-    config.source = Source(name, script, arguments, folders, as_typed)
+    config.source = Source(name, script, arguments, folders, as_typed, origins)
     return config
+
+
+def _resolve(
+    defaults: Config, files: list[Path], as_typed: dict[str, str], origins: dict[str, str]
+) -> Any:
+    """All layers merged, as plain values. It notes in `origins` which line set each key last."""
+    try:
+        command_line = OmegaConf.create()
+        for key, text in as_typed.items():
+            OmegaConf.update(command_line, key, _read_value(key, text))
+        merged = OmegaConf.create(to_plain(defaults))
+        for layer, lines in map(read_file, files):
+            origins.update(lines)
+            merged = _merge(merged, layer, defaults)
+        for key in as_typed:
+            origins.pop(key, None)
+        merged = _merge(merged, OmegaConf.to_container(command_line), defaults)
+        check_expansion(OmegaConf.to_container(merged))
+        return OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0]
+        key = error.full_key or "The config"
+        raise SettingError(f"{key}: {cause}.", key) from None
+    except RecursionError:
+        raise UserError("The settings are nested too deeply.") from None
 
 
 def _split(arguments: list[str], flags: list[str]) -> list[tuple[str, str]]:
@@ -135,17 +142,18 @@ def _merge(merged: Any, layer: Any, defaults: Config) -> Any:
             del layer[key]
         elif not isinstance(value, dict):
             example = f"{key}.{next(iter(section), 'name')}"
-            raise UserError(
-                f"{origin(key)}{key} is a section, and cannot be {value!r}. Set keys like "
-                f"{example}, and in a file, leave a space after each colon."
+            raise SettingError(
+                f"{key} is a section, and cannot be {value!r}. Set keys like "
+                f"{example}, and in a file, leave a space after each colon.",
+                key,
             )
-        elif "type" in section and _word(value.get("type", section["type"])) != _word(
-            section["type"]
-        ):
+        elif _changes_type(section, value):
             kept = rules.get(key, {}).get("outlive_type", ())
             current[key] = {name: item for name, item in section.items() if name in kept}
     return OmegaConf.merge(current, layer)
 
 
-def _word(value: Any) -> str:
-    return str(value).lower()
+def _changes_type(section: dict[str, Any], update: dict[str, Any]) -> bool:
+    if "type" not in section or "type" not in update:
+        return False
+    return str(section["type"]).lower() != str(update["type"]).lower()

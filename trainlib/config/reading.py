@@ -1,6 +1,5 @@
 """Read one config file, as people save them, and note the line of each setting."""
 
-import codecs
 import io
 import json
 import re
@@ -12,6 +11,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from trainlib.errors import UserError, did_you_mean
+from trainlib.text import open_text
 
 _MOST_BYTES, _MOST_LEVELS, _MOST_VALUES = 2**20, 20, 100_000
 _REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([^${}:]+?)\s*\}")
@@ -54,14 +54,10 @@ def _read_text(file: Path) -> str:
     try:
         if file.stat().st_size > _MOST_BYTES:
             raise UserError(f"{file} is over 1 MB, which is too large for a config.")
-        raw = file.read_bytes()
+        with open_text(file) as stream:
+            return stream.read()
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from None
-    is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return raw.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")  # What older Windows editors write.
 
 
 def _lines(node: Any, file: Path, key: str, level: int) -> Iterator[tuple[str, str]]:
@@ -83,10 +79,8 @@ def _lines(node: Any, file: Path, key: str, level: int) -> Iterator[tuple[str, s
     else:
         seen = set()
         for name, value in node.value:
-            inner, where = (
-                f"{key}.{name.value}".lstrip("."),
-                f"{file}, line {name.start_mark.line + 1}",
-            )
+            inner = f"{key}.{name.value}".lstrip(".")
+            where = f"{file}, line {name.start_mark.line + 1}"
             if inner in seen and name.value != "<<":
                 raise UserError(f"{where}: found duplicate key {name.value}.")
             if node.flow_style and str(name.value)[:1].isdigit() and value.value == "":  # {lr: 0,1}

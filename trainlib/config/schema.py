@@ -124,6 +124,7 @@ class Source:
     arguments: list[str] = field(default_factory=list)
     folders: list[Path] = field(default_factory=list)  # Where else a recipe is looked for.
     as_typed: dict[str, str] = field(default_factory=dict)  # The command line's values.
+    origins: dict[str, str] = field(default_factory=dict)  # The file and line that set each key.
 
 
 @dataclass

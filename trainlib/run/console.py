@@ -4,14 +4,14 @@ import logging
 import math
 import shlex
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from trainlib.processes import is_main
+from trainlib.distributed.launcher import is_main
 
 log = logging.getLogger("trainlib")
 
@@ -43,22 +43,27 @@ class _Console(logging.Handler):
                 self.file.flush()
 
 
-_console = _Console()
-
-
 def start_console(level: str = "info") -> None:
     """Show the messages of the "trainlib" logger on process 0. Call it once all have joined."""
-    _console.waiting.clear()
-    log.handlers, log.propagate = [_console], False
+    log.handlers, log.propagate = [_Console()], False
     log.setLevel(level.upper() if is_main() else logging.CRITICAL)
 
 
-def copy_console_to(file: Path | None) -> None:
-    with suppress(OSError):
-        if _console.file is not None:
-            _console.file.close()
-    _console.file = file.open("a", encoding="utf-8", errors="backslashreplace") if file else None
-    _console.flush()
+@contextmanager
+def copying_console_to(file: Path) -> Iterator[None]:
+    """Append to the file what the console has shown so far, and all that it shows inside."""
+    stream = file.open("a", encoding="utf-8", errors="backslashreplace")
+    consoles = [handler for handler in log.handlers if isinstance(handler, _Console)]
+    for console in consoles:
+        console.file = stream
+        console.flush()
+    try:
+        yield
+    finally:
+        for console in consoles:
+            console.file = None
+        with suppress(OSError):
+            stream.close()
 
 
 def log_details(text: str) -> None:
@@ -83,7 +88,8 @@ def show_table(lines: list[tuple[str, str]]) -> None:
 def show_results(summary: Mapping[str, Any], folder: Path) -> None:
     ending = "stopped early" if summary.get("stopped_early") else summary["status"]
     lines = [("status", f"{ending} at step {summary['step']}")]
-    lines += [("last", figures(summary["metrics"]))] if summary["metrics"] else []
+    if summary["metrics"]:
+        lines.append(("last", figures(summary["metrics"])))
     if best := summary["best"]:
         lines.append(("best", f"{figures(best['metrics'])}  (step {best['step']})"))
     lines += [

@@ -12,26 +12,26 @@ from torch import nn
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-from trainlib.accelerator import precision_of
-from trainlib.dealing import Split
+from trainlib.data.batches import BatchSampler
+from trainlib.distributed.accelerator import precision_of
+from trainlib.distributed.fsdp import is_sharded
 from trainlib.errors import name_some
-from trainlib.hooks import Hooks
-from trainlib.progress import Progress
+from trainlib.loop.hooks import Hooks
+from trainlib.loop.progress import Progress
 from trainlib.run.console import figure, log_details, show_table
-from trainlib.sharding import is_sharded
 
 log = logging.getLogger("trainlib")
 
 
 def _count(number: int, noun: str, plural: str = "s") -> str:
-    return f"{number:,} {noun}{plural * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
 
 
 def show_header(
     accelerator: Accelerator,
     model: nn.Module,
     optimizer: Optimizer,
-    split: Split,
+    sampler: BatchSampler,
     steps: int | None,
 ) -> None:
     device = accelerator.device.type
@@ -39,7 +39,7 @@ def show_header(
         device += f" ({_count(torch.get_num_threads(), 'thread')})"
     elif device == "cuda":
         device += f" ({torch.cuda.get_device_name()})"
-    processes = _count(split.processes, "process", "es")
+    processes = _count(sampler.processes, "process", "es")
     size = sum(p.numel() for p in model.parameters())
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     frozen = f", {size - trained:,} of them frozen" if trained < size else ""
@@ -53,12 +53,12 @@ def show_header(
         members = _count(sum(p.numel() for p in group["params"]), "parameter")
         lr, decay = group.get("initial_lr", group["lr"]), group.get("weight_decay", 0)
         lines.append(("", f"{group.get('name', index)}: {members}, lr {lr:.3g}, decay {decay:.3g}"))
-    cuts = f"{_count(split.micro_batches, 'micro-batch', 'es')} of {split.micro_batch_size}"
-    passes = f"{_count(split.passes, 'pass', 'es')} on each process"
-    epoch = f"{split.size:,} samples, {_count(split.steps, 'step')} an epoch"
-    lines.append(("batch", f"{split.batch_size} in {cuts}, {passes}"))
+    cuts = f"{_count(sampler.micro_batches, 'micro-batch', 'es')} of {sampler.micro_batch_size}"
+    passes = f"{_count(sampler.passes, 'pass', 'es')} on each process"
+    epoch = f"{sampler.size:,} samples, {_count(sampler.steps, 'step')} an epoch"
+    lines.append(("batch", f"{sampler.batch_size} in {cuts}, {passes}"))
     lines.append(
-        ("length", f"{epoch}, {steps:,} in all" if split.size else f"{steps:,} steps of a stream")
+        ("length", f"{epoch}, {steps:,} in all" if sampler.size else f"{steps:,} steps of a stream")
     )
     show_table(lines)
     log_details(str(model))
@@ -106,8 +106,10 @@ class Display:
         step, total = self._progress.step, self._progress.total_steps or 0
         pace = (time.monotonic() - self._began) / max(step - self._first_step, 1)
         parts = [f"step {step}/{total}"]
-        parts += [f"loss {figure(row['train/loss'])}"] if "train/loss" in row else []
-        parts += [f"lr {row['lr']:.2e}"] if "lr" in row else []
+        if "train/loss" in row:
+            parts.append(f"loss {figure(row['train/loss'])}")
+        if "lr" in row:
+            parts.append(f"lr {row['lr']:.2e}")
         if speed := row.get("time/samples_per_second"):
             parts.append(f"{speed:,.{0 if speed >= 100 else 1}f} samples/s")
         return "  ".join([*parts, f"{tqdm.format_interval(pace * max(total - step, 0))} left"])
@@ -120,15 +122,15 @@ class Display:
     def validation(self, epoch: int, metrics: Mapping[str, float], is_best: bool) -> None:
         """The headings are printed again when the columns change."""
         cells = {"epoch": str(epoch), "step": str(self._progress.step)}
-        cells |= (
-            {"train/loss": figure(self._row["train/loss"])} if "train/loss" in self._row else {}
-        )
+        if "train/loss" in self._row:
+            cells["train/loss"] = figure(self._row["train/loss"])
         cells |= {name: figure(value) for name, value in metrics.items()}
         widths = [max(len(name), 8) for name in cells]
         if self._columns != list(cells):
             self._columns = list(cells)
             log.info("  ".join(map(str.rjust, cells, widths)))
-        log.info("  ".join(map(str.rjust, cells.values(), widths)) + "  best" * is_best)
+        row = "  ".join(map(str.rjust, cells.values(), widths))
+        log.info(f"{row}  best" if is_best else row)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -7,8 +7,8 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
+from trainlib.distributed.launcher import joined_group, rank, world_size
 from trainlib.errors import Interrupted, RunError, UserError
 
 # For errors of torch's whose remedy is one of our settings.
@@ -37,44 +37,28 @@ def clean_exit() -> Iterator[None]:
     except KeyboardInterrupt:
         _exit(130)
     except (UserError, RunError) as error:
-        if _rank():  # If process 0 has it too, the launcher ends this one while it waits.
+        if rank():  # If process 0 has it too, the launcher ends this one while it waits.
             time.sleep(3)
         _exit(2 if isinstance(error, UserError) else 1, f"error: {error}")
     except Exception as error:
         advice = [
             f"error: {text}" for sign, text in _ADVICE.items() if re.search(sign, repr(error))
         ]
-        if not _group() and not advice:
+        if world_size() == 1 and not advice:
             raise
         if re.search("Connection (closed|reset) by peer", str(error)):
             _exit(1, "error: another process has ended. Its own message says why.")
         _exit(1, traceback.format_exc() + "".join(advice))
-    if _group():
-        _group().destroy_process_group()
-
-
-def _group() -> Any:
-    """torch.distributed, if several processes have joined. A config error never imports torch."""
-    dist = sys.modules.get("torch.distributed")
-    has_joined = dist and dist.is_available() and dist.is_initialized()
-    return dist if dist and has_joined and dist.get_world_size() > 1 else None
-
-
-def _rank() -> int:
-    return int(os.environ.get("RANK", 0)) if _group() or "TORCHELASTIC_RUN_ID" in os.environ else 0
+    if world_size() > 1:
+        joined_group().destroy_process_group()
 
 
 def _exit(status: int, message: str = "") -> None:
     with suppress(OSError):  # The launcher, which reads our output, may be gone.
         sys.stdout.flush()
         if message:
-            print(
-                f"[process {_rank()}] " if _rank() else "",
-                message,
-                sep="",
-                file=sys.stderr,
-                flush=True,
-            )
-    if _group():  # An orderly exit can wait for ever for the other processes.
+            prefix = f"[process {rank()}] " if rank() else ""
+            print(prefix + message, file=sys.stderr, flush=True)
+    if world_size() > 1:  # An orderly exit can wait for ever for the other processes.
         os._exit(status)
     raise SystemExit(status)

@@ -18,8 +18,9 @@ from filelock import FileLock, Timeout
 
 from trainlib.checkpoint.store import FORMAT_VERSION, check_version
 from trainlib.config.schema import Source
+from trainlib.distributed.collectives import on_each, on_main
+from trainlib.distributed.launcher import is_main, world_size
 from trainlib.errors import UserError
-from trainlib.processes import is_main, on_each, on_main, world_size
 
 RESULTS = ("model.safetensors", "export")
 OWN_ENTRIES = (

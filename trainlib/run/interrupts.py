@@ -7,11 +7,13 @@ import time
 from types import FrameType
 from typing import Any, Self
 
+import torch.distributed as dist
+
+from trainlib.distributed.collectives import Poll
+from trainlib.distributed.launcher import STARTED, STOP_SIGNALS
 from trainlib.errors import Interrupted
-from trainlib.hooks import Hooks
 from trainlib.intervals import Interval, to_seconds
-from trainlib.launcher import STARTED, STOP_SIGNALS
-from trainlib.processes import Poll
+from trainlib.loop.hooks import Hooks
 
 _TIME_IS_UP = 1000  # Not the number of any signal.
 _TRY_AGAIN_LATER = 75  # The exit status EX_TEMPFAIL.
@@ -56,7 +58,9 @@ class Interrupts:
     def stop_if_asked(self) -> None:
         # Only after a step, so that however short the limit is, each launch gets further.
         is_late = self._has_stepped and self._limit and time.monotonic() - STARTED >= self._limit
-        news = self._poll(self._signal or (_TIME_IS_UP if is_late else 0))
+        news = self._signal or (_TIME_IS_UP if is_late else 0)
+        if dist.is_available() and dist.is_initialized():  # Then the processes must agree.
+            news = self._poll(news)
         if news == _TIME_IS_UP:
             raise Interrupted("the time limit", _TRY_AGAIN_LATER)
         if news:

@@ -10,9 +10,9 @@ from accelerate import Accelerator
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, filter_trackers, get_available_trackers
 
 from trainlib.arguments import import_object
+from trainlib.checkpoint.files import sync, to_json, writing
 from trainlib.checkpoint.store import by_step
 from trainlib.errors import UserError, did_you_mean
-from trainlib.files import sync, to_json, writing
 
 
 def read_history(folder: str | Path) -> list[dict[str, Any]]:
@@ -88,7 +88,8 @@ class Logger:
         for name, value in row.items():
             if name not in ("step", "epoch"):
                 summary.value.add(tag=name, simple_value=np.nan if value is None else float(value))
-        self._board._get_file_writer().add_summary(summary, row["step"])
+        assert self._board.file_writer is not None
+        self._board.file_writer.add_summary(summary, row["step"])
 
     def log_pictures(self, folder: Path, step: int) -> None:
         from PIL import Image
@@ -110,5 +111,6 @@ class Logger:
 
     def close(self) -> None:
         self._board.close()
-        for tracker in self._accelerator.trackers if self._accelerator else ():
-            tracker.finish()
+        if self._accelerator is not None:
+            for tracker in self._accelerator.trackers:
+                tracker.finish()

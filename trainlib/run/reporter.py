@@ -4,25 +4,26 @@ import time
 from collections.abc import Mapping
 
 from trainlib.config.schema import Log
-from trainlib.hooks import Hooks
-from trainlib.loader import Loader
+from trainlib.data.loader import Loader
+from trainlib.loop.hooks import Hooks
+from trainlib.loop.timers import Timers, profile_steps
 from trainlib.run.console import show_table
 from trainlib.run.display import Display, show_header
 from trainlib.run.run import Run
-from trainlib.streaming import StreamLoader
-from trainlib.timers import Timers, profile_steps
 
 
 class Reporter:
     """Shows the header, and hooks in the timers, the progress bar and the rows of each epoch."""
 
-    def __init__(
-        self, run: Run, hooks: Hooks, loader: Loader | StreamLoader, settings: Log
-    ) -> None:
+    def __init__(self, run: Run, hooks: Hooks, loader: Loader, settings: Log) -> None:
         model, accelerator = hooks.shared["model"], hooks.shared["accelerator"]
         self._run, self._progress = run, hooks.shared["progress"]
         show_header(
-            accelerator, model, hooks.shared["optimizer"], loader.split, self._progress.total_steps
+            accelerator,
+            model,
+            hooks.shared["optimizer"],
+            loader.sampler,
+            self._progress.total_steps,
         )
         if (best := run.best).metric != "loss":
             end = "highest" if best.goal == "max" else "lowest"

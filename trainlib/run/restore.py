@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
+from torch.optim import Optimizer
 
+from trainlib.checkpoint.optimizers import Rebuilt, group_settings
 from trainlib.checkpoint.state import load_verified
 from trainlib.checkpoint.store import stored_names
 from trainlib.errors import UserError
-from trainlib.schedule import Schedule
+from trainlib.optim.schedule import Schedule
+from trainlib.run.resume import stored_facts
 
 log = logging.getLogger("trainlib")
 
@@ -48,23 +52,54 @@ class Switches:
                 setattr(parts[flag][name], flag, on)
 
 
+def optimizers_as_built(objects: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each optimizer's class and settings before training or a checkpoint has changed them."""
+    return {
+        name: {"type": _class_name(thing), "groups": group_settings(thing)}
+        for name, thing in objects.items()
+        if isinstance(thing, Optimizer)
+    }
+
+
+def _class_name(optimizer: Any) -> str:
+    is_prepared = isinstance(optimizer, AcceleratedOptimizer)
+    return type(optimizer.optimizer if is_prepared else optimizer).__name__
+
+
+def _has_other_moments(
+    name: str, optimizer: Optimizer, before: dict[str, Any] | None, changes: Collection[str]
+) -> bool:
+    """Whether the saved state is of no use to the optimizer as it is built now."""
+    switches = ["amsgrad", "centered"]
+    if isinstance(optimizer, torch.optim.RMSprop):
+        switches.append("momentum")
+    if before is None:  # An older checkpoint, where only the config can tell.
+        keys = {f"optimizer.{key}" for key in ("type", *switches)}
+        return name == "optimizer" and not keys.isdisjoint(changes)
+    then, now = before["groups"][0], optimizer.param_groups[0]
+    return before["type"] != _class_name(optimizer) or any(
+        then.get(key) != now.get(key) for key in switches
+    )
+
+
 def restore(
     checkpoint: Path, objects: Mapping[str, Any], changes: Collection[str], accelerator: Accelerator
 ) -> dict[str, Any]:
     """Returns the checkpoint's extra. What the changed settings make meaningless starts afresh."""
     afresh = objects.keys() - set(stored_names(checkpoint))
-    other_moments = {"optimizer.type", "optimizer.amsgrad", "optimizer.centered"}
-    if isinstance(objects.get("optimizer"), torch.optim.RMSprop):
-        other_moments.add("optimizer.momentum")
-    if other_moments & set(changes):
-        afresh.add("optimizer")
     if {"eval.metric", "eval.goal", "eval.split"} & set(changes):
         afresh.add("best")
+    as_built, rebuilt = stored_facts(checkpoint).get("optimizers", {}), {}
+    for name, thing in objects.items():
+        if isinstance(thing, Optimizer):
+            before = as_built.get(name)
+            if _has_other_moments(name, thing, before, changes):
+                afresh.add(name)
+            elif before or changes:
+                rebuilt[name] = Rebuilt(before and before["groups"], may_regroup=bool(changes))
     kept = {name: thing for name, thing in objects.items() if name not in afresh}
     try:
-        extra = load_verified(
-            checkpoint, kept, accelerator, keep_settings=["optimizer"] if changes else []
-        )
+        extra = load_verified(checkpoint, kept, accelerator, rebuilt=rebuilt)
     except UserError as error:
         raise UserError(f"{error}\nTo start anew, add --resume never.") from None
     for name in sorted(afresh):
@@ -73,9 +108,13 @@ def restore(
 
     progress = objects["progress"]
     if isinstance(scheduler := objects.get("scheduler"), Schedule):
-        scheduler.jump(progress.schedule_step)
-        if "best" in afresh:
-            scheduler.forget()
+        schedules = [thing for thing in objects.values() if isinstance(thing, Schedule)]
+        saved_step = scheduler.state_dict()["step"]
+        for each in schedules:
+            if each.state_dict()["step"] == saved_step:  # Others may keep a pace of their own.
+                each.jump(progress.schedule_step)
+            if "best" in afresh:
+                each.forget()
     if changes and not objects["best"].out_of_patience:
         progress.stopped = False
     return {key: value for key, value in extra.items() if key != "trainlib"}

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trainlib.checkpoint.files import replacing, to_json, write_file
 from trainlib.checkpoint.store import find_checkpoint
 from trainlib.checkpoint.weights import read_facts
 from trainlib.config.fields import show
 from trainlib.config.schema import Config
+from trainlib.distributed.collectives import on_main
 from trainlib.errors import UserError, name_some
-from trainlib.files import replacing, to_json, write_file
-from trainlib.processes import on_main
-from trainlib.recipe import Recipe
 from trainlib.run.console import figures
 from trainlib.run.folder import numbered, read_summary, runs_named
+from trainlib.run.recipe import Recipe
 from trainlib.run.resume import Identity
 
 log = logging.getLogger("trainlib")

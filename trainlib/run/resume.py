@@ -8,12 +8,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from trainlib.checkpoint.files import to_json
 from trainlib.checkpoint.state import EXTRA
 from trainlib.checkpoint.store import find_checkpoint, read_state
 from trainlib.config.fields import flatten, show, to_plain, walk
 from trainlib.config.schema import Config
 from trainlib.errors import UserError, did_you_mean
-from trainlib.files import to_json
 from trainlib.run.folder import (
     OWN_ENTRIES,
     Busy,

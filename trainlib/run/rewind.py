@@ -3,9 +3,9 @@
 from itertools import count
 from pathlib import Path
 
+from trainlib.checkpoint.files import beside, fingerprint, to_json, write_file, writing
 from trainlib.checkpoint.store import by_step
 from trainlib.checkpoint.weights import write_weights
-from trainlib.files import beside, fingerprint, to_json, write_file, writing
 from trainlib.run.best import Best
 from trainlib.run.folder import OWN_ENTRIES, RESULTS, read_summary
 from trainlib.run.logger import whole_lines

@@ -10,27 +10,27 @@ from typing import Any, Self
 from accelerate import Accelerator
 from torch import nn
 
-from trainlib.accelerator import precision_of
 from trainlib.checkpoint import store
+from trainlib.checkpoint.files import fingerprint, replacing, to_json, write_file, writing
 from trainlib.checkpoint.state import Snapshot
 from trainlib.checkpoint.weights import check_finite, fit_weights, must_be_finite, write_weights
 from trainlib.checkpoint.writer import Writer
 from trainlib.config.fields import flatten, show, to_plain, to_yaml
 from trainlib.config.schema import Config
-from trainlib.errors import Interrupted, RunError
-from trainlib.files import fingerprint, replacing, to_json, write_file, writing
-from trainlib.processes import on_main
-from trainlib.recipe import Recipe
+from trainlib.distributed.accelerator import precision_of
+from trainlib.distributed.collectives import on_main
+from trainlib.distributed.fsdp import gather_state, is_sharded
+from trainlib.distributed.unwrapping import eval_mode, plain_state_dict
+from trainlib.errors import Interrupted, RunError, SettingError, naming_lines
 from trainlib.run import console
 from trainlib.run.best import Best
 from trainlib.run.folder import check_shared, provenance, read_summary
 from trainlib.run.logger import Logger, find_trackers
-from trainlib.run.restore import Switches, restore
+from trainlib.run.recipe import Recipe
+from trainlib.run.restore import Switches, optimizers_as_built, restore
 from trainlib.run.resume import Identity, Start, claim_folder, decide
 from trainlib.run.rewind import rewind
 from trainlib.seeding import keeping_generators, seed_everything
-from trainlib.sharding import gather_state, is_sharded
-from trainlib.wrapping import eval_mode, plain_state_dict
 
 log = logging.getLogger("trainlib")
 
@@ -47,7 +47,9 @@ class Run:
     ) -> None:
         self.best = Best(cfg.eval.metric, cfg.eval.goal, cfg.eval.patience)
         self._cfg, self._recipe, self._accelerator = cfg, recipe, accelerator
-        self._progress, self._trackers = recipe.progress, find_trackers(cfg.log.trackers)
+        self._progress = recipe.progress
+        with naming_lines(cfg.source.origins):
+            self._trackers = find_trackers(cfg.log.trackers)
         facts = {"train.precision": precision_of(accelerator), **flatten(recipe.info, "info.")}
         if isinstance(data.get("train"), Sized):
             facts["samples in train"] = len(data["train"])
@@ -56,6 +58,7 @@ class Run:
         self._logger: Logger | None = None
         self._writer = Writer()
         self._objects: dict[str, Any] = {}
+        self._optimizers_as_built: dict[str, Any] = {}
         self._provenance: dict[str, Any] = {}
         self.extra: dict[str, Any] = {}  # Yours to fill. It is saved with each checkpoint.
 
@@ -84,6 +87,9 @@ class Run:
                 self._write_summary("failed", error=str(error))
         with suppress(OSError):  # A full disk has been reported already.
             self.closing.close()
+        if isinstance(error, SettingError):  # Such as build_optimizer's, which sees no config file.
+            with naming_lines(self._cfg.source.origins):
+                raise error
 
     def resume(self, objects: Mapping[str, Any]) -> bool:
         """Load the objects if there is a checkpoint, and open the folder for writing.
@@ -95,6 +101,7 @@ class Run:
         self._objects |= {"progress": self._progress, "best": self.best}
         if "model" in objects:
             self._objects["switches"] = Switches(objects["model"])
+        self._optimizers_as_built = optimizers_as_built(self._objects)
         if start.checkpoint is not None and (start.changes or not start.finished):
             self.extra |= restore(start.checkpoint, self._objects, start.changes, self._accelerator)
         if start.finished and (not start.changes or self._progress.done):
@@ -118,8 +125,7 @@ class Run:
         write_file(folder / "config.yaml", to_yaml(resolved).encode(errors="backslashreplace"))
 
         with writing(folder / "train.log"):
-            console.copy_console_to(folder / "train.log")
-        self.closing.callback(console.copy_console_to, None)
+            self.closing.enter_context(console.copying_console_to(folder / "train.log"))
         console.log_details(f"{self._provenance['command']}\n{to_yaml(resolved)}")
         if aside is not None:
             log.info(f"What this launch would have overwritten is now in {aside}.")
@@ -173,6 +179,7 @@ class Run:
             "best": self.best.record,
             "settings": self._identity.settings,
             "code": self._identity.code,
+            "optimizers": self._optimizers_as_built,
         }
         folder = self.folder / "checkpoints" / store.checkpoint_name(self._progress.step)
         extra, summary = {**self.extra, "trainlib": facts}, self._summary("running")

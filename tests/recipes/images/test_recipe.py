@@ -24,6 +24,7 @@ from tests.support import (
 INFO = {"classes": list("abcdefg"), "size": [32, 32], "channels": 1}
 
 
+@pytest.mark.slow
 def test_the_quick_start_reaches_its_accuracy():
     main()
     assert summary("runs/default")["metrics"]["val/accuracy"] >= 0.85
@@ -58,6 +59,7 @@ def test_from_photos_to_predictions_with_a_copied_recipe_and_the_run_folder_alon
         main("--mode eval --output_dir moved --data.path new")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [16, 72])
 def test_all_augmentation_is_the_same_with_workers_and_on_two_processes(size):
     options = f"--data.path {class_folders('photos', 6)} --data.size {size} --data.crop 0.5 "

@@ -1,0 +1,76 @@
+"""What every kind of source is read into: the images of a split, not yet opened."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".ppm", ".pgm", ".bmp"),
+    *(".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
+)
+_SPLITS = {
+    "train": ("train", "training", "trn"),
+    "val": ("val", "valid", "validation", "validate", "dev", "eval"),
+    "test": ("test", "testing", "t10k"),
+}
+
+
+Row = tuple[Path, str, str | None, str]  # A file's path, name, label and fault.
+
+
+@dataclass(frozen=True)
+class Labels:
+    column: str | None
+    needed: bool  # Not for predictions.
+
+
+@dataclass
+class Listing:
+    images: datasets.Dataset  # One column, "image": "bytes" or a "path".
+    files: list[str]  # For messages and predictions.
+    labels: list[str | None]
+    order: Sequence[str] = ()  # That of the classes, if the source has one.
+    paths: Sequence[Path] = ()  # If the images are files of their own.
+    faults: dict[int, str] = field(default_factory=dict)  # Known without opening the image.
+
+    @classmethod
+    def of_files(cls, rows: list[Row]) -> "Listing":
+        """Sorted, so that the order on the disk does not count."""
+        rows = sorted(rows, key=lambda row: (clean(row[1]), row[2] or ""))
+        # As bytes, since Arrow refuses a name that is not UTF-8.
+        images = datasets.Dataset.from_dict({"image": [{"path": os.fsencode(r[0])} for r in rows]})
+        faults = {index: row[3] for index, row in enumerate(rows) if row[3]}
+        files, labels = [row[1] for row in rows], [row[2] for row in rows]
+        return cls(images, files, labels, paths=[row[0] for row in rows], faults=faults)
+
+    def cells(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        return [cell or {} for cell in self.images[list(indices)]["image"]]
+
+
+def clean(text: str) -> str:
+    """One spelling for an accented letter: macOS stores it as two characters."""
+    return unicodedata.normalize("NFC", text).strip()
+
+
+def split_named(name: str) -> str | None:
+    """ "val" for Valid, validation_set or val2017, and None for test_tube."""
+    fillers = ("", "set", "data", "images", "imgs", "split", "seg", "labels", "list")
+    words = [
+        word
+        for word in re.split(r"[\W_]+", re.sub(r"\d+$", "", name.lower()))
+        if word not in fillers
+    ]
+    word = words[0].removesuffix("set") if len(words) == 1 else None
+    return next((split for split, names in _SPLITS.items() if word in names), None)
+
+
+def split_mentioned(name: str) -> str | None:
+    """For data files such as data/test-00000-of-00002.parquet: the last word that names a split."""
+    words = reversed(re.split(r"[\W_]+", name))
+    return next(filter(None, map(split_named, words)), None)

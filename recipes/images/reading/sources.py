@@ -1,0 +1,115 @@
+"""Work out what `data.path` points at."""
+
+import logging
+import re
+from contextlib import suppress
+from difflib import get_close_matches
+from pathlib import Path
+
+import datasets
+
+from trainlib import UserError
+
+from .folders import read_folders, walk, without_notes
+from .label_files import read_label_files
+from .listing import SUFFIXES, Labels, Listing, split_mentioned, split_named
+from .packed import IDX_IMAGES, from_datasets, read_hub, read_idx, read_parquet
+
+log = logging.getLogger("trainlib")
+
+_TABLES = (".csv", ".tsv", ".txt")
+
+
+def read_source(text: str, labels: Labels, split_folders: bool | None) -> dict[str, Listing]:
+    """The splits "train", "val", "test" and any others, or "all" where there are no splits."""
+    path = Path(text).expanduser()
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        return _read_folder(path, labels, split_folders)
+    if not path.exists():
+        names = [other.name for other in path.parent.glob("*")]
+        near = get_close_matches(path.name, names, n=1, cutoff=0.8)
+        is_near = near or ("/" in text and path.parent.is_dir())
+        is_local = is_near or suffix in (*_TABLES, ".parquet")
+        if not is_local and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text):
+            return read_hub(text, labels)
+        hint = f" Did you mean '{path.parent / near[0]}'?" if near else ""
+        raise UserError(f"data.path: {text} does not exist.{hint}")
+    if suffix in _TABLES:
+        return read_label_files({"all": path}, labels)
+    if suffix == ".parquet":
+        return read_parquet(path.parent, {"all": [path]}, labels)
+    if suffix in SUFFIXES:
+        return {"all": Listing.of_files([(path, path.name, None, "")])}
+    raise UserError(
+        f"data.path: {text} is not a folder, a CSV or TSV file, a Parquet file or an image. "
+        "Unpack an archive, save a spreadsheet as CSV, and for IDX files name their folder."
+    )
+
+
+def _read_folder(root: Path, labels: Labels, split_folders: bool | None) -> dict[str, Listing]:
+    saved = {file.parent.name: str(file.parent) for file in root.glob("*/data-*.arrow")}
+    try:
+        if (root / "dataset_dict.json").is_file() or any(root.glob("data-*.arrow")):
+            return from_datasets(datasets.load_from_disk(str(root)), root, labels)
+        if saved:
+            return from_datasets(
+                {n: datasets.load_from_disk(at) for n, at in sorted(saved.items())}, root, labels
+            )
+    except OSError as error:
+        raise UserError(f"Cannot read the saved dataset {root}: {error}") from None
+    files = list(walk(root))
+    if any(IDX_IMAGES.search(file.name) for file in files):
+        return read_idx(files)
+
+    images = {file for file in files if file.suffix.lower() in SUFFIXES}
+    parquet: dict[str, list[Path]] = {}
+    for file in files:
+        if file.suffix.lower() == ".parquet":
+            parquet.setdefault(split_mentioned(str(file.relative_to(root))) or "all", []).append(
+                file
+            )
+    with suppress(*[UserError] if images else []):  # Beside images, it may be something else.
+        if parquet:
+            return read_parquet(root, parquet, labels)
+    if labels.needed and (listed := _read_tables(root, files, images, labels)):
+        return listed
+    if notes := sorted(set(files) - set(without_notes(files))):
+        log.info(f"Passing over {len(notes)} file(s) of text or tables, such as {notes[0]}.")
+    return read_folders(root, files, split_folders)
+
+
+def _read_tables(
+    root: Path, files: list[Path], images: set[Path], labels: Labels
+) -> dict[str, Listing] | None:
+    """The label files in a folder, if they are what labels its images."""
+    tables = [file for file in files if file.suffix.lower() in _TABLES[:2]]
+    at_root = [file for file in tables if file.parent == root]
+    by_name = {split: file for file in at_root if (split := split_named(file.stem))}
+    by_folder = {
+        s: f for f in tables if f.parent.parent == root and (s := split_named(f.parent.name))
+    }
+    chosen = next((each for each in (by_name, by_folder) if "train" in each), None)
+    if chosen is None and len(at_root) != 1:
+        return None
+    chosen = chosen or {"all": at_root[0]}
+    has_classes = len({file.parent for file in images if not split_named(file.parent.name)}) > 1
+    try:
+        listings = read_label_files(chosen, labels)
+    except UserError:
+        text = next(iter(chosen.values())).read_bytes().replace(b"\0", b"").lower()
+        mentions = sum(
+            file.stem.lower().encode(errors="replace") in text for file in sorted(images)[:20]
+        )
+        if has_classes and mentions < min(len(images), 20):
+            return None  # It is about something else.
+        raise
+    unlisted = sorted(images - {path for listing in listings.values() for path in listing.paths})
+    if has_classes and len(unlisted) > len(images) / 2:
+        return None
+    log.info(f"Taking the labels from {', '.join(map(str, chosen.values()))}.")
+    if unlisted:
+        log.warning(
+            f"{len(unlisted)} image(s) are not listed there, and not used: {unlisted[0]}, ..."
+        )
+    return listings

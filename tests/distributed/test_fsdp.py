@@ -1,0 +1,158 @@
+"""FSDP2, with `fully_shard` on a mesh of CPU processes."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import trainlib as tl
+from tests.support import (
+    BASE,
+    FSDP,
+    ROOT,
+    assert_same_run,
+    column,
+    launch,
+    train,
+    train_forked,
+    weights,
+    write_recipe,
+)
+
+# Blocks, a tied weight, a bias of fewer rows than processes, a method that is not `forward`,
+# micro-batches with no items, and an analysis and an export that process 0 makes alone.
+RECIPE = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.head, self.gate = nn.Linear(6, 7), nn.Linear(7, 3), nn.Linear(7, 1)
+        block = lambda: nn.Sequential(nn.LayerNorm(7), nn.Linear(7, 7), nn.Dropout(0.1))
+        self.blocks = nn.ModuleList([block(), block(), block()])
+        self.blocks[2][1].weight = self.blocks[1][1].weight
+
+    def classify(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            x = x + block(x).tanh()
+        return self.head(x) * self.gate(x).sigmoid()
+
+def build_model(): return Net()
+def count_items(batch): return (batch["y"] > 1).sum() + (batch["y"] == 0).sum()
+def compute_loss(model, batch):
+    visit("train" if model.training else "val")
+    each = nn.functional.cross_entropy(model.classify(batch["x"]), batch["y"], reduction="none")
+    return (each * (batch["y"] != 1)).sum() / count_items(batch)
+def predict(model, batch): return {"logits": model.classify(batch["x"])}
+def analyze(model, data, folder): torch.save(model.classify(data["val"].x), folder / "logits.pt")
+def export(model, folder): torch.save(model.state_dict(), folder / "model.pt")
+del on_epoch_before, on_epoch_after
+"""
+OPTIONS = (
+    "--data.size 43 --data.val_size 7 --train.batch_size 10 --train.micro_batch_size 2 "
+    "--train.ema_decay 0.8 --train.clip_grad_norm 0.5 --optimizer.lr 1e-2 --log.every 1 "
+    "--optimizer.paramwise_options.bias_lr_mult 2"
+)
+
+
+def run(folder, processes, *more, sharded=True, **options):
+    environment = FSDP if sharded else {}
+    return train_forked(
+        folder, write_recipe(RECIPE), OPTIONS, *more, processes=processes, **options, **environment
+    )[1]
+
+
+def assert_close_runs(a, b):
+    for name in ("model", "best"):
+        torch.testing.assert_close(weights(a, name), weights(b, name))
+    for name in ("train/loss", "train/grad_norm", "val/loss", "lr/bias"):
+        assert column(a, name) == pytest.approx(column(b, name), rel=1e-4)
+    for file in ("export/model.pt", "analysis/step-00000015/logits.pt"):
+        torch.testing.assert_close(torch.load(f"{a}/{file}"), torch.load(f"{b}/{file}"))
+
+
+@pytest.mark.slow
+def test_a_sharded_run_equals_one_process_and_resumes_on_any_number():
+    run("one", 1)
+    assert "parameters, sharded" in run("two", 2)
+    assert_close_runs("two", "one")
+    checkpoint = Path("two/checkpoints/step-00000005")
+    listed = json.loads((checkpoint / "manifest.json").read_text())["files"]
+    assert len([name for name in listed if name.startswith("shards/")]) == 2
+    assert {Path(name).suffix for name in listed} == {".json", ".safetensors"}
+    for source, processes, sharded in (
+        ("two", 1, False),
+        ("one", 2, True),
+        ("two", 3, True),
+        ("two", 2, False),
+    ):
+        folder = f"{source}-to-{processes}"
+        run(folder, processes, f"--resume {source}/checkpoints/step-00000005", sharded=sharded)
+        assert_close_runs(folder, "one")
+
+    for folder, processes in (("one", 1), ("two", 2)):
+        run(folder, processes, "--mode predict")
+    one, two = (
+        [
+            json.loads(line)["logits"]
+            for line in Path(f, "predictions-val.jsonl").read_text().splitlines()
+        ]
+        for f in ("one", "two")
+    )
+    torch.testing.assert_close(torch.tensor(two), torch.tensor(one))
+    output = run("new", 1, f"--init_from {checkpoint}/ema.safetensors --train.max_steps 1")
+    assert "Loaded 18 tensors" in output
+
+
+@pytest.mark.slow
+def test_kills_and_a_damaged_shard_change_nothing():
+    run("whole", 2)
+    for fault in ("train 35 1", "disk 22 0", "disk 28 0"):
+        assert "finished at" not in run(
+            "killed", 2, "--checkpoint.every 3", fault=f"SIGKILL {fault}"
+        )
+    shard = max(Path("killed/checkpoints").glob("step-*/shards/*"))
+    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    assert "fails its checksum" in run("killed", 2)
+    assert_same_run("killed", "whole")
+
+
+@pytest.mark.slow
+def test_the_shipped_launch_config_shards():
+    launcher = f"accelerate launch --config_file {ROOT}/launch/fsdp2.yaml"
+    options = ["--train.micro_batch_size", "8", "--model.norm", "false"]
+    output = launch(launcher, *BASE, *options, "--output_dir", "run").communicate(timeout=120)[0]
+    assert "sharded" in output and "finished at step 39" in output, output
+    torch.testing.assert_close(weights("run"), weights(train("one", *options)))
+
+
+@pytest.mark.parametrize(
+    ("environment", "name"),
+    [
+        ({"ACCELERATE_USE_DEEPSPEED": "true"}, "DeepSpeed"),
+        ({"ACCELERATE_USE_MEGATRON_LM": "true"}, "Megatron"),
+        (FSDP | {"FSDP_VERSION": "1"}, "FSDP version 1"),
+        (FSDP | {"FSDP_OFFLOAD_PARAMS": "true"}, "fsdp_offload_params"),
+    ],
+)
+def test_other_back_ends_are_refused_by_name(monkeypatch, environment, name):
+    for variable, value in environment.items():
+        monkeypatch.setenv(variable, value)
+    with pytest.raises(tl.UserError, match=f"does not support {name}"):
+        train("run")
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--data.size 35", "equally many micro-batches"),
+        ("--train.micro_batch_size 6 --train.drop_last", "equally many micro-batches"),
+        ("--train.drop_last", "does not run on CPUs"),
+    ],
+)
+def test_sync_batchnorm_is_refused_with_the_reason(options, message):
+    statuses, output = train_forked(
+        "run", "--train.sync_batchnorm true", options, processes=2, succeeds=False
+    )
+    assert statuses == [2, 2] and message in output

@@ -1,0 +1,158 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import trainlib as tl
+from tests.support import on_processes
+
+B, M, T = 0.4, 0.01, 20
+
+
+def build(**options):
+    optimizer = tl.build_optimizer(
+        nn.Linear(1, 1), type="SGD", lr=B, momentum=0.9, paramwise_options={"bias_lr_mult": 2}
+    )
+    return optimizer, tl.build_scheduler(optimizer, total_steps=T, steps_per_epoch=4, **options)
+
+
+def rates(scheduler, steps=T):
+    seen = []
+    for _ in range(steps):
+        weight, bias = scheduler.get_last_lr()
+        assert bias == pytest.approx(2 * weight)
+        seen.append(weight)
+        scheduler.step()
+    return seen
+
+
+FORMULAS = [
+    ({"type": "constant"}, lambda t, n, ep: B),
+    (
+        {"type": "step", "step_size": "2ep", "gamma": 0.5},
+        lambda t, n, ep: B * 0.5 ** (t // (2 * ep)),
+    ),
+    (
+        {"type": "step", "milestones": ["1ep", "60%"]},
+        lambda t, n, ep: B * 0.1 ** ((t >= ep) + (t >= 0.6 * n)),
+    ),
+    ({"type": "exp", "gamma": 0.9}, lambda t, n, ep: B * 0.9**t),
+    ({"type": "poly", "power": 2, "min_lr": M}, lambda t, n, ep: M + (B - M) * (1 - t / n) ** 2),
+    ({"type": "inv", "gamma": 0.3, "power": 2}, lambda t, n, ep: B * (1 + 0.3 * t) ** -2),
+    (
+        {"type": "Cosine", "min_lr": M},
+        lambda t, n, ep: M + (B - M) * (1 + math.cos(math.pi * t / n)) / 2,
+    ),
+    ({"type": "linear", "min_lr": M}, lambda t, n, ep: M + (B - M) * (1 - t / n)),
+    ({"type": "wsd", "decay": "40%"}, lambda t, n, ep: B * min(1, (n - t) / (0.4 * n))),
+    ({"type": "StepLR", "step_size": "2ep"}, lambda t, n, ep: B * 0.1 ** (t // (2 * ep))),
+]
+
+
+@pytest.mark.parametrize(("options", "formula"), FORMULAS)
+def test_each_schedule_follows_its_formula_by_step_and_by_epoch(options, formula):
+    assert rates(build(**options)[1]) == pytest.approx([formula(t, T, 4) for t in range(T)])
+    by_epoch = rates(build(by_epoch=True, **options)[1])
+    assert by_epoch == pytest.approx([formula(t // 4, 5, 1) for t in range(T)])
+
+
+@pytest.mark.parametrize(
+    ("shape", "formula"),
+    [
+        ("constant", lambda x: 0.2),
+        ("linear", lambda x: 0.2 + 0.8 * x),
+        ("exp", lambda x: 0.2 ** (1 - x)),
+    ],
+)
+def test_warmup_multiplies_the_scheduled_rate(shape, formula):
+    _, scheduler = build(type="exp", gamma=0.9, warmup="2ep", warmup_type=shape, warmup_factor=0.2)
+    assert rates(scheduler) == pytest.approx(
+        [B * 0.9**i * (formula(i / 8) if i < 8 else 1) for i in range(T)]
+    )
+
+
+def test_a_torch_scheduler_by_name_equals_torchs_and_resumes():
+    plain = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=B, momentum=0.9)
+    theirs = torch.optim.lr_scheduler.OneCycleLR(plain, max_lr=1.0, total_steps=T)
+    optimizer, ours = build(type="onecyclelr", max_lr=1.0)
+    for step in range(T):
+        if step == 11:
+            state, (optimizer, ours) = ours.state_dict(), build(type="onecyclelr", max_lr=1.0)
+            ours.load_state_dict(state)
+        for key in ("lr", "momentum"):
+            assert optimizer.param_groups[0][key] == pytest.approx(plain.param_groups[0][key])
+        plain.step(), theirs.step(), ours.step()
+
+
+def test_set_lr_and_scale_lr_survive_the_schedule_and_a_resume():
+    optimizer, scheduler = build(type="exp", gamma=0.5)
+    scheduler.step()
+    tl.set_lr(optimizer, 0.08)
+    assert rates(scheduler, 2) == pytest.approx([0.08, 0.04])
+    tl.scale_lr(optimizer, 10)
+    tl.save_state("state", {"optimizer": optimizer, "scheduler": scheduler})
+    optimizer, scheduler = build(type="exp", gamma=0.5)
+    tl.load_state("state", {"scheduler": scheduler, "optimizer": optimizer})
+    assert rates(scheduler, 2) == pytest.approx([0.2, 0.1])
+
+
+def test_set_lr_works_with_no_schedule_even_from_zero():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=0.1)
+    tl.set_lr(optimizer, 0)
+    tl.set_lr(optimizer, 0.3)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.3)
+
+
+def follow(values, goal="min"):
+    _, scheduler = build(type="plateau", factor=0.5, patience=1, min_lr=0.07)
+    return [scheduler.observe(value, goal=goal) or rates(scheduler, 1)[0] for value in values]
+
+
+def test_plateau_equals_torchs():
+    values = [5, 4, 4, 4, 3, 3, 3, 3, 3, 3, 3]
+    plain = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=B)
+    theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(plain, factor=0.5, patience=1, min_lr=0.07)
+    expected = [theirs.step(value) or plain.param_groups[0]["lr"] for value in values]
+    assert follow(values) == follow([-v for v in values], "max") == pytest.approx(expected)
+
+
+def falling_on_one_rank():
+    return follow([5, 4, 3, 3, 3] if tl.build_accelerator().process_index else [5] * 5)
+
+
+def test_plateau_gives_one_rate_on_all_processes():
+    assert on_processes(2, falling_on_one_rank) == [[B, B, B, B, B / 2]] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"type": "cosin"}, "Did you mean 'cosine'"),
+        ({"type": "cosine", "warmpu": 5}, "Did you mean 'warmup'"),
+        ({"type": "cosine", "min_lr": 1}, "min_lr must lie between"),
+        ({"type": "exp"}, "'scheduler.gamma' is required"),
+        ({"type": "step"}, "step_size"),
+        ({"type": "step", "step_size": 3, "by_epoch": True}, "write 3ep"),
+        ({"type": "constant", "warmup": "5min"}, "cannot be counted in steps"),
+        ({"type": "StepLR", "stepsize": 3}, "Did you mean 'step_size'"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises(tl.UserError, match=message):
+        build(**options)
+
+
+def test_scale_lr_and_set_lr_start_from_the_rate_that_a_torch_scheduler_has_left():
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+    scheduler, group = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.1), optimizer.param_groups[0]
+    tl.scale_lr(optimizer, 0.5)
+    for _ in range(2):
+        optimizer.step()
+        scheduler.step()
+    tl.scale_lr(optimizer, 0.5)
+    assert group["lr"] == pytest.approx(0.0025)
+    scheduler.step()
+    tl.set_lr(optimizer, 0.3)
+    tl.scale_lr(optimizer, 2)
+    assert group["lr"] == pytest.approx(0.6)

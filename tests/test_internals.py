@@ -1,0 +1,84 @@
+"""Each private piece of another library that trainlib leans on. These fail when one changes."""
+
+import ast
+import weakref
+
+import datasets
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from tests.support import ROOT
+from trainlib import internals
+
+
+def stream():
+    return datasets.Dataset.from_dict({"n": range(12)}).to_iterable_dataset(num_shards=2)
+
+
+LATER_STAGES = {
+    "none": lambda s: s,
+    "map, filter and format": lambda s: s.map(dict).filter(bool).with_format("torch"),
+    "concatenate": lambda s: datasets.concatenate_datasets([stream(), s]),
+    "interleave": lambda s: datasets.interleave_datasets([stream(), s]),
+    "repeat": lambda s: s.repeat(2),
+    "select_columns": lambda s: s.select_columns("n"),
+}
+
+
+@pytest.mark.parametrize("later", LATER_STAGES.values(), ids=LATER_STAGES)
+def test_a_streams_stages_are_found_under_later_ones(later):
+    def found(first):
+        return internals.skips_or_takes(later(first)), internals.has_shuffle_buffer(later(first))
+
+    assert found(stream()) == (False, False)
+    assert found(stream().skip(1)) == found(stream().take(5)) == (True, False)
+    assert found(stream().shuffle(seed=0, buffer_size=4)) == (False, True)
+
+
+def test_a_renamed_stage_raises_and_is_not_overlooked(monkeypatch):
+    shuffled = stream().shuffle(seed=0)
+    monkeypatch.delattr(datasets.iterable_dataset, "BufferShuffledExamplesIterable")
+    with pytest.raises(AttributeError):
+        internals.has_shuffle_buffer(shuffled)
+
+
+def test_a_streams_format_is_seen():
+    assert internals.has_format(stream().with_format("numpy"))
+    assert not internals.has_format(stream())
+
+
+def test_foreach_norm_gives_each_tensors_norm():
+    tensors = [torch.tensor([3.0, -4.0]), torch.ones(2, 2)]
+    assert [norm.item() for norm in internals.foreach_norm(tensors, 2.0)] == [5, 2]
+
+
+def test_a_compiled_module_holds_the_plain_one_under_the_known_name():
+    compiled = torch.compile(plain := nn.Linear(1, 1, bias=False), backend="eager")
+    assert internals.uncompiled(compiled) is plain and internals.uncompiled(plain) is None
+    assert list(compiled.state_dict()) == [f"{internals.COMPILED}.weight"]
+
+
+def test_a_loaders_workers_can_be_ended():
+    iterator = iter(DataLoader(range(4), num_workers=1, persistent_workers=True))
+    (worker,) = iterator._workers
+    assert worker.is_alive()
+    internals.end_workers_at_exit(weakref.ref(iterator))()
+    assert not worker.is_alive()
+
+
+@pytest.mark.slow
+def test_a_transformers_model_names_its_layers():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1))
+    assert internals.transformer_layer_classes(model) == ["GPT2Block"]
+
+
+def test_no_other_module_reaches_into_private_attributes():
+    documented = {"_exit"}  # os._exit.
+    for file in set((ROOT / "trainlib").rglob("*.py")) - {ROOT / "trainlib/internals.py"}:
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+                is_private = node.attr.startswith("_") and not node.attr.endswith("__")
+                assert not is_private or node.attr in documented, f"{file}: {ast.unparse(node)}"

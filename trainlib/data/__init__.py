@@ -1,0 +1,1 @@
+"""Loaders, batches, and reading files."""

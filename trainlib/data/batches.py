@@ -1,0 +1,121 @@
+"""One step's global batch: how it is cut into micro-batches, and which process gets them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from trainlib.data.nests import to_device
+from trainlib.errors import UserError
+from trainlib.seeding import derive_seed, seed_generators
+
+Samples = TypeVar("Samples", Tensor, list[Any])
+
+
+@dataclass(slots=True)
+class MicroBatch:
+    """The samples of one forward pass."""
+
+    data: Any  # What the collate function returned. Before they are fetched: the samples' indices.
+    samples: int  # 0 for a filler, which only keeps this process in step with the others.
+    number: int  # Its place in the run, whichever process gets it.
+
+    def data_on(self, device: torch.device) -> Any:
+        return self.data if device.type == "cpu" else to_device(self.data, device)
+
+    def count(self, count_items: Callable[[Any], Any] | None) -> float:
+        """How many items its means are over."""
+        if count_items is None or not self.samples:
+            return self.samples
+        items = count_items(self.data)
+        if getattr(items, "ndim", 0) or not hasattr(items, "__float__") or not float(items) >= 0:
+            raise UserError(f"count_items must return one number, 0 or more, not {items!r}.")
+        return float(items)
+
+
+@dataclass(slots=True)
+class GlobalBatch:
+    """This process's micro-batches of one step. Every process has equally many."""
+
+    micro_batches: list[MicroBatch]
+    samples: int  # On all processes together.
+    number: int = 0  # That of the step's first micro-batch.
+    seed: int | None = None  # None leaves the generators alone, as an ordinary DataLoader does.
+    uses: int = 0  # Updates made from it so far, so that a second one draws other numbers.
+
+    def reseed(self, purpose: str, device: torch.device, micro: MicroBatch | None = None) -> None:
+        """Seed the generators for one micro-batch, or else alike on all processes."""
+        if self.seed is not None:
+            number = self.number if micro is None else micro.number
+            seed_generators(derive_seed(self.seed, f"{purpose}/{self.uses}", number), device)
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+@dataclass(frozen=True)
+class BatchSampler:
+    """Cuts an epoch into steps, and a step into micro-batches for the processes."""
+
+    size: int  # Samples in an epoch. 0 for a stream.
+    batch_size: int
+    micro_batch_size: int
+    processes: int
+    drop_last: bool = False
+
+    @property
+    def steps(self) -> int:
+        if self.drop_last:
+            return self.size // self.batch_size
+        return ceil_div(self.size, self.batch_size)
+
+    @property
+    def micro_batches(self) -> int:
+        """In a full step, on all processes together."""
+        return ceil_div(self.batch_size, self.micro_batch_size)
+
+    @property
+    def passes(self) -> int:
+        """Forward passes of each process in a full step."""
+        return ceil_div(self.micro_batches, self.processes)
+
+    def cut(self, samples: Samples, *, training: bool = True) -> list[Samples]:
+        """Into micro-batches."""
+        size = self.micro_batch_size
+        cuts = [samples[i : i + size] for i in range(0, len(samples), size)]
+        if training and cuts and len(cuts[-1]) == 1 and len(cuts[0]) > 2:
+            # BatchNorm refuses a lone sample, so it borrows one from the micro-batch before it.
+            cuts[-2:] = cuts[-2][:-1], samples[-2:]
+        return cuts
+
+    def share_of(
+        self, samples: Samples, rank: int, first: int, *, training: bool = True
+    ) -> list[MicroBatch]:
+        """One process's micro-batches of a step, whose first micro-batch has the number `first`.
+
+        The cuts and their numbers do not depend on the number of processes. A process that runs
+        short gets the step's first micro-batch as a filler.
+        """
+        cuts = self.cut(samples, training=training)
+        places = range(rank, len(cuts), self.processes)
+        own = [MicroBatch(cuts[place], len(cuts[place]), first + place) for place in places]
+        if len(own) < ceil_div(len(cuts), self.processes):
+            own.append(MicroBatch(cuts[0], 0, first))
+        return own
+
+    def index_batches(
+        self, order: Tensor, rank: int, epoch: int, start: int, *, training: bool = True
+    ) -> Iterator[GlobalBatch]:
+        """One process's batches from step `start` of the epoch on, with indices as their data."""
+        steps, micro_batches = self.steps, self.micro_batches
+        for step in range(start, steps):
+            indices = order[step * self.batch_size : (step + 1) * self.batch_size]
+            samples, first = indices.numel(), (epoch * steps + step) * micro_batches
+            if micro_batches == self.processes == 1:  # The usual case, which small models feel.
+                own = [MicroBatch(indices, samples, first)]
+            else:
+                own = self.share_of(indices, rank, first, training=training)
+            yield GlobalBatch(own, samples, first)

@@ -1,0 +1,112 @@
+"""`build_loader`: check a dataset, and choose the loader for it."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from trainlib.data.batches import BatchSampler, ceil_div
+from trainlib.data.generated import GeneratedData
+from trainlib.data.loader import Counters, IndexedLoader, Loader
+from trainlib.data.streaming import StreamLoader, is_datasets_stream
+from trainlib.errors import UserError
+from trainlib.internals import has_format
+from trainlib.seeding import LAST, derive_seed
+
+
+def build_loader(
+    dataset: Any,
+    accelerator: Accelerator,
+    *,
+    batch_size: int,
+    micro_batch_size: int | None = None,
+    shuffle: bool = True,
+    drop_last: bool = False,
+    weights: Sequence[float] | Tensor | None = None,
+    collate_fn: Callable[[Any], Any] | None = None,
+    num_workers: int = 0,
+    seed: int | None = None,
+    name: str = "train",
+    progress: Counters | None = None,
+) -> Loader:
+    """Load global batches of `batch_size`, cut into micro-batches and dealt to the processes.
+
+    Do not pass the result to `accelerator.prepare`. With `weights`, one for each sample, an epoch
+    is drawn with replacement. `seed` decides the order, and all that is drawn in a step; by default
+    it is `seed_everything`'s. Loaders with different `name`s draw different random numbers.
+
+    Workers keep their copy of the dataset: after changing it, build the loader again. If the
+    dataset or `collate_fn` reads a Progress, pass it, and they keep that in step.
+    An iterable dataset is read in its own order: see docs/scaling.md.
+    """
+    if batch_size < 1 or (micro_batch_size is not None and micro_batch_size < 1):
+        raise UserError("batch_size and micro_batch_size must be at least 1.")
+    processes = accelerator.num_processes
+    micro_batch_size = fit_micro_batch_size(micro_batch_size, batch_size, processes)
+    size = 0 if is_stream(dataset) else _size(dataset, batch_size, name)
+    sampler = BatchSampler(size, batch_size, micro_batch_size, processes, drop_last)
+    common: dict[str, Any] = {
+        "dataset": dataset if collate_fn else _as_tensors(dataset),
+        "collate_fn": collate_fn,
+        "sampler": sampler,
+        "seed": derive_seed(LAST["seed"] if seed is None else seed, name),
+        "rank": accelerator.process_index,
+        "device": accelerator.device,
+        "num_workers": num_workers,
+        "progress": progress,
+    }
+    if is_stream(dataset):
+        if weights is not None:
+            raise UserError("A stream cannot be drawn from by weights.")
+        return StreamLoader(**common)
+    if not sampler.steps:
+        raise UserError(
+            f"drop_last leaves nothing of the {size} samples of '{name}' at batch_size "
+            f"{batch_size}. Use a smaller batch, or turn drop_last off."
+        )
+    checked_weights = None if weights is None else _check_weights(weights, size)
+    return IndexedLoader(**common, shuffle=shuffle, weights=checked_weights)
+
+
+def fit_micro_batch_size(wanted: int | None, batch_size: int, processes: int) -> int:
+    """By default, each process takes its share of the batch in one pass."""
+    return min(wanted or ceil_div(batch_size, processes), batch_size)
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or is_datasets_stream(dataset)
+
+
+def _size(dataset: Any, batch_size: int, name: str) -> int:
+    if not hasattr(dataset, "__len__"):
+        raise UserError(
+            f"The '{name}' split must be an IterableDataset, or have a length and an index."
+        )
+    if not len(dataset):
+        raise UserError(f"The '{name}' split is empty.")
+    if isinstance(dataset, GeneratedData) and dataset.batches:
+        return dataset.batches * batch_size
+    return len(dataset)
+
+
+def _as_tensors(dataset: Any) -> Any:
+    """Unformatted, a `datasets` dataset yields lists, which torch's collate would transpose."""
+    datasets = sys.modules.get("datasets")
+    if datasets and isinstance(dataset, datasets.Dataset) and dataset.format["type"] is None:
+        return dataset.with_format("torch", columns=dataset.format["columns"])
+    if is_datasets_stream(dataset) and not has_format(dataset):
+        return dataset.with_format("torch")
+    return dataset
+
+
+def _check_weights(weights: Sequence[float] | Tensor, size: int) -> Tensor:
+    checked = torch.as_tensor(weights, dtype=torch.float64, device="cpu")
+    if checked.shape != (size,):
+        raise UserError(f"There are {size} samples, but weights of shape {tuple(checked.shape)}.")
+    if not (checked.isfinite().all() and checked.min() >= 0 and checked.sum() > 0):
+        raise UserError("Sample weights must be finite, not negative, and not all zero.")
+    return checked

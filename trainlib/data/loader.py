@@ -1,0 +1,182 @@
+"""A loader whose batches depend on (seed, epoch, step) alone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import tee
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset, default_collate
+
+from trainlib.data.batches import BatchSampler, GlobalBatch
+from trainlib.data.generated import GeneratedData
+from trainlib.data.nests import to_device
+from trainlib.data.workers import Workers
+from trainlib.seeding import CPU, derive_seed, seed_generators
+
+Task = tuple[list[Any], int, dict[str, Any]]  # A micro-batch's indices, seed and counters.
+
+
+class Counters(Protocol):
+    """What a loader needs of a Progress."""
+
+    def counters(self) -> dict[str, Any]: ...
+
+
+@dataclass
+class Fetcher:
+    """Collates the micro-batch of a task, with the same random numbers in any process."""
+
+    dataset: Any  # With None, a task holds the samples themselves, as it does for a stream.
+    collate_fn: Callable[[Any], Any] | None
+    device: torch.device  # Whose generator is seeded too. Workers leave the GPU alone.
+    progress: Counters | None  # A worker's copy, to be set to each batch's step.
+
+    def __getitem__(self, task: Task) -> Any:
+        indices, seed, counters = task
+        seed_generators(seed, self.device)
+        if counters:
+            vars(self.progress).update(counters)
+        if isinstance(self.dataset, GeneratedData):
+            batch = self.dataset.generate(len(indices))
+            return batch if self.collate_fn is None else self.collate_fn(batch)
+        if self.dataset is None:
+            samples = indices
+        elif hasattr(self.dataset, "__getitems__"):
+            samples = self.dataset.__getitems__(indices)
+        else:
+            samples = [self.dataset[index] for index in indices]
+        return (self.collate_fn or default_collate)(samples)
+
+    def on_one_thread(self, task: Task) -> Any:
+        """Fetch as a worker would: the last bits of a large sum depend on the number of threads."""
+        threads = torch.get_num_threads()
+        if threads == 1:
+            return self[task]
+        torch.set_num_threads(1)
+        try:
+            return self[task]
+        finally:
+            torch.set_num_threads(threads)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Loader(ABC):
+    """What `build_loader` returns: it yields a GlobalBatch for each step."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any] | None
+    sampler: BatchSampler
+    seed: int
+    rank: int
+    device: torch.device
+    num_workers: int
+    progress: Counters | None
+    iteration: int = 0  # The epoch after the last one that was started.
+    steps_per_epoch: int | None = field(default=None, init=False)
+
+    def _start_fetching(self, dataset: Any) -> None:
+        if self.num_workers:
+            self._fetcher = Fetcher(dataset, self.collate_fn, CPU, self.progress)
+            pin_memory = self.device.type == "cuda"
+            self._workers = Workers(self._fetcher, self.num_workers, pin_memory=pin_memory)
+        else:
+            self._fetcher = Fetcher(dataset, self.collate_fn, self.device, None)
+
+    @property
+    def split(self) -> BatchSampler:
+        """The name under which `sampler` was released."""
+        return self.sampler
+
+    def __iter__(self) -> Iterator[GlobalBatch]:
+        """The next epoch, for loops that call `train_step` themselves."""
+        return self.global_batches(epoch=self.iteration)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.iteration = epoch
+
+    @abstractmethod
+    def global_batches(
+        self, *, epoch: int = 0, start: int = 0, purpose: str = "train"
+    ) -> Iterator[GlobalBatch]:
+        """An epoch from its step `start` on."""
+
+    def _fetch(self, batches: Iterable[GlobalBatch], seed: int, training: bool) -> Iterator[Any]:
+        """The collated data of each micro-batch of these batches, in order."""
+        progress = self._fetcher.progress
+        now = progress.counters() if progress else {}
+
+        def tasks() -> Iterator[Task]:
+            for steps_ahead, batch in enumerate(batches):
+                counters = dict(now)
+                if counters and training:
+                    counters["step"] += steps_ahead
+                    counters["step_in_epoch"] += steps_ahead
+                for micro in batch.micro_batches:
+                    indices = micro.data.tolist() if isinstance(micro.data, Tensor) else micro.data
+                    yield indices, derive_seed(seed, "fetch", micro.number), counters
+
+        if self.num_workers:
+            return self._workers.run(tasks())
+        return map(self._fetcher.on_one_thread, tasks())
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class IndexedLoader(Loader):
+    """For a dataset with a length and an index. Its own length is the steps of an epoch."""
+
+    shuffle: bool
+    weights: Tensor | None
+
+    def __post_init__(self) -> None:
+        self.steps_per_epoch = self.sampler.steps
+        self._start_fetching(self.dataset)
+
+    def __len__(self) -> int:
+        return self.sampler.steps
+
+    def state_dict(self) -> dict[str, Any]:
+        """Nothing, unlike a stream's: the step says where this loader stands."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def global_batches(
+        self, *, epoch: int = 0, start: int = 0, purpose: str = "train"
+    ) -> Iterator[GlobalBatch]:
+        """An epoch from its step `start` on. No earlier sample is loaded."""
+        seed, training = derive_seed(self.seed, purpose), purpose == "train"
+        if training:
+            self.iteration = epoch + 1
+            order = epoch_order(self.sampler.size, seed, epoch, self.shuffle, self.weights)
+        else:
+            order = torch.arange(self.sampler.size)
+        batches = self.sampler.index_batches(order, self.rank, epoch, start, training=training)
+        indexes_tensors = type(self.dataset) is TensorDataset and self.collate_fn is None
+        if not indexes_tensors:
+            batches, ahead = tee(batches)
+            fetched = self._fetch(ahead, seed, training)
+        for batch in batches:
+            batch.seed = seed
+            for micro in batch.micro_batches:
+                micro.data = self._rows(micro.data) if indexes_tensors else next(fetched)
+            yield batch
+
+    def _rows(self, indices: Tensor) -> list[Tensor]:
+        return [
+            tensor.index_select(0, indices if tensor.is_cpu else to_device(indices, tensor.device))
+            for tensor in self.dataset.tensors
+        ]
+
+
+def epoch_order(size: int, seed: int, epoch: int, shuffle: bool, weights: Tensor | None) -> Tensor:
+    """The sample indices of one epoch. With weights, they are drawn with replacement."""
+    generator = torch.Generator().manual_seed(derive_seed(seed, "order", epoch))
+    if weights is not None:  # torch.multinomial stops at 2**24 samples.
+        edges = weights.cumsum(0)
+        draws = torch.rand(size, generator=generator, dtype=torch.float64) * edges[-1]
+        return torch.searchsorted(edges[:-1], draws, right=True)
+    return torch.randperm(size, generator=generator) if shuffle else torch.arange(size)

@@ -1,0 +1,57 @@
+"""Batches as nests of tensors: visit their leaves, and move them to the device."""
+
+import copy
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import cache
+from typing import Any
+
+import torch
+
+
+def map_nest(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Apply a function to the leaves of tuples, lists and mappings. A list of strings is a leaf."""
+    if isinstance(nest, MutableMapping):
+        result = copy.copy(nest)
+        result.update({key: map_nest(function, value) for key, value in nest.items()})
+        return result
+    if isinstance(nest, Mapping):
+        return {key: map_nest(function, value) for key, value in nest.items()}
+    if isinstance(nest, torch.nn.utils.rnn.PackedSequence):
+        return function(nest)  # Its own `to` knows that the batch sizes stay on the host.
+    if isinstance(nest, list | tuple) and not all(isinstance(item, str) for item in nest):
+        items = [map_nest(function, item) for item in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    return function(nest)
+
+
+def is_column(leaf: Any) -> bool:
+    """Whether it can have an entry for each sample."""
+    return isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0) > 0
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """The batch on the device, with its keys, dtypes and strings unchanged."""
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor) and leaf.is_cpu and device.type == "cuda":
+            return _copy_beside_compute(leaf, device)
+        return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+    return map_nest(move, batch)
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _copy_beside_compute(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The host runs ahead of the GPU, so on its own stream this overlaps the previous step."""
+    stream, compute = _copy_stream(device), torch.cuda.current_stream(device)
+    if tensor.layout != torch.strided or 0 in tensor.stride():  # These cannot be pinned.
+        return tensor.to(device)
+    with torch.cuda.stream(stream):
+        copied = tensor.pin_memory().to(device, non_blocking=True)
+    compute.wait_stream(stream)
+    copied.record_stream(compute)
+    return copied

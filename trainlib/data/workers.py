@@ -1,0 +1,85 @@
+"""Loader processes that outlive a stop signal, so that the run can still be saved."""
+
+import atexit
+import os
+import signal
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from trainlib.data.nests import map_nest
+from trainlib.distributed.heap import return_large_blocks
+from trainlib.distributed.launcher import STOP_SIGNALS, stop_with
+from trainlib.internals import end_workers_at_exit
+
+
+class _Tasks:
+    """A sampler whose contents can be replaced while the workers stay alive."""
+
+    def __init__(self) -> None:
+        self.pending: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.pending
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _pinnable(batch: Any) -> Any:
+    """An expanded tensor cannot be pinned."""
+
+    def fill(leaf: Any) -> Any:
+        is_dense = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+        return leaf.contiguous() if is_dense and 0 in leaf.stride() else leaf
+
+    return map_nest(fill, batch)
+
+
+def _mask_signals(*, blocked: bool) -> None:
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _start_worker(_: int) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    _mask_signals(blocked=False)
+    stop_with(os.getppid(), grace=0)
+    return_large_blocks()
+
+
+class Workers:
+    """Computes `fetch[task]` ahead of time in other processes, and yields the results in order."""
+
+    def __init__(self, fetch: Any, count: int, *, pin_memory: bool) -> None:
+        self._tasks, self._started = _Tasks(), False
+        self._loader = DataLoader(
+            fetch,
+            batch_size=None,
+            sampler=self._tasks,
+            collate_fn=_pinnable if pin_memory else _unchanged,
+            num_workers=count,
+            persistent_workers=True,
+            pin_memory=pin_memory,
+            worker_init_fn=_start_worker,
+            generator=torch.Generator(),  # Without its own, it draws from the global one.
+        )
+
+    def run(self, tasks: Iterator[Any]) -> Iterator[Any]:
+        self._tasks.pending = tasks
+        if self._started:
+            return iter(self._loader)
+        _mask_signals(blocked=True)  # Inherited: it covers the workers until they are set up.
+        try:
+            iterator = iter(self._loader)
+        finally:
+            _mask_signals(blocked=False)
+        self._started = True
+        # At exit, multiprocessing sends the workers SIGTERM and waits, and they ignore that signal.
+        atexit.register(end_workers_at_exit(weakref.ref(iterator)))
+        return iterator

@@ -1,0 +1,1 @@
+"""The accelerator, launchers, collectives, unwrapping and FSDP."""

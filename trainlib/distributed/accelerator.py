@@ -1,0 +1,148 @@
+"""An Accelerator that does what the launch command says."""
+
+import logging
+import os
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+
+from trainlib.distributed import heap, launcher
+from trainlib.distributed.collectives import host_group
+from trainlib.errors import UserError, did_you_mean
+from trainlib.intervals import to_seconds
+
+log = logging.getLogger("trainlib")
+
+_PRECISIONS = {"fp32": "no", "bf16": "bf16", "fp16": "fp16"}
+_UNSUPPORTED = {
+    "DEEPSPEED": "DeepSpeed",
+    "MEGATRON_LM": "Megatron-LM",
+    "PARALLELISM_CONFIG": "tensor or context parallelism",
+}
+_FSDP_OPTIONS = ("FSDP_OFFLOAD_PARAMS", "FSDP_ACTIVATION_CHECKPOINTING")
+
+
+def build_accelerator(
+    *,
+    precision: str | None = None,
+    deterministic: bool = False,
+    threads: int | None = None,
+    timeout: str = "30min",
+    **kwargs: Any,
+) -> Accelerator:
+    """Join the launched processes into one group, on CPUs too, and set precision and threads.
+
+    `precision` is fp32, bf16 or fp16; by default, what the launcher says. `threads` is for each
+    process; by default the cores are shared out. `timeout` is how long a process waits for
+    the others. Other keywords go to `Accelerator`, whose `mixed_precision` means `precision`.
+    """
+    launcher.stop_with_launcher()
+    precision = _choose_precision(precision, kwargs.pop("mixed_precision", None))
+    _check_back_end(precision)
+    if not (seconds := to_seconds(timeout)):
+        raise UserError(f"The timeout must be a time such as 90s or 30min, not {timeout!r}.")
+    if torch.cuda.is_available():
+        torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = not deterministic
+        torch.backends.cuda.matmul.allow_tf32 = not deterministic
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+    # Without cpu=True, processes on a machine with no GPU each believe that they are alone.
+    launched = int(os.environ.get("WORLD_SIZE", 1))
+    kwargs.setdefault("cpu", launched > 1 and not torch.accelerator.is_available())
+    kwargs["kwargs_handlers"] = _handlers(kwargs.get("kwargs_handlers"), kwargs["cpu"], seconds)
+    accelerator = _start(mixed_precision=_PRECISIONS[precision], **kwargs)
+    _check_device(accelerator, precision, launched)
+    if accelerator.num_processes > 1:
+        host_group(timedelta(seconds=seconds))
+
+    if threads is None and launcher.launcher_chose_threads():
+        threads = max(1, launcher.usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    if threads is not None:
+        torch.set_num_threads(threads)
+    if accelerator.device.type == "cpu":
+        heap.keep_freed_memory()
+    return accelerator
+
+
+def _choose_precision(ours: str | None, accelerates: str | None) -> str:
+    """From our keyword, from Accelerate's own name for it, or else from the launcher."""
+    given = [name for name in (ours, accelerates) if name]
+    given = given or [os.environ.get("ACCELERATE_MIXED_PRECISION", "no")]
+    names = {"fp32" if name.lower() == "no" else name.lower() for name in given}
+    if len(names) > 1:
+        raise UserError(f"precision is {ours}, but mixed_precision is {accelerates}. Give one.")
+    (precision,) = names
+    if precision not in _PRECISIONS:
+        raise UserError(f"Unknown precision '{precision}'. {did_you_mean(precision, _PRECISIONS)}")
+    return precision
+
+
+def _handlers(given: Iterable[Any] | None, on_cpu: bool, seconds: float) -> list[Any]:
+    """The caller's handlers, and ours for what those leave open."""
+    handlers = list(given or ())
+    if not any(isinstance(handler, DistributedDataParallelKwargs) for handler in handlers):
+        # This option also keeps DDP from regrouping the gradients after its first step, which
+        # would change the order of their sums, and so the last bits, at every resume.
+        handlers.append(DistributedDataParallelKwargs(find_unused_parameters=True))
+    if not any(isinstance(handler, InitProcessGroupKwargs) for handler in handlers):
+        # Accelerate drops a timeout that equals its own default, and torch has another default.
+        timeout = timedelta(seconds=seconds + 1e-3)
+        handlers.append(InitProcessGroupKwargs("gloo" if on_cpu else None, timeout=timeout))
+    return handlers
+
+
+def _start(**kwargs: Any) -> Accelerator:
+    # Accelerate's FSDP turns into DDP on CPUs, and needs its optimizer wrapper. See fsdp.py.
+    os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)  # Each process needs the real weights.
+    fsdp = os.environ.pop("ACCELERATE_USE_FSDP", None)
+    try:
+        return Accelerator(**kwargs)
+    except ValueError as error:
+        if "already been initialized" in str(error):
+            raise UserError(
+                "This process has its precision and device already. To change them, restart "
+                "Python or the notebook's kernel."
+            ) from None
+        raise UserError(f"Accelerate cannot start: {error}") from None
+    finally:
+        if fsdp:
+            os.environ["ACCELERATE_USE_FSDP"] = fsdp
+
+
+def _check_back_end(precision: str) -> None:
+    asked = {name for name, value in os.environ.items() if value.lower() in ("true", "1")}
+    refused = [title for name, title in _UNSUPPORTED.items() if f"ACCELERATE_USE_{name}" in asked]
+    if "ACCELERATE_USE_FSDP" in asked:
+        if os.environ.get("FSDP_VERSION") != "2":
+            refused.append("FSDP version 1")
+        if precision == "fp16":
+            refused.append("fp16 with FSDP")
+        refused += [name.lower() for name in _FSDP_OPTIONS if name in asked]
+    if refused:
+        raise UserError(
+            f"trainlib does not support {refused[0]}. See docs/scaling.md for what it does."
+        )
+
+
+def _check_device(accelerator: Accelerator, precision: str, launched: int) -> None:
+    device = accelerator.device.type
+    if precision != "fp32" and not accelerator.native_amp:
+        raise UserError(f"{precision} is not supported on {device}. Use precision bf16 or fp32.")
+    if precision == "bf16" and device == "cuda" and not torch.cuda.is_bf16_supported(False):
+        raise UserError("bf16 is not supported on this GPU. Use precision fp16 or fp32.")
+    if launched > accelerator.num_processes:
+        raise UserError(
+            f"{launched} processes were launched, but on {device} they would train separate "
+            "copies. Launch one process, or set ACCELERATE_USE_CPU=1 and use torchrun."
+        )
+    if launcher.was_launched() and "MASTER_PORT" in os.environ and "WORLD_SIZE" not in os.environ:
+        log.warning("Only one process was started. For several, add --multi_gpu, on CPUs too.")
+
+
+def precision_of(accelerator: Accelerator) -> str:
+    return "fp32" if accelerator.mixed_precision == "no" else str(accelerator.mixed_precision)

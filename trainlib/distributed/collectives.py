@@ -1,0 +1,98 @@
+"""How the processes agree on small facts. With one process, none of this costs anything."""
+
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from trainlib.distributed.launcher import is_main, world_size
+from trainlib.errors import RunError, UserError
+
+T = TypeVar("T")
+
+_host_group: Any = None  # Like torch's default group, there is one for the life of the process.
+
+
+def host_group(timeout: timedelta | None = None) -> Any:
+    """The group for messages between hosts. The first call makes it, with that timeout.
+
+    On GPUs it is a second group, over gloo, so that these messages never wait for the device.
+    """
+    global _host_group
+    if _host_group is None and dist.get_backend() != "gloo":
+        _host_group = dist.new_group(backend="gloo", timeout=timeout)
+    return _host_group
+
+
+def gather(value: T) -> list[T]:
+    """Every process's value, in rank order."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group=host_group())
+    return values
+
+
+def all_reduce_sum(number: float) -> float:
+    """The sum over all processes."""
+    if world_size() == 1:
+        return number
+    tensor = torch.tensor(number, dtype=torch.float64)
+    dist.all_reduce(tensor, group=host_group())
+    return tensor.item()
+
+
+def broadcast_buffers(model: torch.nn.Module) -> None:
+    """Give all processes the buffers of process 0. BatchNorm's statistics differ after a step."""
+    if world_size() > 1:
+        for buffer in model.buffers():
+            dense = buffer.detach().contiguous()
+            dist.broadcast(dense, src=0)
+            if not buffer.is_contiguous() and 0 not in buffer.stride():
+                buffer.detach().copy_(dense)
+
+
+def on_each(work: Callable[[], T]) -> list[T]:
+    """Do the work on every process. All get all its results, or the first of its errors."""
+    outcome: Any
+    try:
+        outcome = work()
+    except (UserError, RunError) as error:
+        outcome = error
+    outcomes: list[T] = gather(outcome)
+    for each in outcomes:
+        if isinstance(each, UserError | RunError):
+            raise each
+    return outcomes
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Do the work on process 0 while the others wait. All get its result, or its error."""
+    return cast(T, on_each(lambda: work() if world_size() == 1 or is_main() else None)[0])
+
+
+class Poll:
+    """Lets a loop ask at every turn whether any process has news, without a message each turn.
+
+    The processes meet about five times a second and, as they meet, settle how many turns to skip.
+    """
+
+    def __init__(self) -> None:
+        self._skip, self._turns, self._since = 0, 0, time.monotonic()
+
+    def __call__(self, news: int) -> int:
+        """The largest `news` of any process if they meet in this turn, and otherwise 0."""
+        if world_size() == 1:
+            return news
+        self._turns += 1
+        if self._turns <= self._skip:
+            return 0
+        pace = (time.monotonic() - self._since) / self._turns
+        message = torch.tensor([news, pace], dtype=torch.float64)
+        dist.all_reduce(message, dist.ReduceOp.MAX, group=host_group())
+        agreed, slowest = message.tolist()
+        self._skip = min(int(0.2 / max(slowest, 1e-6)), 2 * self._skip + 1, 31)
+        self._turns, self._since = 0, time.monotonic()
+        return int(agreed)

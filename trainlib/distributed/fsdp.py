@@ -1,0 +1,114 @@
+"""FSDP2: each process holds a part of every parameter. With one GPU, none of this is used."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainlib.distributed.launcher import is_main, world_size
+from trainlib.errors import UserError
+from trainlib.internals import transformer_layer_classes
+
+
+class _Root(nn.Module):
+    """FSDP gathers parameters around a forward pass. This one calls any function of the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self.model, *arguments)
+
+
+def wants_sharding() -> bool:
+    return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and world_size() > 1
+
+
+def shard_model(model: nn.Module, device: Any) -> None:
+    """In place, and before the optimizer is built. The same code runs on CPUs and GPUs."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    for name, parameter in model.named_parameters():
+        if not parameter.ndim:
+            raise UserError(f"FSDP cannot shard the scalar {name}. Give it the shape (1,).")
+        parameter.data = parameter.data.contiguous()  # It refuses channels-last.
+    mesh, root = init_device_mesh(device.type, (world_size(),)), _Root(model)
+    named = os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP", "").replace(",", " ").split()
+    if unknown := set(named) - {type(module).__name__ for module in model.modules()}:
+        raise UserError(f"The model has no layer of the class {min(unknown)} for FSDP to wrap.")
+    classes = named or transformer_layer_classes(model)
+    for unit in [*_blocks(model, set(classes), _uses(model)), root]:
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    vars(model)["_fsdp_root"] = root  # Not as a submodule.
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+
+
+def _blocks(module: nn.Module, classes: set[str], uses: Counter[int]) -> Iterator[nn.Module]:
+    """What is gathered one at a time: layers of these classes, or else the members of stacks."""
+    for child in module.children():
+        is_composite = next(child.children(), None) is not None
+        is_stacked = is_composite and isinstance(module, nn.ModuleList | nn.Sequential)
+        is_block = type(child).__name__ in classes if classes else is_stacked
+        is_tied = any(uses[parameter] > n for parameter, n in _uses(child).items())
+        if is_block and not is_tied and type(child).forward is not nn.Module.forward:
+            yield child
+        else:
+            yield from _blocks(child, classes, uses)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return "_fsdp_root" in vars(model)
+
+
+def bind(function: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
+    """`partial(function, model)`. With a sharded model, all processes must call it together."""
+    if is_sharded(model):
+        return partial(vars(model)["_fsdp_root"], function)
+    return partial(function, model)
+
+
+def is_shard(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # Slow to import.
+    return type(value) is not Tensor and isinstance(value, getattr(module, "DTensor", ()))
+
+
+def local_tensor(value: Any) -> Any:
+    """This process's part of a shard, in the same memory. Anything else is returned as it is."""
+    if not is_shard(value):
+        return value
+    with torch.no_grad():
+        return value.to_local()
+
+
+def full_tensor(value: Any) -> Any:
+    """All processes' parts of a shard, joined. Anything else is returned as it is."""
+    return value.full_tensor() if is_shard(value) else value
+
+
+def shard_like(value: Any, model: Any) -> Any:
+    """This process's part of a tensor that every process has whole, if `model` is a shard."""
+    if not is_shard(model) or getattr(value, "shape", None) != model.shape:
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, model.device_mesh, model.placements, src_data_rank=None)
+
+
+def gather_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Call it on all processes. Process 0 gets the shards whole, on its host."""
+    gathered = {}
+    for key, value in state.items():
+        joined = full_tensor(value)
+        if is_main():
+            gathered[key] = joined.cpu() if is_shard(value) else value
+    return gathered

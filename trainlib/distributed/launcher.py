@@ -1,0 +1,94 @@
+"""What `accelerate launch` and torchrun make of a process, and how to make up for it."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+# Read before torch is imported, since the launcher may die during those seconds.
+PARENT, STARTED = os.getppid(), time.monotonic()
+
+STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, n)]
+
+
+def was_launched() -> bool:
+    return "ACCELERATE_DYNAMO_MODE" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def joined_group() -> Any:
+    """torch.distributed, once the processes have joined. A config error never imports torch."""
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist and dist.is_available() and dist.is_initialized() else None
+
+
+def world_size() -> int:
+    dist = joined_group()
+    return int(dist.get_world_size()) if dist else 1
+
+
+def rank() -> int:
+    """This process's number. Before the processes have joined, what the launcher says."""
+    if dist := joined_group():
+        return int(dist.get_rank())
+    return int(os.environ.get("RANK", 0)) if "TORCHELASTIC_RUN_ID" in os.environ else 0
+
+
+def is_main() -> bool:
+    return rank() == 0
+
+
+def usable_cores() -> int:
+    """Physical cores, within the limits of the CPU affinity and a container's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(max(1, int(quota) // int(period)))
+    return min(limits)
+
+
+def launcher_chose_threads() -> bool:
+    """Whether OMP_NUM_THREADS=1 is the launcher's default, and not the user's wish."""
+    if not was_launched() or os.environ.get("OMP_NUM_THREADS") != "1":
+        return False
+    try:
+        launcher = psutil.Process(PARENT)
+        asked = any("num_cpu_threads" in word.replace("-", "_") for word in launcher.cmdline())
+        return not asked and "OMP_NUM_THREADS" not in launcher.environ()
+    except psutil.Error:
+        return False
+
+
+@cache
+def stop_with_launcher() -> None:
+    """A killed launcher leaves its processes running. Make them save and stop."""
+    if was_launched():
+        stop_with(-1 if _adopted_by_init() else PARENT, grace=30)
+
+
+def _adopted_by_init() -> bool:
+    with suppress(psutil.Error):  # In a container, the launcher itself may be process 1.
+        command = " ".join(psutil.Process(1).cmdline())
+        return PARENT == 1 and not any(w in command for w in ("python", "accelerate", "torchrun"))
+    return False
+
+
+def stop_with(parent: int, *, grace: float) -> None:
+    """Once that parent is gone, send this process SIGTERM, and end it `grace` seconds later."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(grace)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="parent-watch", daemon=True).start()

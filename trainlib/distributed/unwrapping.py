@@ -1,0 +1,62 @@
+"""From the wrappers around a model for training, back to the plain model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainlib.distributed.fsdp import local_tensor
+from trainlib.internals import COMPILED, uncompiled
+
+
+class ModelWrapper(nn.Module):
+    """A module of ours around the user's, which `unwrap` sees through."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+
+def unwrap(model: Any, *, keep_loss: bool = False) -> Any:
+    """The plain model inside DDP, `torch.compile` and `prepare_model`."""
+    while True:
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            model = model.module
+        elif (inner := uncompiled(model)) is not None:
+            model = inner
+        elif isinstance(model, ModelWrapper) and not keep_loss:
+            model = model.model
+        else:
+            return model
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name without the traces of compiled submodules."""
+    return name.replace(f"{COMPILED}.", "")
+
+
+def plain_state_dict(model: nn.Module) -> dict[str, Any]:
+    return {plain_name(key): value for key, value in unwrap(model).state_dict().items()}
+
+
+def address(value: Any) -> int | None:
+    """Where a dense tensor's values lie, which is the same for all names of a tied weight."""
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    if not is_dense or nn.parameter.is_lazy(value):
+        return None
+    return local_tensor(value).data_ptr() or None
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Eval mode, and afterwards each submodule's own mode again: a frozen BatchNorm stays so."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(modes[0][1])  # Some layers, such as LoRA's, do work when their mode changes.
+        for module, training in modes:
+            module.training = training

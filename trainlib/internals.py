@@ -1,0 +1,75 @@
+"""All that trainlib uses of other libraries beyond their public interfaces.
+
+They may change any of it without notice, so tests/test_internals.py tries each piece.
+"""
+
+from collections.abc import Callable
+from multiprocessing.util import Finalize
+from typing import Any
+
+import torch
+from torch import nn
+
+# Each tensor's norm, in one kernel. The public `get_total_norm` first sorts the tensors by device
+# and type, which costs more than a small model's norm.
+foreach_norm = torch._foreach_norm
+
+# The submodule under which `torch.compile` keeps the module that it was given.
+COMPILED = "_orig_mod"
+
+
+def uncompiled(module: Any) -> nn.Module | None:
+    """The module that `torch.compile` has wrapped in this one, if it has."""
+    inner: nn.Module | None = getattr(module, "_modules", {}).get(COMPILED)
+    return inner
+
+
+def transformer_layer_classes(model: nn.Module) -> list[str]:
+    """The names of the layers that a `transformers` model wants to have sharded as units."""
+    return list(getattr(model, "_no_split_modules", None) or ())
+
+
+def end_workers_at_exit(reference: Callable[[], Any]) -> Callable[[], Any]:
+    """A function that ends the workers of the DataLoader iterator behind a weak reference.
+
+    It is called when a process ends that multiprocessing has started, where atexit does not run.
+    """
+
+    def end_workers(_queues: object) -> None:
+        if (iterator := reference()) is not None:
+            iterator._shutdown_workers()
+
+    # The queues are held here. Collected in one cycle with the iterator, they would close first,
+    # and the workers would never be told to end.
+    return Finalize(None, end_workers, (reference()._index_queues,), exitpriority=100)
+
+
+def has_format(stream: Any) -> bool:
+    """Whether `with_format` was called on a `datasets` stream."""
+    return bool(stream._formatting)
+
+
+def skips_or_takes(stream: Any) -> bool:
+    """Whether `skip` or `take` is among the stages of a `datasets` stream."""
+    return _has_stage(stream, "SkipExamplesIterable", "TakeExamplesIterable")
+
+
+def has_shuffle_buffer(stream: Any) -> bool:
+    """Whether `shuffle` is among the stages of a `datasets` stream."""
+    return _has_stage(stream, "BufferShuffledExamplesIterable")
+
+
+def _has_stage(stream: Any, *class_names: str) -> bool:
+    from datasets import iterable_dataset
+
+    # Looked up, and not compared as text: a wrong "no" would lose samples, so a rename must raise.
+    classes = tuple(getattr(iterable_dataset, name) for name in class_names)
+    pending = [stream._ex_iterable]
+    while pending:
+        stage = pending.pop()
+        if isinstance(stage, classes):
+            return True
+        if hasattr(stage, "ex_iterable"):
+            pending.append(stage.ex_iterable)
+        pending += getattr(stage, "ex_iterables", [])
+    return False

@@ -1,0 +1,1 @@
+"""The training loop, its step, evaluation, hooks and meters."""

@@ -1,0 +1,156 @@
+"""The training loop."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sized
+from contextlib import nullcontext
+from typing import Any
+
+from accelerate import Accelerator
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from trainlib.data.batches import GlobalBatch
+from trainlib.data.dataloader import global_batches
+from trainlib.distributed.unwrapping import unwrap
+from trainlib.errors import UserError
+from trainlib.loop.fp16 import refusing_scaled_gradients
+from trainlib.loop.hooks import Hooks
+from trainlib.loop.losses import split_scalars
+from trainlib.loop.progress import Progress
+from trainlib.loop.step import train_step
+from trainlib.optim.ema import ModelEma
+from trainlib.optim.schedule import read_rates
+from trainlib.seeding import derive_seed, seed_generators
+
+
+def train_one_epoch(
+    model: Any,
+    loader: Iterable[Any],
+    optimizer: Any,
+    accelerator: Accelerator,
+    *,
+    scheduler: Any = None,
+    ema: ModelEma | None = None,
+    progress: Progress | None = None,
+    hooks: Hooks | None = None,
+    step_fn: Callable[..., Mapping[str, Any]] = train_step,
+    **step_options: Any,
+) -> dict[str, float]:
+    """Train from where `progress` stands to the end of the epoch or the run. Returns the means.
+
+    Each step is `step_fn(model, batch, optimizer, accelerator, hooks=hooks, **step_options)`; see
+    `Step` for the options. With a `step_fn` of your own, `model` and `optimizer` can be anything,
+    such as pairs. Without `progress`, calls with the same `hooks` count their steps together.
+
+    `scheduler`, or each of a list, is stepped after every step. torch's ReduceLROnPlateau is
+    stepped after the epoch, with the mean training loss.
+    """
+    hooks, device, plain = hooks or Hooks(), accelerator.device, unwrap(model)
+    steps = len(loader) if isinstance(loader, Sized) else None
+    if progress is None:
+        progress = _continue_counting(hooks, loader, steps)
+    hooks.shared.update(
+        model=plain, optimizer=optimizer, accelerator=accelerator, progress=progress
+    )
+    step_schedulers, plateau_schedulers = _sort_schedulers(scheduler)
+    if isinstance(plain, nn.Module) and not plain.training:  # Leave frozen submodules as they are.
+        plain.train()
+
+    def fire_epoch(event: str, **values: Any) -> None:
+        if hasattr(loader, "seed"):
+            seed_generators(derive_seed(loader.seed, event, progress.epoch), device)
+        hooks.fire(event, **values)
+
+    def run_step(batch: GlobalBatch, waiting_since: float) -> None:
+        began = time.perf_counter()
+        batch.reseed("step", device)
+        hooks.fire("step:before", batch=batch)
+        returned = step_fn(model, batch, optimizer, accelerator, hooks=hooks, **step_options)
+        result = _as_result(returned, batch)
+        progress.advance()
+        progress.meters.record(progress.step, result, read_rates(optimizer))
+        for each in step_schedulers:
+            each.step()
+        if ema and returned.get("skipped") is not True:  # Reading fp16's flag would need a sync.
+            ema.update()
+        hooks.fire(
+            "step:after",
+            batch=batch,
+            loss=result.get("loss"),
+            monitors=result,
+            data_seconds=began - waiting_since,
+            step_seconds=time.perf_counter() - began,
+        )
+
+    def end_epoch() -> dict[str, float]:
+        means = progress.meters.read_epoch()
+        for each in plateau_schedulers:
+            if "loss" not in means:
+                raise UserError("ReduceLROnPlateau follows the loss, and no step has returned one.")
+            each.step(means["loss"])
+        fire_epoch("epoch:after", metrics=means)
+        progress.epoch, progress.step_in_epoch = progress.epoch + 1, 0
+        progress.meters.start_epoch()
+        hooks.run_jobs(progress)
+        return means
+
+    if progress.done:
+        warnings.warn(f"Nothing to train: progress ended at step {progress.step}.", stacklevel=2)
+    hooks.run_jobs(progress)  # Those for the start, or those that an interruption left.
+    if progress.done:
+        return progress.meters.read_epoch()
+    if progress.step_in_epoch == 0:
+        fire_epoch("epoch:before")
+
+    means, waiting_since = None, time.perf_counter()
+    epoch, start, scaler = progress.epoch, progress.step_in_epoch, accelerator.scaler
+    with nullcontext() if scaler is None else refusing_scaled_gradients(scaler):
+        for batch in global_batches(loader, accelerator, epoch=epoch, start=start):
+            run_step(batch, waiting_since)
+            if progress.step_in_epoch == steps:
+                means = end_epoch()
+            else:
+                hooks.run_jobs(progress)
+                if progress.done:
+                    return progress.meters.read_epoch()
+            waiting_since = time.perf_counter()
+    return end_epoch() if means is None else means
+
+
+def _continue_counting(hooks: Hooks, loader: Any, steps: int | None) -> Progress:
+    """A Progress for one epoch, which starts at the step where the hooks' last one ended."""
+    progress = Progress(steps)
+    if (last := hooks.implicit_progress) is not None:
+        progress.step, progress.epoch, progress.jobs_done = last.step, last.epoch, last.jobs_done
+    # Our loaders and prepared ones count their own epochs, and shuffle by that count.
+    progress.epoch = int(getattr(loader, "iteration", progress.epoch))
+    hooks.implicit_progress = progress
+    return progress
+
+
+def _sort_schedulers(given: Any) -> tuple[list[Any], list[ReduceLROnPlateau]]:
+    """Those to step after each step, and those that follow the loss."""
+    listed = given if isinstance(given, list | tuple) else [given]
+    # A prepared scheduler would step once for each process, so take the one inside.
+    schedulers = [getattr(each, "scheduler", each) for each in listed if each is not None]
+    plateaus = [each for each in schedulers if isinstance(each, ReduceLROnPlateau)]
+    if any(each.mode == "max" for each in plateaus):
+        raise UserError(
+            "As `scheduler`, ReduceLROnPlateau follows the training loss, so its mode must be "
+            "'min'. To follow another metric, leave it out and call its `step` yourself."
+        )
+    return [each for each in schedulers if each not in plateaus], plateaus
+
+
+def _as_result(returned: Any, batch: GlobalBatch) -> dict[str, Any]:
+    """The scalars that a step function returned, and the "items" that they are means over."""
+    if not isinstance(returned, Mapping):
+        raise UserError(
+            "A step function must return a mapping of figures to log, as Step.update does, "
+            f"not {type(returned).__name__}."
+        )
+    result = split_scalars(returned)[0]
+    if "items" not in result:
+        result["items"] = sum(micro.samples for micro in batch.micro_batches)
+    return result

@@ -1,0 +1,172 @@
+"""The one way to hook into training."""
+
+import re
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
+
+from trainlib.arguments import parameters
+from trainlib.distributed.collectives import Poll
+from trainlib.errors import UserError, did_you_mean
+from trainlib.intervals import Interval, parse_interval, to_seconds
+from trainlib.loop.progress import Progress
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# What a hook can ask for by naming it as a parameter: these always, and its event's own.
+SHARED = ("model", "optimizer", "accelerator", "progress", "info")
+_RESULT = ("batch", "loss", "monitors", "outputs")
+EVENTS = {
+    "run:before": (),
+    "run:after": (),
+    "epoch:before": (),
+    "epoch:after": ("metrics",),
+    "step:before": ("batch",),
+    "step:after": ("batch", "loss", "monitors", "data_seconds", "step_seconds"),
+    "forward:before": ("batch",),
+    "forward:after": _RESULT,
+    "backward:before": _RESULT,
+    "backward:after": _RESULT,
+    "eval:before": (),
+    "eval:after": ("metrics",),
+    "eval_step:before": ("batch",),
+    "eval_step:after": _RESULT,
+}
+_STAGES = "|".join(event.partition(":")[0] for event in EVENTS)
+_LOOKS_LIKE_A_HOOK = re.compile(rf"on_(\w+_(before|after)|({_STAGES}|before|after)_\w+)")
+
+
+class Injected:
+    """A function that is given, by keyword, those values on offer that it names as parameters.
+
+    On offer are `shared`, as it is at each call, and `own`, whose values `call` takes.
+    `supplied` are parameters that are seen to otherwise. With `fill_kwargs`, a function that takes
+    `**kwargs` gets all that is on offer.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        shared: Mapping[str, Any],
+        own: Sequence[str] = (),
+        *,
+        supplied: Collection[str] = (),
+        fill_kwargs: bool = True,
+    ) -> None:
+        offered = [*own, *shared]
+        named, takes_any = parameters(function)
+        for name, parameter in named.items():
+            if name not in (*offered, *supplied) and parameter.default is parameter.empty:
+                title = getattr(function, "__name__", function)
+                raise UserError(f"{title} cannot be given '{name}'. {did_you_mean(name, offered)}")
+        wanted = [name for name in offered if name in named or (takes_any and fill_kwargs)]
+        self._function, self._shared = function, shared
+        self._own_names = [name for name in wanted if name in own]
+        self._shared_names = [name for name in wanted if name not in own]
+        self.wants_any = bool(wanted)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.call({}, *arguments, **keywords)
+
+    def call(self, own: Mapping[str, Any], /, *arguments: Any, **keywords: Any) -> Any:
+        for name in self._own_names:
+            keywords[name] = own.get(name)
+        for name in self._shared_names:
+            keywords[name] = self._shared[name]
+        return self._function(*arguments, **keywords)
+
+
+class Hooks:
+    """Functions to call at events (`on`), and between steps at intervals (`every`).
+
+    They run on every process, in the order in which they were added.
+    """
+
+    def __init__(self, **shared: Any) -> None:
+        self.shared: dict[str, Any] = dict.fromkeys(SHARED) | shared
+        self.implicit_progress: Progress | None = None  # Kept by a loop that was given none.
+        self._hooks: dict[str, list[Injected]] = {event: [] for event in EVENTS}
+        self._jobs: dict[str, tuple[Injected, Callable[[Progress], bool], bool]] = {}
+
+    def on(self, event: str) -> Callable[[F], F]:
+        """A decorator that adds a hook: `@hooks.on("step:after")`."""
+        hooks = self._hooks_of(event)
+
+        def add(function: F) -> F:
+            hooks.append(Injected(function, self.shared, EVENTS[event]))
+            return function
+
+        return add
+
+    def every(self, interval: Interval | None, *, at_start: bool = False) -> Callable[[F], F]:
+        """A decorator that adds a job, to run at that interval and at the end of the run.
+
+        Jobs follow all events of their step, "epoch:after" included. Progress notes which have
+        run, so one that an interruption cut short is made up on resume, and none runs twice.
+        """
+        is_due = _periodic(interval)
+
+        def add(function: F) -> F:
+            name = getattr(function, "__name__", "job")
+            while name in self._jobs:
+                name += "+"
+            self._jobs[name] = Injected(function, self.shared), is_due, at_start
+            return function
+
+        return add
+
+    def register(self, *owners: object) -> None:
+        """Add the functions or methods of these objects that are named like `on_step_before`."""
+        known = {"on_" + event.replace(":", "_"): event for event in EVENTS}
+        for owner in owners:
+            for name in filter(_LOOKS_LIKE_A_HOOK.fullmatch, dir(owner)):
+                if callable(function := getattr(owner, name)):
+                    if name not in known:
+                        raise UserError(f"{name} names no event. {did_you_mean(name, known)}")
+                    self.on(known[name])(function)
+
+    def fire(self, event: str, **values: Any) -> None:
+        for hook in self._hooks_of(event):
+            hook.call(values)
+
+    def has(self, event: str) -> bool:
+        return bool(self._hooks_of(event))
+
+    def run_jobs(self, progress: Progress) -> None:
+        """Run the jobs that are due at this step and have not run yet."""
+        is_over = progress.done
+        for name, (job, is_due, at_start) in self._jobs.items():
+            if name in progress.jobs_done:
+                continue
+            should_run = (is_due(progress) or is_over) if progress.step else at_start
+            if should_run:
+                progress.jobs_done.append(name)  # First, so that a job that saves is in its save.
+                try:
+                    job()
+                except BaseException:
+                    progress.jobs_done.remove(name)
+                    raise
+                is_over = progress.done
+
+    def _hooks_of(self, event: str) -> list[Injected]:
+        if event not in self._hooks:
+            raise UserError(f"Unknown event '{event}'. {did_you_mean(event, EVENTS)}")
+        return self._hooks[event]
+
+
+def _periodic(interval: Interval | None) -> Callable[[Progress], bool]:
+    if interval is None:
+        return lambda progress: False
+    if not parse_interval(interval)[0]:
+        raise UserError("An interval must be more than 0.")
+    if (seconds := to_seconds(interval)) is None:
+        return lambda progress: progress.is_due(interval)
+    poll, last = Poll(), time.monotonic()
+
+    def by_the_clock(_: Progress) -> bool:
+        nonlocal last
+        if due := bool(poll(time.monotonic() - last >= seconds)):
+            last = time.monotonic()
+        return due
+
+    return by_the_clock

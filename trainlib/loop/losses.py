@@ -1,0 +1,119 @@
+"""What a loss function may return, and the module that calls it."""
+
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainlib.distributed.fsdp import bind
+from trainlib.distributed.unwrapping import ModelWrapper
+from trainlib.errors import UserError, name_some
+
+# A step's result has these beside the monitors. A monitor of such a name travels under the prefix.
+_STEP_FIGURES, MONITOR_PREFIX = ("items", "skipped", "grad_norm"), "monitor:"
+
+
+class LossModule(ModelWrapper):
+    """A module whose forward is the loss. DDP wraps this one, so the user's model stays plain."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        compute_loss: Callable[..., Any],
+        *,
+        for_ddp: bool,
+        return_dict: bool,
+    ) -> None:
+        super().__init__(model)
+        self.compute_loss, self.return_dict = bind(compute_loss, model), return_dict
+        # DDP waits for a backward pass on every process. A loss with no gradient hangs on this.
+        self.anchor = nn.Parameter(torch.zeros(1)) if for_ddp else None
+        self.ids_under_ddp = {id(p) for p in self.parameters() if p.requires_grad and for_ddp}
+
+    def forward(self, batch: Any) -> Any:
+        result = self.compute_loss(batch)
+        if self.anchor is not None:
+            return self._anchored(result, self.anchor)
+        if self.return_dict:
+            return dict(result) if isinstance(result, Mapping) else {"loss": result}
+        return result
+
+    @staticmethod
+    def _anchored(result: Any, anchor: Tensor) -> dict[Any, Any]:
+        values = dict(result) if isinstance(result, Mapping) else {}
+        loss = split_result(result)[0]
+        # On CPUs the anchor stays unused, or DDP would warn that nothing is. On GPUs an unused
+        # parameter would cost a wait for the device at every step.
+        if not (loss.requires_grad and anchor.is_cpu):
+            loss = loss + 0 * anchor.sum()
+        return {**values, "loss": loss}
+
+
+def _term_name(key: Any) -> str:
+    return "/".join(map(str, key)) if isinstance(key, tuple) else str(key)
+
+
+def sum_losses(losses: Mapping[Any, Any]) -> dict[str, Tensor]:
+    """Named terms and their total, "loss", from tensors (averaged) and lists of them (means added).
+
+    The key `("smooth", 0)` becomes "smooth/0". A term that is itself named "loss" becomes
+    "loss/main".
+    """
+    terms: dict[str, Tensor] = {}
+    for key, value in losses.items():
+        name = "loss/main" if key == "loss" else _term_name(key)
+        parts = value if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(part, Tensor) for part in parts):
+            raise TypeError(f"The loss {key!r} is neither a tensor nor a list of tensors.")
+        if name in terms:
+            raise UserError(f"Two loss terms are both named '{name}'.")
+        terms[name] = sum((part.mean() for part in parts), torch.zeros(()))
+    if not terms:
+        raise UserError("sum_losses got no terms.")
+    return {**terms, "loss": sum(terms.values(), torch.zeros(()))}
+
+
+def split_result(result: Any) -> tuple[Tensor, dict[str, Any], dict[Any, Any]]:
+    """The loss as a scalar, the other scalars (monitors, detached), and all else (outputs)."""
+    others = dict(result) if isinstance(result, Mapping) else {"loss": result}
+    if "loss" not in others:
+        raise UserError(
+            f"compute_loss returned {name_some(others) or 'an empty mapping'}, but no 'loss'. "
+            "Add it, or return sum_losses(terms)."
+        )
+    loss = others.pop("loss")
+    if not isinstance(loss, Tensor):
+        raise UserError(
+            f"The loss must be a tensor, alone or as a mapping's 'loss', not {type(loss).__name__}."
+        )
+    monitors, outputs = split_scalars(others)
+    return loss.mean() if loss.ndim else loss, monitors, outputs
+
+
+def split_scalars(values: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[Any, Any]]:
+    """Numbers and tensors with no dimension, detached, and the rest as it is."""
+    scalars: dict[str, Any] = {}
+    rest = {}
+    for key, value in values.items():
+        if isinstance(value, Tensor) and value.ndim == 0:
+            scalars[_term_name(key)] = value.detach() if value.requires_grad else value
+        elif isinstance(value, Real):
+            scalars[_term_name(key)] = float(value)
+        else:
+            rest[key] = value
+    return scalars, rest
+
+
+def copied(value: Any) -> Any:
+    """A scalar as it is now. A tensor may be a parameter or a buffer, which changes later."""
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def figures_to_keep(loss: Any, monitors: Mapping[str, Any]) -> dict[str, Any]:
+    """Copies of the loss, if there is one, and of the monitors, for a step's result."""
+    figures = {} if loss is None else {"loss": copied(loss)}
+    for name, value in monitors.items():
+        figures[MONITOR_PREFIX + name if name in _STEP_FIGURES else name] = copied(value)
+    return figures

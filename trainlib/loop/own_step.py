@@ -1,0 +1,73 @@
+"""Lets a model's or a recipe's own `train_step` take over, on any number of processes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from trainlib.data.batches import GlobalBatch
+from trainlib.distributed.collectives import all_reduce_sum, broadcast_buffers
+from trainlib.distributed.gradients import GradientSync
+from trainlib.distributed.unwrapping import unwrap
+from trainlib.loop.hooks import Hooks
+from trainlib.loop.losses import figures_to_keep, split_scalars
+from trainlib.loop.step import clip_gradients, with_gradients
+
+
+def as_step_fn(own_step: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
+    """Make a `step_fn` of `own_step(model, batch, optimizer)`, which is written as for one process.
+
+    It gets the plain model and an ordinary batch. Whenever it steps an optimizer, the gradients are
+    first averaged over the processes, shown to the "backward:after" hooks, and clipped.
+    """
+
+    def step_fn(
+        model: nn.Module,
+        batch: GlobalBatch,
+        optimizer: Optimizer,
+        accelerator: Accelerator,
+        *,
+        hooks: Hooks,
+        count_items: Callable[[Any], Any] | None = None,
+        clip_grad_norm: float | None = None,
+        clip_norm_type: float = 2.0,
+        skip_nonfinite: bool = False,  # Recipe.step_fn has refused it.
+    ) -> dict[str, Any]:
+        (micro,), device = batch.micro_batches, accelerator.device
+        result: dict[str, Any] = {"items": micro.count(count_items)}
+        if not (all_items := all_reduce_sum(result["items"])):
+            return result
+        data = micro.data_on(device)
+        sync = GradientSync(model, accelerator) if accelerator.num_processes > 1 else None
+
+        def before_update(stepping: Optimizer, *_: Any) -> None:
+            if sync:
+                sync.finish(stepping, weight=result["items"] / all_items)
+            hooks.fire("backward:after", batch=data)
+            if parameters := with_gradients(stepping):
+                result["grad_norm"] = clip_gradients(parameters, clip_grad_norm, clip_norm_type)
+
+        broadcast_buffers(model)
+        batch.reseed("forward", device, micro)
+        amp = accelerator.native_amp  # Uncached, as the weights change inside this autocast.
+        with (
+            register_optimizer_step_pre_hook(before_update),
+            torch.autocast(device.type, torch.bfloat16 if amp else None, amp, cache_enabled=False),
+        ):
+            returned = own_step(unwrap(model), data, optimizer)
+        batch.reseed("update", device)
+        return _figures(returned) | result
+
+    return step_fn
+
+
+def _figures(returned: Any) -> dict[str, Any]:
+    values = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+    if isinstance(values.get("loss"), torch.Tensor):
+        values["loss"] = values["loss"].mean()
+    monitors = split_scalars(values)[0]
+    return figures_to_keep(monitors.pop("loss", None), monitors)

@@ -1,0 +1,105 @@
+"""Where a run stands."""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+from trainlib.intervals import Interval, parse_interval, to_steps
+from trainlib.loop.meters import Meters
+
+_COUNTERS = ("step", "epoch", "step_in_epoch", "steps_per_epoch", "total_steps")
+
+
+class Progress:
+    """The counters and running means of a run. Save it, and `train_one_epoch` resumes mid-epoch."""
+
+    def __init__(
+        self,
+        steps_per_epoch: int | None = None,
+        *,
+        epochs: float | None = None,
+        max_steps: Interval | None = None,
+    ) -> None:
+        self.step = 0  # Global batches consumed, whether or not their update was skipped.
+        self.epoch = 0  # Epochs completed.
+        self.step_in_epoch = 0
+        self.stopped = False
+        self.jobs_done: list[str] = []  # At this step. See Hooks.every.
+        self.meters = Meters()
+        self.plan(steps_per_epoch, epochs=epochs, max_steps=max_steps)
+
+    def plan(
+        self,
+        steps_per_epoch: int | None,
+        *,
+        epochs: float | None = None,
+        max_steps: Interval | None = None,
+    ) -> None:
+        """Set the run's length: `max_steps` if it is given, or else `epochs`."""
+        self.steps_per_epoch, self._epochs, self._max_steps = steps_per_epoch, epochs, max_steps
+        self.total_steps: int | None = None
+        self._intervals: dict[Interval, tuple[int, int, bool]] = {}
+        if max_steps is not None:
+            self.total_steps = math.ceil(to_steps(max_steps, None, steps_per_epoch))
+        elif epochs is not None and steps_per_epoch is not None:
+            planned = math.ceil(Fraction(str(epochs)) * steps_per_epoch)
+            self.total_steps = self.step + planned - self._position
+
+    @property
+    def _position(self) -> int:
+        """Equal to `step`, unless a resume has changed the length of an epoch."""
+        return self.epoch * (self.steps_per_epoch or 0) + self.step_in_epoch
+
+    @property
+    def schedule_step(self) -> int:
+        """The step at which a schedule that was built for this plan stands."""
+        return self._position if self._max_steps is None else self.step
+
+    @property
+    def epoch_number(self) -> int:
+        """The epoch of the step just made, counted from 1, as the logs give it."""
+        return self.epoch + (self.step_in_epoch > 0)
+
+    @property
+    def done(self) -> bool:
+        return self.stopped or (self.total_steps is not None and self.step >= self.total_steps)
+
+    def stop(self) -> None:
+        """End the run after this step. Call it on all processes."""
+        self.stopped = True
+
+    def advance(self) -> None:
+        self.step += 1
+        self.step_in_epoch += 1
+        self.jobs_done = []
+
+    def is_due(self, interval: Interval) -> bool:
+        """Whether the step just made ends such an interval."""
+        if self.steps_per_epoch is None:  # A stream: only whole epochs can be told.
+            epochs, unit = parse_interval(interval)
+            if unit == "ep" and epochs.denominator == 1:
+                return not self.step_in_epoch and not self.epoch % epochs
+        if interval not in self._intervals:
+            steps = to_steps(interval, self.total_steps, self.steps_per_epoch)
+            in_epochs = parse_interval(interval)[1] == "ep"
+            self._intervals[interval] = steps.numerator, steps.denominator, in_epochs
+        numerator, denominator, in_epochs = self._intervals[interval]
+        now = self._position if in_epochs else self.step
+        return now > 0 and now * denominator // numerator > (now - 1) * denominator // numerator
+
+    def counters(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _COUNTERS}
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"stopped": self.stopped, "jobs_done": list(self.jobs_done)}
+        return {**self.counters(), **state, "meters": self.meters.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take the position from the state. The length stays as planned here."""
+        self.step, self.epoch = state["step"], state["epoch"]
+        self.step_in_epoch, before = state["step_in_epoch"], state["steps_per_epoch"]
+        if before and self.steps_per_epoch:  # Another batch size keeps the share of the epoch.
+            self.step_in_epoch = self.step_in_epoch * self.steps_per_epoch // before
+        self.stopped, self.jobs_done = state["stopped"], list(state["jobs_done"])
+        self.meters.load_state_dict(state["meters"])
+        self.plan(self.steps_per_epoch or before, epochs=self._epochs, max_steps=self._max_steps)

@@ -1,0 +1,284 @@
+"""One optimizer step: the bookkeeping around forward, backward and update."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from trainlib.data.batches import GlobalBatch, MicroBatch
+from trainlib.data.dataloader import as_global_batch
+from trainlib.distributed.collectives import all_reduce_sum
+from trainlib.distributed.gradients import GradientSync
+from trainlib.distributed.unwrapping import unwrap
+from trainlib.errors import UserError
+from trainlib.internals import foreach_norm
+from trainlib.loop.discarding import keeping_buffers, muting_gradients, remember_buffers
+from trainlib.loop.hooks import Hooks
+from trainlib.loop.losses import figures_to_keep, split_result
+
+_NO_HOOKS, _NO_CONTEXT = Hooks(), nullcontext()
+
+
+class Step:
+    """One update from one global batch, in the parts that a step function calls in turn.
+
+    Run the model on each of `micro_batches()`, give each result to `backward`, and then `update`.
+    `train_step` shows how, and docs/step.md what can be changed in between.
+
+    `count_items(batch)` says what the loss is a mean over; by default, samples. With
+    `skip_nonfinite`, a loss or gradient that is not finite drops the update on all processes.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batch: Any,
+        optimizer: Optimizer,
+        accelerator: Accelerator,
+        *,
+        count_items: Callable[[Any], Any] | None = None,
+        clip_grad_norm: float | None = None,
+        clip_norm_type: float = 2.0,
+        skip_nonfinite: bool = False,
+        hooks: Hooks | None = None,
+    ) -> None:
+        if accelerator.gradient_accumulation_steps > 1:
+            warnings.warn(
+                "gradient_accumulation_steps has no effect: each batch makes one update. To "
+                "accumulate, set batch_size to that of an update, and micro_batch_size below it.",
+                stacklevel=2,
+            )
+        if not isinstance(batch, GlobalBatch):
+            batch = as_global_batch(batch, accelerator)
+        self._model, self._batch, self._optimizer = model, batch, _unprepared(optimizer)
+        self._device, self._scaler = accelerator.device, accelerator.scaler
+        self._processes = accelerator.num_processes
+        self._sync = GradientSync(model, accelerator) if self._processes > 1 else None
+        self._hooks = hooks or _NO_HOOKS
+        self._clipping = clip_grad_norm, clip_norm_type
+        self._restore_buffers = remember_buffers(model) if skip_nonfinite else None
+        self._items, self._passes = self._plan_passes(count_items)
+
+        self._pass_items: float | None = None  # Those of the pass that waits for `backward`.
+        self._last_pass: dict[str, Any] = {}  # What the hooks are shown of it.
+        self._reports: list[tuple[dict[str, Any], float]] = []  # Each pass's figures and items.
+        self._has_all_gradients = False
+
+    @property
+    def model(self) -> nn.Module:
+        """The plain model, inside whatever `prepare_model` or Accelerate has put around it."""
+        plain: nn.Module = unwrap(self._model)
+        return plain
+
+    def _plan_passes(
+        self, count_items: Callable[[Any], Any] | None
+    ) -> tuple[float, list[tuple[MicroBatch, float]]]:
+        """The items of all processes, and the micro-batches to run here, each with its items."""
+        counted = [(micro, micro.count(count_items)) for micro in self._batch.micro_batches]
+        passes = [(micro, items) for micro, items in counted if items]
+        all_items: float = self._batch.samples
+        if count_items is not None:
+            all_items = sum(items for _, items in passes)
+            all_items = all_reduce_sum(all_items) if self._sync else all_items
+        if self._sync and all_items:  # Collectives need equally many passes on every process.
+            passes += [(micro, items) for micro, items in counted if not items]
+        return all_items, passes
+
+    def micro_batches(self) -> Iterator[Any]:
+        """This process's micro-batches, on the device, with the generators seeded for each.
+
+        After the last, the gradients are those of the whole global batch: synced, unscaled and
+        not yet clipped. The generators are then seeded alike on all processes.
+        """
+        self._reports, self._has_all_gradients = [], False
+        for number, (micro, items) in enumerate(self._passes, 1):
+            with self._around_pass(items, is_last=number == len(self._passes)):
+                self._batch.reseed("forward", self._device, micro)
+                data = micro.data_on(self._device)
+                self._pass_items, self._last_pass = items, {"batch": data}
+                self._hooks.fire("forward:before", batch=data)
+                yield data
+            if self._pass_items is not None:
+                raise UserError("Give each micro-batch's result to the step's own `backward`.")
+        self._finish_gradients()
+
+    def _around_pass(self, items: float, *, is_last: bool) -> AbstractContextManager[Any]:
+        """On several processes, only the last pass syncs, and a filler leaves no trace."""
+        if self._sync is None:
+            return _NO_CONTEXT
+        contexts = ExitStack()
+        contexts.enter_context(self._sync.last_pass() if is_last else self._sync.earlier_pass())
+        if not items:
+            contexts.enter_context(keeping_buffers(self._model))
+        return contexts
+
+    def backward(self, result: Any) -> None:
+        """Add the gradient of this micro-batch's loss, weighted by its share of the step's items.
+
+        `result` is what `compute_loss` may return: a loss, or a mapping with "loss" and monitors.
+        """
+        items, self._pass_items = self._pass_items, None
+        if items is None:
+            raise UserError("Call `backward` once for each micro-batch, with its summed losses.")
+        loss, monitors, outputs = split_result(result)
+        self._last_pass.update(loss=loss, monitors=monitors, outputs=outputs)
+        self._hooks.fire("forward:after", **self._last_pass)
+        self._hooks.fire("backward:before", **self._last_pass)
+        if loss.requires_grad:
+            weight = items / self._items * self._processes  # DDP divides by the processes.
+            weighted = loss if weight == 1 else loss * weight
+            if self._scaler is not None:
+                weighted = self._scaler.scale(weighted)
+            with _NO_CONTEXT if items else muting_gradients(loss):
+                weighted.backward()
+        if items:
+            self._reports.append((figures_to_keep(loss, monitors), items))
+
+    def _finish_gradients(self) -> None:
+        self._has_all_gradients = True
+        if not self._items:
+            self._batch.reseed("update", self._device)
+            return
+        if self._sync:
+            self._sync.finish(self._optimizer, weight=1 / self._processes)
+        if with_gradients(self._optimizer):
+            if self._scaler is not None:
+                self._scaler.unscale_(self._optimizer)
+            self._batch.reseed("update", self._device)
+            self._hooks.fire("backward:after", **self._last_pass)
+
+    def update(self, closure: Callable[[], object] | None = None) -> dict[str, Any]:
+        """Clip the gradients and step the optimizer, or skip the update.
+
+        `closure` computes the gradients again, for an optimizer such as LBFGS. Returns this
+        process's means of the loss and the monitors, the "items" that they are over, the
+        "grad_norm" before clipping and, where updates can be dropped, whether this was "skipped".
+        """
+        if not self._has_all_gradients:
+            raise UserError("Go through all of the step's `micro_batches()` before its `update`.")
+        result = _means(self._reports)
+        if not self._items:
+            return result
+        if parameters := with_gradients(self._optimizer):
+            result["grad_norm"] = clip_gradients(parameters, *self._clipping)
+            self._step_or_skip(result, closure)
+        else:
+            warnings.warn(
+                "The optimizer's parameters got no gradient, so the update was skipped. "
+                "Is the loss detached, or was the optimizer built for another model?",
+                stacklevel=2,
+            )
+        self._batch.uses += 1
+        return result
+
+    def _step_or_skip(self, result: dict[str, Any], closure: Callable[[], object] | None) -> None:
+        loss, norm = result.get("loss", 0), result["grad_norm"]
+        if self._restore_buffers and all_reduce_sum(not (math.isfinite(loss) and norm.isfinite())):
+            result["skipped"] = True
+            self._restore_buffers()
+        elif self._scaler is not None:
+            # The scaler skips an overflow, which is normal as long as the loss is finite.
+            result["skipped"] = ~norm.isfinite() & torch.as_tensor(loss).isfinite()
+            self._scaler.step(self._optimizer)
+        elif isinstance(self._optimizer, torch.optim.LBFGS):
+            self._optimizer.step(lambda: self._evaluate_again(closure))
+        else:
+            self._optimizer.step()
+        if self._scaler is not None:
+            self._scaler.update()
+
+    def _evaluate_again(self, closure: Callable[[], object] | None) -> float:
+        """The global batch's loss at the weights as they are now, with its clipped gradients."""
+        if closure is None:
+            name = type(self._optimizer).__name__
+            raise UserError(f"{name} needs `update(closure)`, to compute the gradients again.")
+        closure()
+        clip_gradients(with_gradients(self._optimizer), *self._clipping)
+        means = _means(self._reports)
+        return all_reduce_sum(float(means.get("loss", 0) * means["items"])) / self._items
+
+
+def train_step(
+    model: nn.Module,
+    batch: Any,
+    optimizer: Optimizer,
+    accelerator: Accelerator,
+    *,
+    compute_loss: Callable[..., Any] | None = None,
+    count_items: Callable[[Any], Any] | None = None,
+    clip_grad_norm: float | None = None,
+    clip_norm_type: float = 2.0,
+    skip_nonfinite: bool = False,
+    hooks: Hooks | None = None,
+) -> dict[str, Any]:
+    """Update the model once, with the gradient of the mean loss over the whole global batch.
+
+    The loss is `compute_loss(model, batch)`, or `model(batch)` as after `prepare_model`. The other
+    options are those of `Step`, and it returns what `Step.update` does.
+    """
+    step = Step(
+        model,
+        batch,
+        optimizer,
+        accelerator,
+        count_items=count_items,
+        clip_grad_norm=clip_grad_norm,
+        clip_norm_type=clip_norm_type,
+        skip_nonfinite=skip_nonfinite,
+        hooks=hooks,
+    )
+
+    def compute_gradients() -> None:
+        _unprepared(optimizer).zero_grad()
+        for data in step.micro_batches():
+            with accelerator.autocast():
+                result = compute_loss(model, data) if compute_loss else model(data)
+            step.backward(result)
+
+    compute_gradients()
+    return step.update(compute_gradients)
+
+
+def _unprepared(optimizer: Optimizer) -> Optimizer:
+    """Accelerate's wrapper is slower, and misses the steps that a fused optimizer skips in fp16."""
+    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+
+
+def with_gradients(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+
+
+def clip_gradients(parameters: list[Tensor], max_norm: float | None, norm_type: float) -> Tensor:
+    """Scale the gradients down to `max_norm`, if there is one. Returns their norm before that."""
+    gradients = [g for p in parameters if (g := p.grad) is not None]
+    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+    device = dense[0].device
+    norms = [n if n.device == device else n.to(device) for n in foreach_norm(dense, norm_type)]
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(norms), norm_type)
+    if hasattr(norm, "full_tensor"):  # Under FSDP, each process has a part of it.
+        norm = norm.full_tensor()
+    if max_norm is not None:
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    return norm
+
+
+def _means(reports: list[tuple[dict[str, Any], float]]) -> dict[str, Any]:
+    """The passes' figures, weighted by their items, and the sum of those."""
+    if len(reports) == 1:
+        figures, items = reports[0]
+        return {**figures, "items": items}
+    means: dict[str, Any] = {}
+    for name in dict.fromkeys(name for figures, _ in reports for name in figures):
+        present = [(figures[name], items) for figures, items in reports if name in figures]
+        all_items = sum(items for _, items in present)
+        means[name] = sum(
+            torch.as_tensor(value).float() * (items / all_items) for value, items in present
+        )
+    return {**means, "items": sum(items for _, items in reports)}

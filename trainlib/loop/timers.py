@@ -1,0 +1,100 @@
+"""Where a step's time goes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+
+from trainlib.data.batches import GlobalBatch
+from trainlib.loop.hooks import Hooks
+
+
+class Timers:
+    """Times the wait for data and the step. With `phases`, it also splits the step.
+
+    The phases are forward, backward, sync and optimizer. They wait for the device, which costs
+    speed. Sync is the part of the gradient exchange that backward does not hide.
+    """
+
+    def __init__(
+        self, hooks: Hooks, model: nn.Module, accelerator: Accelerator, *, phases: bool = False
+    ) -> None:
+        self._device = accelerator.device if phases else torch.device("cpu")
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._steps = self._samples = 0
+        self._phase: str | None = None
+        self._phase_began = self._last_gradient = self._step_ended = 0.0
+        hooks.on("step:after")(self._end)
+        if phases:
+            hooks.on("forward:before")(self._switch_to("forward"))
+            hooks.on("backward:before")(self._switch_to("backward"))
+            hooks.on("backward:after")(self._switch_to("optimizer"))
+        if phases and accelerator.num_processes > 1:
+            for parameter in model.parameters():
+                if parameter.requires_grad:
+                    parameter.register_post_accumulate_grad_hook(self._note_gradient)
+
+    def _now(self) -> float:
+        if self._device.type != "cpu":  # Only this stream: the exchange runs on another.
+            torch.accelerator.current_stream().synchronize()
+        return time.perf_counter()
+
+    def _note_gradient(self, _: torch.Tensor) -> None:
+        self._last_gradient = self._now()
+
+    def _switch_to(self, phase: str | None) -> Callable[[], None]:
+        def switch() -> None:
+            now = self._now()
+            if self._phase == "backward" and phase == "optimizer":
+                sync = now - self._last_gradient if self._last_gradient > self._phase_began else 0
+                self._seconds["sync"] += sync
+                self._phase_began += sync
+            if self._phase is not None:
+                self._seconds[self._phase] += now - self._phase_began
+            self._phase, self._phase_began = phase, now
+
+        return switch
+
+    def _end(self, batch: GlobalBatch, data_seconds: float, step_seconds: float) -> None:
+        self._step_ended = time.perf_counter()
+        if self._phase is not None:
+            self._switch_to(None)()
+            step_seconds += self._phase_began - self._step_ended  # The wait for the device.
+            self._step_ended = self._phase_began
+        self._seconds["data"] += data_seconds
+        self._seconds["step"] += step_seconds
+        self._steps, self._samples = self._steps + 1, self._samples + batch.samples
+
+    def read(self) -> dict[str, float]:
+        """Mean seconds a step since the last call. Read the meters first: that waits for a GPU."""
+        if not self._steps:
+            return {}
+        self._seconds["step"] += time.perf_counter() - self._step_ended
+        row = {f"time/{name}": seconds / self._steps for name, seconds in self._seconds.items()}
+        busy = self._seconds["data"] + self._seconds["step"]
+        row["time/samples_per_second"] = self._samples / busy
+        self._seconds.clear()
+        self._steps = self._samples = 0
+        return row
+
+
+def profile_steps(hooks: Hooks, file: Path, *, steps: int = 5, skip: int = 2) -> None:
+    """Write a `torch.profiler` trace of `steps` steps, after the first `skip` of this launch."""
+    profiler, seen = torch.profiler.profile(record_shapes=True, acc_events=True), 0
+
+    @hooks.on("step:before")
+    def start() -> None:
+        if seen == skip:
+            profiler.start()
+
+    @hooks.on("step:after")
+    def stop() -> None:
+        nonlocal seen
+        seen += 1
+        if skip < seen <= skip + steps and (seen == skip + steps or hooks.shared["progress"].done):
+            profiler.stop()
+            profiler.export_chrome_trace(str(file))

@@ -1,0 +1,203 @@
+"""A group's learning rate is its base, times the schedule, times a multiplier that is saved."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch.optim import Optimizer, lr_scheduler
+
+from trainlib.arguments import check_options, convert, find_class
+from trainlib.distributed.collectives import gather
+from trainlib.errors import UserError
+from trainlib.intervals import Interval, to_steps
+from trainlib.optim.curves import CURVES, Curve, Frame, TorchCurve, constant, with_warmup
+
+log = logging.getLogger("trainlib")
+
+_SHARED_OPTIONS = ("type", "by_epoch", "warmup", "warmup_type", "warmup_factor")
+
+
+@dataclass
+class Plateau:
+    """Scale the lr by `factor` once more than `patience` validations in a row bring no gain."""
+
+    factor: float = 0.1
+    patience: int = 10
+    threshold: float = 1e-4  # A gain must be this share of the best value.
+    min_lr: float = 0.0
+
+
+class Schedule:
+    """What `build_scheduler` returns. Call `step` after each optimizer step."""
+
+    def __init__(self, optimizer: Optimizer, factor: Curve, plateau: Plateau | None) -> None:
+        self.optimizer, self.factor, self.plateau = optimizer, factor, plateau
+        # Not saved: on resume the base rates come from the settings, which may have changed.
+        self._base = [g.setdefault("initial_lr", float(g["lr"])) for g in optimizer.param_groups]
+        self._best: float | None = None
+        self._stale = 0
+        self.jump(0)
+
+    def jump(self, step: int) -> None:
+        """Set the rates for the step that follows `step` completed ones."""
+        self._step, factor = step, self.factor(step)
+        groups = self.optimizer.param_groups
+        self._base += [g.setdefault("initial_lr", g["lr"]) for g in groups[len(self._base) :]]
+        for group, base in zip(groups, self._base, strict=True):
+            group["scheduled_lr"] = base * factor
+            group["lr"] = base * factor * group.get("lr_multiplier", 1.0)
+
+    def step(self) -> None:
+        self.jump(self._step + 1)
+
+    def get_last_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def observe(self, value: float, *, goal: Literal["min", "max"] = "min") -> None:
+        """Show the plateau schedule a result, on all processes. They act on their mean of it."""
+        if (plateau := self.plateau) is None:
+            return
+        values = gather(float(value))
+        cost = sum(values) / len(values) * (1 if goal == "min" else -1)
+        gained = self._best is None or cost < self._best - plateau.threshold * abs(self._best)
+        if gained and math.isfinite(cost):
+            self._best, self._stale = cost, 0
+        else:
+            self._stale += 1
+        if self._stale > plateau.patience:
+            self._stale, lr = 0, base_rate(self.optimizer.param_groups)
+            if lr > plateau.min_lr * (1 + 1e-9):
+                scale_lr(self.optimizer, factor := max(plateau.factor, plateau.min_lr / lr))
+                log.info(f"The metric is on a plateau: lr falls to {lr * factor:.3g}.")
+
+    def forget(self) -> None:
+        """Drop the results seen so far, for when the metric changes."""
+        self._best, self._stale = None, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        multiplier = self.optimizer.param_groups[0].get("lr_multiplier", 1.0)
+        return {
+            "step": self._step,
+            "multiplier": multiplier,
+            "best": self._best,
+            "stale": self._stale,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best, self._stale = state["best"], state["stale"]
+        _set_multiplier(self.optimizer, state["multiplier"])
+        self.jump(state["step"])
+
+
+def build_scheduler(
+    optimizer: Optimizer,
+    *,
+    type: str,
+    total_steps: int | None,
+    steps_per_epoch: int | None = None,
+    by_epoch: bool = False,
+    warmup: Interval = 0,
+    warmup_type: str = "linear",
+    warmup_factor: float = 0.1,
+    **options: Any,
+) -> Schedule:
+    """Schedule all groups by one factor. Do not pass the result to `accelerator.prepare`.
+
+    `type` is constant, step, exp, poly, inv, linear, cosine, wsd, plateau, or a class of
+    `torch.optim.lr_scheduler`; `options` are its own: see docs/optimization.md. With `by_epoch` the
+    curve moves once an epoch. Over the first `warmup` it is scaled, from `warmup_factor` up to 1.
+    """
+    by_epoch = convert(by_epoch, bool, "scheduler.by_epoch")
+    start = convert(warmup_factor, float, "scheduler.warmup_factor")
+    shape = convert(warmup_type, Literal["constant", "linear", "exp"], "scheduler.warmup_type")
+    if not total_steps or total_steps < 1 or (by_epoch and not steps_per_epoch):
+        raise UserError("A schedule needs total_steps, and with by_epoch also steps_per_epoch.")
+    if not 0 <= start <= 1 or (shape == "exp" and not start):
+        raise UserError("scheduler.warmup_factor must lie between 0 and 1, and above 0 for exp.")
+    warmup = convert(warmup or 0, Interval, "scheduler.warmup")
+    warmup_steps = math.ceil(to_steps(warmup, total_steps, steps_per_epoch))
+
+    lr = base_rate(optimizer.param_groups, "initial_lr")
+    frame = Frame(lr, total_steps, steps_per_epoch, by_epoch)
+    options = {name: value for name, value in options.items() if value is not None}
+    name, plateau = str(type).lower(), None
+    if name in ("plateau", "reducelronplateau"):
+        plateau = Plateau(**check_options(Plateau, options, "scheduler", also=_SHARED_OPTIONS))
+        if not 0 < plateau.factor < 1:
+            raise UserError("scheduler.factor must lie between 0 and 1.")
+        curve = constant(frame)
+    elif name in CURVES:
+        checked = check_options(
+            CURVES[name], options, "scheduler", supplied=["frame"], also=_SHARED_OPTIONS
+        )
+        if checked.get("gamma", 0) < 0:
+            raise UserError("scheduler.gamma must not be negative.")
+        curve = CURVES[name](frame, **checked)
+    else:
+        base = lr_scheduler.LRScheduler
+        cls = find_class(str(type), lr_scheduler, base, "scheduler.type", *CURVES, "plateau")
+        curve = TorchCurve(cls, frame, optimizer, options, _SHARED_OPTIONS)
+    return Schedule(optimizer, with_warmup(curve, frame.tick, warmup_steps, shape, start), plateau)
+
+
+def base_rate(groups: list[dict[str, Any]], key: str = "lr") -> float:
+    """The rate of a group that has no `lr_mult` of its own: what the config calls `lr`."""
+    group = min(groups, key=lambda g: (g.get("lr_mult", 1) != 1, g.get("lr_mult", 1) == 0))
+    return float(group.get(key, group["lr"])) / (group.get("lr_mult") or 1)
+
+
+def read_rates(optimizer: Any) -> dict[str, float]:
+    """The rates to log: "lr", and for each of several groups or optimizers, "lr/<name>"."""
+    if isinstance(optimizer, list | tuple):
+        return _read_several(dict(enumerate(optimizer)))
+    if (groups := getattr(optimizer, "param_groups", None)) is None:
+        return _read_several(optimizer) if isinstance(optimizer, Mapping) else {}
+    if not groups or groups[0].get("lr") is None:
+        return {}
+    if len(groups) == 1:
+        return {"lr": float(groups[0]["lr"]) / (groups[0].get("lr_mult") or 1)}
+    each = {f"lr/{g.get('name', index)}": float(g["lr"]) for index, g in enumerate(groups)}
+    return {"lr": base_rate(groups), **each}
+
+
+def _read_several(optimizers: Mapping[Any, Any]) -> dict[str, float]:
+    rates: dict[str, float] = {}
+    for name, optimizer in optimizers.items():
+        for key, rate in read_rates(optimizer).items():
+            rates.setdefault("lr", rate)  # The first optimizer's.
+            rates[f"lr/{name}{key.removeprefix('lr')}"] = rate
+    return rates
+
+
+def scale_lr(optimizer: Optimizer, factor: float) -> None:
+    """Multiply all rates from now on. It survives `build_scheduler`'s steps, and a resume."""
+    _note_scheduled_rates(optimizer)
+    for group in optimizer.param_groups:
+        group["lr_multiplier"] = group.get("lr_multiplier", 1.0) * factor
+        group["lr"] = group["scheduled_lr"] * group["lr_multiplier"]
+
+
+def set_lr(optimizer: Optimizer, lr: float) -> None:
+    """Make `lr` the rate now. Groups keep their ratios, and the schedule goes on from there."""
+    _note_scheduled_rates(optimizer)
+    scheduled = base_rate(optimizer.param_groups, "scheduled_lr")
+    if not scheduled:
+        raise UserError("set_lr scales the scheduled rate, which is 0 at this step.")
+    _set_multiplier(optimizer, lr / scheduled)
+
+
+def _note_scheduled_rates(optimizer: Optimizer) -> None:
+    """Whatever else sets "lr", such as torch's schedulers, does not keep "scheduled_lr" in step."""
+    for group in optimizer.param_groups:
+        lr, multiplier = float(group["lr"]), group.get("lr_multiplier", 1.0)
+        if lr != group.setdefault("scheduled_lr", lr) * multiplier:
+            group["lr_multiplier"] = multiplier or 1.0
+            group["scheduled_lr"] = lr / group["lr_multiplier"]
+
+
+def _set_multiplier(optimizer: Optimizer, multiplier: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr_multiplier"] = multiplier
+        group["lr"] = group.setdefault("scheduled_lr", group["lr"]) * multiplier

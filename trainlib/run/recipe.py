@@ -1,0 +1,255 @@
+"""Load a user's module of plain functions, and hand each its settings."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+from accelerate import Accelerator
+from torch import nn
+
+from trainlib.arguments import check_options, parameters, takes_positionally
+from trainlib.config.fields import as_meant
+from trainlib.config.schema import Config
+from trainlib.data.batches import BatchSampler, ceil_div
+from trainlib.data.build import build_loader, fit_micro_batch_size, is_stream
+from trainlib.data.loader import Loader
+from trainlib.distributed.fsdp import is_sharded, shard_model, wants_sharding
+from trainlib.errors import UserError, did_you_mean, naming_lines
+from trainlib.intervals import parse_interval
+from trainlib.loop.hooks import Injected
+from trainlib.loop.own_step import as_step_fn
+from trainlib.loop.progress import Progress
+from trainlib.loop.step import train_step
+from trainlib.run.importing import import_recipe
+from trainlib.seeding import seed_everything
+
+log = logging.getLogger("trainlib")
+
+# For each function, the arguments that it is given by position, and the section that it takes.
+_FUNCTIONS: dict[str, tuple[tuple[str, ...], str | None]] = {
+    "build_data": ((), "data"),
+    "build_model": ((), "model"),
+    "compute_loss": (("model", "batch"), "loss"),
+    "describe": (("data",), None),
+    "build_collate": (("split",), None),
+    "count_items": (("batch",), None),
+    "predict": (("model", "batch"), None),
+    "compute_metrics": (("means", "outputs"), None),
+    "analyze": (("model", "data", "folder"), None),
+    "export": (("model", "folder"), None),
+    "train_step": (("model", "batch", "optimizer"), None),
+}
+
+
+class Recipe:
+    """The recipe's functions, ready to call. An optional one that is absent is None."""
+
+    def __init__(self, cfg: Config, accelerator: Accelerator) -> None:
+        self.module, found = import_recipe(cfg.recipe, cfg.source.folders)
+        self.path = cfg.recipe if found is None else str(found)  # As seen from the current folder.
+        self.info: dict[str, Any] = {}
+        self.progress = Progress()
+        self._cfg, self._accelerator = cfg, accelerator
+        self._sampler: BatchSampler | None = None  # That of training, once its loader is built.
+        self._context = {"info": self.info, "progress": self.progress, "run_mode": cfg.mode}
+        self._build_data = self.require("build_data")
+        self._build_model = self.require("build_model")
+        self.compute_loss = self.require("compute_loss")
+        self._describe, self._build_collate = self._bind("describe"), self._bind("build_collate")
+        self.count_items, self.predict = self._bind("count_items"), self._bind("predict")
+        self.compute_metrics = self._bind("compute_metrics")
+        self.analyze, self.export = self._bind("analyze"), self._bind("export")
+
+    def require(self, name: str) -> Callable[..., Any]:
+        if (function := self._bind(name)) is None:
+            own = [n for n, v in vars(self.module).items() if callable(v) and n not in _FUNCTIONS]
+            near = get_close_matches(name, own, n=1)
+            raise UserError(
+                f"The recipe {self._cfg.recipe} has no {name}({', '.join(_FUNCTIONS[name][0])}). "
+                + (f"Did you mean to give that name to '{near[0]}'?" if near else "Add it.")
+            )
+        return function
+
+    def _bind(self, name: str) -> Callable[..., Any] | None:
+        function: Any = getattr(self.module, name, None)
+        # A helper that the recipe has imported from trainlib is not its own function of that name.
+        if not callable(function) or getattr(function, "__module__", "").startswith("trainlib."):
+            return None
+        given, section = _FUNCTIONS[name]
+        if not takes_positionally(function, len(given)):
+            raise UserError(f"The recipe's {name} must take ({', '.join(given)}).")
+        named = parameters(function)[0]
+        positional = list(named)[: len(given)]
+        options = self._options(function, section, positional) if section else {}
+        injected = Injected(
+            function, self._context, supplied=[*positional, *options], fill_kwargs=False
+        )
+        return partial(injected if injected.wants_any else function, **options)
+
+    def _options(self, function: Any, section: str, positional: list[str]) -> dict[str, Any]:
+        """A section of the config, checked against the function that takes it."""
+        settings, source = getattr(self._cfg, section), self._cfg.source
+        named = parameters(function)[0]
+        for key in settings.keys() & named.keys():
+            typed = source.as_typed.get(f"{section}.{key}")
+            settings[key] = as_meant(settings[key], named[key].annotation, typed)
+        supplied = [*positional, *self._context]
+        with naming_lines(source.origins):
+            return check_options(function, settings, section, supplied=supplied)
+
+    @property
+    def eval_functions(self) -> dict[str, Any]:
+        """The keywords of `evaluate` that a recipe supplies."""
+        return {
+            "compute_loss": self.compute_loss,
+            "count_items": self.count_items,
+            "predict_fn": self.predict,
+            "compute_metrics": self.compute_metrics,
+        }
+
+    def build_data(self) -> dict[str, Any]:
+        """The splits, with "validation" named "val". In training, `info` is filled from them."""
+        seed_everything(self._cfg.seed, purpose="data")
+        with self._accelerator.main_process_first():  # So that a cache is filled only once.
+            built = self._build_data()
+        if not isinstance(built, Mapping):
+            raise UserError(
+                f"build_data must return a mapping such as {{'train': ..., 'val': ...}}, "
+                f"not {type(built).__name__}."
+            )
+        data = {str(split): dataset for split, dataset in built.items() if dataset is not None}
+        if "val" not in data and "validation" in data:
+            data["val"] = data["validation"]
+        if self._describe and not self.info and "train" in data:
+            self.info.update(_as_json(self._describe(data)))
+        return data
+
+    def build_model(self, *, whole: bool = False) -> nn.Module:
+        """The model, on the device, with the same first weights on every process.
+
+        Under FSDP it is sharded, or with `whole`, left on the host.
+        """
+        seed_everything(self._cfg.seed, purpose="model")
+        model = self._build_model()
+        if not isinstance(model, nn.Module):
+            raise UserError(f"build_model must return an nn.Module, not {type(model).__name__}.")
+        if whole:
+            return model
+        if self._cfg.train.sync_batchnorm and self._accelerator.num_processes > 1:
+            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        if self._sampler is not None:
+            _check_sync_batchnorm(model, self._sampler, self._accelerator)
+        if wants_sharding():
+            shard_model(model, self._accelerator.device)
+        else:
+            model.to(self._accelerator.device)
+        return cast(nn.Module, model)
+
+    def build_loader(
+        self, data: Mapping[str, Any], split: str, *, training: bool = False
+    ) -> Loader:
+        """`trainlib.build_loader` with the config's settings and the recipe's collate function."""
+        cfg, processes = self._cfg, self._accelerator.num_processes
+        split = "val" if split == "validation" and "val" in data else split
+        if split not in data:
+            raise UserError(f"build_data returned no '{split}' split. {did_you_mean(split, data)}")
+        if training and is_stream(data[split]):
+            _check_stream_settings(cfg)
+        micro = fit_micro_batch_size(cfg.train.micro_batch_size, cfg.train.batch_size, processes)
+        if not training and cfg.eval.batch_size:
+            micro = cfg.eval.batch_size
+        loader = build_loader(
+            data[split],
+            self._accelerator,
+            batch_size=cfg.train.batch_size if training else micro * processes,
+            micro_batch_size=micro,
+            shuffle=training and cfg.train.shuffle,
+            drop_last=training and cfg.train.drop_last,
+            weights=getattr(data[split], "sample_weights", None) if training else None,
+            collate_fn=self._build_collate(split) if self._build_collate else None,
+            num_workers=cfg.train.num_workers,
+            seed=cfg.seed,
+            name=split,
+            progress=self.progress,
+        )
+        if training:
+            self._sampler = loader.sampler
+        return loader
+
+    def step_fn(
+        self, model: nn.Module, loader: Loader, *, default: Callable[..., Any] = train_step
+    ) -> Callable[..., Any]:
+        """The recipe's own `train_step`, or else the model's, or else `default`."""
+        own = self._bind("train_step")
+        if own is None and callable(getattr(type(model), "train_step", None)):
+            own = type(model).train_step  # type: ignore[attr-defined]
+            if not takes_positionally(own, 3):
+                raise UserError("The model's train_step must take (self, batch, optimizer).")
+            positional = list(parameters(own)[0])[:3]
+            own = Injected(own, self._context, supplied=positional, fill_kwargs=False)
+        if own is None:
+            return default
+        skips = self._cfg.train.on_nonfinite == "skip" or self._accelerator.scaler is not None
+        if skips or loader.sampler.passes > 1 or is_sharded(model):
+            raise UserError(
+                "A train_step of your own cannot be combined with gradient accumulation "
+                "(train.micro_batch_size), FSDP, fp16 or train.on_nonfinite: skip."
+            )
+        log.info(f"{'step':<11}the recipe's own train_step, in place of the script's")
+        return as_step_fn(own)
+
+    def code_hashes(self) -> dict[str, str]:
+        """Checksums of the recipe and the training script, to notice when they change."""
+        main = Path(self.module.__file__ or "")
+        is_folder = main.name == "__init__.py"
+        parts = {"the recipe": sorted(main.parent.rglob("*.py")) if is_folder else [main]}
+        if script := self._cfg.source.script:
+            parts["the training script"] = [script]
+        return {
+            name: hashlib.sha256(b"".join(f.read_bytes() for f in files if f.is_file())).hexdigest()
+            for name, files in parts.items()
+        }
+
+
+def _check_sync_batchnorm(
+    model: nn.Module, sampler: BatchSampler, accelerator: Accelerator
+) -> None:
+    processes = sampler.processes
+    if processes == 1 or not any(isinstance(m, nn.SyncBatchNorm) for m in model.modules()):
+        return
+    is_even = sampler.micro_batches % processes == 0
+    if not sampler.drop_last:
+        in_last_step = ceil_div(sampler.size % sampler.batch_size, sampler.micro_batch_size)
+        is_known = sampler.size > 0  # A stream's last batch is not.
+        is_even = is_even and is_known and in_last_step % processes == 0
+    if not is_even:
+        raise UserError(
+            "SyncBatchNorm needs equally many micro-batches on each process at every step, or "
+            "repeated samples would count in its statistics. Set train.drop_last, and a "
+            "batch_size that is a multiple of micro_batch_size times the number of processes."
+        )
+    if accelerator.device.type == "cpu":
+        raise UserError("torch's SyncBatchNorm does not run on CPUs.")
+
+
+def _check_stream_settings(cfg: Config) -> None:
+    if cfg.train.max_steps is None:
+        raise UserError("A stream has no known length. Set train.max_steps.")
+    for key, interval in (("checkpoint", cfg.checkpoint.every), ("eval", cfg.eval.every)):
+        if interval and parse_interval(interval)[1] == "ep":
+            log.warning(
+                f"{key}.every waits for the stream's end. If that is far, give it in steps."
+            )
+
+
+def _as_json(facts: Any) -> dict[str, Any]:
+    """As it will be read back from the weights, so that training sees the same."""
+    try:
+        return dict(json.loads(json.dumps(dict(facts), allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"describe must return a mapping that JSON can hold: {error}.") from None
