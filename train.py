@@ -27,9 +27,9 @@ def train_step(
     step = tl.Step(model, batch, optimizer, accelerator, **options)
 
     def compute_gradients() -> None:
-        optimizer.zero_grad()
+        step.zero_grad()
         for data in step.micro_batches():  # Each is seeded, and on the device.
-            with accelerator.autocast():
+            with step.autocast():
                 result = model(data)  # The recipe's compute_loss, as {"loss": ..., ...}.
             step.backward(result)  # Weighted by its share of the batch, and scaled for fp16.
         # Now the gradients are those of the whole batch: synced, unscaled and not yet clipped.

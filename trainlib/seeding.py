@@ -4,7 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,12 +27,18 @@ def derive_seed(seed: int, purpose: str, number: int = 0) -> int:
     return (_offset(seed, purpose) + number) % 2**32
 
 
+@cache
+def is_cpu(device: torch.device) -> bool:
+    """Cached, since `device.type` takes microseconds and a step asks several times."""
+    return device.type == "cpu"
+
+
 def seed_generators(seed: int, device: torch.device = CPU) -> None:
     """Seed the global generators. It runs several times a step, so it avoids torch.manual_seed."""
     random.seed(seed)
     np.random.seed(seed ^ 0x9E3779B9)  # With equal seeds, NumPy would draw the same bits as torch.
     torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
+    if not is_cpu(device):
         torch.get_device_module(device).manual_seed(seed)
 
 

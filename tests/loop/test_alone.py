@@ -132,7 +132,7 @@ def test_a_monitor_that_is_a_parameter_or_a_buffer_is_logged_as_it_was_seen(acce
     model.t, model.calls = nn.Parameter(torch.zeros(())), nn.Buffer(torch.zeros(()))
 
     def compute_loss(model, batch):
-        return {"loss": model.t, "t": model.t, "calls": model.calls.add_(1)}
+        return {"loss": 1 * model.t, "t": model.t, "calls": model.calls.add_(1)}
 
     optimizer, batches = torch.optim.SGD(model.parameters(), 1.0), [X] * 4
     means = tl.train_one_epoch(model, batches, optimizer, accelerator, compute_loss=compute_loss)

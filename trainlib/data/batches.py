@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainlib.data.nests import to_device
 from trainlib.errors import UserError
-from trainlib.seeding import derive_seed, seed_generators
+from trainlib.seeding import derive_seed, is_cpu, seed_generators
 
 Samples = TypeVar("Samples", Tensor, list[Any])
 
@@ -23,7 +23,7 @@ class MicroBatch:
     number: int  # Its place in the run, whichever process gets it.
 
     def data_on(self, device: torch.device) -> Any:
-        return self.data if device.type == "cpu" else to_device(self.data, device)
+        return self.data if is_cpu(device) else to_device(self.data, device)
 
     def count(self, count_items: Callable[[Any], Any] | None) -> float:
         """How many items its means are over."""
@@ -110,9 +110,11 @@ class BatchSampler:
         self, order: Tensor, rank: int, epoch: int, start: int, *, training: bool = True
     ) -> Iterator[GlobalBatch]:
         """One process's batches from step `start` of the epoch on, with indices as their data."""
-        steps, micro_batches = self.steps, self.micro_batches
-        for step in range(start, steps):
-            indices = order[step * self.batch_size : (step + 1) * self.batch_size]
+        steps, size, micro_batches = self.steps, self.batch_size, self.micro_batches
+        # Views are made faster many at a time, and all at once they could fill the memory.
+        stretches = order[start * size : steps * size].split(256 * size) if start < steps else ()
+        step_indices = (indices for stretch in stretches for indices in stretch.split(size))
+        for step, indices in enumerate(step_indices, start):
             samples, first = indices.numel(), (epoch * steps + step) * micro_batches
             if micro_batches == self.processes == 1:  # The usual case, which small models feel.
                 own = [MicroBatch(indices, samples, first)]

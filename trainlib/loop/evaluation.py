@@ -174,4 +174,4 @@ def _figures(returned: Any) -> dict[str, float]:
         if not hasattr(value, "reshape") or len(value.reshape(-1)) != 1:
             raise UserError(f"compute_metrics must return single numbers, and '{name}' is not one.")
         scalars[str(name)] = value.item()
-    return to_floats([scalars])[0]
+    return to_floats([hold(scalars)])[0]

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from trainlib.arguments import parameters
 from trainlib.distributed.collectives import Poll
@@ -76,6 +76,11 @@ class Injected:
         return self._function(*arguments, **keywords)
 
 
+class _ByEvent(dict[str, list[Injected]]):
+    def __missing__(self, event: str) -> NoReturn:
+        raise UserError(f"Unknown event '{event}'. {did_you_mean(event, EVENTS)}")
+
+
 class Hooks:
     """Functions to call at events (`on`), and between steps at intervals (`every`).
 
@@ -85,12 +90,12 @@ class Hooks:
     def __init__(self, **shared: Any) -> None:
         self.shared: dict[str, Any] = dict.fromkeys(SHARED) | shared
         self.implicit_progress: Progress | None = None  # Kept by a loop that was given none.
-        self._hooks: dict[str, list[Injected]] = {event: [] for event in EVENTS}
+        self._hooks = _ByEvent({event: [] for event in EVENTS})
         self._jobs: dict[str, tuple[Injected, Callable[[Progress], bool], bool]] = {}
 
     def on(self, event: str) -> Callable[[F], F]:
         """A decorator that adds a hook: `@hooks.on("step:after")`."""
-        hooks = self._hooks_of(event)
+        hooks = self._hooks[event]
 
         def add(function: F) -> F:
             hooks.append(Injected(function, self.shared, EVENTS[event]))
@@ -126,11 +131,11 @@ class Hooks:
                     self.on(known[name])(function)
 
     def fire(self, event: str, **values: Any) -> None:
-        for hook in self._hooks_of(event):
+        for hook in self._hooks[event]:
             hook.call(values)
 
     def has(self, event: str) -> bool:
-        return bool(self._hooks_of(event))
+        return bool(self._hooks[event])
 
     def run_jobs(self, progress: Progress) -> None:
         """Run the jobs that are due at this step and have not run yet."""
@@ -142,16 +147,11 @@ class Hooks:
             if should_run:
                 progress.jobs_done.append(name)  # First, so that a job that saves is in its save.
                 try:
-                    job()
+                    job.call({})
                 except BaseException:
                     progress.jobs_done.remove(name)
                     raise
                 is_over = progress.done
-
-    def _hooks_of(self, event: str) -> list[Injected]:
-        if event not in self._hooks:
-            raise UserError(f"Unknown event '{event}'. {did_you_mean(event, EVENTS)}")
-        return self._hooks[event]
 
 
 def _periodic(interval: Interval | None) -> Callable[[Progress], bool]:

@@ -111,9 +111,9 @@ def copied(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
-def figures_to_keep(loss: Any, monitors: Mapping[str, Any]) -> dict[str, Any]:
-    """Copies of the loss, if there is one, and of the monitors, for a step's result."""
-    figures = {} if loss is None else {"loss": copied(loss)}
+def monitors_to_keep(monitors: Mapping[str, Any]) -> dict[str, Any]:
+    """Copies of the monitors, for a step's result."""
+    figures = {}
     for name, value in monitors.items():
         figures[MONITOR_PREFIX + name if name in _STEP_FIGURES else name] = copied(value)
     return figures

@@ -18,26 +18,22 @@ MAX_SKIPS_IN_A_ROW = 25  # Enough for fp16's loss scale to fall from 65536 to fa
 _MAX_PENDING = 1000
 
 
-def _is_on_device(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_cpu
+def hold(figures: Mapping[str, Any]) -> dict[str, Any]:
+    """The scalars as they are now: floats, or copies of those that would mean a wait for a GPU."""
+    return {
+        name: float(value) if getattr(value, "is_cpu", True) else copied(value)
+        for name, value in figures.items()
+    }
 
 
 def to_floats(rows: list[dict[str, Any]]) -> list[dict[str, float]]:
-    """Read all the scalars, with one wait for the device."""
-    on_device = [value.float() for row in rows for value in row.values() if _is_on_device(value)]
-    read = iter(torch.stack(on_device).tolist() if on_device else ())
-    return [
-        {name: next(read) if _is_on_device(value) else float(value) for name, value in row.items()}
-        for row in rows
-    ]
-
-
-def hold(figures: Mapping[str, Any]) -> dict[str, Any]:
-    """The scalars as they are now, for `to_floats` to read later. It does not wait for a device."""
-    return {
-        name: copied(value) if _is_on_device(value) else float(value)
-        for name, value in figures.items()
-    }
+    """Read what `hold` has left on the device, in place and with one wait."""
+    places = [(row, name) for row in rows for name in row if type(row[name]) is not float]
+    if places:
+        values = torch.stack([row[name].float() for row, name in places]).tolist()
+        for (row, name), value in zip(places, values, strict=True):
+            row[name] = value
+    return rows
 
 
 class Means:
@@ -73,7 +69,7 @@ class Meters:
 
     def record(self, step: int, result: Mapping[str, Any], rates: dict[str, float]) -> None:
         """Note this process's means over `result["items"]`, and the learning rates used."""
-        self._pending.append({**hold(result), "#step": step})
+        self._pending.append(hold({**result, "#step": step}))
         self.rates = rates
         norm = result.get("grad_norm")  # The same on all processes, and free to read on a CPU.
         diverged = isinstance(norm, Tensor) and norm.is_cpu and not math.isfinite(norm)

@@ -14,8 +14,8 @@ from trainlib.distributed.collectives import all_reduce_sum, broadcast_buffers
 from trainlib.distributed.gradients import GradientSync
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.loop.hooks import Hooks
-from trainlib.loop.losses import figures_to_keep, split_scalars
-from trainlib.loop.step import clip_gradients, with_gradients
+from trainlib.loop.losses import monitors_to_keep, split_scalars
+from trainlib.loop.step import clip_gradients
 
 
 def as_step_fn(own_step: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
@@ -48,8 +48,8 @@ def as_step_fn(own_step: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
             if sync:
                 sync.finish(stepping, weight=result["items"] / all_items)
             hooks.fire("backward:after", batch=data)
-            if parameters := with_gradients(stepping):
-                result["grad_norm"] = clip_gradients(parameters, clip_grad_norm, clip_norm_type)
+            if (norm := clip_gradients(stepping, clip_grad_norm, clip_norm_type)) is not None:
+                result["grad_norm"] = norm
 
         broadcast_buffers(model)
         batch.reseed("forward", device, micro)
@@ -69,5 +69,4 @@ def _figures(returned: Any) -> dict[str, Any]:
     values = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
     if isinstance(values.get("loss"), torch.Tensor):
         values["loss"] = values["loss"].mean()
-    monitors = split_scalars(values)[0]
-    return figures_to_keep(monitors.pop("loss", None), monitors)
+    return monitors_to_keep(split_scalars(values)[0])

@@ -21,7 +21,7 @@ from trainlib.errors import UserError
 from trainlib.internals import foreach_norm
 from trainlib.loop.discarding import keeping_buffers, muting_gradients, remember_buffers
 from trainlib.loop.hooks import Hooks
-from trainlib.loop.losses import figures_to_keep, split_result
+from trainlib.loop.losses import monitors_to_keep, split_result
 
 _NO_HOOKS, _NO_CONTEXT = Hooks(), nullcontext()
 
@@ -55,11 +55,14 @@ class Step:
                 "accumulate, set batch_size to that of an update, and micro_batch_size below it.",
                 stacklevel=2,
             )
+        if isinstance(optimizer, AcceleratedOptimizer):
+            # The wrapper is slower, and misses the steps that a fused optimizer skips in fp16.
+            optimizer = optimizer.optimizer
         if not isinstance(batch, GlobalBatch):
             batch = as_global_batch(batch, accelerator)
-        self._model, self._batch, self._optimizer = model, batch, _unprepared(optimizer)
+        self._model, self._batch, self._optimizer = model, batch, optimizer
         self._device, self._scaler = accelerator.device, accelerator.scaler
-        self._processes = accelerator.num_processes
+        self._accelerator, self._processes = accelerator, accelerator.num_processes
         self._sync = GradientSync(model, accelerator) if self._processes > 1 else None
         self._hooks = hooks or _NO_HOOKS
         self._clipping = clip_grad_norm, clip_norm_type
@@ -91,6 +94,14 @@ class Step:
             passes += [(micro, items) for micro, items in counted if not items]
         return all_items, passes
 
+    def zero_grad(self) -> None:
+        """`optimizer.zero_grad()`, without the time that torch's takes to mark it for profilers."""
+        if type(self._optimizer).zero_grad is not Optimizer.zero_grad:
+            return self._optimizer.zero_grad()
+        for group in self._optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
     def micro_batches(self) -> Iterator[Any]:
         """This process's micro-batches, on the device, with the generators seeded for each.
 
@@ -119,6 +130,10 @@ class Step:
             contexts.enter_context(keeping_buffers(self._model))
         return contexts
 
+    def autocast(self) -> AbstractContextManager[Any]:
+        """`accelerator.autocast()`, without the time that it takes to do nothing in fp32."""
+        return self._accelerator.autocast() if self._accelerator.native_amp else _NO_CONTEXT
+
     def backward(self, result: Any) -> None:
         """Add the gradient of this micro-batch's loss, weighted by its share of the step's items.
 
@@ -139,7 +154,7 @@ class Step:
             with _NO_CONTEXT if items else muting_gradients(loss):
                 weighted.backward()
         if items:
-            self._reports.append((figures_to_keep(loss, monitors), items))
+            self._reports.append(({"loss": loss.detach(), **monitors_to_keep(monitors)}, items))
 
     def _finish_gradients(self) -> None:
         self._has_all_gradients = True
@@ -148,7 +163,7 @@ class Step:
             return
         if self._sync:
             self._sync.finish(self._optimizer, weight=1 / self._processes)
-        if with_gradients(self._optimizer):
+        if any(p.grad is not None for g in self._optimizer.param_groups for p in g["params"]):
             if self._scaler is not None:
                 self._scaler.unscale_(self._optimizer)
             self._batch.reseed("update", self._device)
@@ -166,8 +181,8 @@ class Step:
         result = _means(self._reports)
         if not self._items:
             return result
-        if parameters := with_gradients(self._optimizer):
-            result["grad_norm"] = clip_gradients(parameters, *self._clipping)
+        if (norm := clip_gradients(self._optimizer, *self._clipping)) is not None:
+            result["grad_norm"] = norm
             self._step_or_skip(result, closure)
         else:
             warnings.warn(
@@ -200,7 +215,7 @@ class Step:
             name = type(self._optimizer).__name__
             raise UserError(f"{name} needs `update(closure)`, to compute the gradients again.")
         closure()
-        clip_gradients(with_gradients(self._optimizer), *self._clipping)
+        clip_gradients(self._optimizer, *self._clipping)
         means = _means(self._reports)
         return all_reduce_sum(float(means.get("loss", 0) * means["items"])) / self._items
 
@@ -236,9 +251,9 @@ def train_step(
     )
 
     def compute_gradients() -> None:
-        _unprepared(optimizer).zero_grad()
+        step.zero_grad()
         for data in step.micro_batches():
-            with accelerator.autocast():
+            with step.autocast():
                 result = compute_loss(model, data) if compute_loss else model(data)
             step.backward(result)
 
@@ -246,21 +261,19 @@ def train_step(
     return step.update(compute_gradients)
 
 
-def _unprepared(optimizer: Optimizer) -> Optimizer:
-    """Accelerate's wrapper is slower, and misses the steps that a fused optimizer skips in fp16."""
-    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+def clip_gradients(optimizer: Optimizer, max_norm: float | None, norm_type: float) -> Tensor | None:
+    """Scale the gradients down to `max_norm`, if there is one.
 
-
-def with_gradients(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-
-
-def clip_gradients(parameters: list[Tensor], max_norm: float | None, norm_type: float) -> Tensor:
-    """Scale the gradients down to `max_norm`, if there is one. Returns their norm before that."""
-    gradients = [g for p in parameters if (g := p.grad) is not None]
+    Returns their norm before that, or None if there are no gradients.
+    """
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    gradients = [g for parameter in parameters if (g := parameter.grad) is not None]
+    if not gradients:
+        return None
     dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-    device = dense[0].device
-    norms = [n if n.device == device else n.to(device) for n in foreach_norm(dense, norm_type)]
+    norms = foreach_norm(dense, norm_type)
+    if len({norm.get_device() for norm in norms}) > 1:
+        norms = tuple(norm.to(norms[0].device) for norm in norms)
     norm: Tensor = torch.linalg.vector_norm(torch.stack(norms), norm_type)
     if hasattr(norm, "full_tensor"):  # Under FSDP, each process has a part of it.
         norm = norm.full_tensor()

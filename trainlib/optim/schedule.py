@@ -44,7 +44,9 @@ class Schedule:
         """Set the rates for the step that follows `step` completed ones."""
         self._step, factor = step, self.factor(step)
         groups = self.optimizer.param_groups
-        self._base += [g.setdefault("initial_lr", g["lr"]) for g in groups[len(self._base) :]]
+        while len(self._base) < len(groups):  # A group has been added since.
+            added = groups[len(self._base)]
+            self._base.append(added.setdefault("initial_lr", added["lr"]))
         for group, base in zip(groups, self._base, strict=True):
             group["scheduled_lr"] = base * factor
             group["lr"] = base * factor * group.get("lr_multiplier", 1.0)
