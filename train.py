@@ -8,7 +8,6 @@ python train.py --help                                       every setting
 from __future__ import annotations
 
 import logging
-from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -57,7 +56,7 @@ def train(
     else:
         log.warning(f"There is no 'val' among the splits ({', '.join(data)}): not validating.")
 
-    optimizer = tl.build_optimizer(model, **cfg.optimizer)
+    optimizer = recipe.build_optimizer(model)
     scheduler = tl.build_scheduler(
         optimizer,
         total_steps=progress.total_steps,
@@ -69,7 +68,6 @@ def train(
     )
     step_fn = recipe.step_fn(model, loader, default=train_step)
     ema = tl.ModelEma(model, decay=cfg.train.ema_decay) if cfg.train.ema_decay else None
-    averaged = ema.applied if ema else nullcontext
     hooks = tl.Hooks(
         model=model,
         optimizer=optimizer,
@@ -92,7 +90,7 @@ def train(
     def validate() -> None:
         if evaluate is None:
             return
-        with averaged():
+        with run.averaged():
             metrics = evaluate(hooks=hooks)
             is_best = run.keep_if_best(metrics, model)
         reporter.log_validation(metrics, is_best=is_best)
@@ -106,7 +104,7 @@ def train(
 
     @hooks.every(cfg.analyze.every, at_start=cfg.analyze.at_start)
     def analyze() -> None:
-        with averaged():
+        with run.averaged():
             run.analyze(model, data)
 
     # Train.
@@ -134,7 +132,7 @@ def train(
             run.interrupted(stop)
             raise
         hooks.fire("run:after")
-        with averaged():
+        with run.averaged():
             run.finish(model)
 
 
@@ -160,6 +158,7 @@ def main(argv: list[str] | None = None) -> None:
         deterministic=cfg.train.deterministic,
         threads=cfg.train.threads,
         timeout=cfg.train.timeout,
+        ddp=cfg.train.ddp,
     )
     tl.start_console(cfg.log.level)
     recipe = tl.Recipe(cfg, accelerator)

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.utils import set_seed
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -17,7 +17,10 @@ from trainlib import build_optimizer, build_scheduler, load_state, save_state
 
 EPOCHS = 10
 folder = Path(sys.argv[1] if len(sys.argv) > 1 else "runs/plain_loop")
-accelerator = Accelerator(cpu=not torch.accelerator.is_available())  # So CPU processes join too.
+accelerator = Accelerator(
+    cpu=not torch.accelerator.is_available(),  # So that processes on CPUs join too.
+    dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True),  # Shuffle by the epoch.
+)
 set_seed(0)
 
 points = torch.randn(2000, 2)

@@ -82,3 +82,26 @@ def test_no_other_module_reaches_into_private_attributes():
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
                 is_private = node.attr.startswith("_") and not node.attr.endswith("__")
                 assert not is_private or node.attr in documented, f"{file}: {ast.unparse(node)}"
+
+
+def test_a_modules_tables_list_buffers_that_are_none():
+    parameters, buffers = internals.tensor_tables(nn.BatchNorm1d(1, track_running_stats=False))
+    assert list(parameters) == ["weight", "bias"] and buffers["running_mean"] is None
+
+
+def test_the_list_for_ddp_to_ignore_is_torchs_own():
+    ours, theirs = nn.Linear(1, 1), nn.Linear(1, 1)
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        theirs, ["bias"]
+    )
+    internals.have_ddp_ignore(ours, ["bias"])
+    assert internals.ignored_by_ddp(theirs) == ["bias"] and vars(ours).keys() == vars(theirs).keys()
+
+
+@pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_a_power_iteration_moves_the_vectors_of_a_spectral_norm(wrap):
+    layer = wrap(nn.Linear(2, 2, bias=False)).eval()
+    next(layer.parameters()).data = torch.tensor([[0.0, 0.0], [3.0, 0.0]])
+    ((iterate, (u, v)),) = internals.spectral_norms(layer)
+    iterate()
+    assert (u.abs().tolist(), v.abs().tolist()) == ([0, 1], [1, 0])

@@ -3,12 +3,15 @@
 They may change any of it without notice, so tests/test_internals.py tries each piece.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 # Each tensor's norm, in one kernel. The public `get_total_norm` first sorts the tensors by device
 # and type, which costs more than a small model's norm.
@@ -22,6 +25,41 @@ def uncompiled(module: Any) -> nn.Module | None:
     """The module that `torch.compile` has wrapped in this one, if it has."""
     inner: nn.Module | None = getattr(module, "_modules", {}).get(COMPILED)
     return inner
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A module's own parameters and buffers by name, also those that are None."""
+    return module._parameters, module._buffers
+
+
+def ignored_by_ddp(model: nn.Module) -> list[str]:
+    """The names of the parameters and buffers that each process keeps for itself."""
+    return list(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def have_ddp_ignore(model: nn.Module, names: Iterable[str]) -> None:
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = list(names)
+
+
+def spectral_norms(model: nn.Module) -> list[tuple[Callable[[], object], list[Tensor]]]:
+    """For each spectral norm, of torch's two kinds: one power iteration, and its two vectors."""
+    found: list[tuple[Callable[[], object], list[Tensor]]] = []
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, SpectralNorm):
+                vectors = [getattr(module, f"{hook.name}_{letter}") for letter in "uv"]
+                found.append((partial(hook.compute_weight, module, True), vectors))
+        if isinstance(module, nn.utils.parametrize.ParametrizationList):
+            for norm in module:
+                if isinstance(norm, _SpectralNorm) and hasattr(norm, "_u"):
+                    found.append((partial(_iterate, module, norm), [norm._u, norm._v]))
+    return found
+
+
+def _iterate(parametrizations: nn.Module, norm: nn.Module) -> None:
+    was_training, norm.training = norm.training, True
+    parametrizations()
+    norm.training = was_training
 
 
 def transformer_layer_classes(model: nn.Module) -> list[str]:

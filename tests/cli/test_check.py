@@ -23,12 +23,26 @@ def check(capsys, code, *arguments):
             ]
         )
     output = capsys.readouterr()
-    return caught.value.code, output.out.splitlines()[1:] or output.err
+    rows = {line[:34].strip(): line[34:] for line in output.out.splitlines()[1:]}
+    return caught.value.code, rows or output.err
 
 
-def test_a_sound_recipe_passes_and_nothing_is_left_behind(capsys):
-    status, rows = check(capsys, "")
-    assert status == 0 and [row.split()[-1] for row in rows] == ["holds"] * 5
+def failures(rows):
+    return {title: verdict for title, verdict in rows.items() if verdict != "holds"}
+
+
+RESUMED = "killed at step 5, resumed from 3"
+THAW = """
+def on_run_before(model, progress):
+    model[0].requires_grad_(progress.epoch >= 2)
+
+on_epoch_before = on_run_before
+"""
+
+
+def test_a_sound_recipe_that_thaws_a_layer_passes_and_nothing_is_left_behind(capsys):
+    status, rows = check(capsys, THAW)
+    assert status == 0 and list(rows.values()) == ["holds"] * 9
     assert set(os.listdir()) <= {"mine.py", "__pycache__"}
 
 
@@ -37,14 +51,18 @@ def test_a_private_generator_is_named(capsys):
 class Points(Points):
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.rng = np.random.default_rng(0)
+        self.rng = np.random.default_rng(len(self))
 
     def __getitem__(self, index):
         return {"x": self.x[index] + self.rng.normal(), "y": self.y[index]}
 """
-    status, (twice, *others, gradients) = check(capsys, code)
-    assert status == 1 and twice.endswith("holds") and gradients.endswith("holds")
-    assert all("FAILS" in row and "a private generator (dataset.rng)" in row for row in others)
+    status, rows = check(capsys, code)
+    assert status == 1 and set(failures(rows)) == {
+        RESUMED,
+        "with 2 loader workers",
+        "on 2 processes",
+    }
+    assert all("a private generator (dataset.rng)" in row for row in failures(rows).values())
 
 
 def test_state_outside_the_state_dict_and_an_idle_parameter_are_named(capsys):
@@ -65,10 +83,46 @@ def build_model():
 
 del on_epoch_before, on_epoch_after
 """
-    status, (twice, resumed, workers, two, gradients) = check(capsys, code)
-    assert status == 1 and all(row.endswith("holds") for row in (twice, workers, two))
-    assert "differs from step 4 on: state outside state_dict (model.calls" in resumed
+    status, rows = check(capsys, code)
+    resumed, gradients = failures(rows).values()
+    assert (
+        status == 1 and "differs from step 4 on: state outside state_dict (model.calls" in resumed
+    )
     assert "no gradient for spare.bias, spare.weight" in gradients
+
+
+def test_faults_of_optimizers_of_validation_and_of_the_loss_are_each_named(capsys):
+    code = """
+def build_model():
+    model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 3))
+    model[0].requires_grad_(False)
+    model.second = torch.optim.Adam(model[1].parameters())
+    return model
+
+def build_optimizers(model):
+    return {"head": torch.optim.SGD(model[2].parameters(), 0.1)}
+
+def on_backward_after(model):
+    model.second.step()
+    model.second.zero_grad()
+
+def on_epoch_before(model, progress):
+    model[0].requires_grad_(progress.epoch >= 1)
+
+def on_eval_after(model):
+    model[2].bias.data += 0.1
+
+def compute_loss(model, batch):
+    features = model(batch["x"])
+    return nn.functional.cross_entropy(features @ features.T, torch.arange(len(features)))
+"""
+    status, rows = check(capsys, code)
+    assert status == 1 and "an optimizer that is not saved" in rows[RESUMED]
+    assert "(Adam) steps but is not saved" in rows["every optimizer is saved"]
+    assert "do not train: 0.weight, 0.bias" in rows["every gradient has an optimizer"]
+    assert "from step 3 on: validation changes the training" in rows["validating less often"]
+    assert "couples samples" in rows["a batch against its halves"]
+    assert rows["the same command twice"] == rows["with 2 loader workers"] == "holds"
 
 
 def test_a_mistake_in_the_arguments_is_passed_on(capsys):

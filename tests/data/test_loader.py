@@ -1,7 +1,9 @@
 import gc
 import multiprocessing
 import random
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict, deque, namedtuple
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -46,7 +48,8 @@ def test_workers_end_when_their_loader_is_collected_as_part_of_a_cycle(accelerat
     others = set(multiprocessing.active_children())
     cycle = [tl.build_loader(Draws(), accelerator, batch_size=4, num_workers=1)]
     cycle.append(cycle)
-    batches(cycle[0], epoch=0)
+    cycle.append(cycle[0].global_batches(epoch=0))
+    next(cycle[-1])
     (worker,) = set(multiprocessing.active_children()) - others
     del cycle
     gc.collect()
@@ -128,3 +131,28 @@ def test_any_nest_reaches_the_device_with_its_types():
 def test_mistakes_are_named(accelerator, dataset, options, message):
     with pytest.raises(tl.UserError, match=message):
         tl.build_loader(dataset, accelerator, **{"batch_size": 2, **options})
+
+
+def test_objects_that_hold_tensors_are_moved_as_copies():
+    @dataclass(frozen=True, slots=True)
+    class Frozen:
+        x: torch.Tensor
+        note: str = field(init=False, default="text")
+
+    class Plain:
+        def __init__(self, x):
+            self.x, self.rest = x, deque([SimpleNamespace(inner=Frozen(x))])
+
+    batch = Plain(torch.ones(2))
+    moved = to_device(batch, torch.device("meta"))
+    inner = moved.rest[0].inner
+    assert moved.x.is_meta and inner.x.is_meta and inner.note == "text"
+    assert type(moved) is Plain and batch.x.is_cpu and batch.rest[0].inner.x.is_cpu
+
+
+def test_sample_weights_are_read_again_at_each_epoch(accelerator):
+    dataset = TensorDataset(torch.arange(3))
+    dataset.sample_weights = [1, 0, 0]
+    loader = tl.build_loader(dataset, accelerator, batch_size=3, weights=dataset.sample_weights)
+    dataset.sample_weights = [0, 0, 1]
+    assert batches(loader)[0][0].tolist() == [2, 2, 2]

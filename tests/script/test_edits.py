@@ -124,7 +124,7 @@ def test_a_parameter_outside_the_model_is_synced_and_a_bare_loss_comes_as_a_dict
     script = edit_script(
         {
             "    scheduler = tl.build_scheduler(": (
-                "    optimizer.add_param_group({'params': OUTSIDE.named_parameters()})\n"
+                "    optimizer.add_param_group({'params': [OUTSIDE.weight]})\n"
                 "    scheduler = tl.build_scheduler("
             ),
             'log = logging.getLogger("trainlib")': (

@@ -1,5 +1,6 @@
 """Write files so that a kill, or a power cut, leaves the old version or the new one."""
 
+import dataclasses
 import errno
 import hashlib
 import json
@@ -97,6 +98,8 @@ def to_json(value: Any, indent: int | None = None) -> bytes:
             return {key: plain(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
+        if dataclasses.is_dataclass(value):
+            return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
         if hasattr(value, "tolist"):
             return plain(value.tolist())
         return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -11,10 +11,28 @@ from torch.optim import Optimizer
 
 from trainlib.arguments import parameters
 from trainlib.distributed.fsdp import is_shard, shard_like
-from trainlib.distributed.unwrapping import plain_name, unwrap
+from trainlib.distributed.unwrapping import optimizers_in, plain_name, unwrap
 from trainlib.errors import UserError, name_some
 
 _NOT_SETTINGS = ("params", "param_names")
+
+
+def with_members(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """The objects, with each member of a combined optimizer as "<name>.<member>" in its place."""
+    each: dict[str, Any] = {}
+    for name, thing in objects.items():
+        members = optimizers_in(thing) or {"": thing}
+        each |= {f"{name}.{key}" if key else name: member for key, member in members.items()}
+    return each
+
+
+def _saved_parameters(objects: Mapping[str, Any]) -> dict[str, nn.Parameter]:
+    return {
+        f"{title}.{plain_name(name)}": parameter
+        for title, module in sorted(objects.items(), reverse=True)
+        if isinstance(module, nn.Module)
+        for name, parameter in unwrap(module).named_parameters()
+    }
 
 
 def _names(optimizer: Optimizer, objects: Mapping[str, Any]) -> list[list[str]]:
@@ -23,12 +41,7 @@ def _names(optimizer: Optimizer, objects: Mapping[str, Any]) -> list[list[str]]:
     own = [list(group.get("param_names", ())) for group in groups]
     if len({name for names in own for name in names}) == sum(len(g["params"]) for g in groups):
         return own
-    known = {
-        id(parameter): f"{title}.{plain_name(name)}"
-        for title, module in sorted(objects.items(), reverse=True)
-        if isinstance(module, nn.Module)
-        for name, parameter in unwrap(module).named_parameters()
-    }
+    known = {id(parameter): name for name, parameter in _saved_parameters(objects).items()}
     return [
         [known.get(id(p), f"#{number}.{index}") for index, p in enumerate(group["params"])]
         for number, group in enumerate(groups)
@@ -74,9 +87,45 @@ def _merge_settings(
         settings = {*parameters(type(optimizer))[0], "name", "lr_mult", "initial_lr"}
         before = now | {key: value for key, value in saved.items() if key in settings}
     changed = {k: v for k, v in now.items() if k not in saved or repr(v) != repr(before.get(k))}
-    if saved.get("initial_lr") and "initial_lr" in now:  # A scheduler has moved on from there.
+    if saved.get("initial_lr") and now.get("initial_lr"):  # A scheduler has moved on from there.
         changed["lr"] = saved["lr"] * (now["initial_lr"] / saved["initial_lr"])
     return saved | changed
+
+
+def _regrow(optimizer: Optimizer, saved: list[dict[str, Any]], objects: Mapping[str, Any]) -> None:
+    """Give the optimizer the parameters and groups that the saved one gained during its run."""
+    groups, names = optimizer.param_groups, _names(optimizer, objects)
+    if len(saved) < len(groups):
+        return
+    padded = names + [[]] * (len(saved) - len(groups))
+    pairs = [(own, group["params"]) for own, group in zip(padded, saved, strict=True)]
+    if any(own != then[: len(own)] for own, then in pairs):
+        return
+    # An optimizer's own names count from the module that it was built for.
+    by_name, prefix = _saved_parameters(objects), "model."
+    if names[0]:
+        full = next((name for name, p in by_name.items() if p is groups[0]["params"][0]), "")
+        prefix = full.removesuffix(names[0][0])
+    gained = [then[len(own) :] for own, then in pairs]
+    if not all(prefix + name in by_name for each in gained for name in each):
+        return
+    has_names = "param_names" in groups[0] or not names[0]
+    groups += [_settings(group) | {"params": []} for group in saved[len(groups) :]]
+    for group, own in zip(groups, gained, strict=True):
+        group["params"] += [by_name[prefix + name] for name in own]
+        if has_names:
+            group.setdefault("param_names", []).extend(own)
+
+
+def _follow_first_group(
+    group: dict[str, Any], first_then: dict[str, Any], first_now: dict[str, Any]
+) -> None:
+    """A group that was gained during the run takes the new settings where it had the old ones."""
+    for key in group.keys() & first_then.keys() - {"params", "name"}:
+        if key in ("lr", "initial_lr") and "lr_mult" in group and first_then[key]:
+            group[key] *= first_now[key] / first_then[key]
+        elif repr(group[key]) == repr(first_then[key]):
+            group[key] = first_now[key]
 
 
 def load_optimizer_state(
@@ -86,14 +135,18 @@ def load_optimizer_state(
     rebuilt: Rebuilt | None = None,
 ) -> None:
     """The groups get back their lr and the like, and must be the saved groups, unless `rebuilt`."""
-    saved_groups = saved["param_groups"]
+    saved_groups, built = saved["param_groups"], len(optimizer.param_groups)
+    _regrow(optimizer, saved_groups, objects)
     group_of = {name: i for i, group in enumerate(saved_groups) for name in group["params"]}
-    same_group = {frozenset(group["params"]): i for i, group in enumerate(saved_groups)}
+    same_group = {frozenset(g["params"]): i for i, g in reversed(list(enumerate(saved_groups)))}
     as_built = dict(enumerate(rebuilt.before or ())) if rebuilt else {}
     groups = optimizer.state_dict()["param_groups"]
     by_name: dict[str, int] = {}
-    for group, names in zip(groups, _names(optimizer, objects), strict=True):
+    for number, (group, names) in enumerate(zip(groups, _names(optimizer, objects), strict=True)):
         by_name.update(zip(names, group["params"], strict=True))
+        if number >= built:
+            _follow_first_group(group, saved_groups[0], groups[0])
+            continue
         index = same_group.get(frozenset(names))
         if index is None and not (rebuilt and rebuilt.may_regroup):
             raise UserError(
@@ -113,7 +166,12 @@ def load_optimizer_state(
     for index, parameter in enumerate(held):
         if is_shard(parameter) and index in state:
             state[index] = {key: shard_like(v, parameter) for key, v in state[index].items()}
+    live_groups = optimizer.param_groups
     optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
+    # torch has made new groups. An optimizer that wraps another shares the old ones with it.
+    for live, loaded in zip(live_groups, optimizer.param_groups, strict=True):
+        live.update(loaded)
+    optimizer.param_groups[:] = live_groups
 
     # Fused kernels walk a parameter and its moments side by side in memory, without checking.
     for parameter in held:

@@ -13,7 +13,12 @@ from torch.optim import Optimizer
 from trainlib.checkpoint import store
 from trainlib.checkpoint.encoding import encode
 from trainlib.checkpoint.files import beside, surviving
-from trainlib.checkpoint.optimizers import Rebuilt, load_optimizer_state, optimizer_state
+from trainlib.checkpoint.optimizers import (
+    Rebuilt,
+    load_optimizer_state,
+    optimizer_state,
+    with_members,
+)
 from trainlib.checkpoint.shards import write_shards
 from trainlib.checkpoint.weights import check_finite, fit_weights, must_be_finite
 from trainlib.distributed.collectives import gather, on_each, on_main
@@ -56,6 +61,7 @@ class Snapshot:
         extra: Any,
         copy: Callable[[str, str, Tensor], Tensor] | None = None,
     ) -> None:
+        objects = with_members(objects)
         states = {name: _state_of(name, objects) for name in objects}
         generators = get_generators(accelerator.device if accelerator else CPU)
         states[_GENERATORS] = gather(generators) if accelerator else [generators]
@@ -133,7 +139,7 @@ def load_verified(
     rebuilt: Mapping[str, Rebuilt] | None = None,
 ) -> Any:
     """The optimizers named in `rebuilt` keep those of their settings that have changed."""
-    stored = store.stored_names(folder)
+    stored, objects = store.stored_names(folder), with_members(objects)
     for name in objects.keys() - set(stored):
         hint = did_you_mean(name, [each for each in stored if not each.startswith("_")])
         raise UserError(f"The checkpoint {folder} holds no '{name}'. {hint}")

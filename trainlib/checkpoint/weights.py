@@ -19,6 +19,7 @@ from trainlib.checkpoint.files import replacing, surviving
 from trainlib.distributed.fsdp import local_tensor, shard_like
 from trainlib.distributed.unwrapping import address, plain_name, plain_state_dict, unwrap
 from trainlib.errors import RunError, UserError, name_some
+from trainlib.internals import tensor_tables
 
 log = logging.getLogger("trainlib")
 
@@ -153,6 +154,8 @@ def fit_weights(
     bare = {key.removeprefix("module."): value for key, value in state.items()}
     if len(bare.keys() & own.keys()) > len(state.keys() & own.keys()):
         state = bare
+    reshaped = _buffers_to_reshape(model, state, strict=strict)
+    own |= {key: state[key] for key in reshaped}
     fitting = {k: v for k, v in state.items() if k in own and _shape(own[k]) in (None, _shape(v))}
     # Others store a tied weight under one of its names, and old files have no batch counters.
     tied = {address(own[key]) for key in fitting} - {None}
@@ -165,7 +168,16 @@ def fit_weights(
     )
     if (own and not fitting) or (strict and str(report)):
         extent = "do not fit" if fitting else "have nothing in common with"
-        raise UserError(f"The weights in {source} {extent} this model ({report}).")
+        advice = ""
+        if fitting and report.unexpected and not (report.missing or report.misshaped):
+            advice = " If it makes a buffer as it runs, register that as None from the start."
+        raise UserError(f"The weights in {source} {extent} this model ({report}).{advice}")
+    for key, (module, leaf) in reshaped.items():
+        like = next(
+            (t for t in (getattr(module, leaf), *model.parameters()) if t is not None), None
+        )
+        device = "cpu" if like is None else like.device
+        setattr(module, leaf, torch.empty_like(state[key], device=device))
     target = model.state_dict()  # It has the real keys, and the versions that some layers ask for.
     for key in list(target):
         if plain_name(key) in fitting:
@@ -174,6 +186,27 @@ def fit_weights(
             del target[key]
     model.load_state_dict(target, strict=False)
     return report
+
+
+def _buffers_to_reshape(
+    model: nn.Module, state: Mapping[str, Any], *, strict: bool
+) -> dict[str, tuple[nn.Module, str]]:
+    """Buffers that took another shape as the saved model ran, each with its module and its name.
+
+    Unless it must be the same model, only those count that are still None or empty.
+    """
+    found = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if hasattr(module, "track_running_stats"):  # A norm layer's shapes are settings.
+            continue
+        for leaf, buffer in tensor_tables(module)[1].items():
+            key = plain_name(f"{path}.{leaf}".lstrip("."))
+            if not isinstance(state.get(key), Tensor) or nn.parameter.is_lazy(buffer):
+                continue
+            is_blank = buffer is None or not buffer.numel()
+            if _shape(buffer) != state[key].shape and (strict or is_blank):
+                found[key] = module, leaf
+    return found
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:

@@ -18,6 +18,16 @@ from trainlib.errors import UserError, name_some
 
 Report = dict[str, Any]  # What the probe wrote; or "error", the output of a trial that failed.
 
+_HALVES = "a batch against its halves"
+_COUPLED = (
+    "the loss is {whole:.5g}, but {halves:.5g} in halves, so micro-batches and processes change "
+    "it: it couples samples, or is a sum, or a mean over items that count_items does not count"
+)
+_VALIDATION_WRITES = (
+    "validation changes the training, through an eval hook, or through state outside the model "
+    "that compute_loss or the dataset changes"
+)
+
 
 def _run_trial(trial: dict[str, Any], processes: int, environment: dict[str, str]) -> Report:
     command = [sys.executable, "-m", "trainlib.cli.probe"]
@@ -56,17 +66,13 @@ def check(script: Path, arguments: list[str]) -> bool:
     with tempfile.TemporaryDirectory(prefix="trainlib-check-") as scratch:
 
         def run(name: str, processes: int = 1, **changes: Any) -> Report:
-            trial = {"script": str(script), "arguments": arguments, "folder": f"{scratch}/{name}"}
-            usual = {
-                "workers": 0,
-                "kill": False,
-                "halve": False,
-                "threads": max(1, usable_cores() // 2),
-            }
+            trial: dict[str, Any] = {"script": str(script), "arguments": arguments}
+            trial["folder"] = f"{scratch}/{name}"
+            trial |= dict.fromkeys(("kill", "halve", "no_validation", "compare_halves"), False)
+            trial |= {"workers": 0, "threads": max(1, usable_cores() // 2)}
             on_cpu = changes.get("halve") and devices == 1  # Two processes cannot share a GPU.
-            return _run_trial(
-                trial | usual | changes, processes, {"ACCELERATE_USE_CPU": "1"} if on_cpu else {}
-            )
+            environment = {"ACCELERATE_USE_CPU": "1"} if on_cpu else {}
+            return _run_trial(trial | changes, processes, environment)
 
         def kill_and_resume() -> Report:
             run("killed", kill=True)
@@ -75,29 +81,42 @@ def check(script: Path, arguments: list[str]) -> bool:
                 return {"error": f"error: it started over, with no checkpoint of step {SAVE_AT}"}
             return report
 
-        if "error" in (first := run("first")):
+        if "error" in (first := run("first", compare_halves=True)):
             if first["status"] == 2:
                 raise UserError(first["error"].rpartition("error: ")[2])
             print(f"The recipe does not train:\n{first['error']}")
             return False
         with ThreadPoolExecutor(1 if devices else 2) as pool:
-            resumed, again = pool.submit(kill_and_resume), pool.submit(run, "again")
-            workers, one = (
-                pool.submit(run, "workers", workers=2),
-                pool.submit(run, "one", halve=True),
-            )
+            resumed = pool.submit(kill_and_resume)
+            again = pool.submit(run, "again")
+            workers = pool.submit(run, "workers", workers=2)
+            unvalidated = pool.submit(run, "unvalidated", no_validation=True)
+            one = pool.submit(run, "one", halve=True)
         two = run("two", 2, halve=True)
 
+    unsaved, halves = first["faults"].get("unsaved optimizer"), first["halves"]
+    repeated = _compare(first, again.result())
     faults = {
-        "the same command twice": _compare(first, again.result()),
-        f"killed at step {KILL_AT}, resumed from {SAVE_AT}": _compare(first, resumed.result()),
+        "the same command twice": repeated,
+        f"killed at step {KILL_AT}, resumed from {SAVE_AT}": _compare(
+            first, resumed.result(), "an optimizer that is not saved" if unsaved else None
+        ),
         "with 2 loader workers": _compare(first, workers.result()),
+        "validating less often": _compare(
+            first, unvalidated.result(), None if repeated else _VALIDATION_WRITES
+        ),
         "on 2 processes": _compare_layouts(one.result(), two),
+        _HALVES: halves.get("differ") and _COUPLED.format(**halves),
+        "every optimizer is saved": unsaved,
+        "every gradient has an optimizer": first["faults"].get("orphan"),
         "every parameter gets a gradient": first["idle"]
         and f"no gradient for {name_some(first['idle'])}: use them in the loss, or freeze them",
     }
     for title, fault in faults.items():
-        print(f"{title:<34}{f'FAILS  {fault}' if fault else 'holds'}")
+        verdict = f"FAILS  {fault}" if fault else "holds"
+        if title == _HALVES and "untried" in halves:
+            verdict = f"not tried: {halves['untried']}"
+        print(f"{title:<34}{verdict}")
     return not any(faults.values())
 
 
@@ -107,11 +126,13 @@ def _failure(report: Report) -> str:
     return f"it does not run: {(causes or lines[-1:])[0].strip()}"
 
 
-def _compare(first: Report, other: Report) -> str | None:
+def _compare(first: Report, other: Report, cause: str | None = None) -> str | None:
     if "error" in other:
         return _failure(other)
     steps = [step for step, digest in other["steps"].items() if digest != first["steps"][step]]
-    return f"differs from step {steps[0]} on: {_likely_cause(first, other)}" if steps else None
+    if not steps:
+        return None
+    return f"differs from step {steps[0]} on: {cause or _likely_cause(first, other)}"
 
 
 def _compare_layouts(one: Report, two: Report) -> str | None:

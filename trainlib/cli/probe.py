@@ -1,18 +1,17 @@
 """One trial of `trainlib check`: run a training script for a few steps, and report on them."""
 
 import ast
-import hashlib
 import inspect
 import json
+import logging
 import os
-import pickle
-import random
 import runpy
 import signal
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -23,43 +22,30 @@ from torch import Tensor, nn
 
 import trainlib
 from trainlib.checkpoint import writer
+from trainlib.cli.halves import compare_halves
+from trainlib.data.attributes import GENERATORS, digest, dotted, walk
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.launcher import is_main
 from trainlib.distributed.unwrapping import plain_state_dict, unwrap
+from trainlib.internals import ignored_by_ddp
 
-STEPS, SAVE_AT, KILL_AT = 6, 3, 5
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-
-
-def _digest(*values: Any) -> str:
-    sha = hashlib.sha256()
-    for value in values:
-        if isinstance(value, torch.Generator):
-            value = value.get_state()
-        if isinstance(value, Tensor):
-            value = value.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy()
-        sha.update(pickle.dumps(value))
-    return sha.hexdigest()
+STEPS, STEPS_PER_EPOCH = 8, 2  # Epochs are cut short, so that the hooks at their ends act.
+SAVE_AT, KILL_AT = 3, 5
 
 
-def _loose_state(name: str, value: Any, depth: int = 2) -> Iterator[tuple[str, str]]:
+def _loose_state(name: str, root: Any) -> Iterator[tuple[str, str]]:
     """The generators, numbers and small tensors that can be reached from a value, with digests."""
-    if isinstance(value, _GENERATORS):
-        yield f"generator {name}", _digest(value)
-    elif isinstance(value, int | float | str):
-        yield f"state {name}", repr(value)
-    elif isinstance(value, Tensor | np.ndarray):
-        if np.prod(value.shape) <= 1e6:
-            yield f"state {name}", _digest(value)
-    elif depth and not (inspect.ismodule(value) or isinstance(value, type | trainlib.Progress)):
-        if isinstance(value, list | tuple):
-            members = {"length": len(value), **{str(i): item for i, item in enumerate(value[:20])}}
-        elif inspect.isfunction(value):
-            members = dict(inspect.getclosurevars(value).nonlocals)
-        else:
-            members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-        for key, member in list(members.items())[:200]:
-            yield from _loose_state(f"{name}.{key}", member, depth - 1)
+    if isinstance(root, trainlib.Progress):
+        return
+    for path, value in walk(root, depth=2, path=(name,)):
+        if isinstance(value, GENERATORS):
+            yield f"generator {dotted(path)}", digest(value)
+        elif isinstance(value, int | float | str):
+            yield f"state {dotted(path)}", repr(value)
+        elif isinstance(value, list | tuple):
+            yield f"state {dotted(path)}.length", str(len(value))
+        elif isinstance(value, Tensor | np.ndarray) and np.prod(value.shape) <= 1e6:
+            yield f"state {dotted(path)}", digest(value)
 
 
 def _snapshot(model: nn.Module, recipe: Any, loader: Any) -> dict[str, str]:
@@ -76,37 +62,66 @@ def _snapshot(model: nn.Module, recipe: Any, loader: Any) -> dict[str, str]:
 
 
 def _watch(model: nn.Module, recipe: Any, loader: Any, hooks: Any, trial: dict[str, Any]) -> None:
-    report: dict[str, Any] = {"steps": {}, "state": {}}
+    report: dict[str, Any] = {"steps": {}, "state": {}, "faults": {}}
     report["divided"] = getattr(loader, "is_divided", False)
-    idle = {name for name, p in model.named_parameters() if p.requires_grad}
+    trainable: set[str] = set()
+    used: set[str] = set()
+
+    def note_fault(record: logging.LogRecord) -> bool:
+        if hasattr(record, "fault"):
+            report["faults"].setdefault(record.fault, record.getMessage())
+        return True
 
     def before_step(progress: Any) -> None:
-        report["state"][progress.step] = _snapshot(model, recipe, loader)
+        report["state"][progress.step] = _snapshot(model, recipe.module, loader)
 
     def after_backward() -> None:
+        trainable.update(name for name, p in model.named_parameters() if p.requires_grad)
         found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-        idle.difference_update(found)
-        flat = {name: gradient.to_dense().flatten() for name, gradient in found.items()}
-        samples = {name: g[:: len(g) // 1000 + 1].float().tolist() for name, g in flat.items()}
-        report.setdefault("gradient", samples)
+        used.update(found)
+        if "gradient" not in report:
+            report["gradient"] = {name: _sample(gradient) for name, gradient in found.items()}
 
-    def after_step(progress: Any) -> None:
-        gradients = [p.grad for p in model.parameters()]
-        report["steps"][progress.step] = _digest(*plain_state_dict(model).values(), *gradients)
+    def after_step(progress: Any, batch: trainlib.GlobalBatch, accelerator: Any) -> None:
+        gradients = [p.grad for p in model.parameters() if p.requires_grad]
+        report["steps"][progress.step] = digest(*plain_state_dict(model).values(), *gradients)
         if trial["kill"] and progress.step == KILL_AT:
             os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
         if progress.step == STEPS:
-            report.update(
-                idle=sorted(idle), in_step=len(set(gather(_digest(*model.parameters())))) == 1
-            )
+            report["idle"] = sorted(trainable - used)
+            ignored = ignored_by_ddp(model)
+            shared = [p for name, p in model.named_parameters() if name not in ignored]
+            report["in_step"] = len(set(gather(digest(*shared)))) == 1
+            if trial["compare_halves"]:
+                report["halves"] = compare_halves(model, recipe, batch, accelerator.device)
             if is_main():
                 Path(trial["report"]).write_text(json.dumps(report))
             gather(None)
             os._exit(0)  # Before the final validation, analysis and export.
 
+    logging.getLogger("trainlib").addFilter(note_fault)
     hooks.on("step:before")(before_step)
     hooks.on("backward:after")(after_backward)
     hooks.on("step:after")(after_step)
+
+
+def _sample(gradient: Tensor) -> list[float]:
+    flat = gradient.to_dense().flatten()
+    flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
+    return flat[:: len(flat) // 1000 + 1].float().tolist()
+
+
+def _shorten_epochs(loader: Any) -> None:
+    if loader.steps_per_epoch is None:
+        global_batches = loader.global_batches
+
+        def first_batches(*, start: int = 0, **where: Any) -> Iterator[Any]:
+            return islice(global_batches(start=start, **where), STEPS_PER_EPOCH - start)
+
+        loader.global_batches = first_batches
+    elif loader.steps_per_epoch > STEPS_PER_EPOCH:
+        short = type("ShortSampler", (type(loader.sampler),), {"steps": STEPS_PER_EPOCH})
+        loader.sampler, loader.steps_per_epoch = short(**vars(loader.sampler)), STEPS_PER_EPOCH
 
 
 def _replace(name: str, stand_in: Any) -> None:
@@ -162,13 +177,25 @@ def main(trial: dict[str, Any]) -> None:
             half = -(-cfg.train.batch_size // 2)
             cfg.train.micro_batch_size = min(cfg.train.micro_batch_size or half, half)
         cfg.eval.every, cfg.eval.metric, cfg.eval.patience = 2, "loss", None
+        if trial["no_validation"] and not cfg.steered_by_validation:
+            cfg.eval.every, cfg.eval.at_start = None, False
+        cfg.log.level = "warning"  # The run's own guards report through warnings.
         cfg.checkpoint.every, cfg.checkpoint.at_start = SAVE_AT, False
         cfg.analyze.every, cfg.analyze.at_start, cfg.log.trackers = None, False, []
         return cfg
 
     def note_recipe(*args: Any) -> Any:
-        recipes.append(recipe_class(*args))
-        return recipes[-1]
+        recipes.append(recipe := recipe_class(*args))
+        build_loader = recipe.build_loader
+
+        def build_short_loader(*args: Any, training: bool = False, **kwargs: Any) -> Any:
+            loader = build_loader(*args, training=training, **kwargs)
+            if training:
+                _shorten_epochs(loader)
+            return loader
+
+        vars(recipe)["build_loader"] = build_short_loader
+        return recipe
 
     def evaluate_briefly(*args: Any, **kwargs: Any) -> Any:
         kwargs.update(max_batches=2, compute_metrics=None)
@@ -180,7 +207,7 @@ def main(trial: dict[str, Any]) -> None:
             if not recipes or kwargs.get("hooks") is None:
                 _refuse(trial["script"])
             guard.close()
-            _watch(unwrap(model), recipes[-1].module, loader, kwargs["hooks"], trial)
+            _watch(unwrap(model), recipes[-1], loader, kwargs["hooks"], trial)
             is_watched = True
         return train_one_epoch(model, loader, *args, **kwargs)
 

@@ -49,6 +49,9 @@ class Train:
         "stop", "At a NaN or infinite loss or gradient: stop, or skip that update."
     )
     sync_batchnorm: bool = setting(False, "On several GPUs, share BatchNorm's batch statistics.")
+    ddp: dict[str, Any] = setting(
+        {}, "Options of DistributedDataParallel, such as find_unused_parameters.", free=True
+    )
     timeout: str = setting(
         "30min", "How long a process waits for the others.", units=("s",), free=True
     )
@@ -147,7 +150,7 @@ class Config:
     optimizer: dict[str, Any] = setting(
         {"type": "AdamW", "lr": 1e-3},
         "Keyword arguments of build_optimizer: type (a torch.optim name or an import path), lr, "
-        "paramwise_options, and the type's own, such as weight_decay.",
+        "paramwise_options, rest (for Muon), and the type's own, such as weight_decay.",
         outlive_type=("lr", "paramwise_options"),
         supplied=("model",),
     )

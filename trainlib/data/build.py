@@ -39,8 +39,8 @@ def build_loader(
     is drawn with replacement. `seed` decides the order, and all that is drawn in a step; by default
     it is `seed_everything`'s. Loaders with different `name`s draw different random numbers.
 
-    Workers keep their copy of the dataset: after changing it, build the loader again. If the
-    dataset or `collate_fn` reads a Progress, pass it, and they keep that in step.
+    Workers copy the dataset at the start of each epoch. If it or `collate_fn` reads a Progress,
+    pass that, and they keep it in step.
     An iterable dataset is read in its own order: see docs/scaling.md.
     """
     if batch_size < 1 or (micro_batch_size is not None and micro_batch_size < 1):
@@ -68,8 +68,15 @@ def build_loader(
             f"drop_last leaves nothing of the {size} samples of '{name}' at batch_size "
             f"{batch_size}. Use a smaller batch, or turn drop_last off."
         )
-    checked_weights = None if weights is None else _check_weights(weights, size)
-    return IndexedLoader(**common, shuffle=shuffle, weights=checked_weights)
+    if weights is None:
+        return IndexedLoader(**common, shuffle=shuffle, read_weights=None)
+    are_its_own = weights is getattr(dataset, "sample_weights", None)
+
+    def read_weights() -> Tensor:
+        return _check_weights(dataset.sample_weights if are_its_own else weights, size)
+
+    read_weights()  # So that a mistake is named now.
+    return IndexedLoader(**common, shuffle=shuffle, read_weights=read_weights)
 
 
 def fit_micro_batch_size(wanted: int | None, batch_size: int, processes: int) -> int:

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from itertools import tee
+from itertools import chain, tee
 from typing import Any, Protocol
 
 import torch
@@ -11,9 +12,12 @@ from torch import Tensor
 from torch.utils.data import TensorDataset, default_collate
 
 from trainlib.data.batches import BatchSampler, GlobalBatch
+from trainlib.data.changes import Changes
 from trainlib.data.generated import GeneratedData
+from trainlib.data.generators import find_generators, generators_in_use, warn_of_generators
 from trainlib.data.nests import to_device
-from trainlib.data.workers import Workers
+from trainlib.data.workers import fetch_in_workers
+from trainlib.errors import UserError
 from trainlib.seeding import CPU, derive_seed, seed_generators
 
 Task = tuple[list[Any], int, dict[str, Any]]  # A micro-batch's indices, seed and counters.
@@ -50,16 +54,28 @@ class Fetcher:
             samples = [self.dataset[index] for index in indices]
         return (self.collate_fn or default_collate)(samples)
 
-    def on_one_thread(self, task: Task) -> Any:
-        """Fetch as a worker would: the last bits of a large sum depend on the number of threads."""
-        threads = torch.get_num_threads()
-        if threads == 1:
-            return self[task]
-        torch.set_num_threads(1)
-        try:
-            return self[task]
-        finally:
-            torch.set_num_threads(threads)
+
+@dataclass
+class _GeneratorTrial:
+    """In a fetcher's place, it gives the names of the private generators that a task draws on."""
+
+    fetcher: Fetcher
+
+    def __getitem__(self, task: Task) -> list[str]:
+        generators = find_generators(self.fetcher.dataset, self.fetcher.collate_fn)
+        return generators_in_use(generators, lambda: self.fetcher[task])
+
+
+def _on_one_thread(fetcher: Any, task: Task) -> Any:
+    """Fetch as a worker would: the last bits of a large sum depend on the number of threads."""
+    threads = torch.get_num_threads()
+    if threads == 1:
+        return fetcher[task]
+    torch.set_num_threads(1)
+    try:
+        return fetcher[task]
+    finally:
+        torch.set_num_threads(threads)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -76,14 +92,8 @@ class Loader(ABC):
     progress: Counters | None
     iteration: int = 0  # The epoch after the last one that was started.
     steps_per_epoch: int | None = field(default=None, init=False)
-
-    def _start_fetching(self, dataset: Any) -> None:
-        if self.num_workers:
-            self._fetcher = Fetcher(dataset, self.collate_fn, CPU, self.progress)
-            pin_memory = self.device.type == "cuda"
-            self._workers = Workers(self._fetcher, self.num_workers, pin_memory=pin_memory)
-        else:
-            self._fetcher = Fetcher(dataset, self.collate_fn, self.device, None)
+    changes: Changes = field(default_factory=Changes, init=False)
+    _has_tried_generators: bool = field(default=False, init=False)
 
     @property
     def split(self) -> BatchSampler:
@@ -103,10 +113,26 @@ class Loader(ABC):
     ) -> Iterator[GlobalBatch]:
         """An epoch from its step `start` on."""
 
-    def _fetch(self, batches: Iterable[GlobalBatch], seed: int, training: bool) -> Iterator[Any]:
+    def noting_changes(self) -> AbstractContextManager[None]:
+        """What is set inside on the dataset or the collate function is part of this state."""
+        return self.changes.noting({"dataset": self.dataset, "collate": self.collate_fn})
+
+    def state_dict(self) -> dict[str, Any]:
+        """An indexed loader has no position to save: the step says where it stands."""
+        return {"changes": dict(self.changes.values)} if self.changes.values else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        roots = {"dataset": self.dataset, "collate": self.collate_fn}
+        self.changes.apply(roots, state.get("changes", {}))
+
+    def _fetch(
+        self, dataset: Any, batches: Iterable[GlobalBatch], seed: int, training: bool
+    ) -> Iterator[Any]:
         """The collated data of each micro-batch of these batches, in order."""
-        progress = self._fetcher.progress
+        progress = self.progress if self.num_workers else None
         now = progress.counters() if progress else {}
+        device = CPU if self.num_workers else self.device
+        fetcher = Fetcher(dataset, self.collate_fn, device, progress)
 
         def tasks() -> Iterator[Task]:
             for steps_ahead, batch in enumerate(batches):
@@ -118,9 +144,19 @@ class Loader(ABC):
                     indices = micro.data.tolist() if isinstance(micro.data, Tensor) else micro.data
                     yield indices, derive_seed(seed, "fetch", micro.number), counters
 
-        if self.num_workers:
-            return self._workers.run(tasks())
-        return map(self._fetcher.on_one_thread, tasks())
+        pending = tasks()
+        if training and not self._has_tried_generators:
+            self._has_tried_generators = True
+            if find_generators(dataset, self.collate_fn) and (first := next(pending, None)):
+                warn_of_generators(*self._run(_GeneratorTrial(fetcher), [first]))
+                pending = chain([first], pending)
+        return self._run(fetcher, pending)
+
+    def _run(self, fetcher: Any, tasks: Iterable[Task]) -> Iterator[Any]:
+        if not self.num_workers:
+            return (_on_one_thread(fetcher, task) for task in tasks)
+        pin_memory = self.device.type == "cuda"
+        return fetch_in_workers(fetcher, tasks, self.num_workers, pin_memory=pin_memory)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -128,37 +164,36 @@ class IndexedLoader(Loader):
     """For a dataset with a length and an index. Its own length is the steps of an epoch."""
 
     shuffle: bool
-    weights: Tensor | None
+    read_weights: Callable[[], Tensor] | None
 
     def __post_init__(self) -> None:
         self.steps_per_epoch = self.sampler.steps
-        self._start_fetching(self.dataset)
+        self._length = len(self.dataset)
 
     def __len__(self) -> int:
         return self.sampler.steps
-
-    def state_dict(self) -> dict[str, Any]:
-        """Nothing, unlike a stream's: the step says where this loader stands."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
 
     def global_batches(
         self, *, epoch: int = 0, start: int = 0, purpose: str = "train"
     ) -> Iterator[GlobalBatch]:
         """An epoch from its step `start` on. No earlier sample is loaded."""
         seed, training = derive_seed(self.seed, purpose), purpose == "train"
+        if len(self.dataset) != self._length:
+            raise UserError(
+                f"The dataset had {self._length} samples and now has {len(self.dataset)}, but an "
+                "epoch's length is fixed. To choose among its samples, change its sample_weights."
+            )
         if training:
             self.iteration = epoch + 1
-            order = epoch_order(self.sampler.size, seed, epoch, self.shuffle, self.weights)
+            weights = self.read_weights() if self.read_weights else None
+            order = epoch_order(self.sampler.size, seed, epoch, self.shuffle, weights)
         else:
             order = torch.arange(self.sampler.size)
         batches = self.sampler.index_batches(order, self.rank, epoch, start, training=training)
         indexes_tensors = type(self.dataset) is TensorDataset and self.collate_fn is None
         if not indexes_tensors:
             batches, ahead = tee(batches)
-            fetched = self._fetch(ahead, seed, training)
+            fetched = self._fetch(self.dataset, ahead, seed, training)
         for batch in batches:
             batch.seed = seed
             for micro in batch.micro_batches:

@@ -1,15 +1,21 @@
 """Batches as nests of tensors: visit their leaves, and move them to the device."""
 
 import copy
+import dataclasses
+from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 
 def map_nest(function: Callable[[Any], Any], nest: Any) -> Any:
-    """Apply a function to the leaves of tuples, lists and mappings. A list of strings is a leaf."""
+    """Apply a function to the leaves of sequences, mappings, and objects that hold tensors.
+
+    A list of strings is a leaf, and so is an object with a `to` of its own.
+    """
     if isinstance(nest, MutableMapping):
         result = copy.copy(nest)
         result.update({key: map_nest(function, value) for key, value in nest.items()})
@@ -18,10 +24,25 @@ def map_nest(function: Callable[[Any], Any], nest: Any) -> Any:
         return {key: map_nest(function, value) for key, value in nest.items()}
     if isinstance(nest, torch.nn.utils.rnn.PackedSequence):
         return function(nest)  # Its own `to` knows that the batch sizes stay on the host.
-    if isinstance(nest, list | tuple) and not all(isinstance(item, str) for item in nest):
+    if isinstance(nest, list | tuple | deque) and not all(isinstance(item, str) for item in nest):
         items = [map_nest(function, item) for item in nest]
         return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    if not hasattr(nest, "to") and (names := _fields(nest)):
+        result = copy.copy(nest)
+        for name in names:  # Past a frozen dataclass's refusal.
+            object.__setattr__(result, name, map_nest(function, getattr(nest, name)))
+        return result
     return function(nest)
+
+
+def _fields(value: Any) -> list[str]:
+    if callable(value):  # Code, and not data.
+        return []
+    if dataclasses.is_dataclass(value):
+        return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    attributes = getattr(value, "__dict__", {})
+    holds_tensors = any(isinstance(each, torch.Tensor) for each in attributes.values())
+    return list(attributes) if holds_tensors or isinstance(value, SimpleNamespace) else []
 
 
 def is_column(leaf: Any) -> bool:

@@ -37,7 +37,6 @@ class StreamLoader(Loader):
     """
 
     def __post_init__(self) -> None:
-        self._start_fetching(None)
         self.is_divided = self._can_divide()
         self._part = self.dataset
         if self.is_divided:
@@ -63,7 +62,7 @@ class StreamLoader(Loader):
         if training:
             self.iteration = epoch + 1
         steps, ahead = tee(self._read(seed, epoch, start, training))
-        fetched = self._fetch((step.batch for step in ahead), seed, training)
+        fetched = self._fetch(None, (step.batch for step in ahead), seed, training)
         for steps_done, (batch, state) in enumerate(steps, start + 1):
             for micro in batch.micro_batches:
                 micro.data = next(fetched)
@@ -143,9 +142,10 @@ class StreamLoader(Loader):
     def state_dict(self) -> dict[str, Any]:
         """Call it on all processes."""
         positions = gather(self._position) if self.is_divided else [self._position]
-        return {"layout": self._layout(), "positions": positions}
+        return super().state_dict() | {"layout": self._layout(), "positions": positions}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
         if state.get("layout") == self._layout():
             self._position = state["positions"][self.rank if self.is_divided else 0]
         else:

@@ -4,7 +4,7 @@ import atexit
 import os
 import signal
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,16 +14,6 @@ from trainlib.data.nests import map_nest
 from trainlib.distributed.heap import return_large_blocks
 from trainlib.distributed.launcher import STOP_SIGNALS, stop_with
 from trainlib.internals import end_workers_at_exit
-
-
-class _Tasks:
-    """A sampler whose contents can be replaced while the workers stay alive."""
-
-    def __init__(self) -> None:
-        self.pending: Iterator[Any] = iter(())
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.pending
 
 
 def _unchanged(batch: Any) -> Any:
@@ -53,33 +43,33 @@ def _start_worker(_: int) -> None:
     return_large_blocks()
 
 
-class Workers:
-    """Computes `fetch[task]` ahead of time in other processes, and yields the results in order."""
+def fetch_in_workers(
+    fetcher: Any, tasks: Iterable[Any], count: int, *, pin_memory: bool
+) -> Iterator[Any]:
+    """Computes `fetcher[task]` ahead of time in other processes, and yields the results in order.
 
-    def __init__(self, fetch: Any, count: int, *, pin_memory: bool) -> None:
-        self._tasks, self._started = _Tasks(), False
-        self._loader = DataLoader(
-            fetch,
-            batch_size=None,
-            sampler=self._tasks,
-            collate_fn=_pinnable if pin_memory else _unchanged,
-            num_workers=count,
-            persistent_workers=True,
-            pin_memory=pin_memory,
-            worker_init_fn=_start_worker,
-            generator=torch.Generator(),  # Without its own, it draws from the global one.
-        )
-
-    def run(self, tasks: Iterator[Any]) -> Iterator[Any]:
-        self._tasks.pending = tasks
-        if self._started:
-            return iter(self._loader)
-        _mask_signals(blocked=True)  # Inherited: it covers the workers until they are set up.
-        try:
-            iterator = iter(self._loader)
-        finally:
-            _mask_signals(blocked=False)
-        self._started = True
-        # At exit, multiprocessing sends the workers SIGTERM and waits, and they ignore that signal.
-        atexit.register(end_workers_at_exit(weakref.ref(iterator)))
-        return iterator
+    The workers are new at each call, so they have the dataset as it is now.
+    """
+    loader = DataLoader(
+        fetcher,
+        batch_size=None,
+        sampler=tasks,
+        collate_fn=_pinnable if pin_memory else _unchanged,
+        num_workers=count,
+        pin_memory=pin_memory,
+        worker_init_fn=_start_worker,
+        generator=torch.Generator(),  # Without its own, it draws from the global one.
+    )
+    _mask_signals(blocked=True)  # Inherited: it covers the workers until they are set up.
+    try:
+        iterator = iter(loader)
+    finally:
+        _mask_signals(blocked=False)
+    # At exit, multiprocessing sends the workers SIGTERM and waits, and they ignore that signal.
+    end_workers = end_workers_at_exit(weakref.ref(iterator))
+    atexit.register(end_workers)
+    try:
+        yield from iterator
+    finally:
+        end_workers()
+        atexit.unregister(end_workers)

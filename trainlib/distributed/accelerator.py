@@ -2,13 +2,14 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 
+from trainlib.arguments import check_options
 from trainlib.distributed import heap, launcher
 from trainlib.distributed.collectives import host_group
 from trainlib.errors import UserError, did_you_mean
@@ -31,13 +32,15 @@ def build_accelerator(
     deterministic: bool = False,
     threads: int | None = None,
     timeout: str = "30min",
+    ddp: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Accelerator:
     """Join the launched processes into one group, on CPUs too, and set precision and threads.
 
     `precision` is fp32, bf16 or fp16; by default, what the launcher says. `threads` is for each
     process; by default the cores are shared out. `timeout` is how long a process waits for
-    the others. Other keywords go to `Accelerator`, whose `mixed_precision` means `precision`.
+    the others. `ddp` holds options of DistributedDataParallel. Other keywords go to `Accelerator`,
+    whose `mixed_precision` means `precision`.
     """
     launcher.stop_with_launcher()
     precision = _choose_precision(precision, kwargs.pop("mixed_precision", None))
@@ -54,7 +57,8 @@ def build_accelerator(
     # Without cpu=True, processes on a machine with no GPU each believe that they are alone.
     launched = int(os.environ.get("WORLD_SIZE", 1))
     kwargs.setdefault("cpu", launched > 1 and not torch.accelerator.is_available())
-    kwargs["kwargs_handlers"] = _handlers(kwargs.get("kwargs_handlers"), kwargs["cpu"], seconds)
+    given = kwargs.get("kwargs_handlers")
+    kwargs["kwargs_handlers"] = _handlers(given, ddp or {}, kwargs["cpu"], seconds)
     accelerator = _start(mixed_precision=_PRECISIONS[precision], **kwargs)
     _check_device(accelerator, precision, launched)
     if accelerator.num_processes > 1:
@@ -82,13 +86,17 @@ def _choose_precision(ours: str | None, accelerates: str | None) -> str:
     return precision
 
 
-def _handlers(given: Iterable[Any] | None, on_cpu: bool, seconds: float) -> list[Any]:
+def _handlers(
+    given: Iterable[Any] | None, ddp: Mapping[str, Any], on_cpu: bool, seconds: float
+) -> list[Any]:
     """The caller's handlers, and ours for what those leave open."""
     handlers = list(given or ())
     if not any(isinstance(handler, DistributedDataParallelKwargs) for handler in handlers):
-        # This option also keeps DDP from regrouping the gradients after its first step, which
-        # would change the order of their sums, and so the last bits, at every resume.
-        handlers.append(DistributedDataParallelKwargs(find_unused_parameters=True))
+        # Finding unused parameters also keeps DDP from regrouping the gradients after its first
+        # step, which would change the order of their sums, and so the last bits, at every resume.
+        options = check_options(DistributedDataParallelKwargs, ddp, "train.ddp")
+        options.setdefault("find_unused_parameters", not options.get("static_graph"))
+        handlers.append(DistributedDataParallelKwargs(**options))
     if not any(isinstance(handler, InitProcessGroupKwargs) for handler in handlers):
         # Accelerate drops a timeout that equals its own default, and torch has another default.
         timeout = timedelta(seconds=seconds + 1e-3)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from trainlib.distributed.launcher import is_main, world_size
 from trainlib.errors import RunError, UserError
+from trainlib.internals import ignored_by_ddp
 
 T = TypeVar("T")
 
@@ -47,7 +48,8 @@ def all_reduce_sum(number: float) -> float:
 def broadcast_buffers(model: torch.nn.Module) -> None:
     """Give all processes the buffers of process 0. BatchNorm's statistics differ after a step."""
     if world_size() > 1:
-        for buffer in model.buffers():
+        ignored = ignored_by_ddp(model)
+        for buffer in (buffer for name, buffer in model.named_buffers() if name not in ignored):
             dense = buffer.detach().contiguous()
             dist.broadcast(dense, src=0)
             if not buffer.is_contiguous() and 0 not in buffer.stride():

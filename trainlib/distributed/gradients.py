@@ -45,37 +45,42 @@ class GradientSync:
         else:
             yield
 
-    def finish(self, optimizer: Optimizer, *, weight: float) -> None:
-        """Replace the optimizer's gradients that are still this process's own by their sum over
-        the processes, each times its `weight`. What none has a gradient for stays without one.
+    def finish(self, optimizer: Optimizer, *, share: float | None = None) -> None:
+        """Sync those of the optimizer's gradients that are still this process's own.
+
+        They are averaged, as DDP does, or else summed, each times its process's `share`. What no
+        process has a gradient for stays without one.
         """
-        synced = _ids_under_ddp(self._model) if self._went_through_ddp else set()
-        rest = [
-            parameter
-            for group in optimizer.param_groups
-            for parameter in group["params"]
-            if id(parameter) not in synced and not is_shard(parameter)
-        ]
+        rest = [p for group in optimizer.param_groups for p in group["params"] if not is_shard(p)]
+        if self._went_through_ddp:
+            seen_to = _ids_left_to_ddp(self._model)
+            rest = [p for p in rest if p.requires_grad and id(p) not in seen_to]
         if not rest:
             return
-        has_gradient = [parameter.grad is not None and weight > 0 for parameter in rest]
-        by_parameter = zip(*gather(has_gradient), strict=True)
-        for parameter, here, by_process in zip(rest, has_gradient, by_parameter, strict=True):
-            if any(by_process):
-                _all_reduce(parameter, weight if here else 0)
-            else:
+        if share == 0:  # A filler's gradients may be NaN.
+            for parameter in rest:
                 parameter.grad = None
+        layouts = gather([p.grad is not None and str(p.grad.layout) for p in rest])
+        for parameter, by_process in zip(rest, zip(*layouts, strict=True), strict=True):
+            if any(by_process):
+                gradient = _gradient(parameter, is_sparse=str(torch.strided) not in by_process)
+                gradient.div_(len(layouts)) if share is None else gradient.mul_(share)
+                dist.all_reduce(gradient)
+                parameter.grad = gradient
 
 
-def _ids_under_ddp(model: nn.Module) -> set[int]:
+def _ids_left_to_ddp(model: nn.Module) -> set[int]:
     """`prepare_model` notes them. Of a model that was prepared otherwise, all are assumed."""
-    noted: set[int] | None = getattr(unwrap(model, keep_loss=True), "ids_under_ddp", None)
+    noted: set[int] | None = getattr(unwrap(model, keep_loss=True), "ids_left_to_ddp", None)
     return noted or {id(parameter) for parameter in model.parameters()}
 
 
-def _all_reduce(parameter: Tensor, weight: float) -> None:
-    if parameter.grad is not None and weight:
-        parameter.grad.mul_(weight)
-    else:
-        parameter.grad = torch.zeros_like(parameter)
-    dist.all_reduce(parameter.grad)
+def _gradient(parameter: Tensor, *, is_sparse: bool) -> Tensor:
+    """This process's gradient, or zeros, in the layout that all have agreed on."""
+    if parameter.grad is None:
+        if not is_sparse:
+            return torch.zeros_like(parameter)
+        no_rows = torch.zeros(1, 0, dtype=torch.long, device=parameter.device)
+        no_values = parameter.detach()[:0]
+        return torch.sparse_coo_tensor(no_rows, no_values, parameter.shape, check_invariants=True)
+    return parameter.grad if is_sparse else parameter.grad.to_dense()

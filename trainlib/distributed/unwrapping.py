@@ -1,11 +1,13 @@
-"""From the wrappers around a model for training, back to the plain model."""
+"""From the wrappers around a model or an optimizer, back to the plain one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
+from torch.optim import Optimizer
 
 from trainlib.distributed.fsdp import local_tensor
 from trainlib.internals import COMPILED, uncompiled
@@ -30,6 +32,19 @@ def unwrap(model: Any, *, keep_loss: bool = False) -> Any:
             model = model.model
         else:
             return model
+
+
+def unwrap_optimizer(optimizer: Any) -> Any:
+    """Accelerate's wrapper is slower, and misses the steps that a fused optimizer skips in fp16."""
+    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+
+
+def optimizers_in(thing: Any) -> dict[str, Optimizer]:
+    """The members of a combined optimizer by name, a lone one under "", and otherwise none."""
+    thing = unwrap_optimizer(thing)
+    if not isinstance(thing, Optimizer):
+        return {}
+    return dict(thing) if isinstance(thing, Mapping) else {"": thing}
 
 
 def plain_name(name: str) -> str:

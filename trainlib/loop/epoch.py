@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainlib.data.batches import GlobalBatch
 from trainlib.data.dataloader import global_batches
+from trainlib.data.loader import Loader
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
 from trainlib.loop.fp16 import refusing_scaled_gradients
@@ -20,6 +21,7 @@ from trainlib.loop.losses import split_scalars
 from trainlib.loop.progress import Progress
 from trainlib.loop.step import train_step
 from trainlib.optim.ema import ModelEma
+from trainlib.optim.modes import with_modes
 from trainlib.optim.schedule import read_rates
 from trainlib.seeding import derive_seed, seed_generators
 
@@ -56,11 +58,14 @@ def train_one_epoch(
     step_schedulers, plateau_schedulers = _sort_schedulers(scheduler)
     if isinstance(plain, nn.Module) and not plain.training:  # Leave frozen submodules as they are.
         plain.train()
+    for each in with_modes(optimizer):
+        each.train()
 
     def fire_epoch(event: str, **values: Any) -> None:
         if hasattr(loader, "seed"):
             seed_generators(derive_seed(loader.seed, event, progress.epoch), device)
-        hooks.fire(event, **values)
+        with loader.noting_changes() if isinstance(loader, Loader) else nullcontext():
+            hooks.fire(event, **values)
 
     def run_step(batch: GlobalBatch, waiting_since: float) -> None:
         began = time.perf_counter()

@@ -1,7 +1,8 @@
 """Validation and prediction: every sample once, on any number of processes."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any
 
@@ -17,7 +18,8 @@ from trainlib.distributed.fsdp import bind
 from trainlib.distributed.unwrapping import eval_mode, unwrap
 from trainlib.errors import UserError
 from trainlib.loop.hooks import Hooks
-from trainlib.loop.losses import split_result, split_scalars
+from trainlib.loop.looking import ModelState
+from trainlib.loop.losses import as_dict, split_result, split_scalars
 from trainlib.loop.meters import Means, hold, to_floats
 from trainlib.seeding import keeping_generators
 
@@ -39,18 +41,20 @@ def evaluate(
     """The item-weighted means of the loss and the monitors, the same on all processes.
 
     `compute_metrics(means, outputs)` adds figures; `outputs` are those of `predict_fn`, if there is
-    one. The model's modes and the random generators are left as they were found.
+    one. The model, with its modes, weights and buffers, and the generators are left as they were.
     """
     hooks, plain = hooks or Hooks(), unwrap(model)
     inner = unwrap(model, keep_loss=True)  # Through DDP, uneven shards would hang.
     loss_fn = bind(compute_loss, plain) if compute_loss else inner
     hooks.shared.update(model=plain, accelerator=accelerator)
-    with keeping_generators(accelerator.device):
+    predict_fn = predict_fn if compute_metrics else None
+    with keeping_generators(accelerator.device), ExitStack() as afterwards:
         hooks.fire("eval:before")
-        predict_fn = predict_fn if compute_metrics else None
-        metrics, outputs = _sweep(
-            plain, loader, accelerator, loss_fn, count_items, predict_fn, hooks, max_batches
-        )
+        # The last hooks may read what the passes have left, and what they change themselves stays.
+        with _undoing_later(plain, afterwards):
+            metrics, outputs = _sweep(
+                plain, loader, accelerator, loss_fn, count_items, predict_fn, hooks, max_batches
+            )
         if compute_metrics is not None:
             metrics |= on_main(lambda: _figures(compute_metrics(dict(metrics), outputs)))
         hooks.fire("eval:after", metrics=metrics)
@@ -67,11 +71,33 @@ def predict(
     """The outputs of `predict_fn(model, batch)`, or of `model(batch)`, in dataset order.
 
     Tensors are joined on the CPU, or listed by sample if their shapes differ between batches.
-    Anything but a mapping is named "output". All processes get all of it.
+    Anything but a mapping or a dataclass is named "output". All processes get all of it.
     """
     predict_fn = predict_fn or (lambda model, batch: model(batch))
-    with keeping_generators(accelerator.device):
-        return _sweep(unwrap(model), loader, accelerator, None, None, predict_fn, Hooks(), None)[1]
+    plain = unwrap(model)
+    with (
+        keeping_generators(accelerator.device),
+        ExitStack() as afterwards,
+        _undoing_later(plain, afterwards),
+    ):
+        return _sweep(plain, loader, accelerator, None, None, predict_fn, Hooks(), None)[1]
+
+
+@contextmanager
+def _undoing_later(model: nn.Module, afterwards: ExitStack) -> Iterator[None]:
+    """What the passes inside write to the model is undone when `afterwards` closes."""
+    found = ModelState(model)
+    try:
+        yield
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+        raise UserError(
+            "Validation and prediction run without gradients, and this pass needs them. Put its "
+            "computation inside `with torch.enable_grad():`."
+        ) from error
+    finally:
+        afterwards.callback(found.plan_undo())
 
 
 @torch.no_grad()
@@ -135,20 +161,20 @@ def _copy(leaf: Any) -> Any:
 
 
 def _by_sample(returned: Any, samples: int) -> Outputs:
-    outputs = dict(returned) if isinstance(returned, Mapping) else {"output": returned}
+    outputs = as_dict(returned, "output")
     for name, value in outputs.items():
         if isinstance(value, np.ndarray):
             is_numeric = value.dtype.kind in "biufc"
             value = torch.from_numpy(value.copy()) if is_numeric else value.tolist()
         if not is_column(value) or len(value) != samples:
             raise UserError(f"predict's '{name}' must have an entry for each of {samples} samples.")
-        outputs[name] = _to_host(value) if isinstance(value, Tensor) else list(map(_to_host, value))
+        outputs[name] = map_nest(_to_host, value if isinstance(value, Tensor) else list(value))
     return outputs
 
 
 def _to_host(value: Any) -> Any:
     if not isinstance(value, Tensor):
-        return value
+        return value.to("cpu") if hasattr(value, "to") else value
     dtype = torch.float32 if value.dtype == torch.bfloat16 else None  # NumPy has no bfloat16.
     return value.detach().to("cpu", dtype, copy=True)
 

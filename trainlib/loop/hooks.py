@@ -2,8 +2,11 @@
 
 import re
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableSet, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
+
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from trainlib.arguments import parameters
 from trainlib.distributed.collectives import Poll
@@ -152,6 +155,13 @@ class Hooks:
                     progress.jobs_done.remove(name)
                     raise
                 is_over = progress.done
+
+
+@contextmanager
+def noting_optimizers(stepped: MutableSet[Optimizer]) -> Iterator[None]:
+    """Inside, each optimizer that steps anywhere in this process is added to the set."""
+    with register_optimizer_step_post_hook(lambda optimizer, *_: stepped.add(optimizer)):
+        yield
 
 
 def _periodic(interval: Interval | None) -> Callable[[Progress], bool]:

@@ -1,5 +1,6 @@
 """What a loss function may return, and the module that calls it."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from trainlib.distributed.fsdp import bind
 from trainlib.distributed.unwrapping import ModelWrapper
 from trainlib.errors import UserError, name_some
+from trainlib.loop.graph import leaves_of
 
 # A step's result has these beside the monitors. A monitor of such a name travels under the prefix.
 _STEP_FIGURES, MONITOR_PREFIX = ("items", "skipped", "grad_norm"), "monitor:"
@@ -19,36 +21,41 @@ class LossModule(ModelWrapper):
     """A module whose forward is the loss. DDP wraps this one, so the user's model stays plain."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        compute_loss: Callable[..., Any],
-        *,
-        for_ddp: bool,
-        return_dict: bool,
+        self, model: nn.Module, compute_loss: Callable[..., Any], *, return_dict: bool
     ) -> None:
         super().__init__(model)
         self.compute_loss, self.return_dict = bind(compute_loss, model), return_dict
-        # DDP waits for a backward pass on every process. A loss with no gradient hangs on this.
-        self.anchor = nn.Parameter(torch.zeros(1)) if for_ddp else None
-        self.ids_under_ddp = {id(p) for p in self.parameters() if p.requires_grad and for_ddp}
+        # For DDP, which waits for a backward pass on every process: a loss that reaches none of its
+        # parameters hangs on the anchor. `prepare_model` sets these.
+        self.anchor: nn.Parameter | None = None
+        self.always_anchors = False
+        self.ids_left_to_ddp: set[int] = set()
+        self.outside_ddp: list[nn.Parameter] = []
 
     def forward(self, batch: Any) -> Any:
         result = self.compute_loss(batch)
         if self.anchor is not None:
-            return self._anchored(result, self.anchor)
-        if self.return_dict:
-            return dict(result) if isinstance(result, Mapping) else {"loss": result}
-        return result
+            loss = split_result(result)[0]
+            if self.always_anchors or not self._reaches_ddp(loss):
+                loss = loss + 0 * self.anchor.sum()
+            return {**as_dict(result, "loss"), "loss": loss}
+        return as_dict(result, "loss") if self.return_dict else result
 
-    @staticmethod
-    def _anchored(result: Any, anchor: Tensor) -> dict[Any, Any]:
-        values = dict(result) if isinstance(result, Mapping) else {}
-        loss = split_result(result)[0]
-        # On CPUs the anchor stays unused, or DDP would warn that nothing is. On GPUs an unused
-        # parameter would cost a wait for the device at every step.
-        if not (loss.requires_grad and anchor.is_cpu):
-            loss = loss + 0 * anchor.sum()
-        return {**values, "loss": loss}
+    def _reaches_ddp(self, loss: Tensor) -> bool:
+        if any(parameter.requires_grad for parameter in self.outside_ddp):
+            return not self.ids_left_to_ddp.isdisjoint(map(id, leaves_of(loss)))
+        return loss.requires_grad
+
+
+def as_dict(result: Any, name: str) -> dict[Any, Any]:
+    """The entries of a mapping or the fields of a dataclass, or else the result under that name."""
+    if isinstance(result, Tensor):
+        return {name: result}
+    if isinstance(result, Mapping):
+        return dict(result)
+    if dataclasses.is_dataclass(result):
+        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    return {name: result}
 
 
 def _term_name(key: Any) -> str:
@@ -77,7 +84,7 @@ def sum_losses(losses: Mapping[Any, Any]) -> dict[str, Tensor]:
 
 def split_result(result: Any) -> tuple[Tensor, dict[str, Any], dict[Any, Any]]:
     """The loss as a scalar, the other scalars (monitors, detached), and all else (outputs)."""
-    others = dict(result) if isinstance(result, Mapping) else {"loss": result}
+    others = as_dict(result, "loss")
     if "loss" not in others:
         raise UserError(
             f"compute_loss returned {name_some(others) or 'an empty mapping'}, but no 'loss'. "

@@ -1,20 +1,23 @@
 """Lets a model's or a recipe's own `train_step` take over, on any number of processes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from trainlib.data.batches import GlobalBatch
 from trainlib.distributed.collectives import all_reduce_sum, broadcast_buffers
 from trainlib.distributed.gradients import GradientSync
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.loop.hooks import Hooks
-from trainlib.loop.losses import monitors_to_keep, split_scalars
+from trainlib.loop.losses import as_dict, monitors_to_keep, split_scalars
 from trainlib.loop.step import clip_gradients
 
 
@@ -22,7 +25,8 @@ def as_step_fn(own_step: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
     """Make a `step_fn` of `own_step(model, batch, optimizer)`, which is written as for one process.
 
     It gets the plain model and an ordinary batch. Whenever it steps an optimizer, the gradients are
-    first averaged over the processes, shown to the "backward:after" hooks, and clipped.
+    first averaged over the processes, shown to the "backward:after" hooks, and clipped. So are
+    those that a closure makes within that step.
     """
 
     def step_fn(
@@ -44,18 +48,49 @@ def as_step_fn(own_step: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
         data = micro.data_on(device)
         sync = GradientSync(model, accelerator) if accelerator.num_processes > 1 else None
 
-        def before_update(stepping: Optimizer, *_: Any) -> None:
+        depth = 0  # An optimizer may step through others inside it.
+
+        def finish_gradients(stepping: Optimizer) -> None:
+            if hasattr(stepping, "adopt_thawed"):
+                stepping.adopt_thawed()
             if sync:
-                sync.finish(stepping, weight=result["items"] / all_items)
+                sync.finish(stepping, share=result["items"] / all_items)
             hooks.fire("backward:after", batch=data)
             if (norm := clip_gradients(stepping, clip_grad_norm, clip_norm_type)) is not None:
                 result["grad_norm"] = norm
 
-        broadcast_buffers(model)
+        def finishing(closure: Any, stepping: Optimizer) -> Any:
+            def finished_closure() -> Any:
+                loss = closure()
+                finish_gradients(stepping)
+                if sync is None or loss is None:
+                    return loss
+                own = float(loss.detach() if isinstance(loss, torch.Tensor) else loss)
+                mean = all_reduce_sum(own * result["items"] if result["items"] else 0) / all_items
+                return torch.tensor(mean, dtype=torch.float64)
+
+            return finished_closure if callable(closure) else closure
+
+        def before_update(stepping: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+            nonlocal depth
+            depth += 1
+            if depth > 1:
+                return None
+            finish_gradients(stepping)
+            if "closure" in kwargs:
+                return args, kwargs | {"closure": finishing(kwargs["closure"], stepping)}
+            return (stepping, *(finishing(each, stepping) for each in args[1:])), kwargs
+
+        def after_update(*_: object) -> None:
+            nonlocal depth
+            depth -= 1
+
+        broadcast_buffers(unwrap(model))
         batch.reseed("forward", device, micro)
         amp = accelerator.native_amp  # Uncached, as the weights change inside this autocast.
         with (
             register_optimizer_step_pre_hook(before_update),
+            register_optimizer_step_post_hook(after_update),
             torch.autocast(device.type, torch.bfloat16 if amp else None, amp, cache_enabled=False),
         ):
             returned = own_step(unwrap(model), data, optimizer)
@@ -66,7 +101,7 @@ def as_step_fn(own_step: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
 
 
 def _figures(returned: Any) -> dict[str, Any]:
-    values = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+    values = as_dict(returned, "loss")
     if isinstance(values.get("loss"), torch.Tensor):
         values["loss"] = values["loss"].mean()
     return monitors_to_keep(split_scalars(values)[0])

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from torch import nn
 
 from trainlib.distributed.fsdp import is_sharded
 from trainlib.errors import UserError, did_you_mean
+from trainlib.internals import have_ddp_ignore, ignored_by_ddp
 from trainlib.loop.losses import LossModule
 
 
@@ -26,7 +28,9 @@ def prepare_model(
     always returns a dict with "loss", also where `compute_loss` returns a bare tensor.
     """
     uses_ddp = accelerator.num_processes > 1 and not is_sharded(model)
-    module = LossModule(model, compute_loss, for_ddp=uses_ddp, return_dict=return_dict)
+    module = LossModule(model, compute_loss, return_dict=return_dict)
+    if uses_ddp:
+        _set_up_for_ddp(module, accelerator)
     if compile:
         backend = "inductor" if compile is True else compile
         known = torch.compiler.list_backends(())
@@ -39,3 +43,25 @@ def prepare_model(
         return module
     prepared: nn.Module = accelerator.prepare_model(module)
     return prepared
+
+
+def _set_up_for_ddp(module: LossModule, accelerator: Accelerator) -> None:
+    module.anchor = nn.Parameter(torch.zeros(1))
+    # Where DDP looks for unused parameters on CPUs, the anchor stays unused, or DDP would warn that
+    # nothing is. On GPUs an unused parameter would cost a wait for the device at every step.
+    finds_unused = getattr(accelerator.ddp_handler, "find_unused_parameters", False)
+    module.always_anchors = not (finds_unused and accelerator.device.type == "cpu")
+
+    # DDP fails on a sparse embedding that a step leaves unused, so GradientSync takes those.
+    embeddings = (m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    sparse = {
+        id(embedding.weight): embedding.weight for embedding in embeddings if embedding.sparse
+    }
+    for weight in sparse.values():
+        weight.data = weight.data.to(accelerator.device)
+        dist.broadcast(weight.data, src=0)  # As DDP does at its start.
+    named = list(module.named_parameters(remove_duplicate=False))
+    ignored = [f"model.{name}" for name in ignored_by_ddp(module.model)]
+    have_ddp_ignore(module, ignored + [name for name, p in named if id(p) in sparse])
+    module.ids_left_to_ddp = {id(p) for _, p in named if p.requires_grad} - sparse.keys()
+    module.outside_ddp = [p for _, p in named if id(p) not in module.ids_left_to_ddp]

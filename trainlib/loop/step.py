@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,9 +20,12 @@ from trainlib.distributed.gradients import GradientSync
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
 from trainlib.internals import foreach_norm
-from trainlib.loop.discarding import keeping_buffers, muting_gradients, remember_buffers
+from trainlib.loop.closures import build_closure, may_need_closure
+from trainlib.loop.graph import muting_gradients
 from trainlib.loop.hooks import Hooks
+from trainlib.loop.looking import ModelState, keeping_buffers
 from trainlib.loop.losses import monitors_to_keep, split_result
+from trainlib.optim.combined import as_one_optimizer
 
 _NO_HOOKS, _NO_CONTEXT = Hooks(), nullcontext()
 
@@ -55,9 +59,8 @@ class Step:
                 "accumulate, set batch_size to that of an update, and micro_batch_size below it.",
                 stacklevel=2,
             )
-        if isinstance(optimizer, AcceleratedOptimizer):
-            # The wrapper is slower, and misses the steps that a fused optimizer skips in fp16.
-            optimizer = optimizer.optimizer
+        if isinstance(optimizer, (AcceleratedOptimizer, list, tuple, dict)):
+            optimizer = as_one_optimizer(optimizer)
         if not isinstance(batch, GlobalBatch):
             batch = as_global_batch(batch, accelerator)
         self._model, self._batch, self._optimizer = model, batch, optimizer
@@ -66,7 +69,7 @@ class Step:
         self._sync = GradientSync(model, accelerator) if self._processes > 1 else None
         self._hooks = hooks or _NO_HOOKS
         self._clipping = clip_grad_norm, clip_norm_type
-        self._restore_buffers = remember_buffers(model) if skip_nonfinite else None
+        self._buffers = ModelState(self.model, parameters=False) if skip_nonfinite else None
         self._items, self._passes = self._plan_passes(count_items)
 
         self._pass_items: float | None = None  # Those of the pass that waits for `backward`.
@@ -127,7 +130,7 @@ class Step:
         contexts = ExitStack()
         contexts.enter_context(self._sync.last_pass() if is_last else self._sync.earlier_pass())
         if not items:
-            contexts.enter_context(keeping_buffers(self._model))
+            contexts.enter_context(keeping_buffers(self.model))
         return contexts
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -161,8 +164,10 @@ class Step:
         if not self._items:
             self._batch.reseed("update", self._device)
             return
+        if hasattr(self._optimizer, "adopt_thawed"):
+            self._optimizer.adopt_thawed()
         if self._sync:
-            self._sync.finish(self._optimizer, weight=1 / self._processes)
+            self._sync.finish(self._optimizer)
         if any(p.grad is not None for g in self._optimizer.param_groups for p in g["params"]):
             if self._scaler is not None:
                 self._scaler.unscale_(self._optimizer)
@@ -172,7 +177,7 @@ class Step:
     def update(self, closure: Callable[[], object] | None = None) -> dict[str, Any]:
         """Clip the gradients and step the optimizer, or skip the update.
 
-        `closure` computes the gradients again, for an optimizer such as LBFGS. Returns this
+        `closure` computes the gradients again, for LBFGS, SAM and their like. Returns this
         process's means of the loss and the monitors, the "items" that they are over, the
         "grad_norm" before clipping and, where updates can be dropped, whether this was "skipped".
         """
@@ -195,27 +200,32 @@ class Step:
 
     def _step_or_skip(self, result: dict[str, Any], closure: Callable[[], object] | None) -> None:
         loss, norm = result.get("loss", 0), result["grad_norm"]
-        if self._restore_buffers and all_reduce_sum(not (math.isfinite(loss) and norm.isfinite())):
+        arguments: list[Any] = []
+        if may_need_closure(type(self._optimizer).step):
+            compute_again = partial(self._compute_again, closure)
+            arguments.append(build_closure(self._optimizer, compute_again, self._global_loss))
+        if self._buffers and all_reduce_sum(not (math.isfinite(loss) and norm.isfinite())):
             result["skipped"] = True
-            self._restore_buffers()
+            self._buffers.restore()
         elif self._scaler is not None:
             # The scaler skips an overflow, which is normal as long as the loss is finite.
             result["skipped"] = ~norm.isfinite() & torch.as_tensor(loss).isfinite()
-            self._scaler.step(self._optimizer)
-        elif isinstance(self._optimizer, torch.optim.LBFGS):
-            self._optimizer.step(lambda: self._evaluate_again(closure))
+            self._scaler.step(self._optimizer, *arguments)
         else:
-            self._optimizer.step()
+            self._optimizer.step(*arguments)
         if self._scaler is not None:
             self._scaler.update()
 
-    def _evaluate_again(self, closure: Callable[[], object] | None) -> float:
-        """The global batch's loss at the weights as they are now, with its clipped gradients."""
+    def _compute_again(self, closure: Callable[[], object] | None) -> None:
+        needs = f"{type(self._optimizer).__name__} computes the gradients again within its step"
         if closure is None:
-            name = type(self._optimizer).__name__
-            raise UserError(f"{name} needs `update(closure)`, to compute the gradients again.")
+            raise UserError(f"{needs}. Pass the function that does so to `update`.")
+        if self._scaler is not None:
+            raise UserError(f"{needs}, which fp16's loss scaler cannot follow. Use bf16 or fp32.")
         closure()
         clip_gradients(self._optimizer, *self._clipping)
+
+    def _global_loss(self) -> float:
         means = _means(self._reports)
         return all_reduce_sum(float(means.get("loss", 0) * means["items"])) / self._items
 

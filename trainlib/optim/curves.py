@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from trainlib.arguments import check_options, parameters
+from trainlib.distributed.unwrapping import optimizers_in
 from trainlib.errors import UserError
 from trainlib.intervals import Interval, parse_interval, to_steps
 
@@ -147,11 +148,12 @@ class TorchCurve:
         options = {name: in_ticks(value) for name, value in options.items()}
         self._options = check_options(cls, options, "scheduler", supplied=["optimizer"], also=also)
         self._cls, self._frame, self._optimizer = cls, frame, optimizer
-        self._momentum = {k: v for k, v in optimizer.defaults.items() if k in ("momentum", "betas")}
+        defaults = next(iter(optimizers_in(optimizer).values())).defaults
+        self._momentum = {k: v for k, v in defaults.items() if k in ("momentum", "betas")}
         self._restart()
 
     def _restart(self) -> None:
-        defaults = {"lr": self._frame.lr, **self._momentum}
+        defaults: dict[str, Any] = {"lr": self._frame.lr, **self._momentum}
         self._stand_in = torch.optim.Optimizer([torch.zeros(())], defaults)
         try:
             self._scheduler = self._cls(self._stand_in, **self._options)
@@ -169,6 +171,10 @@ class TorchCurve:
                 self._scheduler.step()
         self._time, stand_in = t, self._stand_in.param_groups[0]
         if getattr(self._scheduler, "cycle_momentum", False):
-            for group in self._optimizer.param_groups:
-                group.update({name: stand_in[name] for name in self._momentum})
+            momentum = stand_in["betas"][0] if "betas" in stand_in else stand_in["momentum"]
+            for group in self._optimizer.param_groups:  # As torch does, whichever each one has.
+                if "betas" in group:
+                    group["betas"] = (momentum, *group["betas"][1:])
+                elif "momentum" in group:
+                    group["momentum"] = momentum
         return float(stand_in["lr"] / self._frame.lr)

@@ -8,17 +8,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from trainlib.distributed.fsdp import local_tensor, shard_like
+from trainlib.distributed.fsdp import is_shard, local_tensor, shard_like
 from trainlib.distributed.unwrapping import address, plain_name, plain_state_dict, unwrap
 from trainlib.errors import UserError
+from trainlib.internals import spectral_norms
+
+_POWER_ITERATIONS = 100
 
 
 class ModelEma:
     """After each `update`, average = decay * average + (1 - decay) * weights.
 
-    It covers the parameters and the `running_*` statistics of norm layers; other buffers are the
-    model's own. Make it once the model is on its device. The model itself is not copied:
-    `with ema.applied():` lends it the average.
+    It covers the parameters and the `running_*` statistics of norm layers. Spectral norms are
+    worked out anew for the averaged weights, and other buffers are the model's own. Make it once
+    the model is on its device. The model is not copied: `with ema.applied():` lends it the average.
     """
 
     def __init__(self, model: nn.Module, *, decay: float) -> None:
@@ -26,14 +29,14 @@ class ModelEma:
             raise UserError(f"The EMA decay must be at least 0 and below 1, not {decay}.")
         self.model: nn.Module = unwrap(model)
         self.decay = decay
-        statistics = [(n, b) for n, b in self.model.named_buffers() if "running_" in n]
+        statistics = [(name, b) for name, b in self.model.named_buffers() if "running_" in name]
         tracked = [
-            (n, t)
-            for n, t in (*self.model.named_parameters(), *statistics)
-            if t.is_floating_point()
+            name
+            for name, tensor in (*self.model.named_parameters(), *statistics)
+            if tensor.is_floating_point() or tensor.is_complex()
         ]
-        self._names = [plain_name(name) for name, _ in tracked]
-        paths = [name.rpartition(".") for name, _ in tracked]
+        self._names = [plain_name(name) for name in tracked]
+        paths = [name.rpartition(".") for name in tracked]
         self._homes = [(self.model.get_submodule(owner), leaf) for owner, _, leaf in paths]
         self.reset()
 
@@ -41,43 +44,58 @@ class ModelEma:
         return [getattr(module, leaf) for module, leaf in self._homes]
 
     def reset(self) -> None:
-        """Start again from the model's weights. Half precision would round small updates away."""
-        self._average = [
-            t.detach().to(torch.promote_types(t.dtype, torch.float32), copy=True)
-            for t in self._live()
-        ]
+        """Start again from the model's weights."""
+        self._average = [_precise_copy(tensor) for tensor in self._live()]
 
     @torch.no_grad()
     def update(self) -> None:
-        live = [t.to(a.dtype) for t, a in zip(self._live(), self._average, strict=True)]
-        average_in = get_ema_multi_avg_fn(self.decay)
-        average_in([*map(local_tensor, self._average)], [*map(local_tensor, live)], None)
+        live = []
+        for index, tensor in enumerate(self._live()):
+            if tensor.shape != self._average[index].shape:  # A buffer that took its shape late.
+                self._average[index] = _precise_copy(tensor)
+            live.append(local_tensor(tensor.to(self._average[index].dtype)))
+        get_ema_multi_avg_fn(self.decay)([*map(local_tensor, self._average)], live, None)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside, the model holds the average. Afterwards it has its own weights again, exactly."""
-        own = [local_tensor(tensor).detach().to("cpu", copy=True) for tensor in self._live()]
-        self._fill(self._average)
+        norms = spectral_norms(self.model)
+        vectors = [vector for _, own in norms for vector in own]
+        own = [local_tensor(t).detach().to("cpu", copy=True) for t in (*self._live(), *vectors)]
         try:
+            _fill(self._live(), self._average)
+            for power_iteration, _ in norms:
+                for _ in range(_POWER_ITERATIONS):
+                    power_iteration()
             yield
         finally:
-            self._fill(own)
-
-    @torch.no_grad()
-    def _fill(self, values: list[Tensor]) -> None:
-        for tensor, value in zip(self._live(), values, strict=True):
-            local_tensor(tensor).copy_(local_tensor(value))
+            _fill([*self._live(), *vectors], own)
 
     def state_dict(self) -> dict[str, Any]:
         """The averaged model, under the plain model's own keys."""
         # By address, so that all names of a tied weight follow.
         averages = dict(zip(map(address, self._live()), self._average, strict=True))
+        if norms := spectral_norms(self.model):
+            with self.applied():
+                averages |= {address(v): v.clone() for _, vectors in norms for v in vectors}
+        averages.pop(None, None)
         state = plain_state_dict(self.model)
-        state |= {
-            key: averages[at] for key, v in state.items() if (at := address(v)) and at in averages
-        }
+        state = {key: averages.get(address(value), value) for key, value in state.items()}
         return state | dict(zip(self._names, self._average, strict=True))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, average in zip(self._names, self._average, strict=True):
+            if not is_shard(average) and average.shape != state[name].shape:
+                average.resize_(state[name].shape)
             average.copy_(shard_like(state[name], average))
+
+
+def _precise_copy(tensor: Tensor) -> Tensor:
+    """Half precision would round small updates away."""
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+
+
+@torch.no_grad()
+def _fill(tensors: list[Tensor], values: list[Tensor]) -> None:
+    for tensor, value in zip(tensors, values, strict=True):
+        local_tensor(tensor).copy_(local_tensor(value))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -25,6 +25,7 @@ class Rule:
     lr_mult: float = 1.0
     decay_mult: float | None = None
     freeze: bool = False
+    optimizer: Literal["muon", "rest"] | None = None
 
 
 @dataclass
@@ -39,65 +40,121 @@ class Options:
 
 
 @dataclass
-class _Entry:
+class Entry:
+    """A parameter, and how it is to be trained."""
+
     parameter: nn.Parameter
     names: list[str] = field(default_factory=list)  # Several, if it is tied.
     kind: str = ""  # "norm", "embedding", "bias", or none of them.
+    lr_mult: float = 1.0
+    decay_mult: float = 1.0
+    label: str = "default"  # What has set those two.
+    optimizer: str = "muon"  # Which of the two gets it, where there is `rest`.
 
     def matches(self, pattern: str) -> bool:
         """A pattern is a glob for the whole name, or for the name of a module around it."""
         return any(fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*") for n in self.names)
 
 
-def build_groups(
-    model: nn.Module, lr: float, weight_decay: float | None, options: Mapping[str, Any]
-) -> list[dict[str, Any]]:
-    """One named group for each distinct pair of multipliers. It applies the rules' `freeze`."""
+@dataclass
+class Group:
+    """The parameters that share their settings, with their names."""
+
+    name: str
+    settings: dict[str, Any]
+    trainable: list[tuple[str, nn.Parameter]] = field(default_factory=list)
+    frozen: list[tuple[str, nn.Parameter]] = field(default_factory=list)
+
+
+def sort_parameters(
+    model: nn.Module, options: Mapping[str, Any], *, has_decay: bool, has_rest: bool
+) -> list[Entry]:
+    """What `paramwise_options` make of each parameter. It applies the rules' `freeze`."""
     settings = Options(**check_options(Options, options, _SECTION))
     rules = [Rule(**check_options(Rule, rule, f"{_SECTION}.rules")) for rule in settings.rules]
     for owner in (settings, *rules):
         for name, value in vars(owner).items():
             if isinstance(value, float) and not value >= 0:
                 raise UserError(f"{_SECTION}: {name} must be 0 or more, not {value}.")
-            if name.endswith("decay_mult") and value is not None and weight_decay is None:
+            if name.endswith("decay_mult") and value is not None and not has_decay:
                 raise UserError(f"{_SECTION}: {name} needs optimizer.weight_decay to be set.")
+            if name == "optimizer" and value is not None and not has_rest:
+                raise UserError(f"{_SECTION}: a rule's `optimizer` needs optimizer.rest to be set.")
     entries = _entries(model)
     chosen = _first_rules(entries, rules)
     depths = _depths(entries, settings.layers) if settings.layer_decay else [0] * len(entries)
     exempt, top = _exempt_from_decay(model), max(depths, default=0)
+    hidden = _hidden_matrices(model, entries) if has_rest else set()
 
-    groups: dict[tuple[float, float], dict[str, Any]] = {}
     for entry, rule, depth in zip(entries, chosen, depths, strict=True):
-        if rule and rule.freeze:
-            entry.parameter.requires_grad_(False)
-        if not entry.parameter.requires_grad:
-            continue
-        lr_mult = settings.bias_lr_mult if entry.kind == "bias" else 1.0
+        entry.optimizer = "muon" if id(entry) in hidden else "rest"
+        entry.lr_mult = settings.bias_lr_mult if entry.kind == "bias" else 1.0
         decay_mult = getattr(settings, f"{entry.kind}_decay_mult", None)
-        labels = [entry.kind] if lr_mult != 1 or decay_mult not in (None, 1) else []
+        labels = [entry.kind] if entry.lr_mult != 1 or decay_mult not in (None, 1) else []
         if any(map(entry.matches, exempt)):
             decay_mult, labels = 0.0, labels or ["no_decay"]
         if settings.layer_decay:
-            lr_mult *= settings.layer_decay ** (top - depth)
+            entry.lr_mult *= settings.layer_decay ** (top - depth)
             labels.insert(0, f"layer{depth}")
         if rule:
-            lr_mult *= rule.lr_mult
+            entry.lr_mult *= rule.lr_mult
+            entry.optimizer = rule.optimizer or entry.optimizer
             decay_mult = decay_mult if rule.decay_mult is None else rule.decay_mult
             labels.insert(0, rule.match)
-        decay_mult = 1.0 if decay_mult is None or weight_decay == 0 else decay_mult
-        group = groups.setdefault((lr_mult, decay_mult), {"params": [], "name": {}})
-        group["params"].append((entry.names[0], entry.parameter))
-        group["name"][".".join(labels) or "default"] = None
+            if rule.freeze:
+                entry.parameter.requires_grad_(False)
+        entry.decay_mult = 1.0 if decay_mult is None else decay_mult
+        entry.label = ".".join(labels) or "default"
+    return entries
 
-    taken: set[str] = set()
-    for (lr_mult, decay_mult), group in groups.items():
-        name = "+".join(group["name"])
-        name += f"#{len(taken)}" if name in taken else ""
-        taken.add(name)
-        group.update(name=name, lr=lr * lr_mult, lr_mult=lr_mult)
+
+def build_groups(
+    entries: list[Entry], lr: float | None, weight_decay: float | None, default_decay: Any
+) -> list[Group]:
+    """One group for each distinct pair of multipliers. Those with something to train come first."""
+    members: dict[tuple[float, float], list[Entry]] = {}
+    for entry in sorted(entries, key=lambda entry: not entry.parameter.requires_grad):
+        decay_mult = 1.0 if weight_decay == 0 else entry.decay_mult
+        members.setdefault((entry.lr_mult, decay_mult), []).append(entry)
+    if weight_decay is None:
+        weight_decay = default_decay if isinstance(default_decay, float) else 0.0
+
+    groups: list[Group] = []
+    for (lr_mult, decay_mult), own in members.items():
+        trainable = [entry for entry in own if entry.parameter.requires_grad]
+        name = "+".join(dict.fromkeys(entry.label for entry in trainable or own))
+        if any(group.name == name for group in groups):
+            name += f"#{len(groups)}"
+        if lr is None and lr_mult != 1:
+            raise UserError(f"{_SECTION}: the rate of '{name}' is a multiple of lr, which is null.")
+        group = Group(name, {} if lr is None else {"lr": lr * lr_mult, "lr_mult": lr_mult})
         if decay_mult != 1:
-            group["weight_decay"] = (weight_decay or 0.0) * decay_mult
-    return list(groups.values())
+            group.settings["weight_decay"] = weight_decay * decay_mult
+        for entry in own:
+            home = group.trainable if entry.parameter.requires_grad else group.frozen
+            home.append((entry.names[0], entry.parameter))
+        groups.append(group)
+    return groups
+
+
+def _hidden_matrices(model: nn.Module, entries: list[Entry]) -> set[int]:
+    """The ids of the entries for Muon: matrices and kernels, but no embedding or output layer."""
+
+    def is_matrix(entry: Entry) -> bool:
+        leaf = entry.names[0].rpartition(".")[2].lower()
+        is_bare_embedding = "weight" not in leaf and re.search("emb|pos|tok|cls", leaf)
+        return entry.parameter.ndim >= 2 and not entry.kind and not is_bare_embedding
+
+    matrices = list(filter(is_matrix, entries))
+    # transformers and timm name the output layer. Otherwise it is the last, or the head's last.
+    getters = [getattr(model, name, None) for name in ("get_output_embeddings", "get_classifier")]
+    heads = [getter() for getter in getters if callable(getter)]
+    heads += [getattr(model, name, None) for name in ("lm_head", "head", "classifier")]
+    head = next((each for each in heads if isinstance(each, nn.Module)), model)
+    in_head = {id(parameter) for parameter in head.parameters()}
+    output = [entry for entry in entries if id(entry.parameter) in in_head]
+    output = [entry for entry in output if entry.parameter.ndim >= 2 and entry.kind != "norm"][-1:]
+    return {id(entry) for entry in matrices} - set(map(id, output))
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -107,10 +164,10 @@ def _is_norm(module: nn.Module) -> bool:
     return any(re.search(r"Norm(\dd)?$", cls.__name__) for cls in type(module).__mro__)
 
 
-def _entries(model: nn.Module) -> list[_Entry]:
-    entries: dict[int, _Entry] = {}
+def _entries(model: nn.Module) -> list[Entry]:
+    entries: dict[int, Entry] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        entry = entries.setdefault(id(parameter), _Entry(parameter))
+        entry = entries.setdefault(id(parameter), Entry(parameter))
         entry.names.append(plain_name(name))
         path, _, leaf = name.rpartition(".")
         owner = model.get_submodule(path)
@@ -123,7 +180,7 @@ def _entries(model: nn.Module) -> list[_Entry]:
     return list(entries.values())
 
 
-def _no_match(what: str, pattern: str, entries: list[_Entry]) -> UserError:
+def _no_match(what: str, pattern: str, entries: list[Entry]) -> UserError:
     names = [name for entry in entries for name in entry.names]
     modules = list(dict.fromkeys(name.partition(".")[0] for name in names))
     hint = did_you_mean(pattern, modules + names)
@@ -131,7 +188,7 @@ def _no_match(what: str, pattern: str, entries: list[_Entry]) -> UserError:
     return UserError(f"{_SECTION}: the {what} '{pattern}' matches no parameter. {hint}")
 
 
-def _first_rules(entries: list[_Entry], rules: list[Rule]) -> list[Rule | None]:
+def _first_rules(entries: list[Entry], rules: list[Rule]) -> list[Rule | None]:
     chosen = [next((rule for rule in rules if e.matches(rule.match)), None) for e in entries]
     for rule in rules:
         if not any(entry.matches(rule.match) for entry in entries):
@@ -143,7 +200,7 @@ def _first_rules(entries: list[_Entry], rules: list[Rule]) -> list[Rule | None]:
     return chosen
 
 
-def _depths(entries: list[_Entry], layers: Sequence[str] | None) -> list[int]:
+def _depths(entries: list[Entry], layers: Sequence[str] | None) -> list[int]:
     """Each parameter's layer, counted from the input."""
     if layers is not None:  # What no pattern matches lies on top.
         for pattern in layers:

@@ -6,12 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from accelerate.optimizer import AcceleratedOptimizer
 from torch.optim import Optimizer, lr_scheduler
 
 from trainlib.arguments import check_options, convert, find_class
 from trainlib.distributed.collectives import gather
+from trainlib.distributed.unwrapping import optimizers_in
 from trainlib.errors import UserError
 from trainlib.intervals import Interval, to_steps
+from trainlib.optim.combined import as_one_optimizer
 from trainlib.optim.curves import CURVES, Curve, Frame, TorchCurve, constant, with_warmup
 
 log = logging.getLogger("trainlib")
@@ -35,27 +38,31 @@ class Schedule:
     def __init__(self, optimizer: Optimizer, factor: Curve, plateau: Plateau | None) -> None:
         self.optimizer, self.factor, self.plateau = optimizer, factor, plateau
         # Not saved: on resume the base rates come from the settings, which may have changed.
-        self._base = [g.setdefault("initial_lr", float(g["lr"])) for g in optimizer.param_groups]
+        self._bases = [(member, list[Any]()) for member in optimizers_in(optimizer).values()]
         self._best: float | None = None
-        self._stale = 0
-        self.jump(0)
+        self._stale, self._step = 0, -1
+        self.step()
 
     def jump(self, step: int) -> None:
         """Set the rates for the step that follows `step` completed ones."""
         self._step, factor = step, self.factor(step)
-        groups = self.optimizer.param_groups
-        while len(self._base) < len(groups):  # A group has been added since.
-            added = groups[len(self._base)]
-            self._base.append(added.setdefault("initial_lr", added["lr"]))
-        for group, base in zip(groups, self._base, strict=True):
-            group["scheduled_lr"] = base * factor
-            group["lr"] = base * factor * group.get("lr_multiplier", 1.0)
+        for optimizer, bases in self._bases:
+            for index, group in enumerate(optimizer.param_groups):
+                if index == len(bases) and "initial_lr" in group:
+                    bases.append(group["initial_lr"])
+                if index < len(bases) and bases[index] is not None:
+                    group["scheduled_lr"] = bases[index] * factor
+                    group["lr"] = bases[index] * factor * group.get("lr_multiplier", 1.0)
 
     def step(self) -> None:
+        for optimizer, bases in self._bases:
+            for group in optimizer.param_groups[len(bases) :]:  # Those that are new to it.
+                lr = group.get("lr")
+                group.setdefault("initial_lr", None if lr is None else float(lr))
         self.jump(self._step + 1)
 
-    def get_last_lr(self) -> list[float]:
-        return [group["lr"] for group in self.optimizer.param_groups]
+    def get_last_lr(self) -> list[Any]:
+        return [group.get("lr") for group in self.optimizer.param_groups]
 
     def observe(self, value: float, *, goal: Literal["min", "max"] = "min") -> None:
         """Show the plateau schedule a result, on all processes. They act on their mean of it."""
@@ -69,7 +76,7 @@ class Schedule:
         else:
             self._stale += 1
         if self._stale > plateau.patience:
-            self._stale, lr = 0, base_rate(self.optimizer.param_groups)
+            self._stale, lr = 0, base_rate(self.optimizer)
             if lr > plateau.min_lr * (1 + 1e-9):
                 scale_lr(self.optimizer, factor := max(plateau.factor, plateau.min_lr / lr))
                 log.info(f"The metric is on a plateau: lr falls to {lr * factor:.3g}.")
@@ -89,7 +96,8 @@ class Schedule:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._best, self._stale = state["best"], state["stale"]
-        _set_multiplier(self.optimizer, state["multiplier"])
+        if self.state_dict()["multiplier"] != state["multiplier"]:  # The optimizer is a new one.
+            _set_multiplier(self.optimizer, state["multiplier"])
         self.jump(state["step"])
 
 
@@ -121,7 +129,10 @@ def build_scheduler(
     warmup = convert(warmup or 0, Interval, "scheduler.warmup")
     warmup_steps = math.ceil(to_steps(warmup, total_steps, steps_per_epoch))
 
-    lr = base_rate(optimizer.param_groups, "initial_lr")
+    if isinstance(optimizer, list | tuple | dict):
+        optimizer = as_one_optimizer(optimizer)
+    is_constant = str(type).lower() == "constant" and not warmup_steps
+    lr = 1.0 if is_constant else base_rate(optimizer, "initial_lr")
     frame = Frame(lr, total_steps, steps_per_epoch, by_epoch)
     options = {name: value for name, value in options.items() if value is not None}
     name, plateau = str(type).lower(), None
@@ -144,24 +155,41 @@ def build_scheduler(
     return Schedule(optimizer, with_warmup(curve, frame.tick, warmup_steps, shape, start), plateau)
 
 
-def base_rate(groups: list[dict[str, Any]], key: str = "lr") -> float:
+def _groups_with_rates(optimizer: Any) -> list[dict[str, Any]]:
+    return [group for group in optimizer.param_groups if group.get("lr") is not None]
+
+
+def base_rate(optimizer: Optimizer, key: str = "lr") -> float:
     """The rate of a group that has no `lr_mult` of its own: what the config calls `lr`."""
+    members = [_groups_with_rates(member) for member in optimizers_in(optimizer).values()]
+    if not any(members):
+        raise UserError(
+            "This optimizer has no learning rate to schedule or set. Give it an lr, or use "
+            "scheduler.type constant with no warmup."
+        )
+    return _base_of(next(filter(None, members)), key)
+
+
+def _base_of(groups: list[dict[str, Any]], key: str) -> float:
     group = min(groups, key=lambda g: (g.get("lr_mult", 1) != 1, g.get("lr_mult", 1) == 0))
     return float(group.get(key, group["lr"])) / (group.get("lr_mult") or 1)
 
 
 def read_rates(optimizer: Any) -> dict[str, float]:
     """The rates to log: "lr", and for each of several groups or optimizers, "lr/<name>"."""
-    if isinstance(optimizer, list | tuple):
+    if isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    if isinstance(optimizer, (list, tuple)):
         return _read_several(dict(enumerate(optimizer)))
-    if (groups := getattr(optimizer, "param_groups", None)) is None:
-        return _read_several(optimizer) if isinstance(optimizer, Mapping) else {}
+    if hasattr(optimizer, "items"):
+        return _read_several(optimizer)
+    groups = getattr(optimizer, "param_groups", None)
     if not groups or groups[0].get("lr") is None:
         return {}
     if len(groups) == 1:
         return {"lr": float(groups[0]["lr"]) / (groups[0].get("lr_mult") or 1)}
     each = {f"lr/{g.get('name', index)}": float(g["lr"]) for index, g in enumerate(groups)}
-    return {"lr": base_rate(groups), **each}
+    return {"lr": _base_of(groups, "lr"), **each}
 
 
 def _read_several(optimizers: Mapping[Any, Any]) -> dict[str, float]:
@@ -175,16 +203,18 @@ def _read_several(optimizers: Mapping[Any, Any]) -> dict[str, float]:
 
 def scale_lr(optimizer: Optimizer, factor: float) -> None:
     """Multiply all rates from now on. It survives `build_scheduler`'s steps, and a resume."""
+    optimizer = as_one_optimizer(optimizer)
     _note_scheduled_rates(optimizer)
-    for group in optimizer.param_groups:
+    for group in _groups_with_rates(optimizer):
         group["lr_multiplier"] = group.get("lr_multiplier", 1.0) * factor
         group["lr"] = group["scheduled_lr"] * group["lr_multiplier"]
 
 
 def set_lr(optimizer: Optimizer, lr: float) -> None:
-    """Make `lr` the rate now. Groups keep their ratios, and the schedule goes on from there."""
+    """Make `lr` the rate now. All groups keep their ratios, and the schedule goes on from there."""
+    optimizer = as_one_optimizer(optimizer)
     _note_scheduled_rates(optimizer)
-    scheduled = base_rate(optimizer.param_groups, "scheduled_lr")
+    scheduled = base_rate(optimizer, "scheduled_lr")
     if not scheduled:
         raise UserError("set_lr scales the scheduled rate, which is 0 at this step.")
     _set_multiplier(optimizer, lr / scheduled)
@@ -192,7 +222,8 @@ def set_lr(optimizer: Optimizer, lr: float) -> None:
 
 def _note_scheduled_rates(optimizer: Optimizer) -> None:
     """Whatever else sets "lr", such as torch's schedulers, does not keep "scheduled_lr" in step."""
-    for group in optimizer.param_groups:
+    base_rate(optimizer)  # It refuses an optimizer that has none.
+    for group in _groups_with_rates(optimizer):
         lr, multiplier = float(group["lr"]), group.get("lr_multiplier", 1.0)
         if lr != group.setdefault("scheduled_lr", lr) * multiplier:
             group["lr_multiplier"] = multiplier or 1.0
@@ -200,6 +231,6 @@ def _note_scheduled_rates(optimizer: Optimizer) -> None:
 
 
 def _set_multiplier(optimizer: Optimizer, multiplier: float) -> None:
-    for group in optimizer.param_groups:
+    for group in _groups_with_rates(optimizer):
         group["lr_multiplier"] = multiplier
         group["lr"] = group.setdefault("scheduled_lr", group["lr"]) * multiplier

@@ -6,9 +6,18 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from trainlib.distributed.fsdp import gather_state
+from trainlib.distributed.unwrapping import plain_state_dict
 from trainlib.errors import UserError, did_you_mean
+
+
+def _host_copy(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: value.to("cpu", copy=True) if isinstance(value, Tensor) else deepcopy(value)
+        for key, value in state.items()
+    }
 
 
 class Best:
@@ -21,6 +30,7 @@ class Best:
         self.weights: dict[str, Any] = {}
         self.facts: dict[str, Any] = {}
         self.stale = 0  # Validations since the best one.
+        self._scored: tuple[nn.Module | None, dict[str, Any]] = None, {}
 
     def value_in(self, metrics: Mapping[str, float]) -> float:
         if self.metric not in metrics:
@@ -51,12 +61,16 @@ class Best:
         self.record, self.stale = {"step": step, "value": value, "metrics": self.last}, 0
         return True
 
+    def hold_scored(self, model: nn.Module) -> None:
+        """Copy the weights as a validation starts, since its last hooks may swap them again."""
+        self._scored = model, _host_copy(gather_state(plain_state_dict(model)))
+
+    def take_scored(self) -> tuple[nn.Module | None, dict[str, Any]]:
+        scored, self._scored = self._scored, (None, {})
+        return scored
+
     def keep(self, state: Mapping[str, Any], facts: dict[str, Any]) -> None:
-        self.facts = facts
-        self.weights = {
-            key: value.to("cpu", copy=True) if isinstance(value, Tensor) else deepcopy(value)
-            for key, value in state.items()
-        }
+        self.weights, self.facts = _host_copy(state), facts
 
     @property
     def out_of_patience(self) -> bool:

@@ -1,9 +1,10 @@
 """What the user sees while a run goes on: the header, the progress bar and the rows."""
 
 import logging
+import re
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from tqdm import tqdm
 from trainlib.data.batches import BatchSampler
 from trainlib.distributed.accelerator import precision_of
 from trainlib.distributed.fsdp import is_sharded
+from trainlib.distributed.unwrapping import optimizers_in, plain_name
 from trainlib.errors import name_some
 from trainlib.loop.hooks import Hooks
 from trainlib.loop.progress import Progress
@@ -47,12 +49,8 @@ def show_header(
     lines = [
         ("device", f"{device}, {processes}, {precision_of(accelerator)}"),
         ("model", f"{type(model).__name__}, {size:,} parameters{frozen}{sharded}"),
-        ("optimizer", type(optimizer).__name__),
+        *_describe_optimizers(optimizer, model),
     ]
-    for index, group in enumerate(optimizer.param_groups):
-        members = _count(sum(p.numel() for p in group["params"]), "parameter")
-        lr, decay = group.get("initial_lr", group["lr"]), group.get("weight_decay", 0)
-        lines.append(("", f"{group.get('name', index)}: {members}, lr {lr:.3g}, decay {decay:.3g}"))
     cuts = f"{_count(sampler.micro_batches, 'micro-batch', 'es')} of {sampler.micro_batch_size}"
     passes = f"{_count(sampler.passes, 'pass', 'es')} on each process"
     epoch = f"{sampler.size:,} samples, {_count(sampler.steps, 'step')} an epoch"
@@ -62,15 +60,47 @@ def show_header(
     )
     show_table(lines)
     log_details(str(model))
-    asleep = [
-        name
-        for name, part in model.named_children()
-        if model.training and not part.training and any(p.requires_grad for p in part.parameters())
-    ]
-    if asleep:  # As from_pretrained leaves them.
+    if model.training and (asleep := list(_asleep(model))):  # As from_pretrained leaves them.
         log.warning(
-            f"These train in eval mode, unless you call train() on them: {name_some(asleep)}"
+            "These train in eval mode, with their dropout off, unless you call train() on them in "
+            f"build_model: {name_some(asleep)}"
         )
+
+
+def _describe_optimizers(optimizer: Optimizer, model: nn.Module) -> Iterator[tuple[str, str]]:
+    names = {id(parameter): plain_name(name) for name, parameter in model.named_parameters()}
+    for title, member in optimizers_in(optimizer).items():
+        text = type(member).__name__
+        if title:  # One of several, so say what went where.
+            held = [names.get(id(p), "?") for g in member.param_groups for p in g["params"]]
+            text = f"{title}: {text}, for {name_some(_patterns(held), 12) or 'nothing yet'}"
+            log_details(f"The optimizer '{title}' holds: {', '.join(held)}")
+        yield "optimizer", text
+        for index, group in enumerate(member.param_groups):
+            size = _count(sum(p.numel() for p in group["params"]), "parameter")
+            lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay") or 0
+            rate = "its own lr" if lr is None else f"lr {lr:.3g}"
+            yield "", f"{group.get('name', index)}: {size}, {rate}, decay {decay:.3g}"
+
+
+def _patterns(names: list[str]) -> list[str]:
+    """Names that differ only in the number of their block are shown as one: blocks.*.weight."""
+    alike: dict[str, list[str]] = {}
+    for name in names:
+        alike.setdefault(re.sub(r"\.\d+\.", ".*.", name, count=1), []).append(name)
+    return [pattern if len(each) > 1 else each[0] for pattern, each in alike.items()]
+
+
+def _asleep(module: nn.Module, prefix: str = "") -> Iterator[str]:
+    """The outermost parts that have something to train, and are in eval mode."""
+    for name, part in module.named_children():
+        if part.training:
+            yield from _asleep(part, f"{prefix}{name}.")
+        elif any(p.requires_grad for p in part.parameters()):
+            # Further in, a norm layer may be frozen on purpose. Dropout that is off gives it away.
+            drops = any(isinstance(each, nn.Dropout) and each.p for each in part.modules())
+            if drops or not prefix:
+                yield prefix + name
 
 
 class Display:

@@ -21,6 +21,15 @@ _ADVICE = {
         "Another process did not answer within train.timeout. It may hang, or its machine or the "
         "network may be down. Run the command again, and the run continues."
     ),
+    "mark a variable ready only once|marked as ready twice": (
+        "DDP got a parameter's gradient twice, or after it had counted it as unused. With gradient "
+        "checkpointing, pass use_reentrant=False; or set --train.ddp.find_unused_parameters false, "
+        "or --train.ddp.static_graph true if a checkpointed layer runs twice in a pass."
+    ),
+    "Expected to have finished reduction": (
+        "Some parameters got no gradient, and DDP waited for them. Set "
+        "--train.ddp.find_unused_parameters true, or freeze them."
+    ),
     "Expected more than 1 value per channel": (
         "BatchNorm got a batch of one sample. Set --train.drop_last true, or another batch size."
     ),

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any, cast
 
 from accelerate import Accelerator
 from torch import nn
+from torch.optim import Optimizer
 
 from trainlib.arguments import check_options, parameters, takes_positionally
 from trainlib.config.fields import as_meant
@@ -19,22 +21,27 @@ from trainlib.data.batches import BatchSampler, ceil_div
 from trainlib.data.build import build_loader, fit_micro_batch_size, is_stream
 from trainlib.data.loader import Loader
 from trainlib.distributed.fsdp import is_sharded, shard_model, wants_sharding
-from trainlib.errors import UserError, did_you_mean, naming_lines
+from trainlib.errors import UserError, did_you_mean, name_some, naming_lines
 from trainlib.intervals import parse_interval
 from trainlib.loop.hooks import Injected
+from trainlib.loop.looking import looking_at
 from trainlib.loop.own_step import as_step_fn
 from trainlib.loop.progress import Progress
 from trainlib.loop.step import train_step
+from trainlib.optim.build import build_optimizer
+from trainlib.optim.combined import Optimizers
 from trainlib.run.importing import import_recipe
-from trainlib.seeding import seed_everything
+from trainlib.seeding import derive_seed, seed_everything
 
 log = logging.getLogger("trainlib")
 
+_SCRIPT = "the training script"
 # For each function, the arguments that it is given by position, and the section that it takes.
 _FUNCTIONS: dict[str, tuple[tuple[str, ...], str | None]] = {
     "build_data": ((), "data"),
     "build_model": ((), "model"),
     "compute_loss": (("model", "batch"), "loss"),
+    "build_optimizers": (("model",), "optimizer"),
     "describe": (("data",), None),
     "build_collate": (("split",), None),
     "count_items": (("batch",), None),
@@ -43,6 +50,17 @@ _FUNCTIONS: dict[str, tuple[tuple[str, ...], str | None]] = {
     "analyze": (("model", "data", "folder"), None),
     "export": (("model", "folder"), None),
     "train_step": (("model", "batch", "optimizer"), None),
+}
+# Functions that other trainers call, each with the way to do its work here.
+_OPTIMIZERS = "Set `optimizer` in the config, or return a dict of them from build_optimizers(model)"
+_NOT_CALLED = {
+    "build_optimizer": _OPTIMIZERS,
+    "configure_optimizers": _OPTIMIZERS,
+    "build_scheduler": "Set `scheduler` in the config, or call set_lr from a hook",
+    "build_sampler": "Give the training dataset `sample_weights`, or make it a stream",
+    "build_loader": "Return datasets from build_data, and write build_collate(split)",
+    "training_step": "Write compute_loss(model, batch), or train_step(model, batch, optimizer)",
+    "validation_step": "Write compute_loss(model, batch), and predict with compute_metrics",
 }
 
 
@@ -55,7 +73,8 @@ class Recipe:
         self.info: dict[str, Any] = {}
         self.progress = Progress()
         self._cfg, self._accelerator = cfg, accelerator
-        self._sampler: BatchSampler | None = None  # That of training, once its loader is built.
+        self._loader: Loader | None = None  # That of training, once it is built.
+        self._has_built_optimizer = False
         self._context = {"info": self.info, "progress": self.progress, "run_mode": cfg.mode}
         self._build_data = self.require("build_data")
         self._build_model = self.require("build_model")
@@ -76,9 +95,7 @@ class Recipe:
         return function
 
     def _bind(self, name: str) -> Callable[..., Any] | None:
-        function: Any = getattr(self.module, name, None)
-        # A helper that the recipe has imported from trainlib is not its own function of that name.
-        if not callable(function) or getattr(function, "__module__", "").startswith("trainlib."):
+        if (function := _own_function(self.module, name)) is None:
             return None
         given, section = _FUNCTIONS[name]
         if not takes_positionally(function, len(given)):
@@ -94,7 +111,10 @@ class Recipe:
     def _options(self, function: Any, section: str, positional: list[str]) -> dict[str, Any]:
         """A section of the config, checked against the function that takes it."""
         settings, source = getattr(self._cfg, section), self._cfg.source
-        named = parameters(function)[0]
+        named, takes_any = parameters(function)
+        if section == "optimizer" and not takes_any:  # Its two defaults need not be taken.
+            defaults = Config().optimizer
+            settings = {k: v for k, v in settings.items() if k in named or defaults.get(k, ()) != v}
         for key in settings.keys() & named.keys():
             typed = source.as_typed.get(f"{section}.{key}")
             settings[key] = as_meant(settings[key], named[key].annotation, typed)
@@ -138,17 +158,47 @@ class Recipe:
         model = self._build_model()
         if not isinstance(model, nn.Module):
             raise UserError(f"build_model must return an nn.Module, not {type(model).__name__}.")
+        if self._loader is not None and _lazy_names(model):
+            self._materialise(model, self._loader)
         if whole:
-            return model
+            return model.cpu()
         if self._cfg.train.sync_batchnorm and self._accelerator.num_processes > 1:
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-        if self._sampler is not None:
-            _check_sync_batchnorm(model, self._sampler, self._accelerator)
+        if self._loader is not None:
+            _check_sync_batchnorm(model, self._loader.sampler, self._accelerator)
         if wants_sharding():
             shard_model(model, self._accelerator.device)
         else:
             model.to(self._accelerator.device)
         return cast(nn.Module, model)
+
+    def _materialise(self, model: nn.Module, loader: Loader) -> None:
+        """Give lazy layers their shapes from a training batch, and leave no other trace of it."""
+        device = self._accelerator.device
+        batch = next(loader.global_batches(purpose="eval"))
+        # The seed of a first validation, from which released runs drew their lazy weights.
+        batch.seed = derive_seed(derive_seed(self._cfg.seed, self._cfg.eval.split), "eval")
+        batch.reseed("forward", device)
+        with looking_at(model.to(device)), self._accelerator.autocast():
+            self.compute_loss(model, batch.micro_batches[0].data_on(device))
+        if names := _lazy_names(model):
+            raise UserError(
+                f"A batch in eval mode leaves these lazy: {name_some(names)}. In build_model, "
+                "run a batch through them."
+            )
+
+    def build_optimizer(self, model: nn.Module) -> Optimizer:
+        """The config's optimizer, or those of the recipe's `build_optimizers`, acting as one."""
+        self._has_built_optimizer = True
+        if (build := self._bind("build_optimizers")) is None:
+            return build_optimizer(model, **self._cfg.optimizer)
+        built = build(model)
+        if not isinstance(built, Mapping) or not built:
+            raise UserError(
+                "build_optimizers must return a mapping such as {'generator': ..., 'critic': ...}, "
+                f"not {type(built).__name__}."
+            )
+        return Optimizers(built)
 
     def build_loader(
         self, data: Mapping[str, Any], split: str, *, training: bool = False
@@ -178,13 +228,14 @@ class Recipe:
             progress=self.progress,
         )
         if training:
-            self._sampler = loader.sampler
+            self._loader = loader
         return loader
 
     def step_fn(
         self, model: nn.Module, loader: Loader, *, default: Callable[..., Any] = train_step
     ) -> Callable[..., Any]:
         """The recipe's own `train_step`, or else the model's, or else `default`."""
+        self._warn_of_uncalled(model)
         own = self._bind("train_step")
         if own is None and callable(getattr(type(model), "train_step", None)):
             own = type(model).train_step  # type: ignore[attr-defined]
@@ -203,17 +254,45 @@ class Recipe:
         log.info(f"{'step':<11}the recipe's own train_step, in place of the script's")
         return as_step_fn(own)
 
-    def code_hashes(self) -> dict[str, str]:
-        """Checksums of the recipe and the training script, to notice when they change."""
+    def _warn_of_uncalled(self, model: nn.Module) -> None:
+        advice = dict(_NOT_CALLED)
+        if not self._has_built_optimizer:
+            advice["build_optimizers"] = "In train.py, get it from recipe.build_optimizer(model)"
+        code = "".join(file.read_text(errors="replace") for file in self._code()["the recipe"])
+        script = "".join(f.read_text(errors="replace") for f in self._code().get(_SCRIPT, ()))
+        for name, way in advice.items():
+            is_called = re.search(rf"(?<!def )(?<!tl\.)(?<!trainlib\.)\b{name}\(", code)
+            is_called = is_called or re.search(rf"\b(module|model)\.{name}\b", script)
+            for title, owner in (("recipe", self.module), ("model", type(model))):
+                if _own_function(owner, name) and not is_called:
+                    log.warning(f"The {title}'s {name} is never called. {way}.")
+
+    def _code(self) -> dict[str, list[Path]]:
         main = Path(self.module.__file__ or "")
         is_folder = main.name == "__init__.py"
         parts = {"the recipe": sorted(main.parent.rglob("*.py")) if is_folder else [main]}
         if script := self._cfg.source.script:
-            parts["the training script"] = [script]
+            parts[_SCRIPT] = [script]
+        return {name: [file for file in files if file.is_file()] for name, files in parts.items()}
+
+    def code_hashes(self) -> dict[str, str]:
+        """Checksums of the recipe and the training script, to notice when they change."""
         return {
-            name: hashlib.sha256(b"".join(f.read_bytes() for f in files if f.is_file())).hexdigest()
-            for name, files in parts.items()
+            name: hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+            for name, files in self._code().items()
         }
+
+
+def _own_function(owner: Any, name: str) -> Any:
+    """A helper that the recipe has imported from trainlib is not its own function of that name."""
+    function = getattr(owner, name, None)
+    is_ours = (getattr(function, "__module__", None) or "").startswith("trainlib.")
+    return function if callable(function) and not is_ours else None
+
+
+def _lazy_names(model: nn.Module) -> list[str]:
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return [name for name, tensor in tensors if nn.parameter.is_lazy(tensor)]
 
 
 def _check_sync_batchnorm(

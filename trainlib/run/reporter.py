@@ -2,6 +2,9 @@
 
 import time
 from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
 
 from trainlib.config.schema import Log
 from trainlib.data.loader import Loader
@@ -9,6 +12,7 @@ from trainlib.loop.hooks import Hooks
 from trainlib.loop.timers import Timers, profile_steps
 from trainlib.run.console import show_table
 from trainlib.run.display import Display, show_header
+from trainlib.run.guards import warn_of_train_mode
 from trainlib.run.run import Run
 
 
@@ -17,7 +21,7 @@ class Reporter:
 
     def __init__(self, run: Run, hooks: Hooks, loader: Loader, settings: Log) -> None:
         model, accelerator = hooks.shared["model"], hooks.shared["accelerator"]
-        self._run, self._progress = run, hooks.shared["progress"]
+        self._run, self._hooks, self._progress = run, hooks, hooks.shared["progress"]
         show_header(
             accelerator,
             model,
@@ -48,7 +52,10 @@ class Reporter:
         self.log_training(quietly=not (self._every and self._progress.is_due(self._every)))
         self._run.log(metrics, prefix="train_epoch/")
 
-    def _before_validation(self) -> None:
+    def _before_validation(self, model: nn.Module, optimizer: Any) -> None:
+        warn_of_train_mode(optimizer)
+        if self._hooks.has("eval:after"):
+            self._run.best.hold_scored(model)
         self.log_training(quietly=True)
         self._eval_began = time.perf_counter()
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.optim import Optimizer
 
-from trainlib.checkpoint.optimizers import Rebuilt, group_settings
+from trainlib.checkpoint.optimizers import Rebuilt, group_settings, with_members
 from trainlib.checkpoint.state import load_verified
 from trainlib.checkpoint.store import stored_names
 from trainlib.errors import UserError
@@ -55,15 +54,10 @@ class Switches:
 def optimizers_as_built(objects: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Each optimizer's class and settings before training or a checkpoint has changed them."""
     return {
-        name: {"type": _class_name(thing), "groups": group_settings(thing)}
-        for name, thing in objects.items()
+        name: {"type": type(thing).__name__, "groups": group_settings(thing)}
+        for name, thing in with_members(objects).items()
         if isinstance(thing, Optimizer)
     }
-
-
-def _class_name(optimizer: Any) -> str:
-    is_prepared = isinstance(optimizer, AcceleratedOptimizer)
-    return type(optimizer.optimizer if is_prepared else optimizer).__name__
 
 
 def _has_other_moments(
@@ -77,7 +71,7 @@ def _has_other_moments(
         keys = {f"optimizer.{key}" for key in ("type", *switches)}
         return name == "optimizer" and not keys.isdisjoint(changes)
     then, now = before["groups"][0], optimizer.param_groups[0]
-    return before["type"] != _class_name(optimizer) or any(
+    return before["type"] != type(optimizer).__name__ or any(
         then.get(key) != now.get(key) for key in switches
     )
 
@@ -86,6 +80,7 @@ def restore(
     checkpoint: Path, objects: Mapping[str, Any], changes: Collection[str], accelerator: Accelerator
 ) -> dict[str, Any]:
     """Returns the checkpoint's extra. What the changed settings make meaningless starts afresh."""
+    objects = with_members(objects)
     afresh = objects.keys() - set(stored_names(checkpoint))
     if {"eval.metric", "eval.goal", "eval.split"} & set(changes):
         afresh.add("best")

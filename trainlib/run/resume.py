@@ -55,8 +55,11 @@ class Identity:
         return {
             key: f"{key}: {show(before.get(key))[:80]} -> {show(self.settings.get(key))[:80]}"
             for key in {**before, **self.settings}
-            if key not in self.free and before.get(key) != self.settings.get(key)
+            if not self._is_free(key) and before.get(key) != self.settings.get(key)
         }
+
+    def _is_free(self, key: str) -> bool:
+        return key in self.free or key.rpartition(".")[0] in self.free
 
     def changed_code(self, stored: Mapping[str, Any]) -> list[str]:
         return [

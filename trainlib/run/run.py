@@ -1,8 +1,8 @@
 """The record of one run: what train.py calls to resume, log, save and finish."""
 
 import logging
-from collections.abc import Callable, Mapping, Sized
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sized
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -20,11 +20,15 @@ from trainlib.config.schema import Config
 from trainlib.distributed.accelerator import precision_of
 from trainlib.distributed.collectives import on_main
 from trainlib.distributed.fsdp import gather_state, is_sharded
-from trainlib.distributed.unwrapping import eval_mode, plain_state_dict
+from trainlib.distributed.unwrapping import plain_state_dict, unwrap
 from trainlib.errors import Interrupted, RunError, SettingError, naming_lines
+from trainlib.loop.hooks import noting_optimizers
+from trainlib.loop.looking import ModelState, looking_at
+from trainlib.optim.modes import in_eval_mode, with_modes
 from trainlib.run import console
 from trainlib.run.best import Best
 from trainlib.run.folder import check_shared, provenance, read_summary
+from trainlib.run.guards import Guards, warn_of_short_average
 from trainlib.run.logger import Logger, find_trackers
 from trainlib.run.recipe import Recipe
 from trainlib.run.restore import Switches, optimizers_as_built, restore
@@ -36,7 +40,7 @@ log = logging.getLogger("trainlib")
 
 
 class Run:
-    """A run's folder, as a context manager. It knows nothing of training.
+    """A run's folder, as a context manager.
 
     Entering it locks the folder and decides where to start; nothing is written until `resume`.
     Call its methods on all processes: process 0 does the writing.
@@ -59,6 +63,7 @@ class Run:
         self._writer = Writer()
         self._objects: dict[str, Any] = {}
         self._optimizers_as_built: dict[str, Any] = {}
+        self._guards = Guards({})
         self._provenance: dict[str, Any] = {}
         self.extra: dict[str, Any] = {}  # Yours to fill. It is saved with each checkpoint.
 
@@ -111,6 +116,9 @@ class Run:
             console.show_results(read_summary(self.folder), self.folder)
             return False
         on_main(self._open)
+        self._guards = Guards(self._objects)
+        self.closing.enter_context(noting_optimizers(self._guards.stepped))
+        warn_of_short_average(self._objects.get("ema"), self._progress.total_steps)
         return True
 
     def _open(self) -> None:
@@ -140,6 +148,7 @@ class Run:
     def log(self, values: Mapping[str, Any], *, prefix: str = "") -> None:
         """Add a row to metrics.jsonl and the trackers, under the current step."""
         self._writer.check()
+        self._guards.check_optimizers()
         if self._logger is not None and values:
             row = {prefix + name: value for name, value in values.items()}
             self._logger.log(
@@ -148,6 +157,18 @@ class Run:
 
     def _facts(self) -> dict[str, Any]:
         return {"info": self._recipe.info, "progress": self._progress.counters()}
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside, the model has the weights to score and to keep, where those are not the ones that
+        train: the average of the saved "ema", or that of a schedule-free optimizer.
+        """
+        with ExitStack() as stack:
+            for optimizer in with_modes(*self._objects.values()):
+                stack.enter_context(in_eval_mode(optimizer))
+            if "ema" in self._objects:
+                stack.enter_context(self._objects["ema"].applied())
+            yield
 
     def keep_if_best(self, metrics: Mapping[str, float], model: nn.Module) -> bool:
         """Note a validation and, if it is the best so far, write best.safetensors."""
@@ -158,8 +179,11 @@ class Run:
             job = partial(write_weights, file, self.best.weights, self.best.facts)
             self._writer.submit("best", job, sum(getattr(v, "nbytes", 0) for v in state.values()))
 
+        scored_model, state = self.best.take_scored()
         if is_best := self.best.update(metrics, self._progress.step):
-            file, state = self.folder / "best.safetensors", gather_state(plain_state_dict(model))
+            file = self.folder / "best.safetensors"
+            if scored_model is not unwrap(model):
+                state = gather_state(plain_state_dict(model))
             on_main(write)
         return is_best
 
@@ -173,6 +197,8 @@ class Run:
             self._writer.wait("checkpoint")
             return self._logger.flush() if self._logger else 0
 
+        self._guards.check_optimizers()
+        self._guards.check_replicas()
         facts = {
             **self._facts(),
             "rows": on_main(make_room),
@@ -204,7 +230,7 @@ class Run:
         """Let the recipe fill a folder. It leaves no trace on the training."""
         with (
             keeping_generators(self._accelerator.device),
-            eval_mode(model),
+            looking_at(model),
             replacing(folder, folder=True) as scratch,
         ):
             seed_everything(self._cfg.seed, purpose="analyze")
@@ -247,10 +273,7 @@ class Run:
             check_finite(last, must_be_finite(model))
             write_weights(self.folder / "model.safetensors", last, self._facts())
             if export := self._recipe.export:
-                own = self._whole(model, last)
-                if self._cfg.eval.weights == "best" and self.best.record:
-                    fit_weights(own, self.best.weights, self.folder, strict=True)
-                self._call_recipe(self.folder / "export", own, lambda scratch: export(own, scratch))
+                self._export(self._whole(model, last), export)
             if self._logger:
                 self._logger.flush()
             store.prune(self.folder / "checkpoints", self._cfg.checkpoint.keep)  # If a kill cut in.
@@ -263,6 +286,13 @@ class Run:
             console.show_results(read_summary(self.folder), self.folder)
 
         on_main(write)
+
+    def _export(self, model: nn.Module, export: Callable[..., Any]) -> None:
+        found = ModelState(model)
+        if self._cfg.eval.weights == "best" and self.best.record:
+            fit_weights(model, self.best.weights, self.folder, strict=True)
+        self._call_recipe(self.folder / "export", model, lambda scratch: export(model, scratch))
+        found.restore()
 
     def _write_summary(self, status: str, **more: Any) -> None:
         write_file(self.folder / "summary.json", self._summary(status, **more))

@@ -1,30 +1,10 @@
-"""Keep a pass that must not count from leaving a trace in the buffers or the gradients."""
+"""The parameters that a loss reaches, found through its graph."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor, nn
-
-
-def remember_buffers(model: nn.Module) -> Callable[[], None]:
-    """A function that puts BatchNorm's statistics, and all other buffers, back as they are now."""
-    saved = {name: buffer.clone() for name, buffer in model.named_buffers()}
-
-    @torch.no_grad()
-    def restore() -> None:
-        for name, buffer in model.named_buffers():
-            if name in saved and saved[name].shape == buffer.shape:  # A cache may have grown.
-                buffer.copy_(saved[name])
-
-    return restore
-
-
-@contextmanager
-def keeping_buffers(model: nn.Module) -> Iterator[None]:
-    restore_buffers = remember_buffers(model)
-    yield
-    restore_buffers()
+from torch import Tensor
 
 
 @contextmanager

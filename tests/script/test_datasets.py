@@ -1,0 +1,102 @@
+"""Datasets that hooks change, that draw for themselves, or that give batches of other types."""
+
+import pytest
+
+import trainlib as tl
+from tests.plain import SGD, assert_trains_like, plain_loop, write
+from tests.support import assert_equal, train, weights
+
+pytestmark = pytest.mark.slow
+
+SHIFTED = """
+import numpy as np, random
+class Shifted:
+    shift = 0.0
+
+    def __init__(self, rows):
+        self.rows, self.scale = rows, {"x": 1.0}
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        x, y = self.rows[index]
+        return x * self.scale["x"] + self.shift + self.noise(), y
+
+    def noise(self):
+        return 0
+
+ROWS = build_data()
+TRAIN = Shifted(ROWS["train"])
+
+def build_data():
+    return {"train": TRAIN, "val": ROWS["val"]}
+"""
+SWITCH = """
+def on_epoch_before(progress):
+    if progress.epoch == 1:
+        {}
+"""
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_what_a_hook_sets_between_epochs_reaches_the_workers_and_a_resumed_run(workers):
+    code = SHIFTED + SWITCH.format('TRAIN.shift, TRAIN.scale["x"] = 1.0, 0.5')
+    expected = plain_loop(code)
+    assert (expected[0].weight - plain_loop(SHIFTED)[0].weight).abs().max() > 0.01
+    output = assert_trains_like(expected, code, f"{SGD} --train.num_workers {workers}")
+    assert "warning" not in output
+
+
+def test_a_change_that_no_checkpoint_holds_is_pointed_out_and_a_new_length_refused(capsys):
+    train("run", write(SHIFTED + SWITCH.format("TRAIN.noise = lambda: 1")))
+    assert "A hook has replaced dataset.noise" in capsys.readouterr().out
+    with pytest.raises(tl.UserError, match="had 56 samples and now has 16"):
+        train("other", write(SHIFTED + SWITCH.format('TRAIN.rows = ROWS["val"]')))
+
+
+PRIVATE = """
+TRAIN.rng = np.random.default_rng(0)
+Shifted.noise = lambda self: self.rng.normal()
+"""
+CURE = """
+def noise(self):
+    self.rng = np.random.default_rng(random.getrandbits(32))
+    return self.rng.normal()
+Shifted.noise = noise
+"""
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_private_generator_gets_a_warning_whose_cure_works(capsys, workers):
+    train("private", write(SHIFTED + PRIVATE), f"--train.num_workers {workers}")
+    assert "a private generator (dataset.rng)" in capsys.readouterr().out
+    train("cured", write(SHIFTED + PRIVATE + CURE), f"--train.num_workers {workers}")
+    train("other", write(SHIFTED + PRIVATE + CURE), "--train.num_workers 1")
+    train(
+        "unused", write(SHIFTED + "TRAIN.rng = random.Random()"), f"--train.num_workers {workers}"
+    )
+    assert "warning" not in capsys.readouterr().out
+    assert_equal(weights("cured"), weights("other"))
+
+
+def test_looking_for_a_private_generator_does_not_draw_from_it():
+    expected = plain_loop(SHIFTED + PRIVATE)
+    assert_equal(weights(train("run", write(SHIFTED + PRIVATE), SGD)), dict(expected.state_dict()))
+
+
+def test_a_dataclass_batch_trains():
+    code = """
+import dataclasses
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    x: torch.Tensor
+    y: torch.Tensor
+
+def build_collate(split):
+    return lambda rows: Batch(*map(torch.stack, zip(*rows)))
+
+def compute_loss(model, batch):
+    return nn.functional.mse_loss(model(batch.x), batch.y)
+"""
+    assert_trains_like(plain_loop(""), code)

@@ -1,0 +1,59 @@
+"""A trial of `trainlib check`: is a batch's loss the mean of the losses of its two halves?"""
+
+import statistics
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainlib.data.batches import GlobalBatch, MicroBatch
+from trainlib.data.nests import is_column, map_nest
+from trainlib.loop.losses import split_result
+from trainlib.seeding import seed_generators
+
+_DRAWS = 12
+
+
+def compare_halves(
+    model: nn.Module, recipe: Any, batch: GlobalBatch, device: torch.device
+) -> dict[str, Any]:
+    """The two losses and whether they "differ", or else why they could not be compared."""
+    whole = batch.micro_batches[0]
+    if whole.samples < 2:
+        return {"untried": "a micro-batch has only one sample"}
+    halves = [_part(whole, 0, whole.samples // 2), _part(whole, whole.samples // 2, whole.samples)]
+    for module in model.modules():
+        # Batch statistics couple samples too, but that is the model's known way to train.
+        if hasattr(module, "track_running_stats") or "Drop" in type(module).__name__:
+            module.training = False
+
+    def loss_of(parts: list[MicroBatch], seed: int) -> float:
+        seed_generators(seed, device)
+        counted = [(part, n) for part in parts if (n := part.count(recipe.count_items))]
+        losses = [_loss(model, recipe, part, device) * items for part, items in counted]
+        return sum(losses) / sum(items for _, items in counted)
+
+    try:
+        draws = 1 if loss_of([whole], 0) == loss_of([whole], 1) else _DRAWS
+        pairs = [(loss_of([whole], seed), loss_of(halves, seed)) for seed in range(draws)]
+    except Exception as error:  # Not every batch can be cut by its first dimension.
+        return {"untried": f"the batch cannot be cut in two ({type(error).__name__})"}
+    first, second = map(statistics.mean, zip(*pairs, strict=True))
+    noise = statistics.stdev(a - b for a, b in pairs) / draws**0.5 if draws > 1 else 0
+    differ = abs(first - second) > 1e-4 * abs(first) + 1e-7 + 6 * noise
+    return {"whole": first, "halves": second, "differ": differ}
+
+
+def _part(micro: MicroBatch, start: int, stop: int) -> MicroBatch:
+    def cut(leaf: Any) -> Any:
+        return leaf[start:stop] if is_column(leaf) and len(leaf) == micro.samples else leaf
+
+    return MicroBatch(map_nest(cut, micro.data), stop - start, micro.number)
+
+
+def _loss(model: nn.Module, recipe: Any, micro: MicroBatch, device: torch.device) -> float:
+    def copy(leaf: Any) -> Any:  # The loss may change its batch.
+        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
+
+    result = recipe.compute_loss(model, map_nest(copy, micro.data_on(device)))
+    return float(split_result(result)[0].detach())

@@ -1,0 +1,42 @@
+"""Optimizers with a train and an eval mode, as the schedule-free ones have.
+
+They train at one point and keep their result at another, and move the weights between the two.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.optim import Optimizer
+
+from trainlib.distributed.fsdp import local_tensor
+from trainlib.distributed.unwrapping import optimizers_in
+
+
+def with_modes(*given: Any) -> list[Any]:
+    """Those that have modes, among all optimizers that are given."""
+    optimizers = [each for thing in given for each in optimizers_in(thing).values()]
+    return [each for each in optimizers if hasattr(each, "train") and hasattr(each, "eval")]
+
+
+def is_in_train_mode(optimizer: Optimizer) -> bool | None:
+    """As the `schedulefree` package notes it. None if this optimizer does not say."""
+    mode: bool | None = optimizer.param_groups[0].get("train_mode")
+    return mode
+
+
+@contextmanager
+def in_eval_mode(optimizer: Any) -> Iterator[None]:
+    """Afterwards the weights are as they were, exactly: the way there and back would round them."""
+    weights = [
+        local_tensor(p).detach() for group in optimizer.param_groups for p in group["params"]
+    ]
+    copies = [weight.to("cpu", copy=True) for weight in weights]
+    was_training = is_in_train_mode(optimizer) is not False
+    optimizer.eval()
+    try:
+        yield
+    finally:
+        optimizer.train() if was_training else optimizer.eval()
+        for weight, copy in zip(weights, copies, strict=True):
+            weight.copy_(copy)
