@@ -87,7 +87,7 @@ def test_the_example_of_helpers_learns_and_saves():
 def test_the_examples_of_own_fields_and_of_parameter_groups():
     names = {"tl": tl, "dataclass": dataclass}
     exec(example("docs/config.md", "@dataclass"), names)
-    Path("a.yaml").write_text(example("docs/optimization.md", "optimizer:"))
+    Path("a.yaml").write_text(example("docs/optimization.md", "optimizer:\n"))
     cfg = tl.parse_config(names["MyConfig"], argv=["--config", "a.yaml", "--plots", "2"])
     backbone = nn.ModuleDict({"conv1": nn.Linear(1, 1), "conv2": nn.Linear(1, 1)})
     model = nn.ModuleDict({"backbone": backbone, "head": nn.Linear(1, 1)})

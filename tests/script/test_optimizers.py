@@ -75,7 +75,7 @@ def test_sam_gets_synced_and_clipped_gradients_in_its_closure(step):
 
 
 @pytest.mark.parametrize("step", ["", OWN_CLOSURE], ids=["the script's step", "own step"])
-def test_lbfgs_is_clipped(step):
+def test_lbfgs_is_synced_and_clipped(step):
     linear = "def layers(): return nn.Sequential(nn.Linear(8, 1))\n"  # Where LBFGS is not chaotic.
 
     def lbfgs(clip):
@@ -87,9 +87,10 @@ def test_lbfgs_is_clipped(step):
         )
 
     options = "--optimizer.type LBFGS --optimizer.lr 0.1 --optimizer.max_iter 4"
-    expected = lbfgs(2)
-    assert_trains_like(expected, linear + step, f"{options} --train.clip_grad_norm 2", **LOOSE)
-    assert (expected[0].weight - lbfgs(None)[0].weight).abs().max() > 0.01
+    assert_trains_like(lbfgs(None), linear + step, options, **LOOSE)
+    clipped = train("clipped", write(linear + step), options, "--train.clip_grad_norm 2")
+    torch.testing.assert_close(weights(clipped), dict(lbfgs(2).state_dict()))
+    assert (weights(clipped)["0.weight"] - weights("one")["0.weight"]).abs().max() > 0.01
 
 
 def test_an_optional_closure_costs_no_second_pass_and_a_needed_one_refuses_fp16(
