@@ -88,14 +88,15 @@ def check(script: Path, arguments: list[str]) -> bool:
             return False
         with ThreadPoolExecutor(1 if devices else 2) as pool:
             resumed = pool.submit(kill_and_resume)
-            again = pool.submit(run, "again")
             workers = pool.submit(run, "workers", workers=2)
             unvalidated = pool.submit(run, "unvalidated", no_validation=True)
+            two = pool.submit(run, "two", 2, halve=True)
             one = pool.submit(run, "one", halve=True)
-        two = run("two", 2, halve=True)
+        # A whole trial that has the first one's bits shows that the command repeats itself.
+        is_repeated = not all(_compare(first, each.result()) for each in (workers, unvalidated))
+        repeated = None if is_repeated else _compare(first, run("again"))
 
     unsaved, halves = first["faults"].get("unsaved optimizer"), first["halves"]
-    repeated = _compare(first, again.result())
     faults = {
         "the same command twice": repeated,
         f"killed at step {KILL_AT}, resumed from {SAVE_AT}": _compare(
@@ -105,7 +106,7 @@ def check(script: Path, arguments: list[str]) -> bool:
         "validating less often": _compare(
             first, unvalidated.result(), None if repeated else _VALIDATION_WRITES
         ),
-        "on 2 processes": _compare_layouts(one.result(), two),
+        "on 2 processes": _compare_layouts(one.result(), two.result()),
         _HALVES: halves.get("differ") and _COUPLED.format(**halves),
         "every optimizer is saved": unsaved,
         "every gradient has an optimizer": first["faults"].get("orphan"),
