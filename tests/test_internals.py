@@ -84,9 +84,10 @@ def test_no_other_module_reaches_into_private_attributes():
                 assert not is_private or node.attr in documented, f"{file}: {ast.unparse(node)}"
 
 
-def test_a_modules_tables_list_buffers_that_are_none():
-    parameters, buffers = internals.tensor_tables(nn.BatchNorm1d(1, track_running_stats=False))
-    assert list(parameters) == ["weight", "bias"] and buffers["running_mean"] is None
+def test_a_modules_buffers_include_those_that_are_none():
+    assert (
+        internals.own_buffers(nn.BatchNorm1d(1, track_running_stats=False))["running_mean"] is None
+    )
 
 
 def test_the_list_for_ddp_to_ignore_is_torchs_own():

@@ -27,9 +27,9 @@ def uncompiled(module: Any) -> nn.Module | None:
     return inner
 
 
-def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A module's own parameters and buffers by name, also those that are None."""
-    return module._parameters, module._buffers
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """A module's own buffers by name, also those that are None."""
+    return module._buffers
 
 
 def ignored_by_ddp(model: nn.Module) -> list[str]:

@@ -156,3 +156,10 @@ def test_sample_weights_are_read_again_at_each_epoch(accelerator):
     loader = tl.build_loader(dataset, accelerator, batch_size=3, weights=dataset.sample_weights)
     dataset.sample_weights = [0, 0, 1]
     assert batches(loader)[0][0].tolist() == [2, 2, 2]
+
+
+def test_objects_that_refer_to_each_other_are_moved_once():
+    parent = SimpleNamespace(x=torch.ones(1))
+    parent.children = [SimpleNamespace(x=torch.ones(1), parent=parent)]
+    moved = to_device(parent, torch.device("meta"))
+    assert moved.children[0].x.is_meta and moved.children[0].parent is moved

@@ -25,6 +25,7 @@ def test_the_last_hook_sees_what_the_passes_left_and_its_own_changes_stay(accele
     class Model(nn.Linear):
         def on_eval_step_after(self):
             self.seen += 1
+            self.phase = 9
 
         def on_eval_after(self, metrics):
             metrics["seen"] = self.seen.item()

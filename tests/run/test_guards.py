@@ -101,3 +101,19 @@ def test_an_average_that_stays_untrained_is_pointed_out(capsys):
     (warning,) = warnings_of(capsys, "", "--train.ema_decay 0.99")
     assert "still 89% the first weights after all 12 steps" in warning
     assert warnings_of(capsys, "", "--train.ema_decay 0.58 --resume never") == []
+
+
+def test_a_tensor_that_trains_outside_the_saved_modules_is_named_once(capsys):
+    code = """
+def on_run_before(optimizer):
+    optimizer.add_param_group({"params": torch.ones(2, 3, requires_grad=True)})
+"""
+    (warning,) = warnings_of(capsys, code)
+    assert "no saved module has" in warning and "(2, 3)" in warning
+
+
+def test_an_lr_that_is_set_by_hand_and_then_lost_is_pointed_out(capsys):
+    code = "def on_{}_before(optimizer): optimizer.param_groups[0]['lr'] = 0.5"
+    (warning,) = warnings_of(capsys, code.format("epoch"))
+    assert "replaced it after one step" in warning and "set_lr" in warning
+    assert warnings_of(capsys, code.format("step"), "--resume never") == []

@@ -100,3 +100,15 @@ def compute_loss(model, batch):
     return nn.functional.mse_loss(model(batch.x), batch.y)
 """
     assert_trains_like(plain_loop(""), code)
+
+
+def test_a_list_of_settings_that_a_hook_changes_in_place_is_saved(capsys):
+    listed = SHIFTED + "TRAIN.shifts = [0.1]\nShifted.noise = lambda self: sum(self.shifts)\n"
+    for number, change in enumerate(("append(1.0)", "pop()")):
+        options = write(listed + SWITCH.format(f"TRAIN.shifts.{change}"))
+        train(f"whole{number}", options)
+        train(f"rest{number}", options, f"--resume whole{number}/checkpoints/step-00000006")
+        assert_equal(weights(f"rest{number}"), weights(f"whole{number}"))
+    assert "warning" not in capsys.readouterr().out
+    train("run", write(SHIFTED + "TRAIN.steps = [abs, abs]" + SWITCH.format("TRAIN.steps.pop()")))
+    assert "A hook has replaced dataset.steps.1" in capsys.readouterr().out

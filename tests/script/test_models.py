@@ -217,3 +217,34 @@ def test_the_average_covers_complex_parameters():
     model.weight.data.fill_(4 + 8j)
     ema.update()
     assert ema.state_dict()["weight"].item() == 1 + 2j
+
+
+OWN_BOOKKEEPING = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.passes, self.rows, self.squash = layers(), 0, None, None
+
+    def forward(self, x):
+        self.passes += self.training
+        if self.rows != len(x):
+            self.rows, self.cache = len(x), {"ones": torch.ones(len(x), 1)}
+        if self.squash is None:
+            self.squash = nn.Tanh()
+        if not self.training:
+            self.last = x
+        return self.squash(self.layers(x)) * self.cache["ones"] * self.passes / 10
+
+def build_model():
+    torch.manual_seed(0)
+    return Net()
+
+def analyze(model, data, folder):
+    assert model.last.ndim == 2
+"""
+
+
+def test_a_models_plain_attributes_are_left_to_it_by_validation_and_by_a_filler_pass():
+    options = f"{write(OWN_BOOKKEEPING)} {SGD} --eval.every 2 --eval.batch_size 4"
+    train_forked("run", options, processes=2)
+    torch.testing.assert_close(weights("run"), dict(plain_loop(OWN_BOOKKEEPING).state_dict()))

@@ -292,3 +292,27 @@ def on_epoch_after(model):
     first = weights("whole/checkpoints/step-00000001")
     assert (weights("whole")["0.weight"] - first["0.weight"]).abs().max() > 0.01
     assert_same_run(train("rest", options, "--resume whole/checkpoints/step-00000006"), "whole")
+
+
+def test_an_optimizer_of_another_type_keeps_the_multiplier_beside_the_others():
+    recipe = write("def on_epoch_after(optimizer, progress): tl.scale_lr(optimizer, 0.5)")
+    train("run", recipe, MUON, "--train.epochs 1")
+    train("run", recipe, MUON, "--train.epochs 2 --optimizer.rest.type SGD --resume latest")
+    assert (column("run", "lr/muon")[8], column("run", "lr/rest")[8]) == (0.01, 1.5e-3)
+
+
+@pytest.mark.parametrize(
+    "built",
+    [
+        """{"a": tl.build_optimizer(model[:3], type="Muon", lr=0.02, rest={"type": "Adam"}),
+            "b": torch.optim.Adam(model[3].parameters())}""",
+        '{"only": SAM(model.parameters(), 0.05)}',
+    ],
+    ids=["nested", "alone with a closure"],
+)
+def test_a_recipe_may_return_combined_optimizers_or_a_single_one(built):
+    deeper = "def layers(): return nn.Sequential(*(nn.Linear(8, n) for n in (8, 8, 8, 1)))\n"
+    recipe = write(f"{SAM}{deeper}def build_optimizers(model): return {built}")
+    first, last = weights(train("whole", recipe) / "checkpoints/step-00000001"), weights("whole")
+    assert not any(torch.equal(first[name], last[name]) for name in last)
+    assert_same_run(train("rest", recipe, "--resume whole/checkpoints/step-00000006"), "whole")

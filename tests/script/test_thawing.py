@@ -112,3 +112,23 @@ def test_in_a_loop_of_ones_own_it_trains_too_unless_another_optimizer_has_it():
     model.requires_grad_(True)
     ours.step()
     assert [len(each.param_groups[0]["params"]) for each in (ours, other)] == [2, 2]
+
+
+FROZEN_AT_EACH_LAUNCH = "def on_run_before(model): model[0].requires_grad_(False)\n"
+
+
+def test_a_thaw_outlasts_the_hook_that_freezes_at_each_launch():
+    assert_trains_like(plain_loop(FROZEN + THAW), FROZEN_AT_EACH_LAUNCH + THAW)
+
+
+def test_lbfgs_says_how_to_thaw_and_that_works():
+    options = "--optimizer.type LBFGS --optimizer.max_iter 1"
+    with pytest.raises(tl.UserError, match="LBFGS cannot take in.*0.weight.*on_run_before"):
+        train("refused", write(FROZEN + THAW), options)
+    expected = plain_loop(
+        FROZEN + THAW,
+        lambda model: torch.optim.LBFGS(model.parameters(), lr=1e-3, max_iter=1),
+        update=lambda model, optimizer, closure: optimizer.step(closure),
+    )
+    train("run", write(FROZEN_AT_EACH_LAUNCH + THAW), options)
+    assert_equal(weights("run"), dict(expected.state_dict()))

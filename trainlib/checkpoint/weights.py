@@ -19,7 +19,7 @@ from trainlib.checkpoint.files import replacing, surviving
 from trainlib.distributed.fsdp import local_tensor, shard_like
 from trainlib.distributed.unwrapping import address, plain_name, plain_state_dict, unwrap
 from trainlib.errors import RunError, UserError, name_some
-from trainlib.internals import tensor_tables
+from trainlib.internals import own_buffers
 
 log = logging.getLogger("trainlib")
 
@@ -199,9 +199,10 @@ def _buffers_to_reshape(
     for path, module in model.named_modules(remove_duplicate=False):
         if hasattr(module, "track_running_stats"):  # A norm layer's shapes are settings.
             continue
-        for leaf, buffer in tensor_tables(module)[1].items():
+        for leaf, buffer in own_buffers(module).items():
             key = plain_name(f"{path}.{leaf}".lstrip("."))
-            if not isinstance(state.get(key), Tensor) or nn.parameter.is_lazy(buffer):
+            is_lazy = buffer is not None and nn.parameter.is_lazy(buffer)
+            if is_lazy or not isinstance(state.get(key), Tensor):
                 continue
             is_blank = buffer is None or not buffer.numel()
             if _shape(buffer) != state[key].shape and (strict or is_blank):

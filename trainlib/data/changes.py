@@ -12,6 +12,7 @@ from trainlib.data.attributes import MOST_MEMBERS, AttributePath, dotted, member
 log = logging.getLogger("trainlib")
 
 _DEPTH, _ABSENT = 5, object()
+_SCALARS = (bool, int, float, str, type(None))
 
 
 class Changes:
@@ -23,25 +24,28 @@ class Changes:
 
     @contextmanager
     def noting(self, roots: dict[str, Any]) -> Iterator[None]:
-        before = dict(walk(roots, _DEPTH))
+        # Settings are copied, since a hook may change a list of them in place.
+        before = {path: deepcopy(v) if _is_setting(v) else v for path, v in walk(roots, _DEPTH)}
         yield
+        after = dict(walk(roots, _DEPTH))
         replaced: list[AttributePath] = []
-        for path, value in walk(roots, _DEPTH):
-            old = before.get(path, _ABSENT)
-            if value is old or (_is_setting(old) and _is_setting(value) and old == value):
-                continue
-            if any(path[: len(outer)] == outer for outer in replaced):
-                continue
-            replaced.append(path)
-            if _is_setting(value) and _can_set(_owner(roots, path), path[-1]):
-                self.values.pop(path, None)  # So that they are applied in their order.
-                self.values[path] = deepcopy(value)
-            elif not self._has_warned:
-                self._has_warned = True
-                log.warning(
-                    f"A hook has replaced {dotted(path)}, which no checkpoint holds, so a resumed "
-                    "run would differ. Switch it by a flag, or set it in on_run_before too."
-                )
+        for path in after | before:
+            old, new = before.get(path, _ABSENT), after.get(path, _ABSENT)
+            is_same = new is old or (_is_setting(old) and _is_setting(new) and old == new)
+            if not is_same and not any(path[: len(outer)] == outer for outer in replaced):
+                replaced.append(path)
+                self._note(path, new, can_set=_can_set(_owner(roots, path), path[-1]))
+
+    def _note(self, path: AttributePath, value: Any, *, can_set: bool) -> None:
+        if can_set and _is_setting(value):
+            self.values.pop(path, None)  # So that they are applied in their order.
+            self.values[path] = deepcopy(value)
+        elif not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"A hook has replaced {dotted(path)}, which no checkpoint holds, so a resumed "
+                "run would differ. Switch it by a flag, or set it in on_run_before too."
+            )
 
     def apply(self, roots: dict[str, Any], values: dict[AttributePath, Any]) -> None:
         self.values = dict(values)
@@ -54,8 +58,8 @@ class Changes:
 def _is_setting(value: Any) -> bool:
     """Whether it is a number, a text or the like, or a short list of those."""
     if type(value) in (list, tuple):
-        return len(value) <= MOST_MEMBERS and all(map(_is_setting, value))
-    return type(value) in (bool, int, float, str, type(None))
+        return len(value) <= MOST_MEMBERS and all(type(item) in _SCALARS for item in value)
+    return type(value) in _SCALARS
 
 
 def _owner(roots: dict[str, Any], path: AttributePath) -> Any:

@@ -4,33 +4,40 @@ import copy
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 
-def map_nest(function: Callable[[Any], Any], nest: Any) -> Any:
+def map_nest(
+    function: Callable[[Any], Any], nest: Any, copies: dict[int, Any] | None = None
+) -> Any:
     """Apply a function to the leaves of sequences, mappings, and objects that hold tensors.
 
-    A list of strings is a leaf, and so is an object with a `to` of its own.
+    A list of strings is a leaf, and so is an object with a `to` of its own. `copies` holds
+    the objects met so far, since they may refer to each other.
     """
+    copies = {} if copies is None else copies
+    if id(nest) in copies:
+        return copies[id(nest)]
+    visit = partial(map_nest, function, copies=copies)
     if isinstance(nest, MutableMapping):
         result = copy.copy(nest)
-        result.update({key: map_nest(function, value) for key, value in nest.items()})
+        result.update({key: visit(value) for key, value in nest.items()})
         return result
     if isinstance(nest, Mapping):
-        return {key: map_nest(function, value) for key, value in nest.items()}
+        return {key: visit(value) for key, value in nest.items()}
     if isinstance(nest, torch.nn.utils.rnn.PackedSequence):
         return function(nest)  # Its own `to` knows that the batch sizes stay on the host.
     if isinstance(nest, list | tuple | deque) and not all(isinstance(item, str) for item in nest):
-        items = [map_nest(function, item) for item in nest]
+        items = [visit(item) for item in nest]
         return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
     if not hasattr(nest, "to") and (names := _fields(nest)):
-        result = copy.copy(nest)
+        result = copies[id(nest)] = copy.copy(nest)
         for name in names:  # Past a frozen dataclass's refusal.
-            object.__setattr__(result, name, map_nest(function, getattr(nest, name)))
+            object.__setattr__(result, name, visit(getattr(nest, name)))
         return result
     return function(nest)
 

@@ -44,7 +44,13 @@ def optimizers_in(thing: Any) -> dict[str, Optimizer]:
     thing = unwrap_optimizer(thing)
     if not isinstance(thing, Optimizer):
         return {}
-    return dict(thing) if isinstance(thing, Mapping) else {"": thing}
+    if not isinstance(thing, Mapping):
+        return {"": thing}
+    return {
+        f"{name}.{inner}".rstrip("."): optimizer
+        for name, member in thing.items()
+        for inner, optimizer in optimizers_in(member).items()
+    }
 
 
 def plain_name(name: str) -> str:

@@ -10,46 +10,46 @@ from torch import Tensor, nn
 
 from trainlib.distributed.fsdp import is_shard, local_tensor
 from trainlib.distributed.unwrapping import eval_mode
-from trainlib.internals import tensor_tables
 
-# A list or a dict may be a cache that the model has emptied on purpose, so those are left alone.
-_PLAIN = (Tensor, bool, int, float, str, tuple, type(None))
+_ABSENT = object()
 
 
 class ModelState:
-    """A copy of the buffers and, on the host, of the parameters.
+    """A copy of a model's buffers and, on the host, of its parameters.
 
-    It covers each module's plain attributes too, since a flag or a length often goes with a buffer.
-    Lazy layers are left out, so that a first pass may give them their shapes.
+    A flag or a length often goes with such a tensor. So where one has changed, the attributes of
+    its module, and of the modules around it, are put back with it. Lazy layers are left out, so
+    that a first pass may give them their shapes.
     """
 
-    def __init__(self, model: nn.Module, *, parameters: bool = True) -> None:
-        self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        tensors: dict[int, Tensor] = {}
-        for module in model.modules():
-            own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-            if not any(map(nn.parameter.is_lazy, own)):
-                self._tables += [(t, dict(t)) for t in (vars(module), *tensor_tables(module))]
-                tensors |= {id(t): t for t in own if parameters or not isinstance(t, nn.Parameter)}
-        self._tensors: list[tuple[Tensor, Tensor, Tensor]] = []
-        for tensor in tensors.values():
-            memory = local_tensor(tensor).data
-            if type(memory) is Tensor and memory.layout == torch.strided:
-                home = "cpu" if isinstance(tensor, nn.Parameter) else memory.device
-                self._tensors.append((tensor, memory, memory.to(home, copy=True)))
+    def __init__(self, model: nn.Module) -> None:
+        self._modules: dict[str, _ModuleState] = {}
+        self._tensors: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        for path, module in model.named_modules():
+            own = _own_tensors(module)
+            if any(map(nn.parameter.is_lazy, own)):
+                continue
+            self._modules[path] = _ModuleState(module, own)
+            for tensor in own:
+                memory = local_tensor(tensor).data
+                if type(memory) is Tensor and memory.layout == torch.strided:
+                    home = "cpu" if isinstance(tensor, nn.Parameter) else memory.device
+                    self._tensors[id(tensor)] = tensor, memory, memory.to(home, copy=True)
 
-    def changed_tensors(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        return [entry for entry in self._tensors if _has_changed(*entry)]
+    def changed_tensors(self) -> set[int]:
+        return {key for key, entry in self._tensors.items() if _has_changed(*entry)}
 
     def plan_undo(self) -> Callable[[], None]:
-        """A function that undoes what has changed by now, and leaves all later changes."""
-        actions: list[Callable[[], object]] = []
-        for table, before in self._tables:
-            actions += [partial(table.pop, key, None) for key in table.keys() - before.keys()]
-            for key, value in before.items():
-                if isinstance(value, _PLAIN) and (key not in table or table[key] is not value):
-                    actions.append(partial(table.update, {key: value}))
-        actions += [partial(_put_back, *entry) for entry in self.changed_tensors()]
+        """A function that undoes what has changed by now, and leaves all else as it then is."""
+        changed, paths = self.changed_tensors(), set()
+        for path, state in self._modules.items():
+            before, now = [*map(id, state.tensors)], [*map(id, _own_tensors(state.module))]
+            if now != before or not changed.isdisjoint(before):
+                parts = path.split(".")
+                paths |= {".".join(parts[:depth]) for depth in range(len(parts) + 1)}
+        actions = [partial(_put_back, *self._tensors[key]) for key in changed]
+        for path in paths & self._modules.keys():
+            actions += self._modules[path].plan_undo()
 
         def undo() -> None:
             for action in actions:
@@ -59,6 +59,35 @@ class ModelState:
 
     def restore(self) -> None:
         self.plan_undo()()
+
+
+class _ModuleState:
+    """One module's attributes, and the entries of those that are dicts, as its buffers are."""
+
+    def __init__(self, module: nn.Module, tensors: list[Tensor]) -> None:
+        self.module, self.tensors = module, tensors
+        tables = [vars(module), *(v for v in vars(module).values() if type(v) is dict)]
+        self._tables = [(table, dict(table)) for table in tables]
+
+    def plan_undo(self) -> Iterator[partial[None]]:
+        for table, before in self._tables:
+            for key in {**before, **table}:
+                old, new = before.get(key, _ABSENT), table.get(key, _ABSENT)
+                if new is not old:
+                    yield partial(_set_back, table, key, old, new)
+
+
+def _own_tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+
+def _set_back(table: dict[Any, Any], key: Any, old: Any, new: Any) -> None:
+    if table.get(key, _ABSENT) is not new:  # A hook has set it since, on purpose.
+        return
+    if old is _ABSENT:
+        del table[key]
+    else:
+        table[key] = old
 
 
 def _has_moved(tensor: Tensor, memory: Tensor) -> bool:
@@ -81,11 +110,17 @@ def _put_back(tensor: Tensor, memory: Tensor, copy: Tensor) -> None:
         local_tensor(tensor).data.copy_(copy)
 
 
-@contextmanager
-def keeping_buffers(model: nn.Module) -> Iterator[None]:
-    found = ModelState(model, parameters=False)
-    yield
-    found.restore()
+def remember_buffers(model: nn.Module) -> Callable[[], None]:
+    """For a training pass that must not count: a function that puts the buffers' values back."""
+    saved = {name: buffer.clone() for name, buffer in model.named_buffers()}
+
+    @torch.no_grad()
+    def restore() -> None:
+        for name, buffer in model.named_buffers():
+            if name in saved and saved[name].shape == buffer.shape:  # A cache may have grown.
+                buffer.copy_(saved[name])
+
+    return restore
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from trainlib.internals import foreach_norm
 from trainlib.loop.closures import build_closure, may_need_closure
 from trainlib.loop.graph import muting_gradients
 from trainlib.loop.hooks import Hooks
-from trainlib.loop.looking import ModelState, keeping_buffers
+from trainlib.loop.looking import remember_buffers
 from trainlib.loop.losses import monitors_to_keep, split_result
 from trainlib.optim.combined import as_one_optimizer
 
@@ -59,7 +59,9 @@ class Step:
                 "accumulate, set batch_size to that of an update, and micro_batch_size below it.",
                 stacklevel=2,
             )
-        if isinstance(optimizer, (AcceleratedOptimizer, list, tuple, dict)):
+        if isinstance(optimizer, (AcceleratedOptimizer, list, tuple)) or hasattr(
+            optimizer, "items"
+        ):
             optimizer = as_one_optimizer(optimizer)
         if not isinstance(batch, GlobalBatch):
             batch = as_global_batch(batch, accelerator)
@@ -69,7 +71,7 @@ class Step:
         self._sync = GradientSync(model, accelerator) if self._processes > 1 else None
         self._hooks = hooks or _NO_HOOKS
         self._clipping = clip_grad_norm, clip_norm_type
-        self._buffers = ModelState(self.model, parameters=False) if skip_nonfinite else None
+        self._restore_buffers = remember_buffers(model) if skip_nonfinite else None
         self._items, self._passes = self._plan_passes(count_items)
 
         self._pass_items: float | None = None  # Those of the pass that waits for `backward`.
@@ -130,7 +132,7 @@ class Step:
         contexts = ExitStack()
         contexts.enter_context(self._sync.last_pass() if is_last else self._sync.earlier_pass())
         if not items:
-            contexts.enter_context(keeping_buffers(self.model))
+            contexts.callback(remember_buffers(self._model))
         return contexts
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -204,9 +206,9 @@ class Step:
         if may_need_closure(type(self._optimizer).step):
             compute_again = partial(self._compute_again, closure)
             arguments.append(build_closure(self._optimizer, compute_again, self._global_loss))
-        if self._buffers and all_reduce_sum(not (math.isfinite(loss) and norm.isfinite())):
+        if self._restore_buffers and all_reduce_sum(not (math.isfinite(loss) and norm.isfinite())):
             result["skipped"] = True
-            self._buffers.restore()
+            self._restore_buffers()
         elif self._scaler is not None:
             # The scaler skips an overflow, which is normal as long as the loss is finite.
             result["skipped"] = ~norm.isfinite() & torch.as_tensor(loss).isfinite()

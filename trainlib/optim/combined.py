@@ -98,9 +98,14 @@ class Optimizers(Optimizer, Mapping[str, Optimizer]):
 
 def as_one_optimizer(given: Any) -> Optimizer:
     """An optimizer for one, or for a list or a mapping of them."""
+    optimizer: Optimizer
+    given = unwrap_optimizer(given)
     if isinstance(given, list | tuple):
-        return Optimizers({str(index): member for index, member in enumerate(given)})
-    if isinstance(given, Mapping) and not isinstance(given, Optimizer):
-        return Optimizers(given)
-    optimizer: Optimizer = unwrap_optimizer(given)
+        given = {str(index): member for index, member in enumerate(given)}
+    if not isinstance(given, Mapping):
+        optimizer = given
+    elif len(given) == 1:  # By itself, it can have a closure.
+        optimizer = as_one_optimizer(*given.values())
+    else:
+        optimizer = given if isinstance(given, Optimizer) else Optimizers(given)
     return optimizer

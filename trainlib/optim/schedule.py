@@ -41,11 +41,13 @@ class Schedule:
         self._bases = [(member, list[Any]()) for member in optimizers_in(optimizer).values()]
         self._best: float | None = None
         self._stale, self._step = 0, -1
+        self._factor, self._was_overridden, self._has_warned = 1.0, False, False
         self.step()
 
     def jump(self, step: int) -> None:
         """Set the rates for the step that follows `step` completed ones."""
-        self._step, factor = step, self.factor(step)
+        factor = self.factor(step)
+        self._step, self._factor = step, factor
         for optimizer, bases in self._bases:
             for index, group in enumerate(optimizer.param_groups):
                 if index == len(bases) and "initial_lr" in group:
@@ -55,10 +57,23 @@ class Schedule:
                     group["lr"] = bases[index] * factor * group.get("lr_multiplier", 1.0)
 
     def step(self) -> None:
+        is_overridden = False
         for optimizer, bases in self._bases:
+            for group, base in zip(optimizer.param_groups, bases, strict=False):
+                if base is not None:
+                    expected = base * self._factor * group.get("lr_multiplier", 1.0)
+                    is_overridden |= not math.isclose(group["lr"], expected)
             for group in optimizer.param_groups[len(bases) :]:  # Those that are new to it.
                 lr = group.get("lr")
                 group.setdefault("initial_lr", None if lr is None else float(lr))
+        # What sets the rate at every step gets its way. What sets it once means it to last.
+        if self._was_overridden and not is_overridden and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "A group's lr was set by hand, and the schedule has replaced it after one step. "
+                "For a change that lasts, call trainlib.set_lr or trainlib.scale_lr."
+            )
+        self._was_overridden = is_overridden
         self.jump(self._step + 1)
 
     def get_last_lr(self) -> list[Any]:

@@ -1,13 +1,17 @@
 """Parameters that join an optimizer during the run."""
 
 import gc
+import logging
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from trainlib.distributed.unwrapping import plain_name
+from trainlib.errors import UserError, name_some
 from trainlib.optim.param_groups import Group
+
+log = logging.getLogger("trainlib")
 
 _RATES = ("lr", "initial_lr", "scheduled_lr")
 
@@ -43,11 +47,19 @@ class Latecomers:
             return
         self._frozen = [entry for entry in self._frozen if not entry[1].requires_grad]
         taken = held_by_any_optimizer()
-        for name, parameter, planned in thawed:
-            if id(parameter) not in taken:
-                group = self._find_group(planned) or self._start_group(planned)
-                group["params"].append(parameter)
-                group.setdefault("param_names", []).append(name)
+        if not (joining := [entry for entry in thawed if id(entry[1]) not in taken]):
+            return
+        names = name_some(name for name, _, _ in joining)
+        if isinstance(self._optimizer, LBFGS):
+            raise UserError(
+                f"LBFGS cannot take in what was thawed after it was built: {names}. Build the "
+                "model with those trainable, and freeze them in on_run_before."
+            )
+        log.info(f"These have been thawed, and train from now on: {names}")
+        for name, parameter, planned in joining:
+            group = self._find_group(planned) or self._start_group(planned)
+            group["params"].append(parameter)
+            group.setdefault("param_names", []).append(name)
 
     def _find_group(self, planned: Group) -> dict[str, Any] | None:
         return next(

@@ -26,14 +26,18 @@ class Guards:
     """Watches the objects that a run saves. Keep `stepped` filled by `noting_optimizers`."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
-        self._objects = objects
         self._models = [unwrap(thing) for thing in objects.values() if isinstance(thing, nn.Module)]
         self._saved = [each for thing in objects.values() for each in optimizers_in(thing).values()]
         self.stepped, self._examined = WeakSet[Optimizer](), WeakSet[Optimizer](self._saved)
         self._accounted_for: set[int] = set()  # The ids of parameters that need no more search.
 
     def check_optimizers(self) -> None:
-        """Warn, once each, of an optimizer that is not saved and of a gradient that none takes."""
+        """Warn, once each, of what trains and is not saved, and of what does not train."""
+        self._check_unsaved_optimizers()
+        self._check_unsaved_parameters()
+        self._check_orphans()
+
+    def _check_unsaved_optimizers(self) -> None:
         for optimizer in self.stepped - self._examined:
             self._examined.add(optimizer)
             if not isinstance(optimizer, Mapping) and not self._is_saved(optimizer):
@@ -43,8 +47,20 @@ class Guards:
                     "add it to `state` in train.py.",
                     extra={"fault": "unsaved optimizer"},
                 )
-        for optimizer in self._saved:
-            self._accounted_for.update(id(p) for g in optimizer.param_groups for p in g["params"])
+
+    def _check_unsaved_parameters(self) -> None:
+        groups = [group for optimizer in self._saved for group in optimizer.param_groups]
+        new = {id(p): p for g in groups for p in g["params"] if id(p) not in self._accounted_for}
+        self._accounted_for.update(new)
+        in_models = {id(p) for model in self._models for p in model.parameters()} if new else set()
+        if shapes := [tuple(p.shape) for key, p in new.items() if key not in in_models]:
+            log.warning(
+                "An optimizer trains tensors that no saved module has, so a resumed run would "
+                f"differ. Make them parameters of the model. Their shapes: {name_some(shapes)}.",
+                extra={"fault": "unsaved optimizer"},
+            )
+
+    def _check_orphans(self) -> None:
         suspects = {
             plain_name(name): id(parameter)
             for model in self._models

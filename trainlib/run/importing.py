@@ -6,6 +6,7 @@ import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from trainlib.errors import UserError, did_you_mean
 
@@ -47,3 +48,10 @@ def _import_file(file: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def own_function(owner: Any, name: str) -> Any:
+    """A helper that the recipe has imported from trainlib is not its own function of that name."""
+    function = getattr(owner, name, None)
+    is_ours = (getattr(function, "__module__", None) or "").startswith("trainlib.")
+    return function if callable(function) and not is_ours else None

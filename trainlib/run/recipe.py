@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import re
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import partial
@@ -17,12 +16,10 @@ from torch.optim import Optimizer
 from trainlib.arguments import check_options, parameters, takes_positionally
 from trainlib.config.fields import as_meant
 from trainlib.config.schema import Config
-from trainlib.data.batches import BatchSampler, ceil_div
 from trainlib.data.build import build_loader, fit_micro_batch_size, is_stream
 from trainlib.data.loader import Loader
 from trainlib.distributed.fsdp import is_sharded, shard_model, wants_sharding
 from trainlib.errors import UserError, did_you_mean, name_some, naming_lines
-from trainlib.intervals import parse_interval
 from trainlib.loop.hooks import Injected
 from trainlib.loop.looking import looking_at
 from trainlib.loop.own_step import as_step_fn
@@ -30,7 +27,8 @@ from trainlib.loop.progress import Progress
 from trainlib.loop.step import train_step
 from trainlib.optim.build import build_optimizer
 from trainlib.optim.combined import Optimizers
-from trainlib.run.importing import import_recipe
+from trainlib.run.importing import import_recipe, own_function
+from trainlib.run.recipe_checks import check_stream_settings, check_sync_batchnorm, warn_of_uncalled
 from trainlib.seeding import derive_seed, seed_everything
 
 log = logging.getLogger("trainlib")
@@ -50,17 +48,6 @@ _FUNCTIONS: dict[str, tuple[tuple[str, ...], str | None]] = {
     "analyze": (("model", "data", "folder"), None),
     "export": (("model", "folder"), None),
     "train_step": (("model", "batch", "optimizer"), None),
-}
-# Functions that other trainers call, each with the way to do its work here.
-_OPTIMIZERS = "Set `optimizer` in the config, or return a dict of them from build_optimizers(model)"
-_NOT_CALLED = {
-    "build_optimizer": _OPTIMIZERS,
-    "configure_optimizers": _OPTIMIZERS,
-    "build_scheduler": "Set `scheduler` in the config, or call set_lr from a hook",
-    "build_sampler": "Give the training dataset `sample_weights`, or make it a stream",
-    "build_loader": "Return datasets from build_data, and write build_collate(split)",
-    "training_step": "Write compute_loss(model, batch), or train_step(model, batch, optimizer)",
-    "validation_step": "Write compute_loss(model, batch), and predict with compute_metrics",
 }
 
 
@@ -95,7 +82,7 @@ class Recipe:
         return function
 
     def _bind(self, name: str) -> Callable[..., Any] | None:
-        if (function := _own_function(self.module, name)) is None:
+        if (function := own_function(self.module, name)) is None:
             return None
         given, section = _FUNCTIONS[name]
         if not takes_positionally(function, len(given)):
@@ -165,7 +152,7 @@ class Recipe:
         if self._cfg.train.sync_batchnorm and self._accelerator.num_processes > 1:
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
         if self._loader is not None:
-            _check_sync_batchnorm(model, self._loader.sampler, self._accelerator)
+            check_sync_batchnorm(model, self._loader.sampler, self._accelerator)
         if wants_sharding():
             shard_model(model, self._accelerator.device)
         else:
@@ -209,7 +196,7 @@ class Recipe:
         if split not in data:
             raise UserError(f"build_data returned no '{split}' split. {did_you_mean(split, data)}")
         if training and is_stream(data[split]):
-            _check_stream_settings(cfg)
+            check_stream_settings(cfg)
         micro = fit_micro_batch_size(cfg.train.micro_batch_size, cfg.train.batch_size, processes)
         if not training and cfg.eval.batch_size:
             micro = cfg.eval.batch_size
@@ -235,7 +222,10 @@ class Recipe:
         self, model: nn.Module, loader: Loader, *, default: Callable[..., Any] = train_step
     ) -> Callable[..., Any]:
         """The recipe's own `train_step`, or else the model's, or else `default`."""
-        self._warn_of_uncalled(model)
+        code = self._code()
+        warn_of_uncalled(
+            self.module, model, code["the recipe"], code.get(_SCRIPT, []), self._has_built_optimizer
+        )
         own = self._bind("train_step")
         if own is None and callable(getattr(type(model), "train_step", None)):
             own = type(model).train_step  # type: ignore[attr-defined]
@@ -254,19 +244,6 @@ class Recipe:
         log.info(f"{'step':<11}the recipe's own train_step, in place of the script's")
         return as_step_fn(own)
 
-    def _warn_of_uncalled(self, model: nn.Module) -> None:
-        advice = dict(_NOT_CALLED)
-        if not self._has_built_optimizer:
-            advice["build_optimizers"] = "In train.py, get it from recipe.build_optimizer(model)"
-        code = "".join(file.read_text(errors="replace") for file in self._code()["the recipe"])
-        script = "".join(f.read_text(errors="replace") for f in self._code().get(_SCRIPT, ()))
-        for name, way in advice.items():
-            is_called = re.search(rf"(?<!def )(?<!tl\.)(?<!trainlib\.)\b{name}\(", code)
-            is_called = is_called or re.search(rf"\b(module|model)\.{name}\b", script)
-            for title, owner in (("recipe", self.module), ("model", type(model))):
-                if _own_function(owner, name) and not is_called:
-                    log.warning(f"The {title}'s {name} is never called. {way}.")
-
     def _code(self) -> dict[str, list[Path]]:
         main = Path(self.module.__file__ or "")
         is_folder = main.name == "__init__.py"
@@ -283,47 +260,9 @@ class Recipe:
         }
 
 
-def _own_function(owner: Any, name: str) -> Any:
-    """A helper that the recipe has imported from trainlib is not its own function of that name."""
-    function = getattr(owner, name, None)
-    is_ours = (getattr(function, "__module__", None) or "").startswith("trainlib.")
-    return function if callable(function) and not is_ours else None
-
-
 def _lazy_names(model: nn.Module) -> list[str]:
     tensors = (*model.named_parameters(), *model.named_buffers())
     return [name for name, tensor in tensors if nn.parameter.is_lazy(tensor)]
-
-
-def _check_sync_batchnorm(
-    model: nn.Module, sampler: BatchSampler, accelerator: Accelerator
-) -> None:
-    processes = sampler.processes
-    if processes == 1 or not any(isinstance(m, nn.SyncBatchNorm) for m in model.modules()):
-        return
-    is_even = sampler.micro_batches % processes == 0
-    if not sampler.drop_last:
-        in_last_step = ceil_div(sampler.size % sampler.batch_size, sampler.micro_batch_size)
-        is_known = sampler.size > 0  # A stream's last batch is not.
-        is_even = is_even and is_known and in_last_step % processes == 0
-    if not is_even:
-        raise UserError(
-            "SyncBatchNorm needs equally many micro-batches on each process at every step, or "
-            "repeated samples would count in its statistics. Set train.drop_last, and a "
-            "batch_size that is a multiple of micro_batch_size times the number of processes."
-        )
-    if accelerator.device.type == "cpu":
-        raise UserError("torch's SyncBatchNorm does not run on CPUs.")
-
-
-def _check_stream_settings(cfg: Config) -> None:
-    if cfg.train.max_steps is None:
-        raise UserError("A stream has no known length. Set train.max_steps.")
-    for key, interval in (("checkpoint", cfg.checkpoint.every), ("eval", cfg.eval.every)):
-        if interval and parse_interval(interval)[1] == "ep":
-            log.warning(
-                f"{key}.every waits for the stream's end. If that is far, give it in steps."
-            )
 
 
 def _as_json(facts: Any) -> dict[str, Any]:

@@ -37,6 +37,8 @@ class Reporter:
         self._every, self._eval_began = settings.every, 0.0
         if settings.profile and accelerator.is_main_process:
             profile_steps(hooks, run.folder / "profile.json")
+        if run.switches is not None:
+            hooks.on("run:before")(run.switches.settle)
         hooks.on("eval:before")(self._before_validation)
         hooks.on("epoch:after")(self._after_epoch)
         hooks.every(settings.every)(self.log_training)

@@ -12,12 +12,14 @@ from torch.optim import Optimizer
 
 from trainlib.checkpoint.optimizers import Rebuilt, group_settings, with_members
 from trainlib.checkpoint.state import load_verified
-from trainlib.checkpoint.store import stored_names
+from trainlib.checkpoint.store import read_state, stored_names
 from trainlib.errors import UserError
 from trainlib.optim.schedule import Schedule
 from trainlib.run.resume import stored_facts
 
 log = logging.getLogger("trainlib")
+
+_LATER = "later "  # Marks a flag that was switched after the "run:before" hooks.
 
 
 class Switches:
@@ -26,6 +28,8 @@ class Switches:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._as_built = self._read()
+        self._at_start: dict[tuple[str, str], bool] = {}
+        self._loaded: dict[tuple[str, str], bool] = {}
 
     def _parts(self) -> dict[str, dict[str, Any]]:
         model = self._model
@@ -42,11 +46,28 @@ class Switches:
         }
 
     def state_dict(self) -> dict[tuple[str, str], bool]:
-        return {key: on for key, on in self._read().items() if self._as_built.get(key) != on}
+        now = self._read()
+        state = {key: on for key, on in now.items() if self._as_built.get(key) != on}
+        for (flag, name), on in now.items():
+            if self._at_start.get((flag, name), on) != on:
+                state[_LATER + flag, name] = on
+        return state
 
     def load_state_dict(self, state: dict[tuple[str, str], bool]) -> None:
+        self._loaded = state
+        self._set(state)
+
+    def settle(self) -> None:
+        """Call it after the "run:before" hooks. They run at each launch, so on resume they would
+        undo what later hooks have switched.
+        """
+        self._at_start = self._read()
+        self._set({key: on for key, on in self._loaded.items() if key[0].startswith(_LATER)})
+
+    def _set(self, state: dict[tuple[str, str], bool]) -> None:
         parts = self._parts()
-        for (flag, name), on in state.items():
+        for (marked_flag, name), on in state.items():
+            flag = marked_flag.removeprefix(_LATER)
             if name in parts[flag]:
                 setattr(parts[flag][name], flag, on)
 
@@ -76,6 +97,12 @@ def _has_other_moments(
     )
 
 
+def _keep_multiplier(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """What `set_lr` or a plateau has made of the rate holds for another type of optimizer too."""
+    for group in optimizer.param_groups:
+        group["lr_multiplier"] = saved["param_groups"][0].get("lr_multiplier", 1.0)
+
+
 def restore(
     checkpoint: Path, objects: Mapping[str, Any], changes: Collection[str], accelerator: Accelerator
 ) -> dict[str, Any]:
@@ -89,6 +116,8 @@ def restore(
         if isinstance(thing, Optimizer):
             before = as_built.get(name)
             if _has_other_moments(name, thing, before, changes):
+                if name not in afresh:
+                    _keep_multiplier(thing, read_state(checkpoint, name))
                 afresh.add(name)
             elif before or changes:
                 rebuilt[name] = Rebuilt(before and before["groups"], may_regroup=bool(changes))

@@ -64,6 +64,7 @@ class Run:
         self._objects: dict[str, Any] = {}
         self._optimizers_as_built: dict[str, Any] = {}
         self._guards = Guards({})
+        self.switches: Switches | None = None
         self._provenance: dict[str, Any] = {}
         self.extra: dict[str, Any] = {}  # Yours to fill. It is saved with each checkpoint.
 
@@ -105,7 +106,7 @@ class Run:
         self._objects = {name: thing for name, thing in objects.items() if thing is not None}
         self._objects |= {"progress": self._progress, "best": self.best}
         if "model" in objects:
-            self._objects["switches"] = Switches(objects["model"])
+            self._objects["switches"] = self.switches = Switches(objects["model"])
         self._optimizers_as_built = optimizers_as_built(self._objects)
         if start.checkpoint is not None and (start.changes or not start.finished):
             self.extra |= restore(start.checkpoint, self._objects, start.changes, self._accelerator)
