@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import datasets
+import pytest
 from torch import nn
 
 import trainlib as tl
@@ -66,6 +67,7 @@ def example(name, start):
     return code
 
 
+@pytest.mark.slow
 def test_the_examples_of_generated_and_streamed_data_train():
     simulate = "simulate = lambda n: {'x': torch.randn(n, 6), 'y': torch.randint(3, (n,))}\n"
     train("generated", write_recipe(simulate + example("docs/recipes.md", "def build_data()")))

@@ -40,6 +40,7 @@ def on_step_after(progress):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("more", ["", "--train.micro_batch_size 4 --train.num_workers 1"])
 def test_nothing_waits_for_the_gpu_between_log_steps(precision, more):
@@ -48,6 +49,7 @@ def test_nothing_waits_for_the_gpu_between_log_steps(precision, more):
     assert summary("run")["status"] == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_it_learns_and_resumes_exactly(precision):
     options = f"--train.precision {precision} --train.deterministic true --optimizer.lr 0.03"

@@ -224,6 +224,7 @@ def save_and_die_at(moment):
     tl.save_state("state", {"model": nn.Linear(1, 1)}, extra="new")
 
 
+@pytest.mark.slow
 def test_a_kill_while_replacing_a_checkpoint_leaves_the_old_or_the_new():
     seen = []
     for moment in range(1, 30):

@@ -7,6 +7,7 @@ from tests.support import summary, train
 from trainlib.cli.main import main
 
 
+@pytest.mark.slow
 def test_a_sweep_is_tabulated_by_what_differs_and_plotted(capsys):
     for lr in ("0.1", "0.01"):
         train("runs/$lr_${optimizer.lr}", f"--optimizer.lr {lr}")

@@ -55,6 +55,7 @@ def one_epoch(kind):
     return [(ids_of(batch), len(batch.micro_batches), batch.samples) for batch in loader]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "processes"), [*((k, 2) for k in STREAMS), ("plain", 3)])
 def test_unequal_shards_give_each_sample_once_and_each_process_the_same_passes(kind, processes):
     shards(*[30, 3, 8] if processes == 3 else [20, 3, 16, 2])
@@ -121,6 +122,7 @@ def test_a_killed_run_on_a_stream_comes_out_the_same(kind, processes):
     )
 
 
+@pytest.mark.slow
 def test_on_another_layout_a_divided_stream_says_what_is_lost_and_another_loses_nothing():
     shards(50, 20)
     for kind in ("parquet", "torch"):

@@ -143,6 +143,7 @@ def test_other_back_ends_are_refused_by_name(monkeypatch, environment, name):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -16,6 +16,7 @@ def own(model, batch, optimizer):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 @pytest.mark.parametrize("home", ["train_step = own", "nn.Sequential.train_step = own"])
 def test_an_own_train_step_takes_over_and_equals_the_built_in_one(home, processes):

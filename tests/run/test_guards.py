@@ -11,6 +11,7 @@ def warnings_of(capsys, code, *options):
     return [line for line in capsys.readouterr().out.splitlines() if line.startswith("warning")]
 
 
+@pytest.mark.slow
 def test_weights_that_drift_apart_stop_the_run_before_they_are_saved():
     code = """
 def on_backward_after(model, accelerator, progress):

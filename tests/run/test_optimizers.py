@@ -7,6 +7,8 @@ import pytest
 from tests.support import edit_script, train_forked, write_recipe
 from trainlib.checkpoint.store import read_state
 
+pytestmark = pytest.mark.slow
+
 SECOND_OPTIMIZER = {
     '    if not run.resume({**state, "loader": loader}):': """
     second = state["second"] = tl.build_optimizer(model, **cfg.optimizer)

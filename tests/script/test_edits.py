@@ -97,6 +97,7 @@ def check_against_a_plain_loop(script, backward, code=""):
     return expected, plain_loop(load_model(start), usual)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("heading", "backward", "logged"),
     [
@@ -113,6 +114,7 @@ def test_an_edit_equals_a_plain_loop_on_2_processes_and_across_a_kill(heading, b
     assert column("run", logged)
 
 
+@pytest.mark.slow
 def test_a_step_that_goes_past_ddp_is_synced_all_the_same():
     own_loss = 'torch.nn.functional.cross_entropy(step.model(data["x"]), data["y"])'
     visit = 'sys.modules["mine"].visit("train")'
@@ -120,6 +122,7 @@ def test_a_step_that_goes_past_ddp_is_synced_all_the_same():
     check_against_a_plain_loop(script, usual)
 
 
+@pytest.mark.slow
 def test_a_parameter_outside_the_model_is_synced_and_a_bare_loss_comes_as_a_dict():
     script = edit_script(
         {

@@ -111,6 +111,7 @@ def test_analysis_and_export_get_their_own_folders_and_the_average():
     ] == [0, 26, 39]
 
 
+@pytest.mark.slow
 def test_phases_are_timed_only_on_request_and_a_trace_is_written():
     def timings(folder):
         return {

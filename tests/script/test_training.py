@@ -67,6 +67,7 @@ def test_a_run_equals_a_plain_torch_loop():
     assert summary("run")["metrics"]["val/accuracy"] == pytest.approx(accuracy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "option"),
     [(2, ""), (3, ""), (1, "--train.micro_batch_size 4"), (2, "--train.micro_batch_size 5")],
@@ -80,6 +81,7 @@ def test_any_split_of_the_batch_gives_the_same_weights_and_rates(processes, opti
         assert column("split", name) == pytest.approx(column("one", name), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_with_micro_batch_size_set_processes_agree_on_random_draws_even_across_a_resume():
     options = "--train.micro_batch_size 4 --model.norm false"
     train("one", options)

@@ -150,7 +150,7 @@ def _sort_schedulers(given: Any) -> tuple[list[Any], list[ReduceLROnPlateau]]:
 
 def _as_result(returned: Any, batch: GlobalBatch) -> dict[str, Any]:
     """The scalars that a step function returned, and the "items" that they are means over."""
-    if not isinstance(returned, Mapping):
+    if not isinstance(returned, (dict, Mapping)):
         raise UserError(
             "A step function must return a mapping of figures to log, as Step.update does, "
             f"not {type(returned).__name__}."

@@ -2,9 +2,11 @@
 
 import re
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableSet, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import methodcaller
 from typing import Any, NoReturn, TypeVar
+from weakref import ref
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
@@ -94,7 +96,7 @@ class Hooks:
         self.shared: dict[str, Any] = dict.fromkeys(SHARED) | shared
         self.implicit_progress: Progress | None = None  # Kept by a loop that was given none.
         self._hooks = _ByEvent({event: [] for event in EVENTS})
-        self._jobs: dict[str, tuple[Injected, Callable[[Progress], bool], bool]] = {}
+        self._jobs: dict[str, tuple[Injected, Callable[[Progress], bool] | None, bool]] = {}
 
     def on(self, event: str) -> Callable[[F], F]:
         """A decorator that adds a hook: `@hooks.on("step:after")`."""
@@ -112,7 +114,7 @@ class Hooks:
         Jobs follow all events of their step, "epoch:after" included. Progress notes which have
         run, so one that an interruption cut short is made up on resume, and none runs twice.
         """
-        is_due = _periodic(interval)
+        is_due = None if interval is None else _periodic(interval)
 
         def add(function: F) -> F:
             name = getattr(function, "__name__", "job")
@@ -146,7 +148,10 @@ class Hooks:
         for name, (job, is_due, at_start) in self._jobs.items():
             if name in progress.jobs_done:
                 continue
-            should_run = (is_due(progress) or is_over) if progress.step else at_start
+            if progress.step:
+                should_run = (is_due is not None and is_due(progress)) or is_over
+            else:
+                should_run = at_start
             if should_run:
                 progress.jobs_done.append(name)  # First, so that a job that saves is in its save.
                 try:
@@ -158,19 +163,17 @@ class Hooks:
 
 
 @contextmanager
-def noting_optimizers(stepped: MutableSet[Optimizer]) -> Iterator[None]:
+def noting_optimizers(stepped: set[ref[Optimizer]]) -> Iterator[None]:
     """Inside, each optimizer that steps anywhere in this process is added to the set."""
-    with register_optimizer_step_post_hook(lambda optimizer, *_: stepped.add(optimizer)):
+    with register_optimizer_step_post_hook(lambda optimizer, *_: stepped.add(ref(optimizer))):
         yield
 
 
-def _periodic(interval: Interval | None) -> Callable[[Progress], bool]:
-    if interval is None:
-        return lambda progress: False
+def _periodic(interval: Interval) -> Callable[[Progress], bool]:
     if not parse_interval(interval)[0]:
         raise UserError("An interval must be more than 0.")
     if (seconds := to_seconds(interval)) is None:
-        return lambda progress: progress.is_due(interval)
+        return methodcaller("is_due", interval)
     poll, last = Poll(), time.monotonic()
 
     def by_the_clock(_: Progress) -> bool:

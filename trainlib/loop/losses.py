@@ -51,7 +51,7 @@ def as_dict(result: Any, name: str) -> dict[Any, Any]:
     """The entries of a mapping or the fields of a dataclass, or else the result under that name."""
     if isinstance(result, Tensor):
         return {name: result}
-    if isinstance(result, Mapping):
+    if isinstance(result, (dict, Mapping)):  # The abstract class alone is slow to ask.
         return dict(result)
     if dataclasses.is_dataclass(result):
         return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
@@ -95,7 +95,7 @@ def split_result(result: Any) -> tuple[Tensor, dict[str, Any], dict[Any, Any]]:
         raise UserError(
             f"The loss must be a tensor, alone or as a mapping's 'loss', not {type(loss).__name__}."
         )
-    monitors, outputs = split_scalars(others)
+    monitors, outputs = split_scalars(others) if others else ({}, {})
     return loss.mean() if loss.ndim else loss, monitors, outputs
 
 
@@ -104,10 +104,11 @@ def split_scalars(values: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[Any, 
     scalars: dict[str, Any] = {}
     rest = {}
     for key, value in values.items():
+        name = key if type(key) is str else _term_name(key)
         if isinstance(value, Tensor) and value.ndim == 0:
-            scalars[_term_name(key)] = value.detach() if value.requires_grad else value
-        elif isinstance(value, Real):
-            scalars[_term_name(key)] = float(value)
+            scalars[name] = value.detach() if value.requires_grad else value
+        elif isinstance(value, (int, float, Real)):
+            scalars[name] = float(value)
         else:
             rest[key] = value
     return scalars, rest

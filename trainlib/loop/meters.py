@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from trainlib.distributed.collectives import gather
 from trainlib.errors import RunError
@@ -69,10 +68,12 @@ class Meters:
 
     def record(self, step: int, result: Mapping[str, Any], rates: dict[str, float]) -> None:
         """Note this process's means over `result["items"]`, and the learning rates used."""
-        self._pending.append(hold({**result, "#step": step}))
+        figures = hold(result)
+        figures["#step"] = float(step)
+        self._pending.append(figures)
         self.rates = rates
         norm = result.get("grad_norm")  # The same on all processes, and free to read on a CPU.
-        diverged = isinstance(norm, Tensor) and norm.is_cpu and not math.isfinite(norm)
+        diverged = getattr(norm, "is_cpu", False) and not math.isfinite(figures["grad_norm"])
         if diverged or len(self._pending) >= _MAX_PENDING:
             self.flush()
 

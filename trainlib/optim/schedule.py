@@ -46,26 +46,10 @@ class Schedule:
 
     def jump(self, step: int) -> None:
         """Set the rates for the step that follows `step` completed ones."""
-        factor = self.factor(step)
-        self._step, self._factor = step, factor
-        for optimizer, bases in self._bases:
-            for index, group in enumerate(optimizer.param_groups):
-                if index == len(bases) and "initial_lr" in group:
-                    bases.append(group["initial_lr"])
-                if index < len(bases) and bases[index] is not None:
-                    group["scheduled_lr"] = bases[index] * factor
-                    group["lr"] = bases[index] * factor * group.get("lr_multiplier", 1.0)
+        self._move_to(step, takes_new_groups=False)
 
     def step(self) -> None:
-        is_overridden = False
-        for optimizer, bases in self._bases:
-            for group, base in zip(optimizer.param_groups, bases, strict=False):
-                if base is not None:
-                    expected = base * self._factor * group.get("lr_multiplier", 1.0)
-                    is_overridden |= not math.isclose(group["lr"], expected)
-            for group in optimizer.param_groups[len(bases) :]:  # Those that are new to it.
-                lr = group.get("lr")
-                group.setdefault("initial_lr", None if lr is None else float(lr))
+        is_overridden = self._move_to(self._step + 1, takes_new_groups=True)
         # What sets the rate at every step gets its way. What sets it once means it to last.
         if self._was_overridden and not is_overridden and not self._has_warned:
             self._has_warned = True
@@ -74,7 +58,27 @@ class Schedule:
                 "For a change that lasts, call trainlib.set_lr or trainlib.scale_lr."
             )
         self._was_overridden = is_overridden
-        self.jump(self._step + 1)
+
+    def _move_to(self, step: int, *, takes_new_groups: bool) -> bool:
+        """Returns whether something else had written to a group's lr.
+
+        A group that was added keeps its own lr until a step has ended, also across a resume.
+        """
+        last_factor, is_overridden = self._factor, False
+        self._step, self._factor = step, self.factor(step)
+        for optimizer, bases in self._bases:
+            for index, group in enumerate(optimizer.param_groups):
+                multiplier = group.get("lr_multiplier", 1.0)
+                if index == len(bases) and (takes_new_groups or "initial_lr" in group):
+                    lr = None if group.get("lr") is None else float(group["lr"])
+                    bases.append(group.setdefault("initial_lr", lr))
+                elif index < len(bases) and bases[index] is not None:
+                    expected = bases[index] * last_factor * multiplier
+                    is_overridden |= not math.isclose(group["lr"], expected)
+                if index < len(bases) and bases[index] is not None:
+                    group["scheduled_lr"] = bases[index] * self._factor
+                    group["lr"] = group["scheduled_lr"] * multiplier
+        return is_overridden
 
     def get_last_lr(self) -> list[Any]:
         return [group.get("lr") for group in self.optimizer.param_groups]

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Mapping
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,8 @@ class Guards:
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._models = [unwrap(thing) for thing in objects.values() if isinstance(thing, nn.Module)]
         self._saved = [each for thing in objects.values() for each in optimizers_in(thing).values()]
-        self.stepped, self._examined = WeakSet[Optimizer](), WeakSet[Optimizer](self._saved)
+        self.stepped: set[ref[Optimizer]] = set()
+        self._examined = WeakSet(self._saved)
         self._accounted_for: set[int] = set()  # The ids of parameters that need no more search.
 
     def check_optimizers(self) -> None:
@@ -38,7 +39,9 @@ class Guards:
         self._check_orphans()
 
     def _check_unsaved_optimizers(self) -> None:
-        for optimizer in self.stepped - self._examined:
+        alive = {optimizer for each in self.stepped if (optimizer := each()) is not None}
+        self.stepped.clear()
+        for optimizer in alive.difference(self._examined):
             self._examined.add(optimizer)
             if not isinstance(optimizer, Mapping) and not self._is_saved(optimizer):
                 log.warning(

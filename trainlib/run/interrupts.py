@@ -7,10 +7,8 @@ import time
 from types import FrameType
 from typing import Any, Self
 
-import torch.distributed as dist
-
 from trainlib.distributed.collectives import Poll
-from trainlib.distributed.launcher import STARTED, STOP_SIGNALS
+from trainlib.distributed.launcher import STARTED, STOP_SIGNALS, world_size
 from trainlib.errors import Interrupted
 from trainlib.intervals import Interval, to_seconds
 from trainlib.loop.hooks import Hooks
@@ -29,6 +27,7 @@ class Interrupts:
     def __init__(self, hooks: Hooks, *, time_limit: Interval | None = None) -> None:
         self._limit = None if time_limit is None else to_seconds(time_limit)
         self._poll, self._signal, self._has_stepped = Poll(), 0, False
+        self._has_peers = world_size() > 1
         self._previous: dict[int, Any] = {}
         if self._limit:
             hooks.on("step:after")(self._note_step)
@@ -36,6 +35,7 @@ class Interrupts:
         hooks.every(1)(self.stop_if_asked)
 
     def __enter__(self) -> Self:
+        self._has_peers = world_size() > 1  # They may have joined since.
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
         return self
@@ -59,7 +59,7 @@ class Interrupts:
         # Only after a step, so that however short the limit is, each launch gets further.
         is_late = self._has_stepped and self._limit and time.monotonic() - STARTED >= self._limit
         news = self._signal or (_TIME_IS_UP if is_late else 0)
-        if dist.is_available() and dist.is_initialized():  # Then the processes must agree.
+        if self._has_peers:
             news = self._poll(news)
         if news == _TIME_IS_UP:
             raise Interrupted("the time limit", _TRY_AGAIN_LATER)

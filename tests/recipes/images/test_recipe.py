@@ -30,6 +30,7 @@ def test_the_quick_start_reaches_its_accuracy():
     assert summary("runs/default")["metrics"]["val/accuracy"] >= 0.85
 
 
+@pytest.mark.slow
 def test_from_photos_to_predictions_with_a_copied_recipe_and_the_run_folder_alone():
     shutil.copytree(ROOT / "recipes/images", "copied", ignore=shutil.ignore_patterns("sample"))
     classes = {"bus": "bus", "test_tube": "$5 <é>", "train": "train"}
