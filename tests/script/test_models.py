@@ -172,7 +172,8 @@ def compute_loss(model, batch):
 def test_reentrant_checkpointing_is_told_torchs_cures_and_they_work(cure):
     statuses, output = train_forked("two", write(REENTRANT), SGD, processes=2, succeeds=False)
     assert 0 not in statuses and f"--train.ddp.{cure}" in output
-    assert_trains_like(plain_loop(REENTRANT), REENTRANT, f"{SGD} --train.ddp.{cure}")
+    options = f"{SGD} --train.ddp.{cure} --train.micro_batch_size 4"
+    assert_trains_like(plain_loop(REENTRANT), REENTRANT, options)
 
 
 SPARSE = """

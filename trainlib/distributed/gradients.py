@@ -1,7 +1,7 @@
 """Average the gradients over the processes."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -30,6 +30,8 @@ class GradientSync:
         self._went_through_ddp = False
 
     def earlier_pass(self) -> AbstractContextManager[Any]:
+        if getattr(self._model, "static_graph", False):  # torch's `no_sync` fails on one.
+            return nullcontext()
         context: AbstractContextManager[Any] = self._accelerator.no_sync(self._model)
         return context
 

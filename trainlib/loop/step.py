@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -59,9 +59,7 @@ class Step:
                 "accumulate, set batch_size to that of an update, and micro_batch_size below it.",
                 stacklevel=2,
             )
-        if isinstance(optimizer, (AcceleratedOptimizer, list, tuple)) or hasattr(
-            optimizer, "items"
-        ):
+        if isinstance(optimizer, (AcceleratedOptimizer, list, tuple, Mapping)):
             optimizer = as_one_optimizer(optimizer)
         if not isinstance(batch, GlobalBatch):
             batch = as_global_batch(batch, accelerator)
