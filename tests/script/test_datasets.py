@@ -112,3 +112,12 @@ def test_a_list_of_settings_that_a_hook_changes_in_place_is_saved(capsys):
     assert "warning" not in capsys.readouterr().out
     train("run", write(SHIFTED + "TRAIN.steps = [abs, abs]" + SWITCH.format("TRAIN.steps.pop()")))
     assert "A hook has replaced dataset.steps.1" in capsys.readouterr().out
+
+
+def test_the_runs_own_progress_in_a_collate_function_is_not_taken_for_a_change(capsys):
+    code = """
+def build_collate(split, progress):
+    return lambda rows: torch.utils.data.default_collate(rows[: 16 + progress.epoch])
+"""
+    train("run", write(code))
+    assert "warning" not in capsys.readouterr().out

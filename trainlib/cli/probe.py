@@ -35,8 +35,6 @@ SAVE_AT, KILL_AT = 3, 5
 
 def _loose_state(name: str, root: Any) -> Iterator[tuple[str, str]]:
     """The generators, numbers and small tensors that can be reached from a value, with digests."""
-    if isinstance(root, trainlib.Progress):
-        return
     for path, value in walk(root, depth=2, path=(name,)):
         if isinstance(value, GENERATORS):
             yield f"generator {dotted(path)}", digest(value)

@@ -6,7 +6,7 @@ import pickle
 import random
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -15,6 +15,13 @@ from torch import Tensor
 AttributePath = tuple[str | int, ...]
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 MOST_MEMBERS = 64  # A longer list or dict holds samples, and not settings.
+
+
+@runtime_checkable
+class Counters(Protocol):
+    """What this package needs of a Progress."""
+
+    def counters(self) -> dict[str, Any]: ...
 
 
 def members(value: Any) -> dict[Any, Any]:
@@ -28,6 +35,8 @@ def members(value: Any) -> dict[Any, Any]:
             found = inspect.getclosurevars(value)
             return {**found.globals, **found.nonlocals}
     if inspect.ismodule(value) or isinstance(value, (type, Tensor, *GENERATORS)):
+        return {}
+    if issubclass(type(value), Counters):  # A Progress is the run's, and saved by it.
         return {}
     return dict(getattr(value, "__dict__", {}))
 

@@ -9,9 +9,10 @@ from accelerate import Accelerator
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from trainlib.data.attributes import Counters
 from trainlib.data.batches import BatchSampler, ceil_div
 from trainlib.data.generated import GeneratedData
-from trainlib.data.loader import Counters, IndexedLoader, Loader
+from trainlib.data.loader import IndexedLoader, Loader
 from trainlib.data.streaming import StreamLoader, is_datasets_stream
 from trainlib.errors import UserError
 from trainlib.internals import has_format

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import chain, tee
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset, default_collate
 
+from trainlib.data.attributes import Counters
 from trainlib.data.batches import BatchSampler, GlobalBatch
 from trainlib.data.changes import Changes
 from trainlib.data.generated import GeneratedData
@@ -21,12 +22,6 @@ from trainlib.errors import UserError
 from trainlib.seeding import CPU, derive_seed, seed_generators
 
 Task = tuple[list[Any], int, dict[str, Any]]  # A micro-batch's indices, seed and counters.
-
-
-class Counters(Protocol):
-    """What a loader needs of a Progress."""
-
-    def counters(self) -> dict[str, Any]: ...
 
 
 @dataclass
@@ -115,15 +110,17 @@ class Loader(ABC):
 
     def noting_changes(self) -> AbstractContextManager[None]:
         """What is set inside on the dataset or the collate function is part of this state."""
-        return self.changes.noting({"dataset": self.dataset, "collate": self.collate_fn})
+        return self.changes.noting(self._sources())
 
     def state_dict(self) -> dict[str, Any]:
         """An indexed loader has no position to save: the step says where it stands."""
         return {"changes": dict(self.changes.values)} if self.changes.values else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        roots = {"dataset": self.dataset, "collate": self.collate_fn}
-        self.changes.apply(roots, state.get("changes", {}))
+        self.changes.apply(self._sources(), state.get("changes", {}))
+
+    def _sources(self) -> dict[str, Any]:
+        return {"dataset": self.dataset, "collate": self.collate_fn}
 
     def _fetch(
         self, dataset: Any, batches: Iterable[GlobalBatch], seed: int, training: bool

@@ -64,8 +64,9 @@ def train_one_epoch(
     def fire_epoch(event: str, **values: Any) -> None:
         if hasattr(loader, "seed"):
             seed_generators(derive_seed(loader.seed, event, progress.epoch), device)
-        with loader.noting_changes() if isinstance(loader, Loader) else nullcontext():
-            hooks.fire(event, **values)
+        if hooks.has(event):
+            with loader.noting_changes() if isinstance(loader, Loader) else nullcontext():
+                hooks.fire(event, **values)
 
     def run_step(batch: GlobalBatch, waiting_since: float) -> None:
         began = time.perf_counter()
