@@ -8,6 +8,7 @@ os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0")) 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_DATASETS_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name
+os.environ["XDG_CACHE_HOME"] = _cache.name
 
 import pytest
 import torch

@@ -11,6 +11,7 @@ from .config.schema import setting as setting
 from .data.batches import GlobalBatch as GlobalBatch
 from .data.build import build_loader as build_loader
 from .data.generated import GeneratedData as GeneratedData
+from .data.hashing import hash_files as hash_files
 from .data.images import read_image as read_image
 from .data.names import natural_sorted as natural_sorted
 from .distributed.accelerator import build_accelerator as build_accelerator
