@@ -1,9 +1,11 @@
 """A thin library of training functions on Accelerate. __init__.pyi lists the public names."""
 
+import os
 import sys
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
 from types import ModuleType
 
 import lazy_loader
@@ -46,4 +48,12 @@ class _MovedModules(MetaPathFinder, Loader):
         sys.modules[module.__name__] = import_module(_MOVED[module.__name__])
 
 
-sys.meta_path.append(_MovedModules())
+class _RenamedRecipes(MetaPathFinder):
+    """Lets a spawned worker import a recipe whose own name was taken: see run/importing.py."""
+
+    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
+        file = os.environ.get(f"TRAINLIB_{name.upper()}") if name.startswith("recipe_") else None
+        return spec_from_file_location(name, file) if file else None
+
+
+sys.meta_path += [_MovedModules(), _RenamedRecipes()]

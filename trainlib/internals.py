@@ -3,9 +3,12 @@
 They may change any of it without notice, so tests/test_internals.py tries each piece.
 """
 
+import sys
+import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 from multiprocessing.util import Finalize
+from types import FrameType
 from typing import Any
 
 import torch
@@ -80,6 +83,11 @@ def end_workers_at_exit(reference: Callable[[], Any]) -> Callable[[], Any]:
     # The queues are held here. Collected in one cycle with the iterator, they would close first,
     # and the workers would never be told to end.
     return Finalize(None, end_workers, (reference()._index_queues,), exitpriority=100)
+
+
+def main_thread_frame() -> FrameType | None:
+    """Where the main thread is, for another thread to see."""
+    return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
 def has_format(stream: Any) -> bool:

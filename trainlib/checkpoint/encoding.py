@@ -87,32 +87,43 @@ def encode(
     return visit(state, ()), tensors
 
 
+_FROM_TENSOR: dict[str, Callable[[Tensor], Any]] = {
+    "$tensor": torch.clone,  # A loaded tensor is a view of its file.
+    "$complex": lambda tensor: torch.view_as_complex(tensor.clone()),
+    "$array": lambda tensor: tensor.numpy().copy(),
+    "$scalar": lambda tensor: tensor.numpy()[()],
+}
+_FROM_CONTENT: dict[str, Callable[[Any], Any]] = {
+    "$float": float,
+    "$sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
+    "$dict": dict,
+    "$counter": lambda pairs: Counter(dict(pairs)),
+    "$tuple": tuple,
+    "$set": set,
+    "$frozenset": frozenset,
+    "$bytes": bytes.fromhex,
+    "$path": Path,
+    "$dtype": lambda name: getattr(torch, name),
+}
+
+
 def decode(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
-    """The state that `encode` was given."""
-    builders: dict[str, Callable[[Any], Any]] = {
-        "$float": float,
-        "$tensor": lambda key: tensors[key].clone(),  # A loaded tensor is a view of its file.
-        "$complex": lambda key: torch.view_as_complex(tensors[key].clone()),
-        "$sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
-        "$array": lambda key: tensors[key].numpy().copy(),
-        "$scalar": lambda key: tensors[key].numpy()[()],
-        "$dict": dict,
-        "$counter": lambda pairs: Counter(dict(pairs)),
-        "$tuple": tuple,
-        "$set": set,
-        "$frozenset": frozenset,
-        "$bytes": bytes.fromhex,
-        "$path": Path,
-        "$dtype": lambda name: getattr(torch, name),
-    }
+    """The state that `encode` was given.
 
-    def visit(node: Any) -> Any:
-        if isinstance(node, list):
-            return [visit(item) for item in node]
-        if not isinstance(node, dict):
-            return node
-        if (tag := next(iter(node), None)) in builders:
-            return builders[tag](visit(node[tag]))
-        return {key: visit(value) for key, value in node.items()}
+    It keeps no reference to `tensors`: on NFS, a file that is still mapped cannot be removed.
+    """
+    if isinstance(tree, list):
+        return [decode(item, tensors) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    tag = next(iter(tree), None)
+    if tag in _FROM_TENSOR:
+        return _FROM_TENSOR[tag](tensors[tree[tag]])
+    if tag in _FROM_CONTENT:
+        return _FROM_CONTENT[tag](decode(tree[tag], tensors))
+    return {key: decode(value, tensors) for key, value in tree.items()}
 
-    return visit(tree)
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A dense tensor's values, in the order of their indices, as uint8."""
+    return tensor.contiguous().reshape(-1).as_strided([tensor.numel()], [1]).view(torch.uint8)

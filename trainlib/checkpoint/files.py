@@ -4,17 +4,25 @@ import dataclasses
 import errno
 import hashlib
 import json
+import logging
 import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from trainlib.errors import RunError
 
+log = logging.getLogger("trainlib")
+
 _DISK_FAULTS = ("ENOSPC", "EDQUOT", "EFBIG", "EROFS", "EIO", "EACCES", "EPERM", "ENOTDIR", "EEXIST")
+
+
+class WriteError(RunError):
+    pass
 
 
 @contextmanager
@@ -25,10 +33,19 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         if errno.errorcode.get(error.errno or 0) not in _DISK_FAULTS:
             raise
-        raise RunError(
-            f"Cannot write {path}: {error.strerror}. Earlier checkpoints are untouched: "
-            "mend this, or choose another output_dir, and run the command again."
-        ) from None
+        raise WriteError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+@contextmanager
+def removing(path: Path) -> Iterator[None]:
+    """What cannot be removed only takes space, so it is no reason to end a run."""
+    try:
+        yield
+    except OSError as error:
+        _warn_once(f"Cannot remove {path}: {error.strerror}. It stays for now.")
+
+
+_warn_once = cache(log.warning)
 
 
 def beside(path: Path, suffix: str) -> Path:
@@ -71,7 +88,8 @@ def replacing(path: Path, *, folder: bool = False) -> Iterator[Path]:
                 path.rename(old)
             scratch.replace(path)
             sync(path.parent)
-            remove(old)
+            with removing(old):
+                remove(old)
         finally:
             with suppress(OSError):
                 remove(scratch)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from trainlib.checkpoint import store
 from trainlib.checkpoint.encoding import encode
 from trainlib.checkpoint.files import beside, surviving
+from trainlib.checkpoint.fitting import fit_weights
 from trainlib.checkpoint.optimizers import (
     Rebuilt,
     load_optimizer_state,
@@ -20,7 +21,8 @@ from trainlib.checkpoint.optimizers import (
     with_members,
 )
 from trainlib.checkpoint.shards import write_shards
-from trainlib.checkpoint.weights import check_finite, fit_weights, must_be_finite
+from trainlib.checkpoint.store import EXTRA
+from trainlib.checkpoint.weights import check_finite, must_be_finite
 from trainlib.distributed.collectives import gather, on_each, on_main
 from trainlib.distributed.fsdp import is_shard
 from trainlib.distributed.unwrapping import plain_state_dict
@@ -28,7 +30,7 @@ from trainlib.errors import UserError, did_you_mean
 from trainlib.seeding import CPU, get_generators, set_generators
 
 # Object names start with a letter, so these never clash with one.
-EXTRA, _GENERATORS, _SCALER = "_extra", "_generators", "_scaler"
+_GENERATORS, _SCALER = "_generators", "_scaler"
 
 
 def save_state(

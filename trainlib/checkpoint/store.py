@@ -12,14 +12,15 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from trainlib.checkpoint.encoding import decode
-from trainlib.checkpoint.files import beside, fingerprint, remove, replacing, surviving, writing
+from trainlib.checkpoint.files import beside, fingerprint, remove, removing, replacing, surviving
 from trainlib.checkpoint.shards import read_shards
 from trainlib.errors import RunError, UserError
 
 log = logging.getLogger("trainlib")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = BASIC_VERSION = 1
 MANIFEST, STATE, SHARDS = "manifest.json", "state.json", "shards"
+EXTRA = "_extra"  # Object names start with a letter, so this never clashes with one.
 
 
 class DamagedCheckpoint(RunError):
@@ -94,6 +95,8 @@ def verify(folder: Path) -> None:
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         faults = [f"{MANIFEST} is missing or unreadable"]
     except OSError as error:  # No sign of damage, so no reason to fall back to an older one.
+        if not folder.exists():  # As NFS says that another machine has pruned it.
+            raise DamagedCheckpoint(f"The checkpoint {folder} is gone.") from None
         raise RunError(f"Cannot read {error.filename}: {error.strerror}.") from None
     if faults:
         raise DamagedCheckpoint(f"The checkpoint {folder} is damaged: {faults[0]}.")
@@ -109,6 +112,12 @@ def read_state(folder: Path, name: str) -> Any:
     return decode(
         tree, (load_file(file) if file.exists() else {}) | read_shards(folder / SHARDS, name)
     )
+
+
+def run_facts(folder: Path) -> dict[str, Any]:
+    """What `Run` has noted in a checkpoint. Empty for those of other scripts."""
+    extra = read_state(folder, EXTRA)
+    return dict(extra.get("trainlib", {})) if isinstance(extra, dict) else {}
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -143,6 +152,8 @@ def find_checkpoint(folder: str | Path) -> Path | None:
             verify(candidate)
             return candidate
         except DamagedCheckpoint as error:
+            if not candidate.exists() and not candidate.is_symlink():  # A live run has pruned it.
+                return find_checkpoint(folder)
             log.warning(error)
     if candidates:
         raise RunError(
@@ -154,11 +165,12 @@ def find_checkpoint(folder: str | Path) -> Path | None:
 
 def prune(parent: Path, keep: int | None) -> None:
     """Remove all but the newest `keep` checkpoints, and whatever a kill left half done."""
-    with writing(parent):
-        for checkpoint in list(by_step(parent).values())[:-keep] if keep else ():
+    for checkpoint in list(by_step(parent).values())[:-keep] if keep else ():
+        with removing(checkpoint):
             remove(beside(checkpoint, "partial"))
             checkpoint.rename(beside(checkpoint, "partial"))  # So none is ever half there.
-        in_use = by_step(parent).values()
-        for leftover in parent.glob(".*step-*"):
-            if leftover.suffix in (".partial", ".old", ".shards") and leftover not in in_use:
+    in_use = by_step(parent).values()
+    for leftover in parent.glob(".*step-*"):
+        if leftover.suffix in (".partial", ".old", ".shards") and leftover not in in_use:
+            with removing(leftover):
                 remove(leftover)

@@ -1,41 +1,27 @@
 """Files that hold a model's weights alone: ours, and other trainers'."""
 
+import hashlib
 import json
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from trainlib.checkpoint import store
-from trainlib.checkpoint.encoding import decode, encode
+from trainlib.checkpoint.encoding import as_bytes, decode, encode
 from trainlib.checkpoint.files import replacing, surviving
-from trainlib.distributed.fsdp import local_tensor, shard_like
-from trainlib.distributed.unwrapping import address, plain_name, plain_state_dict, unwrap
+from trainlib.checkpoint.fitting import LoadReport, fit_weights
+from trainlib.distributed.fsdp import local_tensor
+from trainlib.distributed.unwrapping import plain_name, unwrap
 from trainlib.errors import RunError, UserError, name_some
-from trainlib.internals import own_buffers
 
 log = logging.getLogger("trainlib")
-
-
-@dataclass(frozen=True)
-class LoadReport:
-    """Keys by their fate. The missing and the mis-shaped keep the values that they had."""
-
-    loaded: list[str]
-    missing: list[str]
-    unexpected: list[str]
-    misshaped: list[str]
-
-    def __str__(self) -> str:
-        odd = {"missing": self.missing, "unexpected": self.unexpected, "mis-shaped": self.misshaped}
-        return "; ".join(f"{kind}: {name_some(keys)}" for kind, keys in odd.items() if keys)
 
 
 def must_be_finite(model: nn.Module) -> list[str]:
@@ -57,11 +43,57 @@ def check_finite(state: Mapping[str, Any], keys: list[str]) -> None:
 
 def write_weights(file: Path, state: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
     """Write a state dict under its own keys. `facts` go to the file's metadata."""
+    with replacing(file) as scratch:
+        store.write_tensors(scratch, *_file_content(state, facts))
+
+
+def _file_content(
+    state: Mapping[str, Any], facts: Mapping[str, Any]
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tree, tensors = encode(state, "model")
     rest = {key: node for key, node in tree.items() if node != {"$tensor": key}}
-    with replacing(file) as scratch:
-        metadata = {"format_version": store.FORMAT_VERSION, **facts, "other_state": rest}
-        store.write_tensors(scratch, tensors, metadata)
+    metadata = {"format_version": store.BASIC_VERSION, **facts, "other_state": rest}
+    return tensors, metadata | {"checksum": _checksum(tensors)}
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    """safetensors itself does not notice altered values."""
+    digest = hashlib.sha256()
+    for key in sorted(tensors):
+        digest.update(as_bytes(tensors[key]).numpy().data)
+    return digest.hexdigest()
+
+
+def rebuild_file(
+    state: Mapping[str, Any], facts: Mapping[str, Any], expected: Mapping[str, Any]
+) -> bytes | None:
+    """The file that has this fingerprint, if it was written from this state."""
+    tensors, metadata = _file_content(state, facts)
+    as_first_released = {key: value for key, value in metadata.items() if key != "checksum"}
+    for each in (metadata, as_first_released):
+        content = save(tensors, {"trainlib": json.dumps(each)})
+        if hashlib.sha256(content).hexdigest() == expected["sha256"]:
+            return content
+    return None
+
+
+class ReadWeights(type(Path())):  # type: ignore[misc]
+    """The path of weights, with what was read there, since a live run may replace or prune them."""
+
+    state: dict[str, Any] | None = None
+    facts: dict[str, Any]
+    fault: str | None = None  # Why they are not as they were written.
+
+
+def read_weights(path: str | Path) -> ReadWeights:
+    """The state of all that `load_weights` takes, and the facts that were stored with it."""
+    while True:
+        found = _locate(path)
+        try:
+            return _read(found)
+        except Exception:
+            if found.exists():  # Otherwise a live run has pruned it, so there is a newer one.
+                raise
 
 
 def _locate(path: str | Path) -> Path:
@@ -74,20 +106,14 @@ def _locate(path: str | Path) -> Path:
     raise UserError(f"{path} holds no weights." if path.exists() else f"{path} does not exist.")
 
 
-def read_facts(path: str | Path) -> dict[str, Any]:
-    """What was stored with the weights: "info" and "progress". Empty for others' files."""
+def read_info(path: str | Path) -> dict[str, Any]:
+    """The facts from the recipe's `describe`, with which the model can be built again."""
     file = _locate(path)
     folder = file if file.is_dir() else file.parent
     if store.is_checkpoint(folder):
         store.verify(folder)
-        extra = store.read_state(folder, "_extra")
-        return dict(extra.get("trainlib", {})) if isinstance(extra, dict) else {}
-    return _metadata(file) if file.suffix.lower() == ".safetensors" else {}
-
-
-def read_info(path: str | Path) -> dict[str, Any]:
-    """The facts from the recipe's `describe`, with which the model can be built again."""
-    return dict(read_facts(path).get("info", {}))
+        return dict(store.run_facts(folder).get("info", {}))
+    return dict(_metadata(file).get("info", {})) if file.suffix.lower() == ".safetensors" else {}
 
 
 def _metadata(file: Path) -> dict[str, Any]:
@@ -100,18 +126,45 @@ def _metadata(file: Path) -> dict[str, Any]:
     return metadata
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> ReadWeights:
+    weights = ReadWeights(path)
     if path.is_dir():
         if "model" not in store.stored_names(path):
             raise UserError(f"{path} holds no 'model'. Name one of its .safetensors files.")
-        return dict(store.read_state(path, "model"))
-    if path.suffix.lower() != ".safetensors":
-        return _read_pickle(path)
-    if (path.parent / store.SHARDS).is_dir() and path.stem in store.stored_names(path.parent):
-        return {k: v for k, v in store.read_state(path.parent, path.stem).items() if k != "#notes"}
-    rest, tensors = _metadata(path).get("other_state", {}), load_file(path)
+        weights.state, weights.facts = dict(store.read_state(path, "model")), store.run_facts(path)
+    elif path.suffix.lower() != ".safetensors":
+        weights.state, weights.facts = _read_pickle(path), {}
+    elif store.is_checkpoint(path.parent):
+        _read_part_of_checkpoint(path, weights)
+    else:
+        _read_safetensors(path, weights)
+    return weights
+
+
+def _read_part_of_checkpoint(file: Path, weights: ReadWeights) -> None:
+    try:
+        store.verify(file.parent)
+        weights.facts = store.run_facts(file.parent)
+    except store.DamagedCheckpoint as error:  # This one file may still be of use.
+        weights.facts, weights.fault = {}, str(error)
+    if weights.facts and file.stem in store.stored_names(file.parent):
+        weights.state = dict(store.read_state(file.parent, file.stem))
+        weights.facts = weights.state.pop("#notes", {}).get("facts", weights.facts)
+    else:
+        _read_safetensors(file, weights)
+
+
+def _read_safetensors(file: Path, weights: ReadWeights) -> None:
+    while True:
+        metadata, tensors = _metadata(file), load_file(file)
+        is_intact = "checksum" not in metadata or metadata["checksum"] == _checksum(tensors)
+        if metadata == _metadata(file):  # Otherwise a live run has just replaced the file.
+            break
+    if not is_intact:
+        weights.fault = f"{file} fails its checksum: it is damaged, or was edited."
+    rest = metadata.get("other_state", {})
     own = {k: t for k, t in tensors.items() if not any(k.startswith(f"{r}.") for r in rest)}
-    return own | dict(decode(rest, tensors))
+    weights.state, weights.facts = own | dict(decode(rest, tensors)), metadata
 
 
 def _read_pickle(file: Path) -> dict[str, Any]:
@@ -138,79 +191,11 @@ def load_weights(model: nn.Module, path: str | Path, *, strict: bool = True) -> 
     With `strict=False` it takes what fits and reports the rest, so a new head is fine. Loading
     nothing at all is always an error. Pickles are read with `weights_only=True`.
     """
-    found = _locate(path)
-    report = fit_weights(model, _read(found), found, strict=strict)
+    found = path if isinstance(path, ReadWeights) and path.state else read_weights(path)
+    state, found.state = found.state or {}, None
+    if found.fault:
+        log.warning(found.fault)
+    report = fit_weights(model, state, found, strict=strict)
     level = logging.WARNING if str(report) else logging.INFO
     log.log(level, f"Loaded {len(report.loaded)} tensors from {found}. {report}".strip())
     return report
-
-
-def fit_weights(
-    model: nn.Module, state: dict[str, Any], source: Path, *, strict: bool
-) -> LoadReport:
-    model = unwrap(model)
-    own = plain_state_dict(model)
-    state = {plain_name(str(key)): value for key, value in state.items()}
-    bare = {key.removeprefix("module."): value for key, value in state.items()}
-    if len(bare.keys() & own.keys()) > len(state.keys() & own.keys()):
-        state = bare
-    reshaped = _buffers_to_reshape(model, state, strict=strict)
-    own |= {key: state[key] for key in reshaped}
-    fitting = {k: v for k, v in state.items() if k in own and _shape(own[k]) in (None, _shape(v))}
-    # Others store a tied weight under one of its names, and old files have no batch counters.
-    tied = {address(own[key]) for key in fitting} - {None}
-    absent = [key for key in own if key not in state and not key.endswith("num_batches_tracked")]
-    report = LoadReport(
-        loaded=list(fitting),
-        missing=[key for key in absent if address(own[key]) not in tied],
-        unexpected=[key for key in state if key not in own],
-        misshaped=[key for key in state if key in own and key not in fitting],
-    )
-    if (own and not fitting) or (strict and str(report)):
-        extent = "do not fit" if fitting else "have nothing in common with"
-        advice = ""
-        if fitting and report.unexpected and not (report.missing or report.misshaped):
-            advice = " If it makes a buffer as it runs, register that as None from the start."
-        raise UserError(f"The weights in {source} {extent} this model ({report}).{advice}")
-    for key, (module, leaf) in reshaped.items():
-        like = next(
-            (t for t in (getattr(module, leaf), *model.parameters()) if t is not None), None
-        )
-        device = "cpu" if like is None else like.device
-        setattr(module, leaf, torch.empty_like(state[key], device=device))
-    target = model.state_dict()  # It has the real keys, and the versions that some layers ask for.
-    for key in list(target):
-        if plain_name(key) in fitting:
-            target[key] = shard_like(fitting[plain_name(key)], target[key])
-        else:
-            del target[key]
-    model.load_state_dict(target, strict=False)
-    return report
-
-
-def _buffers_to_reshape(
-    model: nn.Module, state: Mapping[str, Any], *, strict: bool
-) -> dict[str, tuple[nn.Module, str]]:
-    """Buffers that took another shape as the saved model ran, each with its module and its name.
-
-    Unless it must be the same model, only those count that are still None or empty.
-    """
-    found = {}
-    for path, module in model.named_modules(remove_duplicate=False):
-        if hasattr(module, "track_running_stats"):  # A norm layer's shapes are settings.
-            continue
-        for leaf, buffer in own_buffers(module).items():
-            key = plain_name(f"{path}.{leaf}".lstrip("."))
-            is_lazy = buffer is not None and nn.parameter.is_lazy(buffer)
-            if is_lazy or not isinstance(state.get(key), Tensor):
-                continue
-            is_blank = buffer is None or not buffer.numel()
-            if _shape(buffer) != state[key].shape and (strict or is_blank):
-                found[key] = module, leaf
-    return found
-
-
-def _shape(value: Any) -> tuple[int, ...] | None:
-    """None for what has no shape to compare: extra state, and the tensors of lazy layers."""
-    is_known = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-    return tuple(value.shape) if is_known else None

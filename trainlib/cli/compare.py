@@ -7,14 +7,14 @@ from trainlib.checkpoint.files import writing
 from trainlib.config.fields import show
 from trainlib.errors import UserError
 from trainlib.run.console import figure
-from trainlib.run.folder import read_summary
-from trainlib.run.logger import read_history
+from trainlib.run.history import read_history
+from trainlib.run.summary import read_record
 
 
 def compare(folders: list[Path], picture: Path) -> None:
     runs = {}
     for folder in folders:
-        if "settings" in (summary := read_summary(folder)):
+        if summary := read_record(folder):
             runs[folder] = summary
         else:
             print(f"{folder} is not a run's folder: left out.")

@@ -5,10 +5,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from trainlib.checkpoint import store
-from trainlib.checkpoint.state import EXTRA
+from trainlib.checkpoint.weights import read_weights
 from trainlib.errors import UserError
 from trainlib.run.console import figure
-from trainlib.run.folder import read_summary
+from trainlib.run.summary import read_summary, weight_faults
 
 
 def inspect(path: Path) -> bool:
@@ -26,27 +26,42 @@ def inspect(path: Path) -> bool:
             metric = summary["settings"]["eval.metric"].removeprefix("val/")
             _show("best", f"val/{metric} {figure(best['value'])} at step {best['step']}")
     sound = [_show_checkpoint(folder, in_full=False) for folder in checkpoints.values()]
-    for name, expected in summary.get("files", {}).items():
-        fault = store.mismatch(path / name, expected)
-        _show("weights", f"DAMAGED: {fault}" if fault else f"{name}: whole, {_size(path / name)}")
-        sound.append(not fault)
+    faults = weight_faults(path, summary)
+    for file in (path / "best.safetensors", path / "model.safetensors"):
+        if file.name in faults or file.exists():
+            fault = faults.get(file.name) or _own_fault(file)
+            _show("weights", f"DAMAGED: {fault}" if fault else f"{file.name}: whole, {_size(file)}")
+            sound.append(not fault)
     if not summary and (path / "summary.json").exists():
         _show("run", "DAMAGED: summary.json is unreadable")
         return False
     return all(sound)
 
 
+def _own_fault(file: Path) -> str | None:
+    try:
+        return read_weights(file).fault
+    except UserError as error:
+        return str(error)
+
+
 def _show_checkpoint(folder: Path, *, in_full: bool) -> bool:
     try:
         store.verify(folder)
-    except store.DamagedCheckpoint as error:
-        _show("checkpoint", f"DAMAGED: {error}")
-        return False
+        _describe(folder, in_full=in_full)
+    except (store.DamagedCheckpoint, OSError) as error:
+        if folder.exists():
+            _show("checkpoint", f"DAMAGED: {error}")
+            return False
+        _show("checkpoint", f"{folder.name}: just replaced by a newer one")
+    return True
+
+
+def _describe(folder: Path, *, in_full: bool) -> None:
     files = sorted(file for file in folder.rglob("*") if file.is_file())
     _show("checkpoint", f"{folder if in_full else folder.name}: whole, {_size(*files)}")
     if in_full:
-        extra, names = store.read_state(folder, EXTRA), store.stored_names(folder)
-        facts = extra.get("trainlib", {}) if isinstance(extra, dict) else {}
+        facts, names = store.run_facts(folder), store.stored_names(folder)
         if "progress" in names and "step" in (progress := store.read_state(folder, "progress")):
             _show("step", f"{progress['step']} of {progress.get('total_steps') or 'an open end'}")
         if best := facts.get("best"):
@@ -54,7 +69,6 @@ def _show_checkpoint(folder: Path, *, in_full: bool) -> bool:
             _show("best", f"val/{metric} {figure(best['value'])} at step {best['step']}")
         for file in files:
             _show("file", f"{file.name}, {_size(file)}")
-    return True
 
 
 def _size(*files: Path) -> str:

@@ -98,16 +98,17 @@ def to_plain(config: Any) -> Any:
     return config if config is None or isinstance(config, str | int | float) else str(config)
 
 
+def escape(value: Any) -> Any:
+    """So that a text which holds `${` is read back as that text."""
+    if isinstance(value, dict):
+        return {key: escape(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escape(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
 def to_yaml(config: Any) -> str:
-    """YAML that reads back as the same config, even where a text holds `${`."""
-
-    def escape(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: escape(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [escape(item) for item in value]
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
+    """YAML that reads back as the same config."""
     return OmegaConf.to_yaml(OmegaConf.create(escape(to_plain(config))))
 
 

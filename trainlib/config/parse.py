@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainlib.config.fields import build, describe_settings, flatten, to_plain, walk
 from trainlib.config.reading import check_expansion, read_file
+from trainlib.config.run_config import find_config, follow_the_run, is_run_folder
 from trainlib.config.schema import Config, Source
 from trainlib.errors import SettingError, UserError, naming_lines
 
@@ -59,7 +60,7 @@ def parse_config(
     recipe = Path(config.recipe)
     name = files[-1].stem if files else recipe.resolve().name.removesuffix(".py")
     folders = [*(file.parent for file in reversed(files)), home]
-    config.source = Source(name, script, arguments, folders, as_typed, origins)
+    config.source = Source(name, script, arguments, folders, as_typed, origins, files)
     return config
 
 
@@ -72,7 +73,9 @@ def _resolve(
         for key, text in as_typed.items():
             OmegaConf.update(command_line, key, _read_value(key, text))
         merged = OmegaConf.create(to_plain(defaults))
-        for layer, lines in map(read_file, files):
+        for file in files:
+            layer, lines = read_file(file)
+            follow_the_run(file, layer)
             origins.update(lines)
             merged = _merge(merged, layer, defaults)
         for key in as_typed:
@@ -123,9 +126,15 @@ def _read_value(key: str, text: str) -> Any:
 
 
 def _default_file(as_typed: dict[str, str], home: Path) -> Path:
-    own = Path(as_typed.get("output_dir", "")).expanduser() / "config.yaml"
-    if "output_dir" in as_typed and as_typed.get("mode", "train") != "train" and own.is_file():
-        return own  # A finished run is evaluated with the settings that it was trained with.
+    if "output_dir" in as_typed and as_typed.get("mode", "train") != "train":
+        run = Path(as_typed["output_dir"]).expanduser()
+        if own := find_config(run):
+            return own  # A run is evaluated with the settings that it was trained with.
+        if is_run_folder(run):
+            raise UserError(
+                f"{run} has lost its config.yaml. Its training command restores that; or pass "
+                "the --config or --recipe that it was trained with."
+            )
     for folder in (home, Path()):
         if (file := folder / "configs" / "default.yaml").is_file():
             return file

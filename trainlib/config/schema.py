@@ -1,5 +1,6 @@
 """Every setting, with its default and its meaning."""
 
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -128,6 +129,8 @@ class Source:
     folders: list[Path] = field(default_factory=list)  # Where else a recipe is looked for.
     as_typed: dict[str, str] = field(default_factory=dict)  # The command line's values.
     origins: dict[str, str] = field(default_factory=dict)  # The file and line that set each key.
+    files: list[Path] = field(default_factory=list)
+    began: float = field(default_factory=time.time)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """An Accelerator that does what the launch command says."""
 
+import atexit
 import logging
 import os
 from collections.abc import Iterable, Mapping
@@ -63,6 +64,7 @@ def build_accelerator(
     _check_device(accelerator, precision, launched)
     if accelerator.num_processes > 1:
         host_group(timedelta(seconds=seconds))
+        atexit.register(launcher.wait_for_gloo)
 
     if threads is None and launcher.launcher_chose_threads():
         threads = max(1, launcher.usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

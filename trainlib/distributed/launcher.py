@@ -15,7 +15,16 @@ import psutil
 # Read before torch is imported, since the launcher may die during those seconds.
 PARENT, STARTED = os.getppid(), time.monotonic()
 
-STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, n)]
+
+def _signals(*names: str) -> list[int]:
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+# These ask for a stop only where nothing else has claimed them, as nohup does with SIGHUP.
+OPTIONAL_SIGNALS = _signals("SIGHUP", "SIGUSR2", "SIGXCPU")
+STOP_SIGNALS = _signals("SIGTERM", "SIGINT", "SIGUSR1") + OPTIONAL_SIGNALS
+# It makes a loader worker show its stack. Other processes ignore it.
+STACK_SIGNAL = getattr(signal, "SIGURG", 0)
 
 
 def was_launched() -> bool:
@@ -92,3 +101,21 @@ def stop_with(parent: int, *, grace: float) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="parent-watch", daemon=True).start()
+
+
+def wait_for_gloo() -> None:
+    """Call it at exit. Otherwise a process on a busy machine can abort after a finished run.
+
+    gloo's threads let go of a collective's tensors a moment after they have reported its end, and
+    that needs the interpreter. If it is shutting down just then, it ends such a thread, which C++
+    takes for an error. `destroy_process_group` does not stop the threads while anything refers to
+    the group, and torch's own modules do. So this waits until none of them has work.
+    """
+    idle_looks, deadline = 0, time.monotonic() + 10
+    while idle_looks < 3 and time.monotonic() < deadline:
+        time.sleep(0.01)  # A thread that waits for the interpreter gets it now.
+        is_busy = False
+        for file in Path("/proc/self/task").glob("*/stat"):
+            with suppress(OSError):
+                is_busy |= b"(pt_gloo_runloop) R" in file.read_bytes()
+        idle_looks = 0 if is_busy else idle_looks + 1

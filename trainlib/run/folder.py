@@ -1,39 +1,33 @@
-"""A run's folder: its lock, its summary, and moving aside what would be overwritten."""
+"""A run's folder: its name and its lock."""
 
-import json
+import errno
+import logging
 import os
 import re
-import shlex
 import socket
-import subprocess
-import sys
 import time
 import uuid
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
-from trainlib.checkpoint.store import FORMAT_VERSION, check_version
-from trainlib.config.schema import Source
 from trainlib.distributed.collectives import on_each, on_main
 from trainlib.distributed.launcher import is_main, world_size
 from trainlib.errors import UserError
+from trainlib.run.summary import read_record
 
-RESULTS = ("model.safetensors", "export")
-OWN_ENTRIES = (
-    *("checkpoints", "summary.json", "config.yaml", "train.log", "metrics.jsonl", "tensorboard"),
-    *("best.safetensors", "analysis", "profile.json", *RESULTS),
-)
+log = logging.getLogger("trainlib")
+
+_NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
 
 
 class Claim:
     """The sole right to write to a folder. The system takes it back if the process dies."""
 
     def __init__(self, folder: Path, *, wait: float) -> None:
-        self._folder, self._lock = folder, FileLock(folder / ".lock")
+        # In place of a real lock, filelock would leave a file that outlives a kill.
+        self._folder, self._lock = folder, FileLock(folder / ".lock", fallback_to_soft=False)
         try:
             self._made = [path for path in (folder, *folder.parents) if not path.exists()]
             folder.mkdir(parents=True, exist_ok=True)
@@ -43,9 +37,16 @@ class Claim:
                 f"Another run is writing to {folder}. Stop it, or choose another --output_dir."
             ) from None
         except OSError as error:
-            raise UserError(
-                f"Cannot write to {folder}: {error.strerror}. Choose another --output_dir."
-            ) from None
+            if error.errno not in _NO_LOCKS_HERE:
+                raise UserError(
+                    f"Cannot write to {folder}: {error.strerror}. Choose another --output_dir."
+                ) from None
+            if not wait and not self._made:  # Another launch may have just taken this number.
+                raise Busy(f"Another run has made {folder}.") from None
+            log.warning(
+                f"This file system cannot lock {folder / '.lock'} ({error.strerror}). "
+                "See to it yourself that only one run writes to that folder."
+            )
 
     def release(self) -> None:
         """A folder that was made for the claim and never used goes too."""
@@ -99,36 +100,9 @@ def runs_named(name: str) -> dict[int, Path]:
     return {
         number: found[number]
         for number in sorted(found, reverse=True)
-        if is_used(found[number]) and read_summary(found[number]).get("name", name) == name
+        if is_used(found[number]) and read_record(found[number]).get("name", name) == name
     }
 
 
 def is_used(folder: Path) -> bool:
     return folder.is_file() or (folder.is_dir() and any(e.name[0] != "." for e in folder.iterdir()))
-
-
-def read_summary(folder: Path) -> dict[str, Any]:
-    """Empty if there is none. Checkpoints hold all that a resume needs."""
-    try:
-        summary = dict(json.loads((folder / "summary.json").read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
-    check_version(summary.get("format_version", 0), folder)
-    return summary
-
-
-def provenance(source: Source) -> dict[str, Any]:
-    """What a summary says of the software and the command."""
-    versions = {"python": sys.version.split()[0]}
-    for package in ("trainlib", "torch", "accelerate", "datasets", "safetensors", "numpy"):
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    commit, home = None, source.script.parent if source.script else Path()
-    with suppress(OSError, subprocess.SubprocessError):
-        git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(
-            git, cwd=home, capture_output=True, text=True, timeout=10
-        ).stdout.strip()
-    command = shlex.join([source.script.name if source.script else "train.py", *source.arguments])
-    facts = {"format_version": FORMAT_VERSION, "name": source.name, "versions": versions}
-    return facts | {"commit": commit or None, "command": command}

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -43,6 +44,7 @@ def _import_file(file: Path) -> ModuleType:
     origin = getattr(sys.modules.get(name), "__file__", None) or getattr(taken, "origin", None)
     if "." in name or (taken and (origin is None or Path(origin).resolve() != file)):
         name = f"recipe_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
+        os.environ[f"TRAINLIB_{name.upper()}"] = str(file)  # Workers look it up there.
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -8,20 +8,22 @@ from types import FrameType
 from typing import Any, Self
 
 from trainlib.distributed.collectives import Poll
-from trainlib.distributed.launcher import STARTED, STOP_SIGNALS, world_size
+from trainlib.distributed.launcher import OPTIONAL_SIGNALS, STARTED, STOP_SIGNALS, world_size
 from trainlib.errors import Interrupted
 from trainlib.intervals import Interval, to_seconds
 from trainlib.loop.hooks import Hooks
+from trainlib.run.watchdog import Watchdog, drop_closed_outputs
 
 _TIME_IS_UP = 1000  # Not the number of any signal.
 _TRY_AGAIN_LATER = 75  # The exit status EX_TEMPFAIL.
 
 
 class Interrupts:
-    """While it is entered, SIGTERM, SIGUSR1 and Ctrl-C raise `Interrupted` at the next safe moment.
+    """While it is entered, a signal to stop raises `Interrupted` at the next safe moment.
 
-    That is after a step, or after a batch of a validation. A second Ctrl-C ends the process at
-    once. Make it before adding other jobs, so that a stop does not wait for them.
+    That is after a step, or after a batch of a validation. A process that hangs before it gets
+    there shows its stack and ends, and a second Ctrl-C ends it at once. Make this before adding
+    other jobs, so that a stop does not wait for them.
     """
 
     def __init__(self, hooks: Hooks, *, time_limit: Interval | None = None) -> None:
@@ -29,6 +31,8 @@ class Interrupts:
         self._poll, self._signal, self._has_stepped = Poll(), 0, False
         self._has_peers = world_size() > 1
         self._previous: dict[int, Any] = {}
+        self._hooks, self._turns = hooks, 0
+        self._watchdog: Watchdog | None = None
         if self._limit:
             hooks.on("step:after")(self._note_step)
         hooks.on("eval_step:after")(self.stop_if_asked)
@@ -37,12 +41,26 @@ class Interrupts:
     def __enter__(self) -> Self:
         self._has_peers = world_size() > 1  # They may have joined since.
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+            numbers = [
+                number
+                for number in STOP_SIGNALS
+                if number not in OPTIONAL_SIGNALS or signal.getsignal(number) == signal.SIG_DFL
+            ]
+            self._watchdog = Watchdog(lambda: self._turns, numbers, self._limit, self._timeout())
+            self._previous = {number: signal.signal(number, self._note) for number in numbers}
         return self
+
+    def _timeout(self) -> float:
+        """That of `build_accelerator`, in seconds."""
+        handler = getattr(self._hooks.shared["accelerator"], "init_handler", None)
+        return float(handler.timeout.total_seconds()) if handler else 1800.0
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        if self._watchdog is not None:
+            self._watchdog.close()
+            self._watchdog = None
 
     def _note(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT:  # Leave a second Ctrl-C to the system: it ends even a hang.
@@ -50,12 +68,15 @@ class Interrupts:
             # torchrun passes the second on as SIGTERM. The simple launcher adds one to the first.
             if "TORCHELASTIC_RUN_ID" in os.environ:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if number == getattr(signal, "SIGHUP", None):
+            drop_closed_outputs()
         self._signal = self._signal or number
 
     def _note_step(self) -> None:
         self._has_stepped = True
 
     def stop_if_asked(self) -> None:
+        self._turns += 1
         # Only after a step, so that however short the limit is, each launch gets further.
         is_late = self._has_stepped and self._limit and time.monotonic() - STARTED >= self._limit
         news = self._signal or (_TIME_IS_UP if is_late else 0)

@@ -1,43 +1,20 @@
 """Rows of figures, to metrics.jsonl, TensorBoard and Accelerate's other trackers."""
 
-import json
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from accelerate import Accelerator
-from accelerate.tracking import LOGGER_TYPE_TO_CLASS, filter_trackers, get_available_trackers
 
-from trainlib.arguments import import_object
 from trainlib.checkpoint.files import sync, to_json, writing
 from trainlib.checkpoint.store import by_step
-from trainlib.errors import UserError, did_you_mean
+from trainlib.run.history import METRICS
+from trainlib.run.history import read_history as read_history
+from trainlib.run.trackers import Trackers
 
-
-def read_history(folder: str | Path) -> list[dict[str, Any]]:
-    """The rows of a run's metrics.jsonl. The run may be going on."""
-    return [json.loads(line) for line in whole_lines(Path(folder).expanduser() / "metrics.jsonl")]
-
-
-def whole_lines(file: Path) -> list[bytes]:
-    lines = file.read_bytes().splitlines(keepends=True) if file.is_file() else []
-    return [line for line in lines if line.endswith(b"\n")]
-
-
-def find_trackers(names: Sequence[str]) -> list[Any]:
-    """Accelerate would pass over a tracker that is not installed without a word."""
-    found = []
-    for name in names:
-        if "." in name or ":" in name:
-            found.append(import_object(name, "log.trackers")())
-        elif name.lower() not in LOGGER_TYPE_TO_CLASS:
-            raise UserError(f"Unknown tracker '{name}'. {did_you_mean(name, LOGGER_TYPE_TO_CLASS)}")
-        elif name.lower() not in map(str, get_available_trackers()):
-            raise UserError(f"log.trackers: {name} is not installed. Run: pip install {name}")
-        elif name.lower() != "tensorboard":  # That one is always on.
-            found.append(name.lower())
-    return found
+log = logging.getLogger("trainlib")
 
 
 class Logger:
@@ -51,9 +28,11 @@ class Logger:
         from torch.utils.tensorboard import SummaryWriter  # Slow, and only one process needs it.
 
         self.folder = Path(folder)
-        self._accelerator: Accelerator | None = None
-        self._file, history = self.folder / "metrics.jsonl", read_history(folder)
+        self._trackers: Trackers | None = None
+        self._file, history = self.folder / METRICS, read_history(folder)
         self._rows = len(history)
+        if not any(self.folder.glob("tensorboard/events.out.tfevents.*")):
+            from_step = 0
         with writing(self.folder):
             self._board = SummaryWriter(str(self.folder / "tensorboard"), purge_step=from_step)
             self._file.touch()
@@ -65,12 +44,17 @@ class Logger:
                 self.log_pictures(pictures, step)
 
     def add_trackers(
-        self, accelerator: Accelerator, trackers: list[Any], name: str, settings: dict[str, Any]
+        self,
+        accelerator: Accelerator,
+        trackers: list[Any],
+        name: str,
+        settings: dict[str, Any],
+        *,
+        ids: dict[str, str] | None = None,
     ) -> None:
-        accelerator.project_configuration.logging_dir = str(self.folder)
-        accelerator.log_with = filter_trackers(trackers, self.folder)
-        accelerator.init_trackers(name, config=settings)
-        self._accelerator = accelerator
+        """`ids` gets the ids of the runs in W&B and MLflow. Pass it again, and those go on."""
+        ids = {} if ids is None else ids
+        self._trackers = Trackers(accelerator, trackers, self.folder, name, settings, ids)
 
     def log(self, row: Mapping[str, Any]) -> None:
         """`row` holds "step", and any numbers."""
@@ -78,8 +62,8 @@ class Logger:
             stream.write(to_json(row))
             self._to_board(row)
         self._rows += 1
-        if self._accelerator is not None:
-            self._accelerator.log({k: v for k, v in row.items() if k != "step"}, step=row["step"])
+        if self._trackers is not None:
+            self._trackers.log(row)
 
     def _to_board(self, row: Mapping[str, Any]) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
@@ -95,8 +79,12 @@ class Logger:
         from PIL import Image
 
         for file in sorted(folder.rglob("*.[pP][nN][gG]")):
-            with Image.open(file) as image:
-                pixels = np.asarray(image if image.mode == "I;16" else image.convert("RGBA"))
+            try:
+                with Image.open(file) as image:
+                    pixels = np.asarray(image if image.mode == "I;16" else image.convert("RGBA"))
+            except (OSError, SyntaxError):  # Pillow has both for a damaged file.
+                log.warning(f"{file} is not a whole picture: TensorBoard does not get it.")
+                continue
             if pixels.ndim == 2:  # 16 bits, which `convert` would clip at 255.
                 pixels = (pixels / max(pixels.max(), 1))[..., None]
             tag = f"analysis/{file.relative_to(folder).with_suffix('').as_posix()}"
@@ -109,8 +97,10 @@ class Logger:
             self._board.flush()
         return self._rows
 
-    def close(self) -> None:
-        self._board.close()
-        if self._accelerator is not None:
-            for tracker in self._accelerator.trackers:
-                tracker.finish()
+    def close(self, *, status: str = "finished") -> None:
+        """The trackers are told whether the run has "finished", "failed" or was "interrupted"."""
+        try:
+            self._board.close()
+        finally:
+            if self._trackers is not None:
+                self._trackers.close(status)

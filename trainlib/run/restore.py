@@ -104,12 +104,17 @@ def _keep_multiplier(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 
 
 def restore(
-    checkpoint: Path, objects: Mapping[str, Any], changes: Collection[str], accelerator: Accelerator
+    checkpoint: Path,
+    objects: Mapping[str, Any],
+    changes: Collection[str],
+    accelerator: Accelerator,
+    *,
+    forget_best: bool,
 ) -> dict[str, Any]:
     """Returns the checkpoint's extra. What the changed settings make meaningless starts afresh."""
     objects = with_members(objects)
     afresh = objects.keys() - set(stored_names(checkpoint))
-    if {"eval.metric", "eval.goal", "eval.split"} & set(changes):
+    if forget_best:
         afresh.add("best")
     as_built, rebuilt = stored_facts(checkpoint).get("optimizers", {}), {}
     for name, thing in objects.items():
@@ -141,4 +146,6 @@ def restore(
                 each.forget()
     if changes and not objects["best"].out_of_patience:
         progress.stopped = False
+    if forget_best and progress.done:  # The last jobs run again, so that there is a best.
+        progress.jobs_done.clear()
     return {key: value for key, value in extra.items() if key != "trainlib"}

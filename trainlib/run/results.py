@@ -1,22 +1,26 @@
 """What modes eval and predict read and write."""
 
 import logging
+import os
 import re
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from trainlib.checkpoint.files import replacing, to_json, write_file
-from trainlib.checkpoint.store import find_checkpoint
-from trainlib.checkpoint.weights import read_facts
-from trainlib.config.fields import show
+from trainlib.checkpoint.files import WriteError, beside, sync, to_json, writing
+from trainlib.config.fields import flatten, show
 from trainlib.config.schema import Config
-from trainlib.distributed.collectives import on_main
-from trainlib.errors import UserError, name_some
+from trainlib.distributed.collectives import on_each, on_main
+from trainlib.errors import name_some
+from trainlib.run.chosen_weights import choose_weights
 from trainlib.run.console import figures
-from trainlib.run.folder import numbered, read_summary, runs_named
+from trainlib.run.folder import numbered, runs_named
+from trainlib.run.identity import Identity
 from trainlib.run.recipe import Recipe
-from trainlib.run.resume import Identity
+from trainlib.run.summary import read_record
 
 log = logging.getLogger("trainlib")
 
@@ -24,7 +28,7 @@ log = logging.getLogger("trainlib")
 def _warn_of_other_settings(cfg: Config, folder: Path, weights: Path) -> None:
     """Another seed, for one, can put training samples in `val`. What was typed is meant."""
     run = folder if weights.is_relative_to(folder) else weights.parent
-    before, now = read_summary(run).get("settings", {}), Identity.of(cfg, {}, {}).settings
+    before, now = read_record(run).get("settings", {}), Identity.of(cfg, {}, {}).settings
     changes = [
         f"{key} {show(before.get(key))[:80]}"
         for key in ({**before, **now} if before else ())
@@ -48,45 +52,67 @@ class Results:
     def __init__(self, cfg: Config, recipe: Recipe) -> None:
         newest = next(iter(runs_named(cfg.source.name).values()), numbered(cfg.source.name, 1))
         self.folder = Path(cfg.output_dir).expanduser() if cfg.output_dir else newest
-        self.weights = self._find(cfg.eval.weights)
+        self._cfg, self._split = cfg, re.sub(r"[^\w.-]", "_", cfg.eval.split)
+        while len(set(on_each(self._read_weights))) > 1:
+            pass  # A live run has replaced them between the processes' reads.
         _warn_of_other_settings(cfg, self.folder, self.weights)
-        self._split = re.sub(r"[^\w.-]", "_", cfg.eval.split)
-        facts = read_facts(self.weights)
-        recipe.info.update(facts.get("info", {}))
-        vars(recipe.progress).update(facts.get("progress", {}))
-        self._step = facts.get("progress", {}).get("step")
+        recipe.info.update(self.weights.facts.get("info", {}))
+        vars(recipe.progress).update(self.weights.facts.get("progress", {}))
 
-    def _find(self, choice: str) -> Path:
-        if choice not in ("best", "last"):
-            return Path(choice).expanduser()
-        if choice == "best" and (self.folder / "best.safetensors").is_file():
-            return self.folder / "best.safetensors"
-        if (last := self.folder / "model.safetensors").is_file():
-            if choice == "best":
-                log.warning(f"{self.folder} has no best weights: using the last.")
-            return last
-        if (checkpoint := find_checkpoint(self.folder)) is None:
-            raise UserError(
-                f"There are no weights in {self.folder}. Train first, or pass --output_dir RUN "
-                "or --eval.weights FILE."
-            )
-        log.warning("The run has not finished: using its newest checkpoint.")
-        return ema if (ema := checkpoint / "ema.safetensors").is_file() else checkpoint
+    def _read_weights(self) -> int | None:
+        self.weights = choose_weights(self.folder, self._cfg.eval.weights)
+        self._step: int | None = self.weights.facts.get("progress", {}).get("step")
+        return self._step
 
     def write_metrics(self, metrics: Mapping[str, float]) -> None:
         named = {f"{self._split}/{name}": value for name, value in metrics.items()}
-        file = self.folder / f"eval-{self._split}.json"
+        log.info(figures(named))
         content = {"weights": str(self.weights), "step": self._step, "metrics": named}
-        on_main(lambda: write_file(file, to_json(content, indent=2)))
-        log.info(f"{figures(named)}\nWritten to {file}")
+        file = self.folder / f"eval-{self._split}.json"
+        try:
+            log.info(f"Written to {on_main(lambda: self._write(file, [to_json(content, 2)]))}")
+        except WriteError as error:
+            log.warning(f"{error} The figures are not stored.")
 
     def write_predictions(self, outputs: Mapping[Any, Any]) -> None:
-        file = self.folder / f"predictions-{self._split}.jsonl"
+        name, keys = f"predictions-{self._split}.jsonl", [str(key) for key in outputs]
 
-        def write() -> None:
-            with replacing(file) as scratch, scratch.open("wb") as stream:
-                for values in zip(*outputs.values(), strict=True):
-                    stream.write(to_json(dict(zip(map(str, outputs), values, strict=True))))
+        def rows() -> Iterable[bytes]:
+            for values in zip(*outputs.values(), strict=True):
+                yield to_json(dict(zip(keys, values, strict=True)))
 
-        on_main(write)
+        try:
+            file = on_main(lambda: self._write(self.folder / name, rows()))
+        except WriteError as error:
+            log.warning(f"{error} Trying the current folder.")
+            file = on_main(lambda: self._write(Path(name), rows(), may_replace=False))
         log.info(f"{len(next(iter(outputs.values()), ())):,} predictions written to {file}")
+
+    def _write(self, file: Path, lines: Iterable[bytes], *, may_replace: bool = True) -> Path:
+        """To the file or, if that must stay, to the first free one of NAME-2, NAME-3, ..."""
+        own = beside(file, uuid.uuid4().hex)  # Another command may be writing beside this one.
+        with writing(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with own.open("wb") as stream:
+                    stream.writelines(lines)
+                sync(own)
+                if may_replace and self._is_outdated(file):
+                    file.unlink(missing_ok=True)
+                for number in count(1):
+                    target = file.with_stem(f"{file.stem}-{number}") if number > 1 else file
+                    with suppress(FileExistsError):
+                        target.touch(exist_ok=False)
+                        return own.replace(target)
+            finally:
+                with suppress(OSError):
+                    own.unlink(missing_ok=True)
+        raise AssertionError
+
+    def _is_outdated(self, file: Path) -> bool:
+        """It is not if this command reads it, or if another has written it in the meantime."""
+        texts = [value for value in flatten(self._cfg.data).values() if isinstance(value, str)]
+        is_read = os.path.realpath(file) in map(os.path.realpath, texts)
+        with suppress(FileNotFoundError):
+            return not is_read and file.stat().st_ctime < self._cfg.source.began
+        return False

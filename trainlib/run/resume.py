@@ -1,70 +1,21 @@
 """Decide, from `resume` and what is on the disk, where a run writes and where it starts."""
 
-import json
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from trainlib.checkpoint.files import to_json
-from trainlib.checkpoint.state import EXTRA
-from trainlib.checkpoint.store import find_checkpoint, read_state
-from trainlib.config.fields import flatten, show, to_plain, walk
+from trainlib.checkpoint.store import find_checkpoint, run_facts
+from trainlib.config.run_config import find_config
 from trainlib.config.schema import Config
 from trainlib.errors import UserError, did_you_mean
-from trainlib.run.folder import (
-    OWN_ENTRIES,
-    Busy,
-    Claim,
-    is_used,
-    numbered,
-    read_summary,
-    runs_named,
-)
+from trainlib.run.aside import check_inputs, check_links, everything_of_a_run, final_results
+from trainlib.run.folder import Busy, Claim, is_used, numbered, runs_named
+from trainlib.run.identity import Identity
+from trainlib.run.summary import is_restart_of, read_record, weight_faults
 
 _MODES = ("auto", "latest", "never")
-
-
-@dataclass
-class Identity:
-    """What makes a run this run. It is stored in the summary and in every checkpoint."""
-
-    settings: dict[str, Any]  # Flat, with facts about the data among them.
-    code: dict[str, str]
-    defaults: dict[str, Any]  # For settings that are newer than a stored run.
-    free: set[str]
-
-    @classmethod
-    def of(cls, cfg: Config, facts: Mapping[str, Any], code: dict[str, str]) -> "Identity":
-        settings = flatten(to_plain(cfg)) | {"recipe": os.path.normpath(cfg.recipe)}
-        for key in ("optimizer.type", "scheduler.type"):
-            settings[key] = str(settings.get(key)).lower()
-        free = {key for key, _, rules in walk(cfg) if rules.get("free")}
-        if cfg.steered_by_validation:
-            free -= {"eval.every", "eval.at_start"}
-        defaults = flatten(to_plain(type(cfg)()))
-        return cls(json.loads(to_json(settings | dict(facts))), code, defaults, free)
-
-    def differences(self, stored: Mapping[str, Any]) -> dict[str, str]:
-        """For each setting that affects the result and differs, "key: old -> new"."""
-        before = self.defaults | stored.get("settings", {})
-        if stored.get("code", {}).get("the recipe") == self.code["the recipe"]:
-            before["recipe"] = self.settings["recipe"]  # The same code, under whatever path.
-        return {
-            key: f"{key}: {show(before.get(key))[:80]} -> {show(self.settings.get(key))[:80]}"
-            for key in {**before, **self.settings}
-            if not self._is_free(key) and before.get(key) != self.settings.get(key)
-        }
-
-    def _is_free(self, key: str) -> bool:
-        return key in self.free or key.rpartition(".")[0] in self.free
-
-    def changed_code(self, stored: Mapping[str, Any]) -> list[str]:
-        return [
-            name for name, sha in self.code.items() if stored.get("code", {}).get(name, sha) != sha
-        ]
 
 
 @dataclass
@@ -76,17 +27,18 @@ class Start:
     origin: str | None = None  # The folder that `resume` named, seen from `folder`.
     is_own: bool = True  # Whether the checkpoint lies in `folder`.
     finished: bool = False
+    mends: bool = False  # Whether it had finished, and ends again to restore its files.
+    tracker_ids: dict[str, str] = field(default_factory=dict)  # Those of the run that goes on.
     changes: dict[str, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
 
 def stored_facts(checkpoint: Path) -> dict[str, Any]:
-    extra = read_state(checkpoint, EXTRA)
-    if not isinstance(extra, dict) or "trainlib" not in extra:
+    if not (facts := run_facts(checkpoint)):
         raise UserError(
             f"{checkpoint} was not saved by train.py. For its weights, use --init_from."
         )
-    return dict(extra["trainlib"])
+    return facts
 
 
 def claim_folder(cfg: Config, identity: Identity) -> tuple[Path, Claim]:
@@ -109,9 +61,11 @@ def claim_folder(cfg: Config, identity: Identity) -> tuple[Path, Claim]:
 
 
 def _is_meant(folder: Path, cfg: Config, identity: Identity) -> bool:
-    if cfg.resume in ("latest", "never"):
-        return cfg.resume == "latest"
-    summary = read_summary(folder)
+    if cfg.resume == "latest":
+        return True
+    summary = read_record(folder)
+    if cfg.resume == "never":
+        return _is_requeued(summary, identity)
     if cfg.resume != "auto":
         if (origin := _origin(cfg, folder)) == ".":
             return True
@@ -121,46 +75,59 @@ def _is_meant(folder: Path, cfg: Config, identity: Identity) -> bool:
     return "settings" in summary and not identity.differences(summary) and not is_outdated
 
 
+def _is_requeued(record: dict[str, Any], identity: Identity) -> bool:
+    """With `resume: never`, a job starts anew once, and not each time that it is requeued."""
+    return is_restart_of(record) and not identity.differences(record)
+
+
 def _origin(cfg: Config, folder: Path) -> str:
     return os.path.relpath(Path(cfg.resume).expanduser().resolve(), folder.resolve())
 
 
-def decide(cfg: Config, identity: Identity, folder: Path) -> Start:
-    start = Start(folder)
-    if cfg.resume == "never":
-        source = Path(cfg.init_from or "").expanduser().resolve()
-        inside = [folder.resolve() / name for name in OWN_ENTRIES]
-        if cfg.init_from and (
-            source == folder.resolve() or any(map(source.is_relative_to, inside))
-        ):
-            raise UserError(
-                "--resume never would move init_from aside. Choose another --output_dir."
-            )
-        return start
-    summary = read_summary(folder)
+def decide(cfg: Config, identity: Identity, folder: Path, *, exports: bool) -> Start:
+    """`exports` says whether a finished run has an export."""
+    check_links(folder)
+    start, record = Start(folder), read_record(folder)
+    if cfg.resume != "never" or _is_requeued(record, identity):
+        _find_checkpoint(start, cfg, identity, record)
+    if start.checkpoint is not None or start.finished:
+        _compare(start, cfg, identity, record)
+    elif cfg.resume == "latest":
+        start.notices.append(f"There is no checkpoint in {folder}: starting from the beginning.")
+    if start.finished and not start.changes:
+        _look_for_damage(start, record, exports)
+    if not start.finished or start.changes:
+        goes_on = start.checkpoint is not None and start.is_own
+        in_the_way = final_results(folder) if goes_on else everything_of_a_run(folder)
+        check_inputs(cfg, folder, in_the_way, is_new=start.checkpoint is None)
+    return start
+
+
+def _find_checkpoint(start: Start, cfg: Config, identity: Identity, record: dict[str, Any]) -> None:
+    folder = start.folder
     origin = None if cfg.resume in _MODES else _origin(cfg, folder)
-    is_same_command = summary.get("origin") == origin and not identity.differences(summary)
-    if origin in (None, ".", "checkpoints") or is_same_command:
-        start.origin, start.checkpoint = summary.get("origin"), find_checkpoint(folder)
-        start.finished = summary.get("status") == "finished"
+    is_same_command = record.get("origin") == origin and not identity.differences(record)
+    own_checkpoints = os.path.relpath((folder / "checkpoints").resolve(), folder.resolve())
+    if origin in (None, ".", own_checkpoints) or is_same_command:
+        start.origin, start.checkpoint = record.get("origin"), find_checkpoint(folder)
+        start.finished = record.get("status") == "finished"
+        if start.checkpoint or is_same_command:
+            start.tracker_ids = record.get("trackers", {})
     if start.checkpoint is None and origin is not None and not start.finished:
         start.origin, start.checkpoint = origin, _named_checkpoint(cfg.resume)
         start.is_own = start.checkpoint.resolve().parent == (folder / "checkpoints").resolve()
-    if start.checkpoint is None and not start.finished:
-        if cfg.resume == "latest":
-            start.notices.append(
-                f"There is no checkpoint in {folder}: starting from the beginning."
-            )
-        return start
 
-    stored = stored_facts(start.checkpoint) if start.checkpoint else summary
+
+def _compare(start: Start, cfg: Config, identity: Identity, record: dict[str, Any]) -> None:
+    """Note how this launch differs from the stored run, or refuse it."""
+    stored = stored_facts(start.checkpoint) if start.checkpoint else record
     start.changes = identity.differences(stored)
     if start.finished:  # It may have been cut short, under settings that no checkpoint has seen.
-        since_the_end = identity.differences(summary)
+        since_the_end = identity.differences(record)
         start.changes = start.changes | since_the_end if since_the_end else {}
     if start.changes and (start.checkpoint is None or (cfg.resume == "auto" and cfg.output_dir)):
         raise UserError(
-            f"{folder} holds a run with other settings:\n"
+            f"{start.folder} holds a run with other settings or data:\n"
             + "".join(f"  {change}\n" for change in start.changes.values())
             + ("Continue it with the new ones: --resume latest\n" if start.checkpoint else "")
             + "Start anew, moving it aside:    --resume never\n"
@@ -172,7 +139,20 @@ def decide(cfg: Config, identity: Identity, folder: Path) -> Start:
     key = "train.micro_batch_size"
     if stored.get("settings", {}).get(key) != identity.settings[key] and not start.finished:
         start.notices.append(f"{key} has changed: random draws and batch statistics will too.")
-    return start
+
+
+def _look_for_damage(start: Start, summary: dict[str, Any], exports: bool) -> None:
+    """A finished run that has lost a result ends once more, from its last checkpoint."""
+    faults = list(weight_faults(start.folder, summary).values())
+    if exports and not (start.folder / "export").exists():
+        faults.append("export is missing")
+    if find_config(start.folder) is None:
+        faults.append("config.yaml is missing")
+    if faults:
+        start.mends = start.checkpoint is not None
+        start.finished = not start.mends
+        remedy = "Its checkpoint restores that." if start.mends else "It has no checkpoint left."
+        start.notices.append(f"In {start.folder}, {'; '.join(faults)}. {remedy}")
 
 
 def _named_checkpoint(resume: str) -> Path:

@@ -1,58 +1,73 @@
-"""Take a run's folder back to a checkpoint. Whatever is in the way is moved aside."""
+"""Take a run's folder back to where the run starts. Whatever is in the way is moved aside."""
 
-from itertools import count
+import logging
 from pathlib import Path
 
 from trainlib.checkpoint.files import beside, fingerprint, to_json, write_file, writing
-from trainlib.checkpoint.store import by_step
 from trainlib.checkpoint.weights import write_weights
+from trainlib.config.run_config import CONFIG_NAMES, is_as_written
+from trainlib.run.aside import Aside, after_step, everything_of_a_run, final_results, scores
 from trainlib.run.best import Best
-from trainlib.run.folder import OWN_ENTRIES, RESULTS, read_summary
-from trainlib.run.logger import whole_lines
+from trainlib.run.history import METRICS, lines_until
 from trainlib.run.resume import Start, stored_facts
+from trainlib.run.summary import read_summary
+
+log = logging.getLogger("trainlib")
 
 
-def rewind(start: Start, step: int, best: Best) -> Path | None:
-    """Returns where things were moved to, if any were: replaced/1, replaced/2, ..."""
-    folder, metrics = start.folder, start.folder / "metrics.jsonl"
-    aside = next(p for n in count(1) if not (p := folder / "replaced" / str(n)).exists())
-
-    def move(*paths: Path) -> None:
-        for path in filter(Path.exists, paths):
-            with writing(target := aside / path.relative_to(folder)):
-                target.parent.mkdir(parents=True, exist_ok=True)
-                path.rename(target)
-
-    def copy(*files: Path) -> None:
-        for file in filter(Path.is_file, files):
-            write_file(aside / file.name, file.read_bytes())
-
-    history = b""
-    if start.checkpoint is not None:
-        source = folder if start.is_own else start.checkpoint.resolve().parent.parent
-        rows = stored_facts(start.checkpoint)["rows"]
-        history = b"".join(whole_lines(source / metrics.name)[:rows])
+def rewind(start: Start, step: int, best: Best, config: Path | None, aside: Aside) -> None:
+    """`config` is the file that the resolved config is about to be written to."""
+    folder, history = start.folder, _history(start, step)
+    if config is not None and not is_as_written(config):
+        aside.copy(config)
     if start.checkpoint is None or not start.is_own:
-        move(*(folder / name for name in OWN_ENTRIES))
+        aside.copy(*_own_configs(folder))
+        aside.move(*everything_of_a_run(folder))
     else:
-        summary = read_summary(folder)
-        if summary.get("status") == "finished" or start.changes:
-            copy(folder / "summary.json", folder / "config.yaml")
-        if summary.get("status") == "finished":  # From here on, its results are no longer there.
-            write_file(folder / "summary.json", to_json(summary | {"status": "running"}, 2))
-        if metrics.is_file() and metrics.stat().st_size > len(history):
-            copy(metrics)
-        for kind in ("checkpoints", "analysis"):
-            move(*(path for at, path in reversed(by_step(folder / kind).items()) if at > step))
-        move(*(folder / name for name in RESULTS))
-    write_file(metrics, history)
+        _rewind_own(start, step, history, aside)
+    write_file(folder / METRICS, history)
+    _restore_best(folder / "best.safetensors", best, aside)
 
-    file = folder / "best.safetensors"  # It may be from after the checkpoint, or missing.
+
+def _own_configs(folder: Path) -> list[Path]:
+    return [folder / name for name in CONFIG_NAMES if is_as_written(folder / name)]
+
+
+def _history(start: Start, step: int) -> bytes:
+    if start.checkpoint is None:
+        return b""
+    source = start.folder if start.is_own else start.checkpoint.absolute().parent.parent
+    if not (source / METRICS).exists() and not start.is_own:  # It may be named through a link.
+        source = start.checkpoint.resolve().parent.parent
+    facts = stored_facts(start.checkpoint)
+    lines = lines_until(source, step, facts)
+    if start.is_own and (lost := facts["rows"] - len(lines)) > 0:
+        log.warning(f"{source / METRICS} has lost {lost} of its rows. The training needs none.")
+    return b"".join(lines)
+
+
+def _rewind_own(start: Start, step: int, history: bytes, aside: Aside) -> None:
+    folder, summary = start.folder, read_summary(start.folder)
+    was_finished, later = summary.get("status") == "finished", after_step(folder, step)
+    if not summary:
+        aside.move(folder / "summary.json")
+    if was_finished or start.changes:
+        aside.copy(folder / "summary.json", *_own_configs(folder))
+    if was_finished:  # From here on, its results are no longer there.
+        write_file(folder / "summary.json", to_json(summary | {"status": "running"}, 2))
+    if (folder / METRICS).is_file() and (folder / METRICS).read_bytes() != history:
+        aside.copy(folder / METRICS)
+    if not start.mends:  # Otherwise the same weights come back, and their scores hold.
+        aside.move(*scores(folder))
+    aside.move(*later, *final_results(folder))
+
+
+def _restore_best(file: Path, best: Best, aside: Aside) -> None:
+    """The file may be from after the checkpoint, damaged or missing."""
     if best.record is None:
-        move(file)
-    else:
-        write_weights(restored := beside(file, "restored"), best.weights, best.facts)
-        if file.is_file() and fingerprint(file) != fingerprint(restored):
-            move(file)
+        return aside.move(file)
+    write_weights(restored := beside(file, "restored"), best.weights, best.facts)
+    if file.is_file() and fingerprint(file) != fingerprint(restored):
+        aside.move(file)
+    with writing(file):
         restored.replace(file)
-    return aside if aside.exists() else None

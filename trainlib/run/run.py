@@ -1,7 +1,9 @@
 """The record of one run: what train.py calls to resume, log, save and finish."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sized
+import shlex
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -11,11 +13,20 @@ from accelerate import Accelerator
 from torch import nn
 
 from trainlib.checkpoint import store
-from trainlib.checkpoint.files import fingerprint, replacing, to_json, write_file, writing
+from trainlib.checkpoint.files import (
+    WriteError,
+    fingerprint,
+    replacing,
+    to_json,
+    write_file,
+    writing,
+)
+from trainlib.checkpoint.fitting import fit_weights
 from trainlib.checkpoint.state import Snapshot
-from trainlib.checkpoint.weights import check_finite, fit_weights, must_be_finite, write_weights
+from trainlib.checkpoint.weights import check_finite, must_be_finite, write_weights
 from trainlib.checkpoint.writer import Writer
 from trainlib.config.fields import flatten, show, to_plain, to_yaml
+from trainlib.config.run_config import as_file, place_for_config
 from trainlib.config.schema import Config
 from trainlib.distributed.accelerator import precision_of
 from trainlib.distributed.collectives import on_main
@@ -26,14 +37,19 @@ from trainlib.loop.hooks import noting_optimizers
 from trainlib.loop.looking import ModelState, looking_at
 from trainlib.optim.modes import in_eval_mode, with_modes
 from trainlib.run import console
+from trainlib.run.aside import Aside, final_results
 from trainlib.run.best import Best
-from trainlib.run.folder import check_shared, provenance, read_summary
+from trainlib.run.folder import check_shared
 from trainlib.run.guards import Guards, warn_of_short_average
-from trainlib.run.logger import Logger, find_trackers
+from trainlib.run.history import read_history
+from trainlib.run.identity import Identity, changes_the_validation, facts_of_data
+from trainlib.run.logger import Logger
 from trainlib.run.recipe import Recipe
 from trainlib.run.restore import Switches, optimizers_as_built, restore
-from trainlib.run.resume import Identity, Start, claim_folder, decide
+from trainlib.run.resume import Start, claim_folder, decide
 from trainlib.run.rewind import rewind
+from trainlib.run.summary import current_job, provenance, read_record, read_summary
+from trainlib.run.trackers import find_trackers
 from trainlib.seeding import keeping_generators, seed_everything
 
 log = logging.getLogger("trainlib")
@@ -55,9 +71,7 @@ class Run:
         with naming_lines(cfg.source.origins):
             self._trackers = find_trackers(cfg.log.trackers)
         facts = {"train.precision": precision_of(accelerator), **flatten(recipe.info, "info.")}
-        if isinstance(data.get("train"), Sized):
-            facts["samples in train"] = len(data["train"])
-        self._identity = Identity.of(cfg, facts, recipe.code_hashes())
+        self._identity = Identity.of(cfg, facts | facts_of_data(data), recipe.code_hashes())
         self.closing = ExitStack()  # What to undo when the run ends, however it does.
         self._logger: Logger | None = None
         self._writer = Writer()
@@ -66,13 +80,16 @@ class Run:
         self._guards = Guards({})
         self.switches: Switches | None = None
         self._provenance: dict[str, Any] = {}
+        self._tracker_ids: dict[str, str] = {}
+        self._ending = "finished"  # What the trackers are told.
+        self._logged = Counter[int]()  # The rows of the present step.
         self.extra: dict[str, Any] = {}  # Yours to fill. It is saved with each checkpoint.
 
     def __enter__(self) -> Self:
         def begin() -> Start:
             folder, claim = claim_folder(self._cfg, self._identity)
             self.closing.callback(claim.release)
-            return decide(self._cfg, self._identity, folder)
+            return decide(self._cfg, self._identity, folder, exports=bool(self._recipe.export))
 
         try:
             self._start = on_main(begin)
@@ -87,6 +104,8 @@ class Run:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._writer.close()
+        if error is not None:
+            self._ending = "failed" if isinstance(error, Exception) else "interrupted"
         if isinstance(error, Exception) and self._logger is not None:
             log.error(f"{type(error).__name__}: {error}", extra={"file_only": True})
             with suppress(RunError):
@@ -96,6 +115,20 @@ class Run:
         if isinstance(error, SettingError):  # Such as build_optimizer's, which sees no config file.
             with naming_lines(self._cfg.source.origins):
                 raise error
+        if isinstance(error, WriteError):
+            raise RunError(f"{error} {self._how_to_go_on()}") from None
+
+    def _same_command(self) -> str:
+        again = " with --resume latest" if self._cfg.resume == "never" else ""
+        return f"run the same command again{again}"
+
+    def _how_to_go_on(self) -> str:
+        if not store.by_step(self.folder / "checkpoints"):
+            return "Mend this, or choose another --output_dir, and run the command again."
+        return (
+            f"Earlier checkpoints are untouched. Mend this and {self._same_command()}, or go on "
+            f"elsewhere: --output_dir ANOTHER_FOLDER --resume {shlex.quote(str(self.folder))}"
+        )
 
     def resume(self, objects: Mapping[str, Any]) -> bool:
         """Load the objects if there is a checkpoint, and open the folder for writing.
@@ -109,10 +142,18 @@ class Run:
             self._objects["switches"] = self.switches = Switches(objects["model"])
         self._optimizers_as_built = optimizers_as_built(self._objects)
         if start.checkpoint is not None and (start.changes or not start.finished):
-            self.extra |= restore(start.checkpoint, self._objects, start.changes, self._accelerator)
+            self.extra |= restore(
+                start.checkpoint,
+                self._objects,
+                start.changes,
+                self._accelerator,
+                forget_best=changes_the_validation(self._cfg, start.changes),
+            )
         if start.finished and (not start.changes or self._progress.done):
             more = "raise eval.patience" if self._progress.stopped else "make it longer"
             advice = f" For these changes to matter, {more}." if start.changes else ""
+            if changes_the_validation(self._cfg, start.changes):
+                advice += " Its figures are from before; --mode eval scores it as things are now."
             log.info(f"This run has already finished.{advice} To start anew, add --resume never.")
             console.show_results(read_summary(self.folder), self.folder)
             return False
@@ -126,31 +167,44 @@ class Run:
         start, folder, step = self._start, self.folder, self._progress.step
         self._provenance = provenance(self._cfg.source)
         if start.checkpoint is not None and start.is_own:  # Also when resumed from its config.yaml.
-            self._provenance["name"] = read_summary(folder).get("name", self._cfg.source.name)
-        aside = rewind(start, step, self.best)
+            self._provenance["name"] = read_record(folder).get("name", self._cfg.source.name)
+        self._tracker_ids |= start.tracker_ids
+        config, aside = place_for_config(folder, self._cfg.source.files), Aside(folder)
+        rewind(start, step, self.best, config, aside)
         self._write_summary("running")
-        resolved = to_plain(self._cfg) | {"output_dir": str(folder), "recipe": self._recipe.path}
-        resolved["train"]["precision"] = precision_of(self._accelerator)
-        write_file(folder / "config.yaml", to_yaml(resolved).encode(errors="backslashreplace"))
+        resolved = self._resolved_config()
+        if config is not None:
+            write_file(config, as_file(resolved))
 
         with writing(folder / "train.log"):
             self.closing.enter_context(console.copying_console_to(folder / "train.log"))
         console.log_details(f"{self._provenance['command']}\n{to_yaml(resolved)}")
-        if aside is not None:
-            log.info(f"What this launch would have overwritten is now in {aside}.")
+        aside.tell()
         if start.checkpoint is not None:
             log.info(f"Resuming at step {step}, from {start.checkpoint}.")
-        self._logger = Logger(folder, from_step=step if start.is_own else 0)
-        self.closing.callback(self._logger.close)
+        self._logged = Counter(row["step"] for row in read_history(folder))
+        self._logger = logger = Logger(folder, from_step=step if start.is_own else 0)
+        self.closing.callback(lambda: logger.close(status=self._ending))
         if self._trackers:
             flat = {k: show(v) if isinstance(v, list) else v for k, v in flatten(resolved).items()}
-            self._logger.add_trackers(self._accelerator, self._trackers, folder.name, flat)
+            ids = self._tracker_ids
+            logger.add_trackers(self._accelerator, self._trackers, folder.name, flat, ids=ids)
+            self._write_summary("running")
+
+    def _resolved_config(self) -> dict[str, Any]:
+        resolved: dict[str, Any] = to_plain(self._cfg)
+        resolved |= {"output_dir": str(self.folder), "recipe": self._recipe.path}
+        resolved["train"]["precision"] = precision_of(self._accelerator)
+        if resolved["resume"] == "never":  # That was meant for one launch.
+            resolved["resume"] = "auto"
+        return resolved
 
     def log(self, values: Mapping[str, Any], *, prefix: str = "") -> None:
         """Add a row to metrics.jsonl and the trackers, under the current step."""
         self._writer.check()
         self._guards.check_optimizers()
         if self._logger is not None and values:
+            self._logged = Counter({self._progress.step: self._logged[self._progress.step] + 1})
             row = {prefix + name: value for name, value in values.items()}
             self._logger.log(
                 {"step": self._progress.step, "epoch": self._progress.epoch_number, **row}
@@ -202,10 +256,10 @@ class Run:
         self._guards.check_replicas()
         facts = {
             **self._facts(),
+            **self._lineage(),
             "rows": on_main(make_room),
+            "rows_at_step": self._logged[self._progress.step],
             "best": self.best.record,
-            "settings": self._identity.settings,
-            "code": self._identity.code,
             "optimizers": self._optimizers_as_built,
         }
         folder = self.folder / "checkpoints" / store.checkpoint_name(self._progress.step)
@@ -258,10 +312,9 @@ class Run:
         """Save, and say how to continue."""
         self.save()
         on_main(self._writer.wait)
-        again = " with --resume latest" if self._cfg.resume == "never" else ""
         log.warning(
             f"Stopped by {stop} at step {self._progress.step}, and saved in {self.folder}. "
-            f"To continue, run the same command again{again}."
+            f"To continue, {self._same_command()}."
         )
         on_main(lambda: self._write_summary("interrupted"))
 
@@ -272,6 +325,9 @@ class Run:
         def write() -> None:
             self._writer.wait()
             check_finite(last, must_be_finite(model))
+            aside = Aside(self.folder)
+            aside.move(*final_results(self.folder))  # The user's, put there since the launch.
+            aside.tell()
             write_weights(self.folder / "model.safetensors", last, self._facts())
             if export := self._recipe.export:
                 self._export(self._whole(model, last), export)
@@ -305,9 +361,16 @@ class Run:
             "metrics": self.best.last,
             "best": self.best.record,
         }
-        identity = {
+        return to_json(results | more | self._provenance | self._lineage(), indent=2)
+
+    def _lineage(self) -> dict[str, Any]:
+        """What tells this run from others. Checkpoints have it too, in case the summary is lost."""
+        return {
+            "name": self._provenance.get("name"),
+            "job": current_job(),
+            "folder": str(self.folder),
             "origin": self._start.origin,
+            "trackers": self._tracker_ids,
             "settings": self._identity.settings,
             "code": self._identity.code,
         }
-        return to_json(results | more | self._provenance | identity, indent=2)

@@ -1,0 +1,117 @@
+"""Move things out of a run's way, and never those that the command itself reads."""
+
+import logging
+import os
+import shutil
+from itertools import count
+from pathlib import Path
+
+from trainlib.checkpoint.files import write_file, writing
+from trainlib.checkpoint.store import by_step
+from trainlib.config.fields import flatten, to_plain
+from trainlib.config.schema import Config
+from trainlib.errors import UserError, name_some
+
+log = logging.getLogger("trainlib")
+
+# The run adds its own entries to these. They can be links, and can hold the user's files too.
+_SHARED_FOLDERS = ("checkpoints", "analysis", "tensorboard")
+_ONGOING = ("summary.json", "train.log", "metrics.jsonl", "best.safetensors", "profile.json")
+
+
+def final_results(folder: Path) -> list[Path]:
+    return [folder / "model.safetensors", folder / "export"]
+
+
+def scores(folder: Path) -> list[Path]:
+    """What modes eval and predict have made from the run's weights."""
+    return sorted([*folder.glob("eval-*.json"), *folder.glob("predictions-*.jsonl")])
+
+
+def after_step(folder: Path, step: int) -> list[Path]:
+    """The later checkpoints and analyses, the newest first."""
+    entries = (by_step(folder / kind).items() for kind in ("checkpoints", "analysis"))
+    return [path for each in entries for at, path in reversed(each) if at > step]
+
+
+def everything_of_a_run(folder: Path) -> list[Path]:
+    files = [folder / name for name in _ONGOING]
+    events = sorted(folder.glob("tensorboard/events.out.tfevents.*"))
+    return [*files, *final_results(folder), *scores(folder), *events, *after_step(folder, -1)]
+
+
+class Aside:
+    """The next of the folders replaced/1, replaced/2, ... of a run."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._names = folder, list[str]()
+        homes = [folder, *(folder / name for name in _SHARED_FOLDERS)]
+        self._within = next(
+            within
+            for number in count(1)
+            if (within := Path("replaced", str(number)))
+            and not any((home / within).exists() for home in homes)
+        )
+
+    def move(self, *paths: Path) -> None:
+        for path in paths:
+            if not path.exists() and not path.is_symlink():
+                continue
+            name = path.relative_to(self._folder)
+            target = self._folder / self._within / name
+            if path.parent != self._folder and path.parent.is_symlink():  # Stay on that disk.
+                target = path.parent / self._within / path.name
+                self._names.append(f"{name} (to {target.parent})")
+            else:
+                self._names.append(str(name))
+            with writing(target):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, target)
+
+    def copy(self, *files: Path) -> None:
+        for file in filter(Path.is_file, files):
+            write_file(self._folder / self._within / file.name, file.read_bytes())
+            self._names.append(file.name)
+
+    def tell(self) -> None:
+        if self._names:
+            log.info(
+                f"What this launch would have overwritten is now in "
+                f"{self._folder / self._within}: {name_some(self._names, 20)}."
+            )
+
+
+def check_links(folder: Path) -> None:
+    """With its checkpoints out of reach, a run would start over."""
+    for path in (folder / name for name in _SHARED_FOLDERS):
+        if path.is_symlink() and not path.exists():
+            raise UserError(
+                f"{path} is a link to {path.readlink()}, which does not exist. Mount or make that "
+                "folder, or remove the link."
+            )
+
+
+def check_inputs(cfg: Config, folder: Path, in_the_way: list[Path], *, is_new: bool) -> None:
+    """Refuse a command that reads any of these, since it could not be run a second time."""
+    inputs = flatten({"data": to_plain(cfg.data), "model": to_plain(cfg.model)})
+    if is_new and cfg.init_from:
+        inputs["init_from"] = cfg.init_from
+    taken = {place for path in in_the_way if path.exists() for place in _places(path)}
+    for key, value in inputs.items():
+        for text in value if isinstance(value, list) else [value]:
+            if not isinstance(text, str) or not os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111
+                continue
+            places = _places(Path(text).expanduser())
+            clashes = any(taken & {place, *place.parents} for place in places)
+            if key == "init_from":  # Given a folder, it takes the weights inside.
+                clashes |= any(places & _places(p) for p in (folder, folder / "checkpoints"))
+            if clashes:
+                raise UserError(
+                    f"A run in {folder} would move {key} ({text}) aside, to write its own "
+                    "files. Choose another --output_dir."
+                )
+
+
+def _places(path: Path) -> set[Path]:
+    """Where it stands, and if it is a link, where that leads."""
+    return {path.absolute().parent.resolve() / path.name, path.resolve()}

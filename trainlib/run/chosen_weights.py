@@ -1,0 +1,100 @@
+"""The weights that `eval.weights` means: read once, verified, and recovered where possible."""
+
+import logging
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trainlib.checkpoint import store
+from trainlib.checkpoint.files import beside, write_file
+from trainlib.checkpoint.weights import ReadWeights, read_weights, rebuild_file
+from trainlib.errors import RunError, UserError
+from trainlib.run.aside import Aside
+from trainlib.run.summary import read_record, weight_faults
+
+log = logging.getLogger("trainlib")
+
+_FILES = {"best": "best.safetensors", "last": "model.safetensors"}
+
+
+def choose_weights(folder: Path, choice: str) -> ReadWeights:
+    if choice not in _FILES:
+        weights = read_weights(choice)
+        if weights.name not in _FILES.values() or store.is_checkpoint(weights.parent):
+            return _intact(weights)
+        return _from_run(weights.parent, weights.name)
+    record = read_record(folder)
+    if choice == "best" and not record.get("best") and not (folder / _FILES["best"]).exists():
+        choice = "last"
+        if record or (folder / _FILES["last"]).exists():
+            log.warning(f"{folder} has no best weights: using the last.")
+    return _from_run(folder, _FILES[choice])
+
+
+def _intact(weights: ReadWeights) -> ReadWeights:
+    if weights.fault:
+        raise RunError(weights.fault)
+    return weights
+
+
+def _from_run(folder: Path, name: str) -> ReadWeights:
+    file, record = folder / name, read_record(folder)
+    fault = weight_faults(folder, record, only=name).get(name)
+    if fault is None and file.exists():
+        try:
+            return _intact(read_weights(file))
+        except (RunError, UserError) as error:
+            if not store.by_step(folder / "checkpoints"):
+                raise
+            fault = str(error).rstrip(".")
+    if record.get("status") == "finished" and name in record.get("files", {}):
+        return _restore(file, record["files"][name], f"In {folder}, {fault}.")
+    if fault:
+        log.warning(f"{fault}. Using the run's newest checkpoint.")
+    else:
+        log.warning(f"{file} is not there: using the run's newest checkpoint.")
+    return _from_checkpoint(folder, name)[0]
+
+
+def _from_checkpoint(folder: Path, name: str) -> list[ReadWeights]:
+    """The states in the newest checkpoint that this file is written from, the likeliest first."""
+    objects = ["best"] if name == _FILES["best"] else ["ema", "model"]
+    while checkpoint := store.find_checkpoint(folder):
+        with suppress(UserError, RunError):
+            files = [checkpoint / f"{each}.safetensors" for each in objects]
+            found = [_intact(read_weights(file)) for file in files if file.exists()]
+            if found and checkpoint.exists():
+                return found
+        if checkpoint.exists():  # Otherwise a live run has pruned it, so there is a newer one.
+            break
+    raise UserError(
+        f"There are no weights in {folder}. Train first, or pass --output_dir RUN "
+        "or --eval.weights FILE."
+    )
+
+
+def _restore(file: Path, expected: dict[str, Any], fault: str) -> ReadWeights:
+    """Only a state that gives the very same file again will do."""
+    with suppress(UserError, RunError):
+        for weights in _from_checkpoint(file.parent, file.name):
+            facts = {key: weights.facts[key] for key in ("info", "progress")}
+            if content := rebuild_file(weights.state or {}, facts, expected):
+                log.warning(f"{fault} Using the same weights from {weights.parent}.")
+                _put_back(file, content)
+                return weights
+    raise RunError(
+        f"{fault} No checkpoint has these very weights. Run the training command again: it makes "
+        "them anew from its last checkpoint, if it has one."
+    )
+
+
+def _put_back(file: Path, content: bytes) -> None:
+    """Readers hold no lock, so each writes under a name of its own. The folder may be read-only."""
+    with suppress(RunError, OSError):
+        write_file(restored := beside(file, uuid.uuid4().hex), content)
+        aside = Aside(file.parent)
+        with suppress(FileNotFoundError):  # Another reader was quicker.
+            aside.move(file)
+        restored.replace(file)
+        aside.tell()

@@ -1,0 +1,41 @@
+"""Read metrics.jsonl, also while it grows and when parts of it are damaged."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+METRICS = "metrics.jsonl"
+
+
+def read_history(folder: str | Path) -> list[dict[str, Any]]:
+    """The rows of a run's metrics.jsonl, without damaged lines. The run may be going on."""
+    return [row for _, row in read_rows(Path(folder).expanduser())]
+
+
+def read_rows(folder: Path) -> list[tuple[bytes, dict[str, Any]]]:
+    """Each sound line, with its row."""
+    content, rows = b"", []
+    with suppress(FileNotFoundError, NotADirectoryError):
+        content = (folder / METRICS).read_bytes()
+    # After a power cut, a file can have zeros in place of its last writes.
+    for line in content.replace(b"\0", b"\n").splitlines():
+        with suppress(ValueError):
+            if _is_row(row := json.loads(line)):
+                rows.append((line + b"\n", row))
+    return rows
+
+
+def _is_row(row: Any) -> bool:
+    if not isinstance(row, dict) or not isinstance(row.get("step"), int):
+        return False
+    return all(value is None or isinstance(value, int | float) for value in row.values())
+
+
+def lines_until(folder: Path, step: int, facts: dict[str, Any]) -> list[bytes]:
+    """The lines that had been written when the checkpoint with these facts was saved."""
+    rows = read_rows(folder)
+    earlier = [line for line, row in rows if row["step"] < step]
+    at_the_step = [line for line, row in rows if row["step"] == step]
+    count = facts.get("rows_at_step", max(0, facts["rows"] - len(earlier)))
+    return earlier + at_the_step[:count]

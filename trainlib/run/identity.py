@@ -1,0 +1,93 @@
+"""What makes a run this run: its settings, its data and its code."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+from trainlib.checkpoint.files import to_json
+from trainlib.config.fields import flatten, show, to_plain, walk
+from trainlib.config.schema import Config
+
+_SPLITS, _SIZE, _CONTENT = "splits", "samples in ", "content of "
+_NAMES_A_PLACE = re.compile(r"data\.(.*[._])?(path|dir|folder|file|root|list)s?")
+
+
+def facts_of_data(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The names of the splits, and the size and the `content_hash` of each that has them."""
+    splits = dict(data)
+    if "validation" in splits and splits["validation"] is splits.get("val"):
+        del splits["validation"]
+    facts: dict[str, Any] = {_SPLITS: sorted(splits)}
+    for name, dataset in splits.items():
+        if isinstance(dataset, Sized):
+            facts[_SIZE + name] = len(dataset)
+        if isinstance(content := getattr(dataset, "content_hash", None), str):
+            facts[_CONTENT + name] = content
+    return facts
+
+
+def changes_the_validation(cfg: Config, changes: Mapping[str, str]) -> bool:
+    """Whether the figures of earlier validations no longer compare with later ones."""
+    split = "val" if cfg.eval.split == "validation" else cfg.eval.split
+    keys = {"eval.metric", "eval.goal", "eval.split", _SIZE + split, _CONTENT + split}
+    return not keys.isdisjoint(changes)
+
+
+@dataclass
+class Identity:
+    """It is stored in the summary and in every checkpoint."""
+
+    settings: dict[str, Any]  # Flat, with facts about the data among them.
+    code: dict[str, str]
+    defaults: dict[str, Any]  # For settings that are newer than a stored run.
+    free: set[str]
+
+    @classmethod
+    def of(cls, cfg: Config, facts: Mapping[str, Any], code: dict[str, str]) -> "Identity":
+        settings = flatten(to_plain(cfg)) | {"recipe": os.path.normpath(cfg.recipe)}
+        for key in ("optimizer.type", "scheduler.type"):
+            settings[key] = str(settings.get(key)).lower()
+        free = {key for key, _, rules in walk(cfg) if rules.get("free")}
+        if cfg.steered_by_validation:
+            free -= {"eval.every", "eval.at_start"}
+        defaults = flatten(to_plain(type(cfg)()))
+        return cls(json.loads(to_json(settings | dict(facts))), code, defaults, free)
+
+    def differences(self, stored: Mapping[str, Any]) -> dict[str, str]:
+        """For each setting that affects the result and differs, "key: old -> new"."""
+        before = self.defaults | stored.get("settings", {})
+        if stored.get("code", {}).get("the recipe") == self.code["the recipe"]:
+            before["recipe"] = self.settings["recipe"]  # The same code, under whatever path.
+        differing = [
+            key
+            for key in {**before, **self.settings}
+            if before.get(key) != self.settings.get(key)
+            and not self._is_free(key)
+            and self._can_compare(key, before)
+        ]
+        if self._has_the_content_of(before):  # The same data, under whatever path.
+            differing = [key for key in differing if not _NAMES_A_PLACE.fullmatch(key)]
+        return {
+            key: f"{key}: {show(before.get(key))[:80]} -> {show(self.settings.get(key))[:80]}"
+            for key in differing
+        }
+
+    def _is_free(self, key: str) -> bool:
+        return key in self.free or key.rpartition(".")[0] in self.free
+
+    def _can_compare(self, key: str, before: Mapping[str, Any]) -> bool:
+        """The first release noted only the size of train, and a recipe can gain hashes later."""
+        is_of_the_data = key == _SPLITS or key.startswith((_SIZE, _CONTENT))
+        return not is_of_the_data or (key in before and key in self.settings)
+
+    def _has_the_content_of(self, before: Mapping[str, Any]) -> bool:
+        keys = [_CONTENT + split for split in self.settings[_SPLITS]]
+        return all(key in before and before[key] == self.settings.get(key) for key in keys)
+
+    def changed_code(self, stored: Mapping[str, Any]) -> list[str]:
+        return [
+            name for name, sha in self.code.items() if stored.get("code", {}).get(name, sha) != sha
+        ]

@@ -1,0 +1,151 @@
+"""Accelerate's trackers. In W&B and MLflow, a resumed run goes on as the same run."""
+
+import logging
+import os
+import posixpath
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator, tracking
+
+from trainlib.arguments import import_object
+from trainlib.errors import UserError, did_you_mean
+
+log = logging.getLogger("trainlib")
+
+
+def find_trackers(names: Sequence[str]) -> list[Any]:
+    """Accelerate would pass over a tracker that is not installed without a word."""
+    found, known = [], tracking.LOGGER_TYPE_TO_CLASS
+    for name in names:
+        if "." in name or ":" in name:
+            found.append(import_object(name, "log.trackers")())
+        elif name.lower() not in known:
+            raise UserError(f"Unknown tracker '{name}'. {did_you_mean(name, known)}")
+        elif name.lower() not in map(str, tracking.get_available_trackers()):
+            raise UserError(f"log.trackers: {name} is not installed. Run: pip install {name}")
+        elif name.lower() != "tensorboard":  # That one is always on.
+            found.append(name.lower())
+    return found
+
+
+class Trackers:
+    """Starts the trackers, as `accelerator.trackers`. `ids` are those of the runs to continue."""
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        trackers: list[Any],
+        folder: Path,
+        name: str,
+        settings: dict[str, Any],
+        ids: dict[str, str],
+    ) -> None:
+        self._accelerator, self._has_warned = accelerator, False
+        project = re.sub(r"[^\w.-]+", "-", Path.cwd().name)[:128] or "trainlib"
+        ours = {"wandb": _WandB, "mlflow": _MLflow}
+        chosen = [
+            ours[each](project, name, ids) if isinstance(each, str) and each in ours else each
+            for each in trackers
+        ]
+        accelerator.project_configuration.logging_dir = str(folder)
+        accelerator.trackers = []  # Those of an earlier run in this process are closed.
+        accelerator.log_with = tracking.filter_trackers(chosen, folder)
+        accelerator.init_trackers(name, config=settings)
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        values = {name: value for name, value in row.items() if name != "step"}
+        for tracker in self._accelerator.trackers:
+            try:
+                tracker.log(values, step=row["step"])
+            except Exception as error:
+                if not isinstance(tracker, _WandB | _MLflow):
+                    raise
+                if not self._has_warned:  # A server that is away is no reason to lose a run.
+                    log.warning(f"{tracker.name} has missed a row; metrics.jsonl has all: {error}")
+                self._has_warned = True
+
+    def close(self, status: str) -> None:
+        for tracker in self._accelerator.trackers:
+            if isinstance(tracker, _WandB | _MLflow):
+                try:
+                    tracker.finish(status)
+                except Exception as error:
+                    log.warning(f"{tracker.name} has missed the run's end: {error}")
+            else:
+                tracker.finish()
+
+
+class _WandB(tracking.WandBTracker):  # type: ignore[misc]
+    def __init__(self, project: str, name: str, ids: dict[str, str]) -> None:
+        ids["wandb"] = os.environ.get("WANDB_RUN_ID") or ids.get("wandb") or uuid.uuid4().hex[:12]
+        super().__init__(
+            os.environ.get("WANDB_PROJECT", project),
+            name=os.environ.get("WANDB_NAME", name),
+            id=ids["wandb"],
+            resume=os.environ.get("WANDB_RESUME", "allow"),
+        )
+
+    def start(self) -> None:
+        super().start()
+        self.run.define_metric("*", step_metric="step")
+
+    def log(self, values: dict[str, Any], step: int | None = None, **options: Any) -> None:
+        """W&B drops rows behind its own counter, which a resume cannot turn back."""
+        self.run.log(values if step is None else values | {"step": step}, **options)
+
+    def finish(self, status: str = "finished") -> None:
+        if status == "interrupted":
+            self.run.mark_preempting()
+        self.run.finish(exit_code=int(status != "finished"))
+
+
+class _MLflow(tracking.MLflowTracker):  # type: ignore[misc]
+    def __init__(self, project: str, name: str, ids: dict[str, str]) -> None:
+        # MLflow's own variables take precedence inside.
+        super().__init__(project, run_id=ids.get("mlflow"), run_name=name)
+        self._mlflow, self._ids, self._names = import_module("mlflow"), ids, dict[str, str]()
+
+    def start(self) -> None:
+        if self.run_id is not None and "MLFLOW_RUN_ID" not in os.environ:
+            try:
+                is_there = self._mlflow.get_run(self.run_id).info.lifecycle_stage == "active"
+            except self._mlflow.MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+                is_there = False
+            if not is_there:
+                log.warning(f"MLflow no longer has the run {self.run_id}: starting another.")
+                self.run_id = None
+        super().start()
+        self._ids["mlflow"] = self.active_run.info.run_id
+
+    def store_init_configuration(self, values: dict[str, Any]) -> None:
+        """MLflow refuses to change a parameter, so a changed setting becomes a tag."""
+        before = self.active_run.data.params
+        now = {self._accepted(key): str(value)[:500] for key, value in values.items()}
+        super().store_init_configuration({k: v for k, v in now.items() if k not in before})
+        self._mlflow.set_tags({f"now.{k}": v for k, v in now.items() if before.get(k, v) != v})
+
+    def log(self, values: dict[str, Any], step: int | None = None, **options: Any) -> None:
+        super().log({self._accepted(k): v for k, v in values.items()}, step, **options)
+
+    def _accepted(self, name: str) -> str:
+        """MLflow takes short, tidy, relative paths of letters, digits and a few signs."""
+        if name not in self._names:
+            plain = re.sub(r"[^/\w.\- ]", "_", name)[:200]
+            if posixpath.normpath(plain) != plain or plain.startswith((".", "/")):
+                plain = re.sub(r"[/.]", "_", plain)
+            while plain in self._names.values():
+                plain += "_"
+            self._names[name] = plain
+        return self._names[name]
+
+    def finish(self, status: str = "finished") -> None:
+        self._mlflow.end_run(
+            {"finished": "FINISHED", "interrupted": "KILLED"}.get(status, "FAILED")
+        )

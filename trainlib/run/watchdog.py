@@ -1,0 +1,107 @@
+"""Ends a process that has been asked to stop, and hangs before it can save."""
+
+import multiprocessing
+import os
+import select
+import signal
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+
+from trainlib.distributed.launcher import STACK_SIGNAL, STARTED, rank
+from trainlib.internals import main_thread_frame
+
+# Seconds. A step that is known to be slow gets a multiple of its own time.
+SHOW_AFTER, END_AFTER = 3.0, 20.0
+_FIRST_STEP = 60.0  # It may compile, and even a short time limit must let it through.
+_TICK = 0.2
+# Inside these, a safe moment is at most one batch away. Other work may rightly take long.
+_BATCH_WORK = {"run_step", "global_batches", "_sweep", "stop_if_asked"}
+
+
+class Watchdog:
+    """A thread that watches `turns()`: how often the loop has come to where it could save."""
+
+    def __init__(
+        self, turns: Callable[[], int], signals: list[int], time_limit: float | None, timeout: float
+    ) -> None:
+        self._turns = turns
+        self._signals, self._limit, self._timeout = signals, time_limit, timeout
+        # Python's own handlers wait for the main thread, which may be stuck in compiled code.
+        self._reader, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
+        self._previous = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        signal.set_wakeup_fd(self._previous)
+        self._writer.shutdown(socket.SHUT_WR)
+        self._thread.join()
+        self._reader.close()
+        self._writer.close()
+
+    def _watch(self) -> None:
+        turns, turned_at, longest = 0, time.monotonic(), 0.0
+        reason, asked_at, has_shown = "", 0.0, False
+        while (received := self._receive()) is not None:
+            now = time.monotonic()
+            if self._turns() != turns:
+                longest = max(longest, now - turned_at)
+                turns, turned_at, has_shown = self._turns(), now, False
+                reason = ""  # The loop has seen it, or it was for a forked child.
+            is_late = self._limit is not None and now - STARTED >= self._limit
+            if not reason and (received or is_late):
+                reason, asked_at = received or "the time limit", now
+            if not reason:
+                continue
+            if self._limit is not None and not turns and reason == "the time limit":
+                longest = max(_FIRST_STEP, self._limit) / 10
+            stack = traceback.extract_stack(main_thread_frame())
+            is_in_a_batch = not _BATCH_WORK.isdisjoint(frame.name for frame in stack)
+            patience = max(END_AFTER, 10 * longest) if is_in_a_batch else self._timeout
+            waited = now - asked_at
+            if not has_shown and waited > max(SHOW_AFTER, min(3 * longest, patience / 2)):
+                has_shown = True
+                _show(reason, stack, patience - waited)
+            if waited > patience:
+                _say(f"error: it hangs, so {reason} ends it unsaved. Its last checkpoint stands.")
+                os._exit(1)
+
+    def _receive(self) -> str | None:
+        """The name of a signal that asks for a stop, or "" after a while. None once closed."""
+        if not select.select([self._reader], [], [], _TICK)[0]:
+            return ""
+        if not (numbers := self._reader.recv(64)):
+            return None
+        return next((signal.Signals(n).name for n in numbers if n in self._signals), "")
+
+
+def _show(reason: str, stack: traceback.StackSummary, seconds_left: float) -> None:
+    _say(
+        f"warning: {reason} has asked the run to stop, but it cannot save while it is here:\n"
+        + "".join(traceback.format_list(stack[-12:]))
+        + f"If it is still there in {max(seconds_left, 0):.0f} s, it ends without saving."
+    )
+    for worker in multiprocessing.active_children() if STACK_SIGNAL else ():
+        with suppress(OSError):
+            os.kill(worker.pid or os.getpid(), STACK_SIGNAL)
+
+
+def _say(text: str) -> None:
+    """Past Python's streams, whose locks the main thread may hold."""
+    with suppress(OSError):
+        prefix = f"[process {rank()}] " if rank() else ""
+        os.write(2, f"{prefix}{text}\n".encode(errors="backslashreplace"))
+
+
+def drop_closed_outputs() -> None:
+    """Once the terminal has closed, any `print` would raise, and the run would not be saved."""
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLHUP | select.POLLERR)
+    for descriptor, _ in outputs.poll(0):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
