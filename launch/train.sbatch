@@ -23,14 +23,17 @@ trap 'out_of_time=1; kill -USR1 "$training"' USR1
 trap 'true' TERM
 
 # srun is the launcher here. Accelerate's would die of USR1, and Slurm would then kill the rest.
+# Some versions of srun do not inherit the job's --cpus-per-task.
 # shellcheck disable=SC2016  # Each process reads these variables for itself.
-srun --kill-on-bad-exit bash -c \
+srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" bash -c \
     'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec python train.py "$@"' - "$@" &
 training=$!
 
 # A signal ends `wait` early.
 until wait "$training"; status=$?; ! kill -0 "$training" 2>/dev/null; do :; done
 if [[ $out_of_time ]] && ((status != 0)); then
-    scontrol requeue "$SLURM_JOB_ID"
+    # One task of an array has the array's own id, and that would requeue them all.
+    task=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+    scontrol requeue "${task:-$SLURM_JOB_ID}"
 fi
 exit "$status"

@@ -13,7 +13,7 @@ from trainlib.distributed.unwrapping import plain_state_dict
 from trainlib.errors import UserError, did_you_mean
 
 
-def _host_copy(state: Mapping[str, Any]) -> dict[str, Any]:
+def host_copy(state: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value.to("cpu", copy=True) if isinstance(value, Tensor) else deepcopy(value)
         for key, value in state.items()
@@ -63,14 +63,14 @@ class Best:
 
     def hold_scored(self, model: nn.Module) -> None:
         """Copy the weights as a validation starts, since its last hooks may swap them again."""
-        self._scored = model, _host_copy(gather_state(plain_state_dict(model)))
+        self._scored = model, host_copy(gather_state(plain_state_dict(model)))
 
     def take_scored(self) -> tuple[nn.Module | None, dict[str, Any]]:
         scored, self._scored = self._scored, (None, {})
         return scored
 
     def keep(self, state: Mapping[str, Any], facts: dict[str, Any]) -> None:
-        self.weights, self.facts = _host_copy(state), facts
+        self.weights, self.facts = host_copy(state), facts
 
     @property
     def out_of_patience(self) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import uuid
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from trainlib.checkpoint import store
 from trainlib.checkpoint.files import beside, write_file
 from trainlib.checkpoint.weights import ReadWeights, read_weights, rebuild_file
+from trainlib.distributed.launcher import is_main
 from trainlib.errors import RunError, UserError
 from trainlib.run.aside import Aside
 from trainlib.run.summary import read_record, weight_faults
@@ -50,38 +52,41 @@ def _from_run(folder: Path, name: str) -> ReadWeights:
             fault = str(error).rstrip(".")
     if record.get("status") == "finished" and name in record.get("files", {}):
         return _restore(file, record["files"][name], f"In {folder}, {fault}.")
-    if fault:
-        log.warning(f"{fault}. Using the run's newest checkpoint.")
-    else:
-        log.warning(f"{file} is not there: using the run's newest checkpoint.")
-    return _from_checkpoint(folder, name)[0]
+    if (weights := next(_in_newest_checkpoint(file), None)) is None:
+        raise UserError(
+            f"There are no weights in {folder}. Train first, or pass --output_dir RUN "
+            "or --eval.weights FILE."
+        )
+    log.warning(f"{fault or 'The run has not finished'}: using its newest checkpoint.")
+    return weights
 
 
-def _from_checkpoint(folder: Path, name: str) -> list[ReadWeights]:
-    """The states in the newest checkpoint that this file is written from, the likeliest first."""
-    objects = ["best"] if name == _FILES["best"] else ["ema", "model"]
-    while checkpoint := store.find_checkpoint(folder):
-        with suppress(UserError, RunError):
-            files = [checkpoint / f"{each}.safetensors" for each in objects]
-            found = [_intact(read_weights(file)) for file in files if file.exists()]
-            if found and checkpoint.exists():
-                return found
-        if checkpoint.exists():  # Otherwise a live run has pruned it, so there is a newer one.
-            break
-    raise UserError(
-        f"There are no weights in {folder}. Train first, or pass --output_dir RUN "
-        "or --eval.weights FILE."
-    )
+def _in_newest_checkpoint(file: Path) -> Iterator[ReadWeights]:
+    """The states that this file is written from, the likeliest first."""
+    if (checkpoint := store.find_checkpoint(file.parent)) is None:
+        return
+    for name in ("best", "ema", "model") if file.name == _FILES["best"] else ("ema", "model"):
+        try:
+            part = checkpoint / f"{name}.safetensors"
+            if part.exists() and (weights := _intact(read_weights(part))).state:
+                yield weights
+        except (UserError, RunError):
+            if checkpoint.exists():
+                raise
+        if not checkpoint.exists():  # A live run has pruned it, so there is a newer one.
+            yield from _in_newest_checkpoint(file)
+            return
 
 
 def _restore(file: Path, expected: dict[str, Any], fault: str) -> ReadWeights:
     """Only a state that gives the very same file again will do."""
     with suppress(UserError, RunError):
-        for weights in _from_checkpoint(file.parent, file.name):
+        for weights in _in_newest_checkpoint(file):
             facts = {key: weights.facts[key] for key in ("info", "progress")}
             if content := rebuild_file(weights.state or {}, facts, expected):
                 log.warning(f"{fault} Using the same weights from {weights.parent}.")
-                _put_back(file, content)
+                if is_main():
+                    _put_back(file, content)
                 return weights
     raise RunError(
         f"{fault} No checkpoint has these very weights. Run the training command again: it makes "

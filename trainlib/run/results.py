@@ -15,6 +15,7 @@ from trainlib.config.fields import flatten, show
 from trainlib.config.schema import Config
 from trainlib.distributed.collectives import on_each, on_main
 from trainlib.errors import name_some
+from trainlib.run.best import host_copy
 from trainlib.run.chosen_weights import choose_weights
 from trainlib.run.console import figures
 from trainlib.run.folder import numbered, runs_named
@@ -53,16 +54,19 @@ class Results:
         newest = next(iter(runs_named(cfg.source.name).values()), numbered(cfg.source.name, 1))
         self.folder = Path(cfg.output_dir).expanduser() if cfg.output_dir else newest
         self._cfg, self._split = cfg, re.sub(r"[^\w.-]", "_", cfg.eval.split)
-        while len(set(on_each(self._read_weights))) > 1:
+        while len(steps := set(on_each(self._read_weights))) > 1:
             pass  # A live run has replaced them between the processes' reads.
+        (self._step,) = steps
         _warn_of_other_settings(cfg, self.folder, self.weights)
         recipe.info.update(self.weights.facts.get("info", {}))
         vars(recipe.progress).update(self.weights.facts.get("progress", {}))
 
     def _read_weights(self) -> int | None:
         self.weights = choose_weights(self.folder, self._cfg.eval.weights)
-        self._step: int | None = self.weights.facts.get("progress", {}).get("step")
-        return self._step
+        # Out of the file, which a live run may replace, and NFS would then take from under us.
+        self.weights.state = host_copy(self.weights.state or {})
+        step: int | None = self.weights.facts.get("progress", {}).get("step")
+        return step
 
     def write_metrics(self, metrics: Mapping[str, float]) -> None:
         named = {f"{self._split}/{name}": value for name, value in metrics.items()}

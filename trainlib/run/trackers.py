@@ -105,6 +105,8 @@ class _WandB(tracking.WandBTracker):  # type: ignore[misc]
 
 
 class _MLflow(tracking.MLflowTracker):  # type: ignore[misc]
+    run_id: str | None
+
     def __init__(self, project: str, name: str, ids: dict[str, str]) -> None:
         # MLflow's own variables take precedence inside.
         super().__init__(project, run_id=ids.get("mlflow"), run_name=name)
@@ -146,6 +148,4 @@ class _MLflow(tracking.MLflowTracker):  # type: ignore[misc]
         return self._names[name]
 
     def finish(self, status: str = "finished") -> None:
-        self._mlflow.end_run(
-            {"finished": "FINISHED", "interrupted": "KILLED"}.get(status, "FAILED")
-        )
+        self._mlflow.end_run("KILLED" if status == "interrupted" else status.upper())
