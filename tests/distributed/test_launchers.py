@@ -17,12 +17,15 @@ from tests.support import (
     BASE,
     ROOT,
     assert_same_run,
+    free_port,
     launch,
+    run_commands,
     summary,
     train,
     train_forked,
     wait_until,
     weights,
+    write_recipe,
 )
 from trainlib.distributed.launcher import usable_cores
 
@@ -110,6 +113,44 @@ def test_a_second_run_is_refused_and_a_second_ctrl_c_stops_at_once(launcher):
         os.killpg(process.pid, signal.SIGINT)
         wait_until(lambda: all_gone(family), 20)  # The launcher would wait for 30.
     assert tl.find_checkpoint("run").name == "step-00000013"
+
+
+@pytest.mark.parametrize("launcher", [ONE, TWO])
+def test_closing_the_terminal_saves_even_if_the_recipe_prints(launcher):
+    recipe = write_recipe("def on_step_after():\n    print('a step', flush=True)").split()
+    program, *options = launcher.split()
+    options += ["--main_process_port", str(free_port())] * (launcher == TWO)
+    command = [Path(sys.executable).with_name(program), *options, ROOT / "train.py", *RUN, *recipe]
+    ours, theirs = pty.openpty()
+    process = subprocess.Popen(
+        [*command, "--train.epochs", "20"],
+        env=os.environ | {"TOY_DELAY": "0.05"},
+        preexec_fn=lambda: os.login_tty(theirs),
+    )
+    os.close(theirs)
+    while not Path("run/checkpoints").exists():
+        os.read(ours, 4096)
+    family = psutil.Process(process.pid).children(recursive=True)
+    os.close(ours)
+    process.wait(60), wait_until(lambda: all_gone(family), 30)
+    assert summary("run")["status"] == "interrupted"
+    assert tl.find_checkpoint("run").name == f"step-{summary('run')['step']:08d}"
+
+
+# With the interpreter held, gloo's thread has to wait for it, as it may on a busy machine.
+LAST_COLLECTIVE = """
+import sys, time, torch, trainlib as tl
+tl.build_accelerator()
+sys.setswitchinterval(100)
+torch.distributed.all_reduce(torch.ones(10**6), async_op=True)
+end = time.monotonic() + 2
+while time.monotonic() < end:
+    pass
+"""
+
+
+def test_a_process_whose_collective_has_just_ended_exits_with_0():
+    run_commands([sys.executable, "-c", LAST_COLLECTIVE], processes=2)
 
 
 def test_a_terminal_gets_a_progress_bar_and_the_log_does_not():

@@ -40,6 +40,8 @@ def test_a_save_that_fails_is_an_error_and_older_checkpoints_stay_whole(processe
     assert statuses == [1] * processes and "Traceback" not in output
     assert "error: Cannot write" in output and "step-00000026: File too large" in output
     assert snapshot("run/checkpoints") == before
+    assert "--output_dir ANOTHER_FOLDER --resume run" in output
+    assert "Resuming at step 13" in train_forked("elsewhere", options, "--resume run")[1]
     train_forked("run", options, processes=processes)
     train_forked("whole", options, processes=processes)
     assert_same_run("run", "whole")

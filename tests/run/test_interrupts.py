@@ -1,11 +1,15 @@
+import signal
+
 import pytest
 
 from tests.run.test_kills import assert_each_step_once_on_the_board
-from tests.support import assert_same_run, summary, train_forked
+from tests.support import BASE, ROOT, assert_same_run, fork, run_script, summary, train_forked
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGUSR1", 138), ("SIGINT", 130)])
+@pytest.mark.parametrize(
+    ("name", "status"), [("SIGTERM", 143), ("SIGUSR1", 138), ("SIGINT", 130), ("SIGHUP", 129)]
+)
 @pytest.mark.parametrize(("where", "step"), [("train 17", 17), ("val 3", 13), ("val 9", 39)])
 def test_a_signal_saves_and_stops_and_the_run_comes_out_the_same(name, status, where, step):
     train_forked("whole")
@@ -42,3 +46,25 @@ def test_however_short_the_time_limit_each_launch_gets_further():
     ]
     assert statuses == [75, 75, 75, 75, 0]
     assert_same_run("run", "whole")
+
+
+def under_nohup():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    run_script(ROOT / "train.py", *BASE, "--output_dir", "run")
+
+
+def test_an_ignored_hangup_stays_ignored():
+    assert fork(under_nohup, TOY_FAULT="SIGHUP train 17")[0] == [0]
+    assert summary("run")["status"] == "finished"
+
+
+@pytest.mark.parametrize("folder", [["--output_dir", "runs/toy"], []])
+def test_a_requeued_job_does_not_start_anew_a_second_time(folder):
+    def launch(job, restarts, fault="- - 0"):
+        command = [ROOT / "train.py", *BASE, "--resume", "never", *folder]
+        slurm = {"SLURM_JOB_ID": job} | ({"SLURM_RESTART_COUNT": restarts} if restarts else {})
+        return fork(run_script, *command, TOY_FAULT=fault, **slurm)[1]
+
+    launch(7, 0, "SIGUSR1 train 17")
+    assert "Resuming at step 17" in launch(7, 1, "SIGUSR1 train 3")
+    assert "Resuming" not in launch(8, 1)  # It was requeued before it had begun.

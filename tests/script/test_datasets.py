@@ -1,10 +1,23 @@
 """Datasets that hooks change, that draw for themselves, or that give batches of other types."""
 
+import multiprocessing
+
 import pytest
 
 import trainlib as tl
 from tests.plain import SGD, assert_trains_like, plain_loop, write
-from tests.support import assert_equal, train, weights
+from tests.support import (
+    BASE,
+    ROOT,
+    assert_equal,
+    assert_same_run,
+    fork,
+    run_script,
+    train,
+    weights,
+    words,
+    write_recipe,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -121,3 +134,18 @@ def build_collate(split, progress):
 """
     train("run", write(code))
     assert "warning" not in capsys.readouterr().out
+
+
+def with_spawned_workers(*arguments):
+    multiprocessing.set_start_method("spawn", force=True)
+    run_script(ROOT / "train.py", *BASE, *arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["test.py", "net.v2.py"])
+def test_spawned_workers_import_a_recipe_whose_name_is_taken_or_no_modules(name):
+    options = words(write_recipe("", name), "--train.max_steps 3 --data.val_size 4")
+    spawned = [*options, "--train.num_workers", "1", "--output_dir", "run"]
+    statuses, output, _ = fork(with_spawned_workers, *spawned)
+    assert statuses == [0], output
+    assert_same_run("run", train("plain", *options))
