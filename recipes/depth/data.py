@@ -1,5 +1,7 @@
 """`build_data`: target frames, each with the views that it is redrawn from."""
 
+import hashlib
+import json
 import logging
 import random
 from dataclasses import dataclass, replace
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from trainlib import UserError
+from trainlib import UserError, hash_files
 
 from .folders import Recording, find_recordings, read_frame, true_depth
 from .scene import rendered_recording
@@ -33,6 +35,7 @@ class Views:
     tint: float = 0.0
     truth_size: tuple[int, ...] | None = None  # With None, true depth is never read.
     disparity_scale: float = 1.0
+    content_hash: str | None = None  # None for the rendered scene.
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -141,7 +144,8 @@ def build_data(
     recordings = _read(path) if path else [rendered_recording(size)]
     if run_mode == "predict":  # Of every frame, from that frame alone.
         targets = [(r, at) for r in recordings for at in range(len(r.frames))]
-        return {"val": Views(targets, size, False, False, gap)}
+        frames = Views(targets, size, False, False, gap)
+        return {"val": replace(frames, content_hash=_hash_content(frames))}
     train, val = (recordings, _read(val_path)) if val_path else hold_out(recordings, block)
     if not val:
         raise UserError(f"{path} is too small to hold a part out. Set data.val_path or data.block.")
@@ -154,6 +158,8 @@ def build_data(
 
     data = {"train": replace(views(train), flip=flip, zoom=zoom, tint=tint), "val": views(val)}
     _keep_scored(data["val"])
+    for split in data.values():
+        split.content_hash = _hash_content(split)
     log.info(f"{'frames':<11}{len(data['train']):,} train, {len(data['val']):,} val")
     return data
 
@@ -189,3 +195,28 @@ def _keep_scored(val: Views) -> None:
             scored.append((recording, at))
             val.truth_size = val.truth_size or tuple(truth.shape)
     val.targets = scored or val.targets
+
+
+def _hash_content(views: Views) -> str | None:
+    """A checksum of the files that the split reads, the part that each plays, and the cameras."""
+    files: list[Path | Tensor | None] = []
+    facts: list[Any] = []
+    previous = None
+    for recording, at in views.targets:
+        if recording is not previous:  # A frame that is no target can still be a neighbour.
+            files += [frame.image for frame in recording.frames]
+            facts.append([len(recording.frames), recording.camera, recording.baseline])
+            previous = recording
+        frame = recording.frames[at]
+        facts.append(at)
+        if views.stereo:
+            files.append(frame.right)
+        if views.truth_size and frame.depth is not None:
+            files.append(frame.depth)
+            facts.append({"depth_unit": recording.depth_unit})
+        elif views.truth_size:
+            files.append(frame.disparity)
+    paths = [file for file in files if isinstance(file, Path)]
+    if not paths:
+        return None
+    return hashlib.sha256(json.dumps([hash_files(*paths), facts]).encode()).hexdigest()[:32]

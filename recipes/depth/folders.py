@@ -1,6 +1,8 @@
 """Find videos and stereo pairs in folders, and read their images and true depths."""
 
 import json
+import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -75,18 +77,27 @@ def find_recordings(folder: Path) -> list[Recording]:
 
 def _calibrate(recording: Recording, file: Path) -> None:
     try:
-        facts = {key.lower(): value for key, value in json.loads(file.read_bytes()).items()}
-        fx, fy, cx, cy, w, h = (
-            float(facts[k]) for k in ("fx", "fy", "cx", "cy", "width", "height")
-        )
-        recording.baseline = float(facts.get("baseline", recording.baseline))
-        recording.depth_unit = float(facts.get("depth_unit_m", recording.depth_unit))
-    except KeyError as error:
-        raise UserError(f"{file} does not give {error}.") from None
-    except (ValueError, TypeError, AttributeError) as error:
+        given = {key.lower(): value for key, value in json.loads(file.read_bytes()).items()}
+    except (ValueError, AttributeError) as error:
         raise UserError(f"{file} must be a JSON object of numbers: {error}.") from None
-    if not min(fx, fy, w, h, recording.baseline, recording.depth_unit) > 0:
-        raise UserError(f"In {file}, all but cx and cy must be above 0.")
+    given = {"baseline": recording.baseline, "depth_unit_m": recording.depth_unit} | given
+
+    def number(key: str) -> float:
+        if key not in given:
+            raise UserError(f"{file} does not give '{key}'.")
+        value = math.nan
+        with suppress(ValueError):
+            value = float(str(given[key]))  # As text, so that true is not taken for 1.
+        if not math.isfinite(value):
+            raise UserError(
+                f"In {file}, {key} must be a finite number, not {json.dumps(given[key])}."
+            )
+        if value <= 0 and key not in ("cx", "cy"):
+            raise UserError(f"In {file}, {key} must be above 0, not {given[key]}.")
+        return value
+
+    fx, fy, cx, cy, w, h = map(number, ("fx", "fy", "cx", "cy", "width", "height"))
+    recording.baseline, recording.depth_unit = number("baseline"), number("depth_unit_m")
     recording.camera = fx / w, fy / h, (cx + 0.5) / w, (cy + 0.5) / h
 
 

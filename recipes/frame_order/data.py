@@ -3,19 +3,20 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trainlib import UserError, natural_sorted, read_image
+from trainlib import UserError
 
 from .simulation import SIDE, simulate
+from .videos import find_videos, hash_videos, read_videos
 
 log = logging.getLogger("trainlib")
 
-_IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+Video = TypeVar("Video")
 
 
 class Clips:
@@ -27,9 +28,11 @@ class Clips:
         frames: int,
         stride: int,
         picture: tuple[int, ...] | None,
+        content_hash: str | None = None,
     ) -> None:
         self.videos, self.stride, self.span = videos, stride, (frames - 1) * stride + 1
         self.picture = picture  # The shape of a frame, where its features are its pixels.
+        self.content_hash = content_hash  # None for simulated clips.
         self._firsts = np.cumsum([0, *(max(len(video) - self.span + 1, 0) for video in videos)])
 
     def __len__(self) -> int:
@@ -55,15 +58,17 @@ def build_data(
     if frames < 2 or min(stride, *size) < 1 or clips < 10:
         raise UserError("data needs frames >= 2, clips >= 10, and stride and size above 0.")
     picture: tuple[int, ...] | None
+    train_hash = val_hash = None
     if path is None:
         videos = list(simulate(clips, frames))
         cut, picture = clips // 10, (SIDE, SIDE)
         train, val, stride = videos[cut:], videos[:cut], 1
     else:
-        videos, picture = read_videos(Path(path).expanduser(), size)
+        files = find_videos(Path(path).expanduser())
+        videos, picture = read_videos(files, size)
         holdout = holdout or ("videos" if len(videos) > 1 else "stretch")
         if holdout == "videos":
-            train, val = [v for n, v in enumerate(videos) if n % 5 != 1], videos[1::5]
+            train, val = _hold_out_videos(videos)
         elif holdout == "stretch":
             train, val = ([np.split(v, [len(v) * 4 // 5])[i] for v in videos] for i in (0, 1))
         else:
@@ -72,9 +77,13 @@ def build_data(
                 [v[1::2] for v in videos],
                 -(-stride // 2),
             )
+        if holdout == "videos":
+            train_hash, val_hash = map(hash_videos, _hold_out_videos(files))
+        else:
+            train_hash = val_hash = hash_videos(files)
     data = {
-        "train": Clips(train, frames, stride, picture),
-        "val": Clips(val, frames, stride, picture),
+        "train": Clips(train, frames, stride, picture, train_hash),
+        "val": Clips(val, frames, stride, picture, val_hash),
     }
     for name, split in data.items():
         if not len(split):
@@ -89,60 +98,6 @@ def build_data(
     return data
 
 
-def read_videos(
-    root: Path, size: tuple[int, int]
-) -> tuple[list[np.ndarray], tuple[int, ...] | None]:
-    """Each .npy file is a video, and so is each folder of images. 2.png comes before 10.png."""
-    if not root.exists():
-        raise UserError(f"{root} does not exist.")
-    found = natural_sorted(
-        file
-        for file in ([root] if root.is_file() else root.rglob("*"))
-        if not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(root).parts)
-    )
-    images = [file for file in found if file.suffix.lower() in _IMAGES]
-    parents = {file.parent for file in images}
-    homes = {parent for parent in parents if parent.name.lower() in ("rgb", "left", "images")}
-    above = {home.parent for home in homes}
-    if beside := {parent for parent in parents - homes if parent.parent in above}:
-        log.warning(
-            f"Left out, as it lies beside a folder of frames: {', '.join(map(str, sorted(beside)))}"
-        )
-    images = [file for file in images if file.parent not in beside]
-    arrays = [file for file in found if file.suffix.lower() == ".npy"]
-    if arrays and images:
-        raise UserError(
-            f"{root} holds both features ({arrays[0]}) and images ({images[0]}). "
-            "Point data.path at a folder with one kind."
-        )
-    if arrays:
-        videos = [_read_features(file) for file in arrays]
-        for file, video in zip(arrays, videos, strict=True):
-            if video.shape[1] != videos[0].shape[1]:
-                raise UserError(
-                    f"{file} has {video.shape[1]} features, but {arrays[0]} {videos[0].shape[1]}."
-                )
-        return videos, None
-    folders: dict[Path, list[np.ndarray]] = {}
-    for file in images:
-        folders.setdefault(file.parent, []).append(_read_pixels(file, size))
-    if not folders:
-        raise UserError(f"{root} holds no .npy files and no images.")
-    return [np.stack(frames) for frames in folders.values()], (*size, 3)
-
-
-def _read_features(file: Path) -> np.ndarray:
-    try:
-        video: np.ndarray = np.load(file)
-    except (OSError, ValueError, EOFError) as error:
-        raise UserError(f"Cannot read {file}: {error}") from None
-    if video.ndim < 2 or not video.size or video.dtype.kind not in "biuf":
-        raise UserError(f"{file} must hold numbers, with a row for each frame, not {video.shape}.")
-    if not np.isfinite(video).all():
-        raise UserError(f"{file} holds NaN or infinite features.")
-    return video.reshape(len(video), -1)
-
-
-def _read_pixels(file: Path, size: tuple[int, int]) -> np.ndarray:
-    pixels = np.asarray(read_image(file).convert("RGB").resize(size[::-1]), dtype=np.float32)
-    return pixels.ravel() / 127.5 - 1
+def _hold_out_videos(videos: list[Video]) -> tuple[list[Video], list[Video]]:
+    """Those for training, and every fifth for validation."""
+    return [video for number, video in enumerate(videos) if number % 5 != 1], videos[1::5]

@@ -8,17 +8,16 @@ from trainlib import UserError
 
 from .augment import Augment
 from .dataset import Images
+from .reading.cache import key_of
+from .reading.checking import Checked, check_images, native_size
 from .reading.listing import Labels, Listing
 from .reading.sources import read_source
 from .reading.splits import (
-    Checked,
-    check_images,
     drop_unknown,
     find_classes,
     fingerprint,
     hold_out,
     is_training_data,
-    native_size,
     report_faults,
 )
 
@@ -63,11 +62,12 @@ def build_data(
     for listing in listings.values() if class_names and run_mode != "predict" else ():
         _name_classes(listing, class_names or [])
 
-    size = info.get("size") or size or native_size(listings["train"])
+    keys = {name: key_of(listing) for name, listing in listings.items()}
+    size = info.get("size") or size or native_size(listings["train"], keys["train"])
     shape = (size, size) if isinstance(size, int) else (size[0], size[1])
     if min(shape) < 1:
         raise UserError(f"data.size must be at least 1, not {size}.")
-    splits = {name: check_images(listing, shape) for name, listing in listings.items()}
+    splits = {name: check_images(listing, shape, keys[name]) for name, listing in listings.items()}
     if is_training:
         channels = 3 if splits["train"].has_colour else 1
         info = {"classes": find_classes(splits["train"]), "size": list(shape), "channels": channels}

@@ -11,8 +11,9 @@ from torch import Tensor
 from trainlib import RunError, UserError
 
 from .augment import Augment
+from .reading.checking import Checked
 from .reading.pixels import open_cell
-from .reading.splits import Checked
+from .reading.splits import hash_content
 
 
 class Images:
@@ -29,9 +30,10 @@ class Images:
         ids = {name: index for index, name in enumerate(info["classes"])}
         self.labels = torch.tensor([ids.get(label, -1) for label in split.labels], dtype=torch.long)
         self.sample_weights: Tensor | None = None  # train.py draws samples by these.
+        self.content_hash = hash_content(split, info["classes"])
         self._cache = None
-        if split.pixels is not None and split.rows:
-            self._cache = self._stack([split.pixels[row] for row in split.rows])
+        if split.findings.pixels.size and split.rows:
+            self._cache = self._stack([split.findings.pixels[row] for row in split.rows])
 
     def balance(self) -> None:
         """Draw each class equally often."""

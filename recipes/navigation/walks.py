@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainlib import UserError
+from trainlib import UserError, hash_files
 
 from .arena import Arena
 
@@ -70,4 +70,6 @@ def read_recorded(file: Path, walks: Walks) -> Tensor:
         )
     times = t[0] + walks.dt * np.arange(int((t[-1] - t[0]) / walks.dt + 1e-6) + 1)
     even = np.stack([np.interp(times, t, axis) for axis in positions.T], 1)
-    return torch.from_numpy(even).float().unfold(0, walks.steps + 1, walks.steps).mT
+    paths = torch.from_numpy(even).float().unfold(0, walks.steps + 1, walks.steps).mT
+    paths.content_hash = hash_files(file)  # type: ignore[attr-defined]
+    return paths

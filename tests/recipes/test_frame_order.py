@@ -8,6 +8,7 @@ from PIL import Image
 
 import trainlib as tl
 from recipes import frame_order
+from recipes.frame_order.videos import find_videos, read_videos
 from tests.support import main, summary
 
 
@@ -71,7 +72,7 @@ def test_folders_of_frames_are_read_in_numeric_order_and_drawn():
     Path("video").mkdir()
     for number in range(20):
         Image.new("L", (9, 7), 10 * number).save(f"video/f{number}.PNG")
-    (video,), _ = frame_order.data.read_videos(Path("video"), (2, 2))
+    (video,), _ = read_videos(find_videos(Path("video")), (2, 2))
     assert (np.diff(video[:, 0]) > 0).all()
     with pytest.raises(tl.UserError, match="No clip of 29 frames fits"):
         frame_order.build_data("video")
@@ -83,11 +84,11 @@ def test_depth_maps_beside_the_frames_are_no_video(caplog):
     for folder in ("scene/rgb", "scene/depth"):
         Path(folder).mkdir(parents=True)
         Image.new("L", (4, 4), 255 * ("rgb" in folder)).save(f"{folder}/0.png")
-    (video,), _ = frame_order.data.read_videos(Path("scene"), (2, 2))
+    (video,), _ = read_videos(find_videos(Path("scene")), (2, 2))
     assert video.min() == 1 and "scene/depth" in caplog.text
     np.save("scene/poses.npy", np.eye(3))
     with pytest.raises(tl.UserError, match="both features"):
-        frame_order.data.read_videos(Path("scene"), (2, 2))
+        read_videos(find_videos(Path("scene")), (2, 2))
 
 
 @pytest.mark.slow

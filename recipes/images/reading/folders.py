@@ -13,6 +13,7 @@ from .listing import Listing, Row, clean, split_named
 log = logging.getLogger("trainlib")
 
 _JUNK = ("thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r", "$recycle.bin")
+_RUN_FILES = {"config.yaml", "summary.json", "train.log"}  # They mark a run's own folder.
 _NOTES = re.compile(
     r"(\.(txt|md|csv|tsv|jsonl?|parquet|xml|xmp|aae|ya?ml|html|py|ipynb)|^license|^readme)$"
 )
@@ -21,13 +22,15 @@ Parts = tuple[str, ...]  # A file's path, from some folder down.
 
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Every file but hidden ones and those that systems leave behind. Links are followed."""
+    """Every file but hidden ones, a run's, and those that systems leave. Links are followed."""
     if (real := folder.resolve()) in above:
         return
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
         raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from None
+    if above and {entry.name for entry in entries} >= _RUN_FILES:
+        return
     for entry in entries:
         if not entry.name.startswith(".") and entry.name.lower() not in _JUNK:
             yield from walk(Path(entry), (*above, real)) if entry.is_dir() else [Path(entry)]
@@ -59,12 +62,12 @@ def _has_split_folders(root: Path, paths: list[Parts]) -> bool:
     if named and (len(named) == len(inner) or (len(named) > 1 and nested.keys() & set(named))):
         return True
     for top, folders in nested.items():
-        others = [set(subs) for other, subs in inner.items() if other != top and any(subs)]
-        is_split_like = len(folders) > 1 and (not others or any(folders & subs for subs in others))
-        if split_named(top) == "train" and is_split_like:
-            raise UserError(
-                f"Is {root / top} a split or a class? Set data.split_folders to true or false."
-            )
+        if split_named(top) == "train" and len(folders) > 1:
+            others = [set(subs) for other, subs in inner.items() if other != top and any(subs)]
+            if not others or any(folders & subs for subs in others):
+                raise UserError(
+                    f"Is {root / top} a split or a class? Set data.split_folders to true or false."
+                )
         if len(set(map(split_named, folders)) - {None}) > 1:
             raise UserError(
                 f"{root / top} holds split folders. Point data.path at it, or if it is a class, "

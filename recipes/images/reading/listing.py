@@ -36,7 +36,9 @@ class Listing:
     files: list[str]  # For messages and predictions.
     labels: list[str | None]
     order: Sequence[str] = ()  # That of the classes, if the source has one.
-    paths: Sequence[Path] = ()  # If the images are files of their own.
+    paths: Sequence[Path] = ()  # Of the images that are files of their own.
+    packs: Sequence[Path] = ()  # The Parquet, Arrow or IDX files that hold the rows,
+    part: str = ""  # and which of their rows and columns these are.
     faults: dict[int, str] = field(default_factory=dict)  # Known without opening the image.
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import os
 import re
 import struct
 import zlib
@@ -34,7 +35,7 @@ def read_parquet(root: Path, by_split: dict[str, list[Path]], labels: Labels) ->
                 splits[split] = datasets.Dataset.from_parquet(names)
         except (pyarrow.ArrowException, OSError, datasets.exceptions.DatasetsError) as error:
             raise UserError(f"Cannot read {', '.join(names[:3])} as Parquet: {error}") from None
-    return from_datasets(splits, root, labels)
+    return from_datasets(splits, root, labels, by_split)
 
 
 def read_hub(name: str, labels: Labels) -> dict[str, Listing]:
@@ -48,8 +49,15 @@ def read_hub(name: str, labels: Labels) -> dict[str, Listing]:
     return from_datasets(splits, Path(), labels)
 
 
-def from_datasets(splits: Any, root: Path, labels: Labels) -> dict[str, Listing]:
+def from_datasets(
+    splits: Any, root: Path, labels: Labels, files: Mapping[str, list[Path]] | None = None
+) -> dict[str, Listing]:
+    """`files` are where each split came from, if it is held in memory."""
     splits = splits if isinstance(splits, Mapping) else {"all": splits}
+    packs = {
+        name: [Path(file["filename"]) for file in rows.cache_files] or (files or {}).get(name, [])
+        for name, rows in splits.items()
+    }
     if len(splits) == 1:  # A column may say which split each row is in.
         (rows,) = splits.values()
         at = find_column(rows.column_names, SPLIT_COLUMNS)
@@ -59,12 +67,13 @@ def from_datasets(splits: Any, root: Path, labels: Labels) -> dict[str, Listing]
                 name: [i for i, v in enumerate(values) if v == name] for name in sorted(set(values))
             }
             splits = {name: rows.select(indices) for name, indices in places.items()}
+            packs = dict.fromkeys(splits, *packs.values())
     listings: dict[str, Listing] = {}
     for name, rows in splits.items():
         split = split_named(name) or name
-        listings[name if split in listings else split] = _listing(
-            rows.with_format(None), name, root, labels
-        )
+        listing = _listing(rows.with_format(None), name, root, labels)
+        listing.packs = packs[name]
+        listings[name if split in listings else split] = listing
     return listings
 
 
@@ -113,7 +122,19 @@ def _listing(rows: Any, split: str, root: Path, labels: Labels) -> Listing:
         raise UserError(f"The column '{at_label}' must hold one label for each image.")
     # A fingerprint spares `datasets` from hashing all the images to make one.
     images = datasets.Dataset(pyarrow.table({"image": column}), fingerprint=split)
-    return Listing(images, files, [_label(value, order) for value in values], order)
+    names = [_label(value, order) for value in values]
+    return Listing(images, files, names, order, _own_files(column), part=f"{split}: {at_image}")
+
+
+def _own_files(column: Any) -> list[Path]:
+    """The files that cells name, where they hold no bytes."""
+    if not len(column) or "path" not in column.type.names:
+        return []
+    paths = pyarrow.compute.struct_field(column, "path")
+    if "bytes" in column.type.names:
+        lengths = pyarrow.compute.binary_length(pyarrow.compute.struct_field(column, "bytes"))
+        paths = paths.filter(pyarrow.compute.equal(lengths.fill_null(0), 0))
+    return [Path(os.fsdecode(path or "")) for path in paths.to_pylist()]
 
 
 def _label(value: Any, names: list[str]) -> str | None:
@@ -145,9 +166,8 @@ def read_idx(files: list[Path]) -> dict[str, Listing]:
         head, size = f"P5 {width} {height} 255\n".encode(), height * width  # That makes it a PGM.
         cells = [{"bytes": head + pixels[i * size : (i + 1) * size]} for i in range(count)]
         images = datasets.Dataset(pyarrow.table({"image": cells}), fingerprint=split)
-        listings[split] = Listing(
-            images, [f"{split}/{i}" for i in range(count)], [*map(str, labels)]
-        )
+        names = [f"{split}/{i}" for i in range(count)]
+        listings[split] = Listing(images, names, [*map(str, labels)], packs=[file])
     return listings
 
 

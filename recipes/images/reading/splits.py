@@ -1,104 +1,18 @@
-"""From listings to the splits of a run: classes, a check of every image, and validation."""
+"""From checked listings to the splits of a run: classes, faults, and validation."""
 
 import hashlib
+import json
 import logging
-import os
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-import torch
 
 from trainlib import UserError, natural_sorted
 
+from .checking import Checked
 from .listing import Listing, clean
-from .pixels import fit, open_cell, to_pixels
 
 log = logging.getLogger("trainlib")
-
-SMALL = 64  # Up to this many pixels a side, images are decoded once and kept,
-CACHE_BYTES = 4e9  # as long as a split takes no more than this.
-
-
-@dataclass
-class Checked:
-    """A listing whose images have all been opened once."""
-
-    listing: Listing
-    rows: list[int]  # Those that are sound.
-    has_colour: bool
-    pixels: dict[int, np.ndarray] | None  # By row, if they are small.
-    lengths: list[int]  # In bytes, by row.
-
-    def only(self, rows: list[int]) -> "Checked":
-        return replace(self, rows=rows)
-
-    @property
-    def labels(self) -> list[str | None]:
-        return [self.listing.labels[row] for row in self.rows]
-
-
-def native_size(listing: Listing) -> tuple[int, int]:
-    """The images' own (height, width) if they are small and alike, and otherwise 64 by 64."""
-    sizes = set()
-    for cell in listing.cells(range(0, len(listing.files), len(listing.files) // 50 + 1)):
-        with suppress(UserError):
-            sizes.add(open_cell(cell, 2 * SMALL).size[::-1])
-    return sizes.pop() if len(sizes) == 1 and max(max(sizes)) <= SMALL else (SMALL, SMALL)
-
-
-def check_images(listing: Listing, size: tuple[int, int]) -> Checked:
-    """Decode every image: only that finds one which is cut short. Faults go to the listing."""
-    count = len(listing.files)
-    keep = max(size) <= SMALL and count * size[0] * size[1] * 3 <= CACHE_BYTES
-
-    def check(row: int, cell: dict[str, Any]) -> np.ndarray | None:
-        if row in listing.faults:
-            return None
-        try:
-            image = open_cell(cell, 2 * max(size) if keep else 8)
-        except UserError as error:
-            listing.faults[row] = str(error.__cause__)
-            return None
-        return to_pixels(fit(image, size) if keep else image.resize((32, 32)))
-
-    has_colour, pixels, contrast = False, {}, 0
-    lengths: list[int] = []
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for start in range(0, count, 256):
-            rows = range(start, min(start + 256, count))
-            cells = listing.cells(rows)
-            lengths += map(_length, cells)
-            are_tiny = all(0 < len(cell.get("bytes") or b"") < 4096 for cell in cells)
-            each = map if are_tiny else pool.map  # For tiny images, threads would cost more.
-            for row, found in zip(rows, each(check, rows, cells), strict=True):
-                has_colour |= found is not None and found.shape[2] == 3
-                if found is not None and contrast < 32:
-                    contrast = max(contrast, int(np.ptp(found)))
-                if keep and found is not None:
-                    pixels[row] = found
-    sound = [row for row in range(count) if row not in listing.faults]
-    if sound and contrast < 32:
-        log.warning(
-            f"{listing.files[sound[0]]} and all others of its split are nearly blank. Are they "
-            "12-bit values in 16-bit files, or white on a transparent ground?"
-        )
-    return Checked(listing, sound, has_colour, pixels if keep else None, lengths)
-
-
-def _length(cell: dict[str, Any]) -> int:
-    with suppress(OSError):
-        return (
-            len(cell.get("bytes") or b"")
-            or Path(os.fsdecode(cell.get("path") or "")).stat().st_size
-        )
-    return 0
 
 
 def find_classes(train: Checked) -> list[str]:
@@ -145,6 +59,13 @@ def report_faults(listings: dict[str, Listing], *, skip_bad: bool) -> None:
     log.debug("\n".join(faults))
 
 
+def hash_content(split: Checked, classes: Sequence[str]) -> str:
+    """A checksum of the split's images and labels in their order, and of the classes' ids."""
+    sha = hashlib.sha256(json.dumps([split.labels, classes]).encode())
+    sha.update(split.findings.checksums[split.rows].tobytes())
+    return sha.hexdigest()[:32]
+
+
 def _key(split: Checked, row: int) -> bytes:
     name = f"{split.listing.labels[row]}/{split.listing.files[row].rpartition('/')[2]}"
     return hashlib.sha256(clean(name).encode(errors="replace")).digest()
@@ -152,7 +73,8 @@ def _key(split: Checked, row: int) -> bytes:
 
 def _marks(split: Checked) -> list[str]:
     """One for each image's name, label and length, wherever it lies."""
-    keys = (_key(split, row) + str(split.lengths[row]).encode() for row in split.rows)
+    lengths = split.findings.lengths.tolist()
+    keys = (_key(split, row) + str(lengths[row]).encode() for row in split.rows)
     return sorted(hashlib.sha256(key).hexdigest()[:12] for key in keys)
 
 

@@ -1,0 +1,165 @@
+"""Open every image of a listing once, or recall what an earlier launch found in the same files."""
+
+import hashlib
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainlib import UserError
+
+from . import cache
+from .listing import Listing
+from .pixels import fit, open_cell, to_pixels
+
+log = logging.getLogger("trainlib")
+
+SMALL = 64  # Up to this many pixels a side, images are decoded once and kept,
+CACHE_BYTES = 4e9  # as long as a split takes no more than this.
+
+
+@dataclass
+class Findings:
+    """What opening the images has shown. Each array has an entry for each row of the listing."""
+
+    channels: np.ndarray  # 1 for grey, 3 for colour, and 0 for an image that cannot be used.
+    contrasts: np.ndarray  # From the darkest value to the brightest.
+    lengths: np.ndarray  # In bytes.
+    checksums: np.ndarray  # (N, 16): of those bytes.
+    pixels: np.ndarray  # (N, H, W, C), or empty if the images are too large to keep.
+
+
+@dataclass
+class Checked:
+    """A listing whose images have all been opened once."""
+
+    listing: Listing
+    rows: list[int]  # Those that are sound.
+    findings: Findings
+
+    def only(self, rows: list[int]) -> "Checked":
+        return replace(self, rows=rows)
+
+    @property
+    def labels(self) -> list[str | None]:
+        return [self.listing.labels[row] for row in self.rows]
+
+    @property
+    def has_colour(self) -> bool:
+        return bool((self.findings.channels == 3).any())
+
+
+def native_size(listing: Listing, key: str | None) -> tuple[int, int]:
+    """The images' own (height, width) if they are small and alike, and otherwise 64 by 64."""
+    if stored := cache.load(key, "native", ["size"]):
+        height, width = stored["size"].tolist()
+        return height, width
+    sizes = set()
+    for cell in listing.cells(range(0, len(listing.files), len(listing.files) // 50 + 1)):
+        with suppress(UserError):
+            sizes.add(open_cell(cell, 2 * SMALL).size[::-1])
+    size = sizes.pop() if len(sizes) == 1 and max(max(sizes)) <= SMALL else (SMALL, SMALL)
+    cache.save(key, "native", {"size": np.array(size)})
+    return size
+
+
+def check_images(listing: Listing, size: tuple[int, int], key: str | None) -> Checked:
+    """Decode every image: only that finds one which is cut short. Faults go to the listing.
+
+    `key` is the listing's in the cache.
+    """
+    count = len(listing.files)
+    is_small = max(size) <= SMALL and count * size[0] * size[1] * 3 <= CACHE_BYTES
+    kept_size = size if is_small else None
+    entry = f"{size[0]}x{size[1]}" if is_small else "large"
+    if recalled := _recall(listing, kept_size, key, entry):
+        findings, faults = recalled
+    else:
+        findings, faults = _open_all(listing, kept_size)
+        if cache.key_of(listing) == key:  # No file has changed in the meantime.
+            cache.save(key, entry, vars(findings))
+    listing.faults.update(faults)
+
+    sound = [row for row in range(count) if row not in listing.faults]
+    if sound and findings.contrasts.max() < 32:
+        log.warning(
+            f"{listing.files[sound[0]]} and all others of its split are nearly blank. Are they "
+            "12-bit values in 16-bit files, or white on a transparent ground?"
+        )
+    return Checked(listing, sound, findings)
+
+
+def _recall(
+    listing: Listing, kept_size: tuple[int, int] | None, key: str | None, entry: str
+) -> tuple[Findings, dict[int, str]] | None:
+    """Images that failed are tried again, since the disk or the memory may have been at fault."""
+    stored = cache.load(key, entry, [field.name for field in fields(Findings)])
+    if stored is None:
+        return None
+    findings, faults = Findings(**stored), {}
+    for row in np.flatnonzero(findings.channels == 0).tolist():
+        if row not in listing.faults:
+            found = _open(listing.cells([row])[0], kept_size)
+            if not isinstance(found, str):
+                return None
+            faults[row] = found
+    return findings, faults
+
+
+def _open_all(
+    listing: Listing, kept_size: tuple[int, int] | None
+) -> tuple[Findings, dict[int, str]]:
+    count = len(listing.files)
+    channels, contrasts = np.zeros(count, np.uint8), np.zeros(count, np.uint8)
+    lengths, checksums = np.zeros(count, np.int64), np.zeros((count, 16), np.uint8)
+    kept, faults = {}, {}
+    wanted = [row for row in range(count) if row not in listing.faults]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for start in range(0, len(wanted), 256):
+            rows = wanted[start : start + 256]
+            cells = listing.cells(rows)
+            lengths[rows] = list(map(_length, cells))
+            each = map if lengths[rows].max() < 4096 else pool.map  # Threads would cost more.
+            for row, found in zip(rows, each(_open, cells, [kept_size] * len(rows)), strict=True):
+                if isinstance(found, str):
+                    faults[row] = found
+                    continue
+                picture, checksum = found
+                channels[row], contrasts[row] = picture.shape[2], np.ptp(picture)
+                checksums[row] = np.frombuffer(checksum, np.uint8, 16)
+                if kept_size:
+                    kept[row] = picture
+    pixels = np.zeros((count, *(kept_size or (0, 0)), channels.max(initial=1)), np.uint8)
+    for row, picture in kept.items():
+        pixels[row] = picture  # Among colour images, a grey one gets three equal channels.
+    return Findings(channels, contrasts, lengths, checksums, pixels), faults
+
+
+def _open(
+    cell: dict[str, Any], kept_size: tuple[int, int] | None
+) -> tuple[np.ndarray, bytes] | str:
+    """The pixels, or a thumbnail if they are not kept, and a checksum. Or else the fault."""
+    try:
+        image = open_cell(cell, 2 * max(kept_size) if kept_size else 8)
+        content = cell.get("bytes") or Path(os.fsdecode(cell["path"])).read_bytes()
+    except UserError as error:
+        return str(error.__cause__)
+    except OSError as error:
+        return f"cannot be read ({error})"
+    image = fit(image, kept_size) if kept_size else image.resize((32, 32))
+    return to_pixels(image), hashlib.sha256(content).digest()
+
+
+def _length(cell: dict[str, Any]) -> int:
+    with suppress(OSError):
+        return (
+            len(cell.get("bytes") or b"")
+            or Path(os.fsdecode(cell.get("path") or "")).stat().st_size
+        )
+    return 0
