@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trainlib import UserError
 
-from .listing import Listing, Row, clean, split_named
+from .listing import SPREADSHEETS, Listing, Row, clean, split_named
 
 log = logging.getLogger("trainlib")
 
@@ -38,7 +38,12 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 def without_notes(files: list[Path]) -> list[Path]:
     """All else counts as an image, so that a format which cannot be read is reported."""
-    return [file for file in files if not _NOTES.search(file.name.lower())]
+    names = (file.name.lower() for file in files)
+    return [
+        file
+        for file, name in zip(files, names, strict=True)
+        if not (_NOTES.search(name) or name.endswith(SPREADSHEETS))
+    ]
 
 
 def _wrappers(paths: list[Parts], *, stop_at_split: bool = False) -> int:

@@ -14,6 +14,8 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".ppm", ".pgm", ".bmp"),
     *(".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
 )
+_UNSUPPORTED = (".heic", ".heif", ".dng", ".cr2", ".nef", ".arw", ".svg", ".pdf", ".dcm", ".psd")
+SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 _SPLITS = {
     "train": ("train", "training", "trn"),
     "val": ("val", "valid", "validation", "validate", "dev", "eval"),
@@ -28,6 +30,7 @@ Row = tuple[Path, str, str | None, str]  # A file's path, name, label and fault.
 class Labels:
     column: str | None
     needed: bool  # Not for predictions.
+    classes: frozenset[str] = frozenset()  # Those of training, where its folders have given them.
 
 
 @dataclass
@@ -40,16 +43,20 @@ class Listing:
     packs: Sequence[Path] = ()  # The Parquet, Arrow or IDX files that hold the rows,
     part: str = ""  # and which of their rows and columns these are.
     faults: dict[int, str] = field(default_factory=dict)  # Known without opening the image.
+    has_label_cells: bool = False  # The labels are free text, and no folders or declared classes.
 
     @classmethod
-    def of_files(cls, rows: list[Row]) -> "Listing":
+    def of_files(cls, rows: list[Row], *, has_label_cells: bool = False) -> "Listing":
         """Sorted, so that the order on the disk does not count."""
         rows = sorted(rows, key=lambda row: (clean(row[1]), row[2] or ""))
         # As bytes, since Arrow refuses a name that is not UTF-8.
         images = datasets.Dataset.from_dict({"image": [{"path": os.fsencode(r[0])} for r in rows]})
         faults = {index: row[3] for index, row in enumerate(rows) if row[3]}
         files, labels = [row[1] for row in rows], [row[2] for row in rows]
-        return cls(images, files, labels, paths=[row[0] for row in rows], faults=faults)
+        paths = [row[0] for row in rows]
+        return cls(
+            images, files, labels, paths=paths, faults=faults, has_label_cells=has_label_cells
+        )
 
     def cells(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         return [cell or {} for cell in self.images[list(indices)]["image"]]
@@ -58,6 +65,10 @@ class Listing:
 def clean(text: str) -> str:
     """One spelling for an accented letter: macOS stores it as two characters."""
     return unicodedata.normalize("NFC", text).strip()
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES + _UNSUPPORTED)
 
 
 def split_named(name: str) -> str | None:

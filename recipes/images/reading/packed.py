@@ -17,8 +17,8 @@ import pyarrow.parquet
 
 from trainlib import UserError
 
-from .label_files import FILE_COLUMNS, LABEL_COLUMNS, SPLIT_COLUMNS, find_column
 from .listing import Labels, Listing, clean, split_mentioned, split_named
+from .tables import FILE_COLUMNS, LABEL_COLUMNS, SPLIT_COLUMNS, find_column
 
 IDX_IMAGES = re.compile(r"images[-.]idx3-ubyte(\.gz)?$", re.IGNORECASE)
 
@@ -123,7 +123,10 @@ def _listing(rows: Any, split: str, root: Path, labels: Labels) -> Listing:
     # A fingerprint spares `datasets` from hashing all the images to make one.
     images = datasets.Dataset(pyarrow.table({"image": column}), fingerprint=split)
     names = [_label(value, order) for value in values]
-    return Listing(images, files, names, order, _own_files(column), part=f"{split}: {at_image}")
+    part = f"{split}: {at_image}"
+    return Listing(
+        images, files, names, order, _own_files(column), part=part, has_label_cells=not order
+    )
 
 
 def _own_files(column: Any) -> list[Path]:

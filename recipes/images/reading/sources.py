@@ -12,12 +12,12 @@ from trainlib import UserError
 
 from .folders import read_folders, walk, without_notes
 from .label_files import read_label_files
-from .listing import SUFFIXES, Labels, Listing, split_mentioned, split_named
+from .label_search import TABLES, label_the_rest, read_tables
+from .listing import SPREADSHEETS, SUFFIXES, Labels, Listing, split_mentioned
 from .packed import IDX_IMAGES, from_datasets, read_hub, read_idx, read_parquet
+from .tables import spreadsheet_error
 
 log = logging.getLogger("trainlib")
-
-_TABLES = (".csv", ".tsv", ".txt")
 
 
 def read_source(text: str, labels: Labels, split_folders: bool | None) -> dict[str, Listing]:
@@ -30,20 +30,22 @@ def read_source(text: str, labels: Labels, split_folders: bool | None) -> dict[s
         names = [other.name for other in path.parent.glob("*")]
         near = get_close_matches(path.name, names, n=1, cutoff=0.8)
         is_near = near or ("/" in text and path.parent.is_dir())
-        is_local = is_near or suffix in (*_TABLES, ".parquet")
+        is_local = is_near or suffix in (*TABLES, *SPREADSHEETS, ".parquet")
         if not is_local and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text):
             return read_hub(text, labels)
         hint = f" Did you mean '{path.parent / near[0]}'?" if near else ""
         raise UserError(f"data.path: {text} does not exist.{hint}")
-    if suffix in _TABLES:
+    if suffix in TABLES:
         return read_label_files({"all": path}, labels)
+    if suffix in SPREADSHEETS:
+        raise spreadsheet_error(path)
     if suffix == ".parquet":
         return read_parquet(path.parent, {"all": [path]}, labels)
     if suffix in SUFFIXES:
         return {"all": Listing.of_files([(path, path.name, None, "")])}
     raise UserError(
         f"data.path: {text} is not a folder, a CSV or TSV file, a Parquet file or an image. "
-        "Unpack an archive, save a spreadsheet as CSV, and for IDX files name their folder."
+        "Unpack an archive, save labels as CSV, and for IDX files name their folder."
     )
 
 
@@ -72,44 +74,12 @@ def _read_folder(root: Path, labels: Labels, split_folders: bool | None) -> dict
     with suppress(*[UserError] if images else []):  # Beside images, it may be something else.
         if parquet:
             return read_parquet(root, parquet, labels)
-    if labels.needed and (listed := _read_tables(root, files, images, labels)):
+    if labels.needed and (listed := read_tables(root, files, images, labels)):
         return listed
-    if notes := sorted(set(files) - set(without_notes(files))):
+    listings = read_folders(root, files, split_folders)
+    notes = sorted(set(files) - set(without_notes(files)))
+    if labels.needed:
+        notes = label_the_rest(root, listings, notes, labels)
+    if notes:
         log.info(f"Passing over {len(notes)} file(s) of text or tables, such as {notes[0]}.")
-    return read_folders(root, files, split_folders)
-
-
-def _read_tables(
-    root: Path, files: list[Path], images: set[Path], labels: Labels
-) -> dict[str, Listing] | None:
-    """The label files in a folder, if they are what labels its images."""
-    tables = [file for file in files if file.suffix.lower() in _TABLES[:2]]
-    at_root = [file for file in tables if file.parent == root]
-    by_name = {split: file for file in at_root if (split := split_named(file.stem))}
-    by_folder = {
-        s: f for f in tables if f.parent.parent == root and (s := split_named(f.parent.name))
-    }
-    chosen = next((each for each in (by_name, by_folder) if "train" in each), None)
-    if chosen is None and len(at_root) != 1:
-        return None
-    chosen = chosen or {"all": at_root[0]}
-    has_classes = len({file.parent for file in images if not split_named(file.parent.name)}) > 1
-    try:
-        listings = read_label_files(chosen, labels)
-    except UserError:
-        text = next(iter(chosen.values())).read_bytes().replace(b"\0", b"").lower()
-        mentions = sum(
-            file.stem.lower().encode(errors="replace") in text for file in sorted(images)[:20]
-        )
-        if has_classes and mentions < min(len(images), 20):
-            return None  # It is about something else.
-        raise
-    unlisted = sorted(images - {path for listing in listings.values() for path in listing.paths})
-    if has_classes and len(unlisted) > len(images) / 2:
-        return None
-    log.info(f"Taking the labels from {', '.join(map(str, chosen.values()))}.")
-    if unlisted:
-        log.warning(
-            f"{len(unlisted)} image(s) are not listed there, and not used: {unlisted[0]}, ..."
-        )
     return listings

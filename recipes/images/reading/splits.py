@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from trainlib import UserError, natural_sorted
 
 from .checking import Checked
+from .label_cells import warn_of_odd_labels
 from .listing import Listing, clean
 
 log = logging.getLogger("trainlib")
@@ -24,6 +25,8 @@ def find_classes(train: Checked) -> list[str]:
     counts = Counter(keys.values())
     if alike := [name for name, key in keys.items() if counts[key] > 1]:
         log.warning(f"These classes look alike, and are kept apart: {alike}")
+    if train.listing.has_label_cells and not train.listing.order:
+        warn_of_odd_labels(train.labels)
     return classes
 
 
