@@ -1,7 +1,10 @@
 """The confusion matrix, and the mistakes that the model is surest of."""
 
+import logging
 import textwrap
+import warnings
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
+
+log = logging.getLogger("trainlib")
 
 _STYLE: Any = {
     "font.size": 8,
@@ -19,8 +24,24 @@ _MOST_CLASSES = 25
 
 
 def _save(figure: Figure, file: Path) -> None:
-    figure.savefig(file.with_suffix(".png"), dpi=200)
-    figure.savefig(file.with_suffix(".pdf"), metadata={"CreationDate": None})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph .* missing from")  # It comes for each letter.
+        figure.savefig(file.with_suffix(".png"), dpi=200)
+        figure.savefig(file.with_suffix(".pdf"), metadata={"CreationDate": None})
+    for warning in caught:
+        if str(warning.message).startswith(("Glyph ", "Matplotlib currently does not support")):
+            _warn_of_font()
+        else:
+            warnings.warn(warning.message, stacklevel=2)
+
+
+@cache  # Once is enough.
+def _warn_of_font() -> None:
+    log.warning(
+        "The figures' font lacks letters of the class names, and shows boxes for them. Name a font "
+        "that has them in a file called matplotlibrc, in the current folder: for Chinese, "
+        "'font.family: DejaVu Sans, Noto Sans CJK SC'."
+    )
 
 
 def _short(name: str) -> str:

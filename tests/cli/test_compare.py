@@ -27,3 +27,12 @@ def test_a_sweep_is_tabulated_by_what_differs_and_plotted(capsys):
         str(best["step"]),
     ]
     assert Image.open("compare.png").width > 500
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Glyph")
+def test_names_that_the_font_lacks_give_one_message(capsys):
+    train("实验一")
+    with pytest.raises(SystemExit, match="0"):
+        main(["compare", "实验一"])
+    assert capsys.readouterr().out.count("font lacks letters") == 1

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ import pytest
 import trainlib as tl
 from tests.support import ROOT
 from trainlib.config.fields import to_yaml, walk
+from trainlib.config.reading import check_expansion
 
 
 def parse(text="", *arguments, schema=tl.Config):
@@ -158,7 +160,6 @@ ALIASES = "data:\n  a0: &a0 [1]\n" + "".join(
         ("data: {a: " + "[" * 30 + "]" * 30 + "}", "more than 20 levels"),
         ("data: {a: " + "[" * 200 + "]" * 200 + "}", "more than 20 levels"),
         ("data: " + "[" * 10**5, "nest"),
-        ("#" * 2**21, "over 1 MB"),
         (CHAIN, "expand without end"),
         ("data: {a: '${data.b}', b: '${data.a}'}", "in a circle"),
         (ALIASES, "expansion exceeds"),
@@ -188,3 +189,50 @@ def test_help_and_a_config_error_do_not_wait_for_torch():
         done = subprocess.run(command, capture_output=True, text=True)
         assert "seed" in done.stdout + done.stderr and "omegaconf" in done.stderr
         assert " torch\n" not in done.stderr
+
+
+@pytest.mark.slow
+def test_a_config_of_any_size_is_read_back_as_it_was_written():
+    names = [f"{number} {'long name ' * 6}" for number in range(20_000)]
+    Path("b.json").write_text(json.dumps({"data": {"class_names": names}}))
+    written = to_yaml(parse("", "--config", "b.json"))
+    assert len(written) > 2**20 and parse(written).data == {"class_names": names}
+
+
+@pytest.mark.slow
+def test_a_long_list_can_be_typed():
+    assert parse("", "--data.ids", str([0] * 11_000)).data == {"ids": [0] * 11_000}
+
+
+def test_plain_values_do_not_count_as_an_expansion():
+    check_expansion({"data": {"ids": [0] * 110_000}})
+
+
+def test_odd_text_in_json_is_read_and_read_back():
+    data = {"0": "", "names": ["010", "1:30", "1e3", "no", "~", "猫😀", "a\x7f\x85\u2028b", " "]}
+    Path("b.json").write_text(json.dumps({"data": data}, ensure_ascii=False), "utf-8")
+    cfg = parse("", "--config", "b.json")
+    assert cfg.data == parse(to_yaml(cfg)).data == data
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "message"),
+    [
+        (
+            "",
+            ["--output_dir", "caf\udce9"],
+            "^output_dir holds bytes that are not UTF-8: caf\ufffd",
+        ),
+        ("", ["--data.names", "[a, caf\udce9]"], "^data.names holds bytes that are not UTF-8"),
+        ("", ["--config", "b.json"], "^b.json, line 2: data.path holds bytes that are not UTF-8"),
+        ("data: {path: '${oc.env:PLACE}'}", [], "line 1: data.path holds bytes that are not UTF-8"),
+        ("data: {path: !!binary 6Q==}", [], "line 1: data.path is binary data"),
+        ("", ["--data.a", "[" * 25 + "]" * 25], "data.a is nested more than 20 levels"),
+    ],
+    ids=["typed", "typed in a list", "JSON", "environment", "binary", "deep"],
+)
+def test_what_config_yaml_could_not_hold_is_refused(text, arguments, message, monkeypatch):
+    monkeypatch.setenv("PLACE", "caf\udce9")
+    Path("b.json").write_text('{"data":\n{"path": "caf\\udce9"}}')
+    with pytest.raises(tl.UserError, match=message):
+        parse(text, *arguments)

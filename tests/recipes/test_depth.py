@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image
 import trainlib as tl
 from recipes import depth
 from recipes.depth import geometry, losses, metrics, scene
+from tests.recipes.files import hashes, moved_copy, run_folder, watch_opens
 from tests.support import main, summary
 
 CAMERA = torch.tensor([[1.0, 1.0, 0.5, 0.5]])
@@ -194,3 +196,64 @@ def test_the_pose_back_is_minus_the_pose_there():
     torch.nn.init.normal_(net.head.weight)
     torch.testing.assert_close(net(a, b[:, None]), -net(b, a[:, None]))
     assert net(a, b[:, None]).abs().min() > 0
+
+
+@pytest.mark.parametrize("value", ["Infinity", "NaN", "1e999", '"inf"', "true", "null"])
+def test_each_number_of_a_calibration_must_be_finite(value):
+    calibration = json.loads(Path(video(3), "calib.json").read_bytes())
+    for key in (*calibration, "baseline", "depth_unit_m"):
+        Path("video/calib.json").write_text(
+            json.dumps(calibration | {key: "?"}).replace('"?"', value)
+        )
+        with pytest.raises(tl.UserError, match=f"calib.json, {key} must be a finite number"):
+            depth.build_data("train", "video")
+
+
+def test_a_float_tiff_is_a_picture_from_0_to_1_or_a_depth_as_it_is():
+    video(1), Path("video/RGB/0.PNG").unlink(), Path("video/depth/0.png").unlink()
+    picture("video/RGB/0.tif", 0.4, np.float32), picture("video/depth/0.tif", 1500.5, np.float32)
+    assert depth.build_data("predict", "video")["val"][0]["image"].unique() == 0.4
+    (recording,) = depth.folders.find_recordings(Path("video"))
+    truth = depth.folders.true_depth(recording.frames[0], recording, 1)
+    assert truth.unique().tolist() == pytest.approx([1.5005])
+
+
+def recalibrate(**changes):
+    file = Path("video/calib.json")
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("change", "changed"),
+    [
+        (lambda: picture("video/RGB/3.PNG", 99), {"train"}),
+        (lambda: picture("video/RGB/9.PNG", 99), {"val"}),  # It has no depth, but is a neighbour.
+        (lambda: picture("video/right/3.png", 99), {"train"}),
+        (lambda: picture("video/depth/8.png", 99, np.uint16), {"val"}),
+        (lambda: picture("video/depth/9.png", 99, np.uint16), {"val"}),
+        (lambda: Path("video/depth").rename("video/disp_left"), {"val"}),
+        (lambda: recalibrate(cx=3), {"train", "val"}),
+        (lambda: recalibrate(baseline=3), {"train", "val"}),
+        (lambda: recalibrate(depth_unit_m=3), {"val"}),
+        (lambda: picture("video/depth/2.png", 99, np.uint16), set()),  # Training never reads it.
+        (lambda: (run_folder("video/runs/a"), Path("video/RGB/README.md").touch()), set()),
+    ],
+)
+def test_the_hash_covers_what_a_split_reads_wherever_it_lies(change, changed):
+    shutil.copytree(Path(video(14), "RGB"), "video/right")
+    for file in Path("video/right").glob("*.PNG"):
+        file.rename(file.with_suffix(".png"))
+    before = hashes(depth.build_data("train", "video", block=4, stereo=True))
+    change()
+    after = hashes(depth.build_data("train", moved_copy("video"), block=4, stereo=True))
+    assert {name for name in before if before[name] != after[name]} == changed
+
+
+def test_the_hash_costs_a_second_launch_no_reading(monkeypatch):
+    opened = watch_opens(monkeypatch)
+    first = hashes(depth.build_data("train", video(14), block=4))
+    opened.clear()
+    assert hashes(depth.build_data("train", "video", block=4)) == first
+    # The check for broken files opens each frame, and the two depths of validation, once.
+    assert opened.of(".png").total() == 14 + 2
+    assert depth.build_data("predict", "video")["val"].content_hash

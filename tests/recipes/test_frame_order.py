@@ -9,6 +9,7 @@ from PIL import Image
 import trainlib as tl
 from recipes import frame_order
 from recipes.frame_order.videos import find_videos, read_videos
+from tests.recipes.files import hashes, moved_copy, run_folder, watch_opens
 from tests.support import main, summary
 
 
@@ -95,3 +96,35 @@ def test_depth_maps_beside_the_frames_are_no_video(caplog):
 def test_it_learns_the_direction_of_time():
     main("--recipe recipes/frame_order --data.clips 2000 --model.layers 1 --train.epochs 4")
     assert summary("runs/frame_order")["metrics"]["val/pair_accuracy"] > 0.8
+
+
+def test_a_float_tiff_runs_from_black_to_white():
+    Path("video").mkdir()
+    for number, value in enumerate((0, 0.4, 1)):
+        Image.new("F", (4, 4), value).save(f"video/{number}.tif")
+    (video,), _ = read_videos(find_videos(Path("video")), (2, 2))
+    assert video[:, 0].tolist() == pytest.approx([-1, -0.2, 1])
+
+
+@pytest.mark.parametrize("suffix", [".png", ".npy"])
+def test_the_hash_follows_the_frames_and_costs_a_second_launch_no_reading(suffix, monkeypatch):
+    def write(name, shade):
+        Path("videos", name).mkdir(parents=True, exist_ok=True)
+        if suffix == ".npy":
+            np.save(f"videos/{name}/{name}.npy", np.full((10, 3), shade))
+        for number in range(10 if suffix == ".png" else 0):
+            Image.new("L", (4, 4), shade).save(f"videos/{name}/{name}{number}.png")
+
+    def launch(path="videos", **options):
+        return hashes(frame_order.build_data(path, frames=2, stride=1, **options))
+
+    opened = watch_opens(monkeypatch)
+    write("a", 1), write("b", 2)
+    first, stretches = launch(), launch(holdout="stretch")
+    opened.clear()
+    assert launch() == first and set(opened.of(suffix).values()) == {1}  # Once, to be held.
+    run_folder("videos/runs/first"), Path("videos/README.md").touch()
+    assert launch(moved_copy("videos")) == first
+    write("b", 3)
+    assert launch()["train"] == first["train"] and launch()["val"] != first["val"]
+    assert set(launch(holdout="stretch").values()).isdisjoint(stretches.values())

@@ -110,3 +110,11 @@ def test_other_cells_codes_and_arenas_learn_the_start_at_least(options):
         options,
     )
     assert summary("run")["metrics"]["val/position_error"] < 0.2  # Guessing the middle: 0.33.
+
+
+def test_a_recording_is_known_by_its_content():
+    def content_hash(file, place):
+        np.savez(file, t=np.arange(20.0), pos=np.full((20, 2), place))
+        return navigation.build_data(file)["val"].content_hash
+
+    assert content_hash("a.npz", 0.5) == content_hash("b.npz", 0.5) != content_hash("b.npz", 0.6)

@@ -1,5 +1,6 @@
 """`trainlib compare`: the settings in which runs differ, their best results, and their curves."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,17 @@ def _draw(folders: list[Path], names: list[str], picture: Path) -> None:
         plot.legend(panels[0].lines, labels, loc="outside lower center", ncols=2, frameon=False)
         if picture.suffix[1:].lower() not in plot.canvas.get_supported_filetypes():
             raise UserError(f"--plot must name a picture, such as curves.png, not {picture}.")
-        with writing(picture):
+        with writing(picture), warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", "Glyph .* missing from")  # It comes for each letter.
             picture.parent.mkdir(parents=True, exist_ok=True)
             plot.savefig(picture, dpi=150)
+    of_font = ("Glyph ", "Matplotlib currently does not support")
+    others = [each.message for each in caught if not str(each.message).startswith(of_font)]
+    for message in others:
+        warnings.warn(message, stacklevel=2)
+    if len(others) < len(caught):
+        print(
+            "The plot's font lacks letters of these names, and shows boxes for them. Name a font "
+            "that has them in a file called matplotlibrc, in the current folder: for Chinese, "
+            "'font.family: DejaVu Sans, Noto Sans CJK SC'."
+        )

@@ -11,7 +11,13 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainlib.config.fields import build, describe_settings, flatten, to_plain, walk
-from trainlib.config.reading import check_expansion, read_file
+from trainlib.config.reading import (
+    check_expansion,
+    check_utf8,
+    check_writable,
+    load_yaml,
+    read_file,
+)
 from trainlib.config.schema import Config, Source
 from trainlib.errors import SettingError, UserError, naming_lines
 
@@ -70,6 +76,7 @@ def _resolve(
     try:
         command_line = OmegaConf.create()
         for key, text in as_typed.items():
+            check_utf8(key, text)
             OmegaConf.update(command_line, key, _read_value(key, text))
         merged = OmegaConf.create(to_plain(defaults))
         for layer, lines in map(read_file, files):
@@ -79,7 +86,9 @@ def _resolve(
             origins.pop(key, None)
         merged = _merge(merged, OmegaConf.to_container(command_line), defaults)
         check_expansion(OmegaConf.to_container(merged))
-        return OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+        values = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+        check_writable(values)
+        return values
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
         key = error.full_key or "The config"
@@ -115,7 +124,7 @@ def _read_value(key: str, text: str) -> Any:
     if not (_PLAIN_VALUE.fullmatch(text) or text[:1] + text[-1:] in ("[]", "{}", '""', "''")):
         return text
     try:
-        return OmegaConf.to_container(OmegaConf.create(f"- {text}"))[0]  # type: ignore[index]
+        return load_yaml(f"- {text}")[0]
     except yaml.YAMLError:
         raise UserError(
             f"--{key}: cannot read {text[:80]}. If it is text, put it in quotes."

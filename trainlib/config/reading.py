@@ -10,11 +10,15 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
-from trainlib.errors import UserError, did_you_mean
+from trainlib.errors import SettingError, UserError, did_you_mean
 from trainlib.text import open_text
 
-_MOST_BYTES, _MOST_LEVELS, _MOST_VALUES = 2**20, 20, 100_000
+_MOST_LEVELS = 20
+# Only what aliases and references add is bounded: a run's own config.yaml can have any size.
+_MOST_ALIASED, _MOST_REFERENCED = 10_000, 100_000
 _REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([^${}:]+?)\s*\}")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_NOT_YAML = re.compile(r"[\t\x7f-\x9f\u2028\u2029\ufffe\uffff]|\\u[dD]")  # But valid in JSON.
 _HINTS = {
     "cannot start any token|tab": "Indent with spaces, not tabs, and quote text with ` @ or %.",
     "escape|hex": "Write a path with backslashes in 'single quotes'.",
@@ -25,10 +29,10 @@ def read_file(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """The settings, and for each dotted key, "file, line N"."""
     text = _read_text(file)
     try:
-        if file.suffix.lower() == ".json":  # YAML reads most JSON, but no tabs or surrogates.
-            content, text = json.loads(text), re.sub(r"\t|\\u[dD]", " ", text)
+        if file.suffix.lower() == ".json":  # YAML is asked only for its lines.
+            content, text = json.loads(text), _NOT_YAML.sub(" ", text)
         else:
-            content = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+            content = load_yaml(text)
         tree = yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except json.JSONDecodeError as error:
         raise UserError(f"{file}, line {error.lineno}: {error.msg}.") from None
@@ -46,14 +50,17 @@ def read_file(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
     return content, dict(_lines(tree, file, "", 0))
 
 
+def load_yaml(text: str) -> Any:
+    most = len(text) + _MOST_ALIASED  # A value that is written out takes a character or more.
+    return OmegaConf.to_container(OmegaConf.load(io.StringIO(text), max_yaml_expanded_nodes=most))
+
+
 def _read_text(file: Path) -> str:
     if not file.is_file():
         others = [str(other) for other in sorted(file.parent.glob("*.y*ml"))]
         hint = did_you_mean(file, others) if others else ""
         raise UserError(f"The config file {file} does not exist. {hint}".strip())
     try:
-        if file.stat().st_size > _MOST_BYTES:
-            raise UserError(f"{file} is over 1 MB, which is too large for a config.")
         with open_text(file) as stream:
             return stream.read()
     except OSError as error:
@@ -83,7 +90,8 @@ def _lines(node: Any, file: Path, key: str, level: int) -> Iterator[tuple[str, s
             where = f"{file}, line {name.start_mark.line + 1}"
             if inner in seen and name.value != "<<":
                 raise UserError(f"{where}: found duplicate key {name.value}.")
-            if node.flow_style and str(name.value)[:1].isdigit() and value.value == "":  # {lr: 0,1}
+            is_bare = value.value == "" and not value.style
+            if node.flow_style and str(name.value)[:1].isdigit() and is_bare:  # {lr: 0,1}
                 raise UserError(f"{where}: write decimals with a point, not a comma.")
             seen.add(inner)
             yield inner, where
@@ -97,11 +105,35 @@ def _places(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
             yield from _places(item, (*path, str(name)))
 
 
+def check_writable(settings: Any) -> None:
+    """Refuse what the run could not write to its config.yaml, or could not read back from it."""
+    for path, value in _places(settings, ()):
+        if len(path) > _MOST_LEVELS:
+            raise UserError(f"{'.'.join(path[:2])} is nested more than {_MOST_LEVELS} levels deep.")
+        if isinstance(value, bytes):
+            key = ".".join(path)
+            raise SettingError(f"{key} is binary data, which no setting takes.", key)
+        for text in (*path[-1:], value):
+            if isinstance(text, str):
+                check_utf8(".".join(path), text)
+
+
+def check_utf8(key: str, text: str) -> None:
+    """Python holds a byte that is not UTF-8 as a lone surrogate, which no file can store."""
+    if _SURROGATE.search(text):
+        key, shown = (_SURROGATE.sub("\N{REPLACEMENT CHARACTER}", each) for each in (key, text))
+        raise SettingError(
+            f"{key} holds bytes that are not UTF-8: {shown[:200]}. Type it as UTF-8. If it is a "
+            "path, rename the file or folder, or link to it under another name.",
+            key,
+        )
+
+
 def check_expansion(settings: Any) -> None:
     """References to references can multiply until memory runs out."""
     pending = list(_places(settings, ()))
     places = dict(pending)
-    for _ in range(_MOST_VALUES):
+    for _ in range(len(places) + _MOST_REFERENCED):
         if not pending:
             return
         path, value = pending.pop()

@@ -38,12 +38,11 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 def without_notes(files: list[Path]) -> list[Path]:
     """All else counts as an image, so that a format which cannot be read is reported."""
-    names = (file.name.lower() for file in files)
-    return [
-        file
-        for file, name in zip(files, names, strict=True)
-        if not (_NOTES.search(name) or name.endswith(SPREADSHEETS))
-    ]
+    return [file for file in files if not _is_note(file.name.lower())]
+
+
+def _is_note(name: str) -> bool:
+    return bool(_NOTES.search(name)) or name.endswith(SPREADSHEETS)
 
 
 def _wrappers(paths: list[Parts], *, stop_at_split: bool = False) -> int:

@@ -1,9 +1,16 @@
+import shutil
+import sys
+import zipfile
+from itertools import count
 from pathlib import Path
 
+import datasets
 import pytest
 
 import trainlib as tl
-from tests.recipes.images.photos import content, load, photo
+from recipes.images.reading.label_files import read_label_files
+from recipes.images.reading.listing import Labels
+from tests.recipes.images.photos import class_folders, content, everything, load, photo
 
 ROWS = [(f"img/é {n}.png", label) for n, label in enumerate(["007", "NA", "café, noir"] * 2)]
 
@@ -117,3 +124,170 @@ def test_what_would_leak_or_lose_rows_is_refused(expected, text, message):
     Path("set/labels.csv").write_text(text)
     with pytest.raises(tl.UserError, match=message):
         load("set/labels.csv")
+
+
+def labelled(labels, head="file,label", row='{number}.png,"{label}"', folder="set"):
+    """A photo for each label, and their table."""
+    for number in range(len(labels)):
+        photo(f"{folder}/{number}.png")
+    lines = [row.format(number=number, label=label) for number, label in enumerate(labels)]
+    Path("set/labels.csv").write_text("\n".join([head, *lines]))
+
+
+def labels_by_stem(data):
+    batches = map(everything, data.values())
+    classes = data["train"].info["classes"]
+    return {
+        Path(file).stem: classes[label]
+        for batch in batches
+        for file, label in zip(batch["file"], batch["label"], strict=True)
+    }
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"),
+    [
+        *((cell, "several labels") for cell in ("cat,dog", "dog|cat", "cat; bird", "dog cat")),
+        *((cell, "several labels") for cell in ("['cat', 'dog']", "cat/dog", "Cat and dog")),
+        *((cell, "no label") for cell in ("NA", "n/a", "#N/A", "NaN", "NULL", "None", "?")),
+    ],
+)
+def test_a_cell_with_several_labels_or_none_is_pointed_out(cell, cause, caplog):
+    labelled(["cat", "cat", "dog", "dog", cell])
+    assert cell in load("set")["train"].info["classes"]
+    (warning,) = (r.message for r in caplog.records if r.levelname == "WARNING")
+    assert cause in warning and f"1 image(s) ({cell!r})" in warning
+
+
+def test_ordinary_names_of_several_words_are_not(caplog):
+    labelled(["hot dog", "dog", "tench, Tinca tinca", "T-shirt/top", "R&B", "nano", "none"] * 2)
+    load("set")
+    assert "WARNING" not in caplog.text
+
+
+def test_a_parquet_column_of_text_gets_the_same_warning(caplog):
+    labelled(labels := ["cat", "cat", "dog", "cat|dog"])
+    columns = {"file": [f"{number}.png" for number in range(4)], "label": labels}
+    datasets.Dataset.from_dict(columns).to_parquet("set/all.parquet")
+    load("set/all.parquet")
+    assert "several labels" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("head", "row"),
+    [
+        ("id_code,diagnosis", "{number},{label}"),
+        ("diagnosis;id_code", "{label};{number}"),
+        ("Eyes\nid_code\tdiagnosis", "{number}\t{label}"),
+        ("", "{number},{label}"),
+        ("id,id_code,label", "row{number},{number},{label}"),
+    ],
+)
+def test_the_file_column_is_the_one_that_names_the_images(head, row):
+    labelled("01101", head, row, "set/train_images")  # The labels name two images as well.
+    assert labels_by_stem(load("set")) == dict(zip("01234", "01101", strict=True))
+
+
+def test_a_first_row_whose_image_is_missing_is_not_taken_for_the_header():
+    labelled("aabb", "id_code,diagnosis\n7,a\n8,b", "{number},{label}")
+    with pytest.raises(tl.UserError, match=r"7 is missing \(labels.csv, line 2\)\n  8 is missing"):
+        load("set")
+
+
+def test_two_columns_that_both_name_the_images_are_asked_about():
+    labelled("1032", "row,code,label", "{number},{label},a")
+    with pytest.raises(tl.UserError, match="columns 1 and 2 could both name the images"):
+        load("set")
+
+
+def test_the_label_file_is_the_table_that_lists_the_images():
+    labelled("aabb", "id,breed", "{number},{label}", "set/train")
+    photo("set/test/9.png")
+    Path("set/sample_submission.csv").write_text("id,breed\n9,a\n")
+    Path("set/breeds.csv").write_text("id,name\na,Akita\nb,Beagle\n")
+    assert labels_by_stem(load("set")) == dict(zip("0123", "aabb", strict=True))
+    shutil.copy("set/labels.csv", "set/old.csv")
+    with pytest.raises(tl.UserError, match="Several tables .*: labels.csv, old.csv. Point"):
+        load("set")
+
+
+def test_class_folders_beat_several_tables_with_a_warning(caplog):
+    class_folders("set", classes="ab")
+    Path("set/sizes.csv").write_text("file,width\na/test_0.png,8\n")
+    Path("set/shops.csv").write_text("shop,town\nx,y\n")
+    assert load("set")["train"].info["classes"] == ["a", "b"]
+    assert "though set/sizes.csv lists images too" in caplog.text
+
+
+def test_one_hot_columns():
+    labelled(
+        ["1,0,0", "0.0,1.0,0.0", "TRUE,FALSE,FALSE", ",1,"], "image,MEL,NV,UNK", "{number},{label}"
+    )
+    assert labels_by_stem(load("set")) == {"0": "MEL", "1": "NV", "2": "MEL", "3": "NV"}
+    labelled(["1,0", "0,0", "0,1"], "image,MEL,NV", "{number},{label}")
+    with pytest.raises(tl.UserError, match="1.png has no label"):
+        load("set")
+    labelled(["1,0", "1,1", "0,1"], "image,MEL,NV", "{number},{label}")
+    with pytest.raises(tl.UserError, match="line 3, marks several labels: MEL, NV"):
+        load("set")
+    assert load("set", label_column="NV")["train"].info["classes"] == ["0", "1"]
+
+
+def test_a_spreadsheet_is_named_as_the_cause(caplog):
+    photo("set/images/1.png"), photo("set/images/2.png")
+    with zipfile.ZipFile("set/labels.xlsx", "w") as archive:
+        archive.writestr("xl/workbook.xml", "<workbook/>")
+    for path in ("set", "set/labels.xlsx", shutil.copy("set/labels.xlsx", "renamed.csv")):
+        with pytest.raises(tl.UserError, match="(xlsx|csv) is a spreadsheet.* Save it as CSV"):
+            load(path)
+    shutil.copy("set/labels.xlsx", class_folders("photos"))
+    assert len(load("photos")["train"]) == 9 and "labels.xlsx is not read" in caplog.text
+
+
+def test_labels_in_another_format_are_named():
+    photo("set/1.png"), Path("set/README.txt").touch(), Path("set/labels.json").touch()
+    with pytest.raises(tl.UserError, match="If the labels are in set/labels.json, point"):
+        load("set")
+
+
+@pytest.mark.parametrize("table", ["val/val_annotations.txt", "val_labels.csv"])
+def test_validation_may_have_a_table_beside_trainings_class_folders(table):
+    for number in range(4):
+        photo(f"set/train/n{number % 2}/images/{number}.png")
+        photo(f"set/val/images/val_{number}.png"), photo(f"set/test/images/test_{number}.png")
+    Path("set/words.txt").write_text("n0\tcat\nn1\tdog\n")
+    Path("set", table).write_text("".join(f"val_{n}.png\tn{n // 3}\t0\t{n}\n" for n in range(4)))
+    data = load("set")
+    assert data["val"].labels.tolist() == [0, 0, 0, 1] and data["test"].labels.tolist() == [-1] * 4
+    Path("set", table).write_text("n0\nn0\nn0\nn1\n")
+    with pytest.raises(tl.UserError, match=f"set/{table}"):
+        load("set")
+
+
+@pytest.mark.slow
+def test_the_work_on_another_machines_paths_grows_as_the_rows_do():
+    def lines_run(classes):
+        names = [f"class{number}/{file}.png" for number in range(classes) for file in (1, 2)]
+        for name in names:
+            Path(f"set{classes}", name).parent.mkdir(parents=True, exist_ok=True)
+            Path(f"set{classes}", name).touch()
+        table = Path(f"set{classes}/labels.csv")
+        table.write_text("".join(f"/home/ann/set/{name},{name[:-6]}\n" for name in names))
+        events = count()
+
+        def trace(frame, event, argument):
+            next(events)
+            return trace if "recipes" in Path(frame.f_code.co_filename).parts else None
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            listing = read_label_files({"all": table}, Labels(None, True))["all"]
+        finally:
+            sys.settrace(before)
+        assert not listing.faults and listing.labels == [p.parent.name for p in listing.paths]
+        return next(events)
+
+    lines_run(2)  # The first call imports.
+    few, more, most = map(lines_run, (30, 60, 90))
+    assert most - more < 1.02 * (more - few)

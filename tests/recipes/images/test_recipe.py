@@ -3,12 +3,13 @@ import shutil
 import sys
 from pathlib import Path
 
+import matplotlib
 import pytest
 import torch
 from PIL import Image
 
 import trainlib as tl
-from recipes.images import build_model, compute_loss, compute_metrics
+from recipes.images import build_model, compute_loss, compute_metrics, figures
 from tests.recipes.images.photos import COLOURS, class_folders, photo
 from tests.support import (
     ROOT,
@@ -87,8 +88,8 @@ def test_the_metrics_on_a_hand_worked_case():
     result = compute_loss(torch.nn.Identity(), {"image": logits, "label": labels, "target": labels})
     assert (result["accuracy"], result["top5"]) == (0.25, 0.75)
     # a: precision 1, recall 1/2. b: precision 1/3, recall 1. c: never predicted.
-    figures = compute_metrics({}, {"label": list("aabc"), "class": list("abbb")})
-    assert figures["macro_f1"] == pytest.approx((2 / 3 + 1 / 2 + 0) / 3)
+    metrics = compute_metrics({}, {"label": list("aabc"), "class": list("abbb")})
+    assert metrics["macro_f1"] == pytest.approx((2 / 3 + 1 / 2 + 0) / 3)
 
 
 @pytest.mark.parametrize(
@@ -151,3 +152,17 @@ def test_mirror_makes_evaluation_symmetric_and_statistics_can_be_frozen_alone():
     assert not torch.allclose(model(images), model(images.flip(-1)))
     assert model.backbone[0][2].num_batches_tracked == 0
     assert_equal(model.eval()(images), model(images.flip(-1)))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+def test_class_names_that_the_font_lacks_give_one_message(caplog):
+    figures._warn_of_font.cache_clear()
+    labels = torch.tensor([0, 1]).numpy()
+    with matplotlib.rc_context({"font.family": "DejaVu Sans"}):
+        figures.draw_confusion(labels, labels, ["café", "кот"], Path("plain"))
+        assert not caplog.records
+        figures.draw_confusion(labels, labels, ["猫咪", "कुत्ता"], Path("confusion"))
+        figures.draw_mistakes([(Image.new("L", (8, 8)), "猫", "狗", 0.9)], Path("mistakes"))
+    (record,) = caplog.records
+    assert "font lacks letters of the class names" in record.message
