@@ -77,6 +77,8 @@ def build_data(
         )
     report_faults(listings, skip_bad=skip_bad)
     if is_training:
+        if not info["classes"] and splits["train"].listing.has_label_cells:
+            raise UserError(f"The table in {path} gives no labels. It needs a column 'label'.")
         if len(info["classes"]) < 2:
             raise UserError(
                 f"Training needs 2 classes or more, and {path} has {len(info['classes'])}. "

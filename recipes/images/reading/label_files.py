@@ -12,7 +12,8 @@ from .tables import FILE_COLUMNS, LABEL_COLUMNS, SPLIT_COLUMNS, Line, find_colum
 
 log = logging.getLogger("trainlib")
 
-_ZERO, _ONE = re.compile(r"|0([.,]0*)?|false", re.I), re.compile(r"1([.,]0*)?|true", re.I)
+_ZERO = re.compile(r"|0([.,]0*)?(e\+0+)?|false", re.IGNORECASE)
+_ONE = re.compile(r"1([.,]0*)?(e\+0+)?|true", re.IGNORECASE)
 
 
 def _cell(cells: list[str], column: int | None) -> str:
@@ -58,27 +59,42 @@ def _row_labels(
         return [""] * len(rows)
     column = find_column(header, (labels.column,) if labels.column else LABEL_COLUMNS)
     others = [i for i, cell in enumerate(header or rows[0][1]) if cell and i not in taken]
+    marks: list[int] = []
     if column is None and not labels.column:
-        values = {i: {_cell(cells, i) for _, cells in rows} for i in others}
-        known = [i for i in others if values[i] <= labels.classes]
-        is_binary = all(_ZERO.fullmatch(v) or _ONE.fullmatch(v) for i in others for v in values[i])
         if not others:
             return [""] * len(rows)
-        if header and len(others) > 1 and is_binary:
-            return [_one_hot_label(file, header, row, others) for row in rows]
+        known = [i for i in others if all(_cell(cells, i) in labels.classes for _, cells in rows)]
+        marks = [i for i in others if header and _is_mostly_marks(rows, i)]
+        if len(others) > 1 and marks == others:
+            return [_one_hot_label(file, header, row, marks) for row in rows]
         if len(others) == 1 or len(known) == 1:
             column = (known or others)[0]
     if column is None:
+        rest = ", ".join(header[i] for i in others if i not in marks) if len(marks) > 1 else ""
         raise UserError(
             f"{file}: which column holds the label? Name it 'label', or set data.label_column to "
             f"one of: {', '.join(header) or '(there is no header)'}."
+            + (f" To have the columns of 0 and 1 read as one-hot, remove: {rest}." if rest else "")
         )
     return [_cell(cells, column) for _, cells in rows]
 
 
+def _is_mostly_marks(rows: list[Line], column: int) -> bool:
+    cells = (_cell(cells, column) for _, cells in rows)
+    return sum(bool(_ZERO.fullmatch(c) or _ONE.fullmatch(c)) for c in cells) > len(rows) / 2
+
+
 def _one_hot_label(file: Path, header: list[str], row: Line, columns: list[int]) -> str:
     line, cells = row
-    marked = [header[column] for column in columns if _ONE.fullmatch(_cell(cells, column))]
+    marked = []
+    for column in columns:
+        if _ONE.fullmatch(cell := _cell(cells, column)):
+            marked.append(header[column])
+        elif not _ZERO.fullmatch(cell):
+            raise UserError(
+                f"{file}, line {line}: {header[column]} is '{cell}', where one-hot columns hold 0 "
+                "or 1. If one column holds the label, name it in data.label_column."
+            )
     if len(marked) > 1:
         raise UserError(
             f"{file}, line {line}, marks several labels: {', '.join(marked)}. This recipe gives "

@@ -45,11 +45,13 @@ def read_tables(
     if has_classes and len(unlisted) > len(images) / 2:
         return None
     log.info(f"Taking the labels from {', '.join(map(str, chosen.values()))}.")
-    if unlisted:
-        log.warning(
-            f"{len(unlisted)} image(s) are not listed there, and not used: {unlisted[0]}, ..."
-        )
+    _warn_of_unlisted(unlisted)
     return listings
+
+
+def _warn_of_unlisted(images: list[Path]) -> None:
+    if images:
+        log.warning(f"{len(images)} image(s) are not listed there, and not used: {images[0]}, ...")
 
 
 def _choose(root: Path, tables: list[Path], has_classes: bool) -> dict[str, Path]:
@@ -84,8 +86,8 @@ def _that_list_images(tables: list[Path]) -> list[Path]:
     found = []
     for file in tables:
         names_image = finders[file.parent].names_image
-        with suppress(UserError):
-            _, rows = read_table(file, names_image)
+        with suppress(UserError, OSError):
+            _, rows = read_table(file, names_image, most_lines=200)
             if sum(any(map(names_image, cells)) for _, cells in rows) > len(rows) / 2:
                 found.append(file)
     return found
@@ -113,11 +115,7 @@ def label_the_rest(
                 {"val": tables[0]}, replace(labels, classes=frozenset(classes))
             )
             if listed.keys() == {"val"}:
-                if unlisted := sorted(set(listings["val"].paths) - set(listed["val"].paths)):
-                    log.warning(
-                        f"{len(unlisted)} image(s) are not listed there, and not used: "
-                        f"{unlisted[0]}, ..."
-                    )
+                _warn_of_unlisted(sorted(set(listings["val"].paths) - set(listed["val"].paths)))
                 listings["val"] = listed["val"]
                 return [file for file in notes if file != tables[0]]
         _name_likely_labels("The validation images", own or notes)

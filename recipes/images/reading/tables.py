@@ -5,6 +5,7 @@ import io
 import re
 import zipfile
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 
 from trainlib import UserError, open_text
@@ -35,7 +36,9 @@ def spreadsheet_error(file: Path) -> UserError:
     )
 
 
-def read_table(file: Path, names_image: Callable[[str], bool]) -> tuple[list[str], list[Line]]:
+def read_table(
+    file: Path, names_image: Callable[[str], bool], most_lines: int | None = None
+) -> tuple[list[str], list[Line]]:
     """The header, which may be empty, and the rows under it. Titles above it are left out.
 
     `names_image` looks a cell up on the disk, for a table with no usual header and no extensions.
@@ -43,7 +46,7 @@ def read_table(file: Path, names_image: Callable[[str], bool]) -> tuple[list[str
     if zipfile.is_zipfile(file):  # An .xlsx that was renamed.
         raise spreadsheet_error(file)
     with open_text(file) as stream:
-        text = stream.read().rstrip("\x1a")
+        text = "".join(islice(stream, most_lines)).rstrip("\x1a")
     header, rows = _parse(file, text, is_image_name)
     if not rows:
         header, rows = _parse(file, text, names_image)

@@ -233,6 +233,28 @@ def test_one_hot_columns():
     assert load("set", label_column="NV")["train"].info["classes"] == ["0", "1"]
 
 
+@pytest.mark.parametrize(
+    ("head", "cells", "message"),
+    [
+        ("image,MEL,NV", ["1,0", "0,1", "0.5,0"], "line 4: MEL is '0.5', where one-hot columns"),
+        ("image,MEL,NV,age", ["1,0,40", "0,1,50"], "read as one-hot, remove: age"),
+        ("image,label", ["", ""], "The table in set gives no labels"),
+    ],
+)
+def test_a_table_that_gives_no_clear_labels_says_why(head, cells, message):
+    labelled(cells, head, "{number},{label}")
+    with pytest.raises(tl.UserError, match=message):
+        load("set")
+
+
+def test_a_test_table_may_list_bare_ids_alone():
+    labelled("aabb", "id_code,diagnosis", "{number},{label}", "set/train_images")
+    Path("set/labels.csv").rename("set/train.csv")
+    photo("set/test_images/8.png"), photo("set/test_images/9.png")
+    Path("set/test.csv").write_text("id_code\n8\n9\n")
+    assert everything(load("set")["test"])["file"] == ["test_images/8.png", "test_images/9.png"]
+
+
 def test_a_spreadsheet_is_named_as_the_cause(caplog):
     photo("set/images/1.png"), photo("set/images/2.png")
     with zipfile.ZipFile("set/labels.xlsx", "w") as archive:
