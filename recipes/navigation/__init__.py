@@ -32,8 +32,10 @@ def build_data(
     if min(size, dt, speed, batches, val_walks) <= 0 or duration < dt:
         raise UserError("data's numbers must be above 0, and duration at least dt.")
     walks = Walks(build_arena(arena, size), round(duration / dt), dt, speed)
+    train: Any = GeneratedData(walks, batches=batches)
+    train.content_hash = "simulated"  # It reads no file, so `path` can move without changing it.
     val = read_recorded(Path(path), walks) if path else GeneratedData(walks, samples=val_walks)
-    return {"train": GeneratedData(walks, batches=batches), "val": val}
+    return {"train": train, "val": val}
 
 
 def describe(data: dict[str, Any]) -> dict[str, Any]:

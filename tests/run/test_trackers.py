@@ -9,8 +9,9 @@ from tests.support import column, fork, history, summary, train_forked
 pytestmark = pytest.mark.slow
 
 # This makes a group whose name joins several with "+".
-GROUPS = "--optimizer.paramwise_options.bias_lr_mult 2"
-GROUPS += " --optimizer.paramwise_options.norm_lr_mult 3"
+GROUPS = (
+    "--optimizer.paramwise_options.bias_lr_mult 2 --optimizer.paramwise_options.layer_decay 0.5"
+)
 
 
 @pytest.fixture

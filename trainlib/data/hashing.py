@@ -1,5 +1,7 @@
 """One checksum for the content of many files, without reading the unchanged ones again."""
 
+# ruff: noqa: PTH (for many files, making a Path of each costs more than all the rest)
+
 import hashlib
 import json
 import os
@@ -7,7 +9,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from platformdirs import user_cache_path
 from tqdm import tqdm
@@ -26,7 +27,7 @@ def hash_files(*paths: str | os.PathLike[str]) -> str:
     is read again only when its size or its times have changed.
     """
     try:
-        named = [pair for path in paths for pair in _files_of(Path(path).expanduser().absolute())]
+        named = [pair for path in paths for pair in _files_of(_absolute(path))]
         checksums = _checksums([file for _, file in named])
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
@@ -34,18 +35,21 @@ def hash_files(*paths: str | os.PathLike[str]) -> str:
     return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:32]
 
 
-def _files_of(
-    path: Path, name: str = "", above: tuple[Path, ...] = ()
-) -> Iterator[tuple[str, str]]:
+def _absolute(path: str | os.PathLike[str]) -> str:
+    path = os.path.expanduser(path)
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+def _files_of(path: str, name: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
     """Each file's name below `path`, and its own path. Links are followed, but not in circles."""
-    if not path.is_dir():
-        yield name, str(path)
-    elif (real := path.resolve()) not in above:
+    if not os.path.isdir(path):
+        yield name, path
+    elif (real := os.path.realpath(path)) not in above:
         for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
             if entry.name.startswith("."):
                 continue
             if entry.is_dir():
-                yield from _files_of(Path(entry), f"{name}/{entry.name}", (*above, real))
+                yield from _files_of(entry.path, f"{name}/{entry.name}", (*above, real))
             elif entry.is_file():
                 yield f"{name}/{entry.name}", entry.path
 
@@ -61,12 +65,12 @@ def _checksums(files: list[str]) -> list[str]:
 
     checksums, learnt = [], {}
     for file in tqdm(files, "hashing files", delay=3, leave=False, disable=None):
-        facts = os.stat(file)  # noqa: PTH116 (a Path costs more than the call)
+        facts = os.stat(file)
         edition = f"{facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"
         known_edition, checksum = known.get(file, ("", ""))
         if known_edition != edition:
             is_settled = time.time_ns() - facts.st_ctime_ns > _SETTLED_NS
-            with Path(file).open("rb") as stream:
+            with open(file, "rb") as stream:
                 checksum = hashlib.file_digest(stream, "sha256").hexdigest()[:32]
             if is_settled:
                 learnt[file] = [edition, checksum]

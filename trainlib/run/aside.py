@@ -99,7 +99,7 @@ def check_inputs(cfg: Config, folder: Path, in_the_way: list[Path], *, is_new: b
     taken = {place for path in in_the_way if path.exists() for place in _places(path)}
     for key, value in inputs.items():
         for text in value if isinstance(value, list) else [value]:
-            if not isinstance(text, str) or not os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111
+            if not _is_a_path(text):
                 continue
             places = _places(Path(text).expanduser())
             clashes = any(taken & {place, *place.parents} for place in places)
@@ -110,6 +110,11 @@ def check_inputs(cfg: Config, folder: Path, in_the_way: list[Path], *, is_new: b
                     f"A run in {folder} would move {key} ({text}) aside, to write its own "
                     "files. Choose another --output_dir."
                 )
+
+
+def _is_a_path(value: object) -> bool:
+    """A setting can hold any text, and pathlib raises for some."""
+    return isinstance(value, str) and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
 
 
 def _places(path: Path) -> set[Path]:
