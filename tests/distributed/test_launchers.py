@@ -139,7 +139,8 @@ def test_closing_the_terminal_saves_even_if_the_recipe_prints(launcher):
 
 # With the interpreter held, gloo's thread has to wait for it, as it may on a busy machine.
 LAST_COLLECTIVE = """
-import sys, time, torch, trainlib as tl
+import atexit, sys, time, accelerate, torch, trainlib as tl
+atexit._clear()  # Others' handlers would let the thread in by chance.
 tl.build_accelerator()
 sys.setswitchinterval(100)
 torch.distributed.all_reduce(torch.ones(10**6), async_op=True)

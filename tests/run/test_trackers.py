@@ -9,9 +9,8 @@ from tests.support import column, fork, history, summary, train_forked
 pytestmark = pytest.mark.slow
 
 # This makes a group whose name joins several with "+".
-GROUPS = (
-    "--optimizer.paramwise_options.bias_lr_mult 2 --optimizer.paramwise_options.layer_decay 0.5"
-)
+GROUPS = "--optimizer.paramwise_options.bias_decay_mult 0 "
+GROUPS += "--optimizer.paramwise_options.norm_decay_mult 0 --optimizer.weight_decay 0.1"
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """One checksum for the content of many files, without reading the unchanged ones again."""
 
-# ruff: noqa: PTH (for many files, making a Path of each costs more than all the rest)
+# Paths stay text here: for many files, making a Path of each costs more than all the rest.
 
 import hashlib
 import json

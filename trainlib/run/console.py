@@ -1,11 +1,13 @@
 """Messages and results, on the console and in train.log."""
 
+import errno
 import logging
 import math
+import os
 import shlex
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -64,6 +66,47 @@ def copying_console_to(file: Path) -> Iterator[None]:
             console.file = None
         with suppress(OSError):
             stream.close()
+
+
+class _Output:
+    """A stream that goes on into nothing once its terminal or its pipe has closed."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def __eq__(self, other: object) -> bool:
+        """tqdm compares streams, to know which of its bars a line must be written above."""
+        return other is self or other is self._stream
+
+    def __hash__(self) -> int:
+        return hash(self._stream)
+
+    def write(self, text: str) -> int:
+        self._try(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._try(self._stream.flush)
+
+    def _try(self, method: Callable[..., object], *arguments: str) -> None:
+        try:
+            method(*arguments)
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.EPIPE):
+                raise
+            with Path(os.devnull).open("wb") as nothing:
+                os.dup2(nothing.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def outlasting_the_terminal() -> Iterator[None]:
+    """Inside, `print` does not fail when the terminal closes, as it would before SIGHUP comes."""
+    outputs: Any = _Output(sys.stdout), _Output(sys.stderr)
+    with redirect_stdout(outputs[0]), redirect_stderr(outputs[1]):
+        yield
 
 
 def log_details(text: str) -> None:

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any, Self
 
@@ -12,7 +13,8 @@ from trainlib.distributed.launcher import OPTIONAL_SIGNALS, STARTED, STOP_SIGNAL
 from trainlib.errors import Interrupted
 from trainlib.intervals import Interval, to_seconds
 from trainlib.loop.hooks import Hooks
-from trainlib.run.watchdog import Watchdog, drop_closed_outputs
+from trainlib.run.console import outlasting_the_terminal
+from trainlib.run.watchdog import Watchdog
 
 _TIME_IS_UP = 1000  # Not the number of any signal.
 _TRY_AGAIN_LATER = 75  # The exit status EX_TEMPFAIL.
@@ -32,7 +34,7 @@ class Interrupts:
         self._has_peers = world_size() > 1
         self._previous: dict[int, Any] = {}
         self._hooks, self._turns = hooks, 0
-        self._watchdog: Watchdog | None = None
+        self._closing = ExitStack()
         if self._limit:
             hooks.on("step:after")(self._note_step)
         hooks.on("eval_step:after")(self.stop_if_asked)
@@ -46,7 +48,9 @@ class Interrupts:
                 for number in STOP_SIGNALS
                 if number not in OPTIONAL_SIGNALS or signal.getsignal(number) == signal.SIG_DFL
             ]
-            self._watchdog = Watchdog(lambda: self._turns, numbers, self._limit, self._timeout())
+            watchdog = Watchdog(lambda: self._turns, numbers, self._limit, self._timeout())
+            self._closing.callback(watchdog.close)
+            self._closing.enter_context(outlasting_the_terminal())
             self._previous = {number: signal.signal(number, self._note) for number in numbers}
         return self
 
@@ -58,9 +62,7 @@ class Interrupts:
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
-        if self._watchdog is not None:
-            self._watchdog.close()
-            self._watchdog = None
+        self._closing.close()
 
     def _note(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT:  # Leave a second Ctrl-C to the system: it ends even a hang.
@@ -68,8 +70,6 @@ class Interrupts:
             # torchrun passes the second on as SIGTERM. The simple launcher adds one to the first.
             if "TORCHELASTIC_RUN_ID" in os.environ:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if number == getattr(signal, "SIGHUP", None):
-            drop_closed_outputs()
         self._signal = self._signal or number
 
     def _note_step(self) -> None:

@@ -96,12 +96,3 @@ def _say(text: str) -> None:
     with suppress(OSError):
         prefix = f"[process {rank()}] " if rank() else ""
         os.write(2, f"{prefix}{text}\n".encode(errors="backslashreplace"))
-
-
-def drop_closed_outputs() -> None:
-    """Once the terminal has closed, any `print` would raise, and the run would not be saved."""
-    outputs = select.poll()
-    for descriptor in (1, 2):
-        outputs.register(descriptor, select.POLLHUP | select.POLLERR)
-    for descriptor, _ in outputs.poll(0):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
