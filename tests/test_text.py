@@ -49,3 +49,35 @@ def test_what_is_not_text_is_named():
         read(gzip.compress(b"words"))
     with pytest.raises(tl.UserError, match="after 'déjà caf'"):
         read("déjà café".encode()[:-1])
+
+
+@pytest.mark.parametrize("character", ["é", "’", "猫", "😊"])  # noqa: RUF001
+@pytest.mark.parametrize("lines", [1, 3, 1000])
+def test_utf_8_that_is_cut_inside_a_character_is_refused_with_the_place(character, lines):
+    whole, encoded = f"a {character} b\n".encode() * lines, character.encode()
+    for cut in range(1, len(encoded)):
+        head, tail = encoded[:cut], encoded[cut:]
+        with pytest.raises(tl.UserError, match="utf-8 in line 1, at its first byte"):
+            read(tail + whole)
+        for rest in (head, head + b" " + whole, tail + whole, b"\xff" + whole):
+            with pytest.raises(tl.UserError, match=rf"utf-8 in line {lines + 1}, after .*\\nhere'"):
+                read(whole + b"here" + rest)
+
+
+def test_a_bad_byte_is_found_however_far_it_is_from_the_other_accents():
+    plain = b"plain\n" * 600_000
+    with pytest.raises(tl.UserError, match="line 1, after 'caf'"):
+        read(b"caf\xc3\n" + plain + "café".encode())
+    with pytest.raises(tl.UserError, match="line 600002, after .*caf'"):
+        read("café \ufffd\n".encode() + plain + b"caf\xc3\n")
+
+
+def test_utf_16_that_is_cut_is_refused_with_the_place():
+    with pytest.raises(tl.UserError, match=r"line 2, after 'one\\ntw'"):
+        read("one\ntwo".encode("utf-16")[:-1])
+
+
+def test_windows_1252_may_hold_bytes_that_happen_to_be_utf_8(caplog):
+    text = "x\nÜber „groß“ und «\xa0l'été\xa0»\n"
+    assert read(text.encode("cp1252")) == text
+    assert "line 2, after 'x\\n': reading it as Windows-1252" in caplog.text
