@@ -6,17 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 
 from trainlib import UserError
 
 from .data import build_data as build_data
+from .loss import PADDING as PADDING
+from .loss import Batch, pad
+from .loss import compute_loss as compute_loss
+from .loss import compute_metrics as compute_metrics
+from .loss import count_items as count_items
 from .pretrained import load, load_tokenizer, transformers
-
-Batch = dict[str, Tensor]
-PADDING = -100  # As a target. cross_entropy leaves it out.
 
 
 def describe(data: dict[str, Any]) -> dict[str, Any]:
@@ -55,31 +54,14 @@ def build_model(
     if info["length"] > (most := getattr(model.config, "max_position_embeddings", math.inf)):
         raise UserError(f"{name} reads at most {most} tokens. Lower data.length.")
     if gradient_checkpointing:  # The reentrant kind does not work with DDP's unused parameters.
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        # transformers 5 has renamed the method, and warns of the old name.
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
     return model.train()
 
 
 def build_collate(split: str) -> Callable[[list[list[int]]], Batch]:
     return pad
-
-
-def pad(blocks: list[list[int]]) -> Batch:
-    """Padding goes on the right, where no real token of a causal model can see it."""
-    tokens = pad_sequence([torch.tensor(b) for b in blocks], True, PADDING)
-    return {"inputs": tokens[:, :-1].clamp(min=0), "targets": tokens[:, 1:]}
-
-
-def count_items(batch: Batch) -> Tensor:
-    return (batch["targets"] != PADDING).sum()
-
-
-def compute_loss(model: Any, batch: Batch) -> Tensor:
-    logits = model(input_ids=batch["inputs"], use_cache=False).logits
-    return F.cross_entropy(logits.flatten(0, 1).float(), batch["targets"].flatten())
-
-
-def compute_metrics(means: dict[str, float], outputs: Any) -> dict[str, float]:
-    return {"perplexity": math.exp(min(means["loss"], 700))}
 
 
 def analyze(model: Any, data: dict[str, Any], folder: Path, info: dict[str, Any]) -> None:
