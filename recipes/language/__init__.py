@@ -10,12 +10,14 @@ import torch
 from trainlib import UserError
 
 from .data import build_data as build_data
+from .lora import add_lora, save_adapter, save_merged
 from .loss import PADDING as PADDING
 from .loss import Batch, pad
 from .loss import compute_loss as compute_loss
 from .loss import compute_metrics as compute_metrics
 from .loss import count_items as count_items
 from .pretrained import load, load_tokenizer, transformers
+from .writing import answer_prompt, continue_block
 
 
 def describe(data: dict[str, Any]) -> dict[str, Any]:
@@ -28,6 +30,11 @@ def build_model(
     width: int = 64,  # For the tiny model.
     layers: int = 2,  # Likewise.
     gradient_checkpointing: bool = False,
+    lora_rank: int | None = None,  # Train adapters of this rank. Default: train all the weights.
+    lora_alpha: float | None = None,  # Adapters are scaled by alpha / rank. Default: 2 * rank.
+    lora_dropout: float = 0.0,
+    lora_targets: list[str] | str | None = None,  # Default: all linear layers but the output's.
+    lora_merge: bool = False,  # Export a whole model, and not the adapter alone.
 ) -> Any:
     tokenizer = load_tokenizer(info["tokenizer"])
     if name is None:
@@ -49,6 +56,11 @@ def build_model(
         )
     else:  # The weights are trained in fp32, whatever they were stored in.
         model = load(transformers.AutoModelForCausalLM, name, dtype=torch.float32)
+        if hasattr(model, "peft_config"):
+            raise UserError(
+                f"{name} is an adapter. Name a whole model, such as one that was exported with "
+                "model.lora_merge. To go on from a run's adapter, use --init_from with its weights."
+            )
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         raise UserError(f"The tokenizer {info['tokenizer']} has more tokens than {name} knows.")
     if info["length"] > (most := getattr(model.config, "max_position_embeddings", math.inf)):
@@ -57,7 +69,10 @@ def build_model(
         # transformers 5 has renamed the method, and warns of the old name.
         enable = getattr(model, "activation_checkpointing_enable", None)
         (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-    return model.train()
+    if lora_rank:
+        model = add_lora(model, lora_rank, lora_alpha, lora_dropout, lora_targets)
+        model.is_exported_merged = lora_merge or name is None  # No one could load the tiny base.
+    return model.train()  # `from_pretrained` leaves the model's dropout off.
 
 
 def build_collate(split: str) -> Callable[[list[list[int]]], Batch]:
@@ -65,24 +80,21 @@ def build_collate(split: str) -> Callable[[list[list[int]]], Batch]:
 
 
 def analyze(model: Any, data: dict[str, Any], folder: Path, info: dict[str, Any]) -> None:
-    """Continue the beginnings of a few validation blocks."""
-    tokenizer, val, samples = load_tokenizer(info["tokenizer"]), data["val"], []
+    """Continue the beginnings of a few validation blocks, or answer a few held-out prompts."""
+    tokenizer, val, texts = load_tokenizer(info["tokenizer"]), data["val"], []
     for index in sorted({len(val) * third // 3 for third in range(3)}):
-        prompt = torch.tensor([val[index][:-1][: -(-min(info["length"], 64) // 4)]])
-        tokens = model.generate(
-            prompt.to(model.device),
-            attention_mask=torch.ones_like(prompt, device=model.device),
-            max_new_tokens=max(1, min(64, info["length"] - prompt.shape[1])),
-            do_sample=True,
-            temperature=0.8,
-            top_k=50,
-            pad_token_id=tokenizer.eos_token_id,
-        )[0].tolist()
-        given, written = tokens[: prompt.shape[1]], tokens[prompt.shape[1] :]
-        samples.append(f"[{tokenizer.decode(given)}]{tokenizer.decode(written)}\n")
-    (folder / "samples.txt").write_text("\n----\n".join(samples), encoding="utf-8")
+        if isinstance(sample := val[index], list):
+            texts.append(continue_block(model, tokenizer, sample, info["length"]))
+        else:
+            texts.append(answer_prompt(model, tokenizer, sample, info["length"]))
+    (folder / "samples.txt").write_text("\n----\n".join(texts), encoding="utf-8")
 
 
 def export(model: Any, folder: Path, info: dict[str, Any]) -> None:
-    model.save_pretrained(folder)
+    if isinstance(model, transformers.PreTrainedModel):
+        model.save_pretrained(folder)
+    elif model.is_exported_merged:
+        save_merged(model, folder)
+    else:
+        save_adapter(model, folder)
     load_tokenizer(info["tokenizer"]).save_pretrained(folder)

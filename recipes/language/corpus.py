@@ -1,9 +1,12 @@
 """A file's lines or rows, as text on the disk, and the part of them that is held out."""
 
+import json
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -12,12 +15,17 @@ import datasets
 from trainlib import UserError, hash_files, open_text
 
 from .cache import cached
+from .conversations import Conversation, chat_columns, conversation_in
 from .json_files import json_rows
 from .tables import table_rows
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _PIECE = 2**13  # Characters. A longer row is kept as several pieces with the same row number.
-_FEATURES = datasets.Features(row=datasets.Value("int64"), text=datasets.Value("string"))
+_FEATURES = datasets.Features(
+    row=datasets.Value("int64"),
+    text=datasets.Value("string"),  # For a conversation, this is JSON.
+    chat_place=datasets.Value("string"),  # Only a conversation has one, such as "line 3".
+)
 
 
 @dataclass
@@ -37,6 +45,19 @@ class Corpus:
             for row, text in zip(batch["row"], batch["text"], strict=True):
                 if text is not None:
                     yield row - first, text
+
+    @property
+    def is_chat(self) -> bool:
+        for piece in self.pieces:
+            if piece["text"] is not None:
+                return piece.get("chat_place") is not None
+        return False
+
+    def conversations(self) -> Iterator[tuple[str, Conversation]]:
+        """Each one with its place in the file."""
+        for (_, place), pieces in groupby(self.pieces, itemgetter("row", "chat_place")):
+            if place is not None:
+                yield place, json.loads("".join(piece["text"] for piece in pieces))
 
     def hold_out(self, share: float) -> tuple["Corpus", "Corpus"]:
         """The beginning, and this share of the rows from the end."""
@@ -76,7 +97,7 @@ def _pieces_of(file: Path, column: str) -> Iterator[dict[str, Any]]:
         if file.suffix.lower() in _JSON:
             pieces = _pieces_of_rows(json_rows(stream, file), file, column)
         elif file.suffix.lower() in _TABLES:
-            pieces = _pieces_of_rows(table_rows(stream, file, [column]), file, column)
+            pieces = _pieces_of_rows(table_rows(stream, file, chat_columns(column)), file, column)
         else:
             pieces = _pieces_of_lines(stream)
         if (first := next(pieces, None)) is None:
@@ -96,22 +117,38 @@ def _pieces_of_lines(stream: TextIO) -> Iterator[dict[str, Any]]:
 def _pieces_of_rows(
     rows: Iterator[tuple[str, Any]], file: Path, column: str
 ) -> Iterator[dict[str, Any]]:
+    kinds = set()
     for row, (place, value) in enumerate(rows):
         if value is None:
             yield {"row": row, "text": None}
             continue
-        text = _text_of(value, column, f"{file}, {place}")
+        where = f"{file}, {place}"
+        if conversation := conversation_in(value, column, where):
+            text, chat_place = json.dumps(conversation, ensure_ascii=False), place
+        else:
+            text, chat_place = _text_of(value, column, where), None
+        kinds.add(conversation is None)
+        if len(kinds) > 1:
+            raise UserError(f"{where}: a file cannot have both conversations and documents.")
+        _check_characters(text, where)
         for start in range(0, max(1, len(text)), _PIECE):
-            yield {"row": row, "text": text[start : start + _PIECE]}
+            yield {"row": row, "text": text[start : start + _PIECE], "chat_place": chat_place}
 
 
 def _text_of(value: Any, column: str, where: str) -> str:
     text = value.get(column) if isinstance(value, dict) else value
     if not isinstance(text, str):
         keys = f" Its keys are: {', '.join(value)}." if isinstance(value, dict) else ""
-        raise UserError(f"{where} has no text under '{column}': see data.column.{keys}")
+        raise UserError(
+            f"{where} has no text under '{column}': see data.column.{keys} A conversation needs "
+            "'messages', or 'prompt' and 'completion'."
+        )
+    return text
+
+
+def _check_characters(text: str, where: str) -> None:
+    """JSON can hold half of an emoji, which no tokenizer takes."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise UserError(f"{where} has half of a character: {text[error.start]!a}.") from None
-    return text

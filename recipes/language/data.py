@@ -1,5 +1,6 @@
 """`build_data`: from a file of text, JSON or CSV to samples of tokens."""
 
+import json
 import logging
 import random
 from collections.abc import Iterator
@@ -8,24 +9,34 @@ from functools import partial
 from typing import Any
 
 import datasets
+import numpy as np
 from datasets.fingerprint import Hasher
+from numpy.typing import NDArray
 
 from trainlib import UserError
 
+from . import chat
 from .blocks import blocks_of
 from .cache import cached
+from .conversations import conversation_in
 from .corpus import Corpus, read_corpus
+from .loss import PADDING, Sample
 from .pretrained import load_tokenizer
 
 log = logging.getLogger("trainlib")
 
 _BUFFER = 2**18  # The tokens that are gathered before they are written to the cache.
-_FEATURES = datasets.Features(tokens=datasets.List(datasets.Value("int32")))
+_FEATURES = datasets.Features(
+    tokens=datasets.List(datasets.Value("int32")), size=datasets.Value("int32")
+)
 
 
 @dataclass
 class Blocks:
-    """Each sample is up to `length` + 1 token ids: the inputs, and shifted by one, the targets."""
+    """Each sample is up to `length` + 1 token ids: the inputs, and shifted by one, the targets.
+
+    That of a conversation is a `Sample`, which also says which of them are the assistant's.
+    """
 
     rows: datasets.Dataset
     tokenizer: str | None
@@ -35,8 +46,19 @@ class Blocks:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> list[int]:
-        return list(self.rows[index]["tokens"])
+    def __getitem__(self, index: int) -> list[int] | Sample:
+        row = self.rows[index]
+        if "is_target" not in row:
+            return list(row["tokens"])
+        pairs = zip(row["tokens"], row["is_target"], strict=True)
+        labels = [token if is_target else PADDING for token, is_target in pairs]
+        return {"tokens": row["tokens"], "labels": labels}
+
+    @property
+    def sample_lengths(self) -> NDArray[np.int64]:
+        """Each sample's number of tokens."""
+        sizes = self.rows.select_columns("size").with_format("numpy")[:]["size"]
+        return np.asarray(sizes, np.int64)
 
 
 def build_data(
@@ -44,43 +66,55 @@ def build_data(
     val_path: str | None = None,  # Default: the end of `path` is held out.
     holdout: float = 0.05,  # As a share of the lines or rows.
     tokenizer: str | None = None,  # Usually the model's name. Default: bytes.
-    column: str = "text",  # The key or column of each row's text.
+    column: str = "text",  # The key or column of each row's text, or of its messages.
     length: int = 128,  # The most tokens that the model sees at once.
-    pack: bool = True,  # Fill blocks with running text. If false, each line is padded on its own.
+    pack: bool = True,  # Fill blocks with running text. Conversations are never packed.
 ) -> dict[str, Blocks]:
     if length < 2 or not 0 < holdout < 1:
         raise UserError("data.length must be at least 2, and data.holdout between 0 and 1.")
-    corpus = read_corpus(path, column) if path else made_up_sums()
+    corpus = read_corpus(path, column) if path else made_up_sums(as_chat=column == "messages")
     train, val = (corpus, read_corpus(val_path, column)) if val_path else corpus.hold_out(holdout)
 
     data, encoder = {}, load_tokenizer(tokenizer)
     encoder_hash = Hasher.hash(encoder)  # Now, since using a tokenizer changes its state.
     for split, part in {"train": train, "val": val}.items():
-        generate = partial(_samples, part, split, encoder, length, pack)
-        if part.content_hash is None:
-            rows = datasets.Dataset.from_list(list(generate()), _FEATURES)
+        if part.is_chat:
+            generate, features = partial(chat.chat_rows, part, encoder, length), chat.FEATURES
         else:
-            key = [*part.key, encoder_hash, length, pack]
-            rows = cached(generate, _FEATURES, key=key, rows_in_memory=1 + _BUFFER // length)
+            generate, features = partial(_text_rows, part, split, encoder, length, pack), _FEATURES
+        if part.content_hash is None:
+            rows = datasets.Dataset.from_list(list(generate()), features)
+        else:
+            key = *part.key, encoder_hash, length, pack
+            rows = cached(generate, features, key=key, rows_in_memory=1 + _BUFFER // length)
+        if part.is_chat:
+            rows = chat.usable_rows(rows, part.name, split)
         data[split] = Blocks(rows, tokenizer, length, part.content_hash)
     counts = ", ".join(f"{len(blocks):,} {split}" for split, blocks in data.items())
-    log.info(f"{'blocks':<11}{counts}; up to {length} tokens each")
+    log.info(f"{'chats' if train.is_chat else 'blocks':<11}{counts}; up to {length} tokens each")
     return data
 
 
-def made_up_sums() -> Corpus:
+def made_up_sums(*, as_chat: bool) -> Corpus:
     terms = [divmod(number, 70) for number in random.sample(range(70 * 70), 70 * 70)]
-    lines = [f"{a} plus {b} is {a + b}.\n" for a, b in terms]
-    pieces = datasets.Dataset.from_dict({"row": range(len(lines)), "text": lines})
-    return Corpus(pieces, "The made-up text", is_plain_text=True)
+    pieces = []
+    for row, (a, b) in enumerate(terms):
+        if as_chat:
+            pair = {"prompt": f"{a} plus {b}?", "completion": f"{a + b}"}
+            place = f"row {row + 1}"
+            text = json.dumps(conversation_in(pair, "messages", place))
+            pieces.append({"row": row, "text": text, "chat_place": place})
+        else:
+            pieces.append({"row": row, "text": f"{a} plus {b} is {a + b}.\n"})
+    return Corpus(datasets.Dataset.from_list(pieces), "the made-up sums", is_plain_text=not as_chat)
 
 
-def _samples(
+def _text_rows(
     corpus: Corpus, split: str, tokenizer: Any, length: int, pack: bool
 ) -> Iterator[dict[str, Any]]:
     is_empty = True
     for block in blocks_of(corpus, tokenizer, length, pack):
         is_empty = False
-        yield {"tokens": block}
+        yield {"tokens": block, "size": len(block)}
     if is_empty:
         raise UserError(f"{corpus.name} has too little text for the '{split}' split.")

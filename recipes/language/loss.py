@@ -1,7 +1,8 @@
 """Batches of tokens, and the loss of predicting each next one."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -14,12 +15,19 @@ PADDING = -100  # As a target. cross_entropy leaves it out.
 _OWN_TERMS = ("output_router_logits", "z_loss_coefficient")
 
 
-def pad(blocks: list[list[int]]) -> Batch:
+class Sample(TypedDict):
+    tokens: list[int]
+    labels: list[int]  # The tokens again, with PADDING for those that are not to be predicted.
+
+
+def pad(blocks: Sequence[list[int] | Sample]) -> Batch:
     """Padding goes on the right, where no real token of a causal model can see it."""
-    tokens = pad_sequence([torch.tensor(b) for b in blocks], True, PADDING)
+    samples = [b if isinstance(b, dict) else Sample(tokens=b, labels=b) for b in blocks]
+    tokens = pad_sequence([torch.tensor(sample["tokens"]) for sample in samples], True, PADDING)
+    labels = pad_sequence([torch.tensor(sample["labels"]) for sample in samples], True, PADDING)
     return {
         "inputs": tokens[:, :-1].clamp(min=0),
-        "targets": tokens[:, 1:],
+        "targets": labels[:, 1:],
         "is_real": tokens[:, 1:] != PADDING,
     }
 
@@ -37,7 +45,13 @@ def compute_loss(model: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
 
 
 def _cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
-    return F.cross_entropy(logits.flatten(0, 1).float(), batch["targets"].flatten())
+    loss = F.cross_entropy(logits.flatten(0, 1).float(), batch["targets"].flatten())
+    return _zero_without_targets(loss, batch)
+
+
+def _zero_without_targets(loss: Tensor, batch: Batch) -> Tensor:
+    """A mean over no tokens is NaN. `build_data` makes no such sample, but an edited one may."""
+    return torch.where(count_items(batch) > 0, loss, 0)
 
 
 def _models_own_loss(model: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
@@ -48,7 +62,7 @@ def _models_own_loss(model: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
         shift_labels=batch["targets"].contiguous(),
         use_cache=False,
     )
-    loss: Tensor = output.loss
+    loss = _zero_without_targets(output.loss, batch)
     if model.training:
         return loss
     return {"loss": loss, "cross_entropy": _cross_entropy(output.logits, batch)}

@@ -13,6 +13,11 @@ except ModuleNotFoundError:
 transformers: Any = _transformers
 transformers.logging.disable_progress_bar()
 
+_BYTES_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
 
 def load(kind: Any, name: str, **options: Any) -> Any:
     try:
@@ -26,6 +31,6 @@ def load(kind: Any, name: str, **options: Any) -> Any:
 
 def load_tokenizer(name: str | None) -> Any:
     """With no name, one that has a token for each byte and needs no files."""
-    return (
-        load(transformers.AutoTokenizer, name) if name else transformers.ByT5Tokenizer(extra_ids=0)
-    )
+    if name:
+        return load(transformers.AutoTokenizer, name)
+    return transformers.ByT5Tokenizer(extra_ids=0, chat_template=_BYTES_TEMPLATE)

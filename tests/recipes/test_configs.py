@@ -46,7 +46,7 @@ def test_each_config_runs(config):
     )
 
 
-@pytest.mark.parametrize("name", ["depth_mono", "navigation", "frame_order", "language"])
+@pytest.mark.parametrize("name", ["depth_mono", "navigation", "frame_order", "language", "chat"])
 def test_a_recipe_resumes_exactly_and_agrees_with_two_processes(name):
     options = command(ROOT / "configs" / f"{name}.yaml") + words(
         "--train.batch_size 4 --train.micro_batch_size 2 --log.every 1 --checkpoint.every 1",

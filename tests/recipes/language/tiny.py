@@ -1,6 +1,8 @@
 """Tokenizers and models that are made on the spot."""
 
+import json
 import random
+from pathlib import Path
 
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -9,6 +11,12 @@ from recipes import language
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "été", "猫", "12345", "it's", "...", " ", "\n"]
 BOS, EOS = 0, 1
+# With a default system message, and a line break after each turn's end.
+CHAT_ML = (
+    "{% if messages[0].role != 'system' %}{{ '<|start|>system\nHelp.<|end|>\n' }}{% endif %}"
+    "{% for m in messages %}{{ '<|start|>' + m.role + '\n' + m.content + '<|end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|start|>assistant\n' }}{% endif %}"
+)
 
 
 def some_text(words, seed=0):
@@ -46,3 +54,24 @@ def all_of(blocks):
 
 def text_of(blocks):
     return [language.load_tokenizer(blocks.tokenizer).decode(block) for block in all_of(blocks)]
+
+
+def save_chat_model(folder="base"):
+    """A tiny Llama with dropout and tied embeddings, and its tokenizer."""
+    tokenizer = save_tokenizer(folder, template=CHAT_ML)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer),
+        num_attention_heads=2,
+        attention_dropout=0.1,
+        tie_word_embeddings=True,
+        initializer_range=0.2,
+        bos_token_id=BOS,
+        eos_token_id=EOS,
+        **sizes,
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+
+
+def write_rows(rows, file="a.jsonl"):
+    Path(file).write_text("".join(json.dumps(row) + "\n" for row in rows))

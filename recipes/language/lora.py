@@ -1,0 +1,75 @@
+"""Train low-rank adapters with peft, and export them alone or merged into their model."""
+
+import copy
+import warnings
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from trainlib import UserError
+
+
+def add_lora(
+    model: Any, rank: int, alpha: float | None, dropout: float, targets: list[str] | str | None
+) -> Any:
+    try:
+        import peft
+    except ModuleNotFoundError:
+        raise UserError("model.lora_rank needs peft. Run: pip install peft") from None
+    if rank < 1 or not 0 <= dropout < 1 or (alpha is not None and alpha <= 0):
+        raise UserError(
+            "model.lora_rank must be at least 1, model.lora_alpha above 0, and model.lora_dropout "
+            "at least 0 and below 1."
+        )
+    if isinstance(targets, str):
+        targets = targets.replace(",", " ").split()
+    _check_targets(model, targets or [])
+    options: dict[str, Any] = {
+        "r": rank,
+        "lora_alpha": alpha or 2 * rank,
+        "lora_dropout": dropout,
+        "target_modules": targets or "all-linear",
+    }
+    try:
+        with warnings.catch_warnings():  # peft itself sets this right for GPT-2's kind of layer.
+            warnings.filterwarnings("ignore", "fan_in_fan_out is set to")
+            return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+    except ValueError as error:
+        raise UserError(f"peft cannot adapt model.lora_targets: {error}") from None
+
+
+def _check_targets(model: Any, targets: list[str]) -> None:
+    """peft is silent about a misspelt name as long as another one matches."""
+    layers = [name for name, layer in model.named_modules() if list(layer.parameters(False))]
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in layers):
+            names = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+            raise UserError(
+                f"model.lora_targets: there is no layer '{target}'. There are: {names}."
+            )
+
+
+def save_adapter(model: Any, folder: Path) -> None:
+    config = model.active_peft_config
+    if (base := Path(config.base_model_name_or_path)).is_dir():
+        config.base_model_name_or_path = str(base.resolve())  # To load from any other folder too.
+    # The embeddings are frozen. By default, peft would ask the Hub whether they were resized.
+    model.save_pretrained(folder, save_embedding_layers=False)
+
+
+def save_merged(model: Any, folder: Path) -> None:
+    """Merging overwrites weights, and undoing it rounds them. So a copy on the host is merged."""
+    on_host: dict[int, Any] = {
+        id(weight): nn.Parameter(weight.detach().to("cpu", copy=True), requires_grad=False)
+        for weight in model.parameters()
+    }
+    twin = copy.deepcopy(model, on_host)
+    base = twin.get_base_model()
+    embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
+    layers = [getattr(layer, "base_layer", layer) for layer in (embedding, head)]
+    if layers != [embedding, head] and layers[0].weight is layers[1].weight:
+        # They share a weight, and what is merged into one of them must not reach the other.
+        layers[1].weight = nn.Parameter(layers[1].weight.clone(), requires_grad=False)
+        base.config.tie_word_embeddings = False
+    twin.merge_and_unload().save_pretrained(folder)

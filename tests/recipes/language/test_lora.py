@@ -1,0 +1,163 @@
+"""Chat tuning with LoRA, from a tiny model on the disk to its exports."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+import trainlib as tl
+from recipes import language
+from tests.recipes.language.tiny import all_of, save_chat_model, write_rows
+from tests.support import ROOT, assert_equal, column, main, summary, weights, words
+from trainlib.cli.check import check
+
+pytestmark = pytest.mark.slow
+
+INFO = {"tokenizer": "base", "length": 64}
+INPUTS = torch.tensor([[5, 9, 70, 8, 200, 6]])
+COMMAND = words(
+    "--config",
+    ROOT / "configs/chat.yaml",
+    "--model.name base --model.lora_rank 4 --model.lora_dropout 0.1 --data.path a.jsonl",
+    "--data.length 64 --data.holdout 0.2 --train.batch_size 4 --optimizer.lr 0.02",
+)
+
+
+@pytest.fixture(autouse=True)
+def base_and_data(fresh_start):
+    save_chat_model()
+    write_rows({"prompt": f"{n}?", "completion": "the" + " cat" * (n % 3)} for n in range(20))
+
+
+def train(folder, *options):
+    main(*map(Path, COMMAND), "--output_dir", folder, *options)
+
+
+def logits(model):
+    return model.eval()(input_ids=INPUTS).logits
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_dropout_and_gradients_are_those_of_a_plain_loop(checkpointing):
+    settings = {
+        "lora_rank": 4,
+        "lora_alpha": 6,
+        "lora_dropout": 0.3,
+        "lora_targets": "q_proj,v_proj",
+    }
+    ours = language.build_model(INFO, "base", gradient_checkpointing=checkpointing, **settings)
+    config = peft.LoraConfig(
+        r=4, lora_alpha=6, lora_dropout=0.3, target_modules=["q_proj", "v_proj"]
+    )
+    base = transformers.AutoModelForCausalLM.from_pretrained("base")
+    plain = peft.get_peft_model(base, config).train()
+    for name, weight in plain.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight)
+    ours.load_state_dict(plain.state_dict())
+    passes = []
+    ours.get_base_model().model.layers[0].mlp.register_forward_pre_hook(lambda *_: passes.append(1))
+
+    batch = language.pad(INPUTS.tolist())
+    torch.manual_seed(1)
+    language.compute_loss(ours, batch).backward()
+    torch.manual_seed(1)
+    output = plain(input_ids=INPUTS[:, :-1]).logits[0]
+    torch.nn.functional.cross_entropy(output, INPUTS[0, 1:]).backward()
+    got, expected = (
+        {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+        for model in (ours, plain)
+    )
+    assert len(got) == 8 and len(passes) == (2 if checkpointing else 1)
+    torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
+@pytest.mark.parametrize("targets", [None, ["q_proj", "lm_head"], ["embed_tokens"]])
+@pytest.mark.parametrize("merge", [False, True])
+def test_an_export_has_the_models_logits_and_leaves_it_as_it_was(merge, targets, monkeypatch):
+    model = language.build_model(
+        INFO,
+        "base",
+        lora_rank=2,
+        lora_targets=targets,
+        lora_merge=merge,
+        gradient_checkpointing=True,
+    )
+    untuned = logits(model)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            torch.nn.init.normal_(weight, std=0.2)
+    expected, before = logits(model), {k: v.clone() for k, v in model.state_dict().items()}
+    assert not torch.allclose(expected, untuned, atol=0.01)
+    language.export(model, Path("export"), INFO)
+    assert_equal(model.state_dict(), before)
+    assert_equal(logits(model), expected)
+
+    assert Path("export/adapter_config.json").exists() != merge
+    if merge:
+        shutil.rmtree("base")
+    monkeypatch.chdir("export")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(Path.cwd())
+    torch.testing.assert_close(logits(loaded), expected, atol=1e-4, rtol=1e-4)
+    assert transformers.AutoTokenizer.from_pretrained(Path.cwd()).chat_template
+
+
+def test_a_run_learns_in_its_adapters_alone_and_resumes_evaluates_and_answers():
+    options = "--train.max_steps 20 --checkpoint.every 10 --checkpoint.keep 2"
+    train("run", options)
+    losses = column("run", "val/loss")
+    assert losses[20] < 0.6 * losses[0]
+    base = transformers.AutoModelForCausalLM.from_pretrained("base").state_dict()
+    for name, weight in weights("run").items():
+        if "lora_" not in name:
+            assert_equal(
+                weight, base[name.removeprefix("base_model.model.").replace(".base_layer", "")]
+            )
+    answers = Path("run/analysis/step-00000020/samples.txt").read_text()
+    assert "16?<|end|>\n<|start|>assistant\n\n[Answer]\nthe" in answers
+    assert "[Held-out answer]\nthe cat<|end|>" in answers
+
+    train("rest", options, "--resume run/checkpoints/step-00000010")
+    assert_equal(weights("rest"), weights("run"))
+    train("merged", options, "--model.lora_merge true")
+    assert_equal(weights("merged"), weights("run"))
+    exports = [
+        transformers.AutoModelForCausalLM.from_pretrained(f"{run}/export")
+        for run in ("run", "merged")
+    ]
+    torch.testing.assert_close(*map(logits, exports), atol=1e-4, rtol=1e-4)
+    main("--mode eval --output_dir run")
+    scored = json.loads(Path("run/eval-val.json").read_text())["metrics"]
+    assert scored["val/loss"] == pytest.approx(summary("run")["metrics"]["val/loss"])
+
+
+def test_the_validation_loss_is_alike_in_batches_of_any_size():
+    model = language.build_model(INFO, "base").eval()
+    val = language.build_data("a.jsonl", holdout=0.2, tokenizer="base")["val"]
+    expected = language.compute_loss(model, language.pad(all_of(val))).item()
+    for size in (1, 3):
+        train(f"run{size}", f"--train.max_steps 1 --eval.batch_size {size}")
+        assert column(f"run{size}", "val/loss")[0] == pytest.approx(expected)
+
+
+def test_check_finds_no_fault():
+    assert check(ROOT / "train.py", [*COMMAND, "--model.gradient_checkpointing", "true"])
+
+
+def test_mistakes_are_named(monkeypatch):
+    with pytest.raises(tl.UserError, match="no layer 'vproj'.*v_proj"):
+        language.build_model(INFO, "base", lora_rank=2, lora_targets=["q_proj", "vproj"])
+    with pytest.raises(tl.UserError, match="lora_dropout"):
+        language.build_model(INFO, "base", lora_rank=2, lora_dropout=1)
+    language.export(language.build_model(INFO, "base", lora_rank=2), Path("adapter"), INFO)
+    with pytest.raises(tl.UserError, match="adapter is an adapter"):
+        language.build_model(INFO, "adapter")
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(tl.UserError, match="pip install peft"):
+        language.build_model(INFO, "base", lora_rank=2)
