@@ -67,7 +67,8 @@ def _messages(value: Any, where: str) -> list[Message]:
             )
         # A table that is exported as JSON has null for each key that only other messages have.
         present = {key: item for key, item in message.items() if item is not None}
-        messages.append(present | {"content": _content(present, where)})
+        role = message["role"].strip().lower()
+        messages.append(present | {"role": role, "content": _content(present, where)})
     return messages
 
 

@@ -98,7 +98,7 @@ def build_data(
 def made_up_sums(*, as_chat: bool) -> Corpus:
     terms = [divmod(number, 70) for number in random.sample(range(70 * 70), 70 * 70)]
     pieces = []
-    for row, (a, b) in enumerate(terms):
+    for row, (a, b) in enumerate(terms[:1000] if as_chat else terms):
         if as_chat:
             pair = {"prompt": f"{a} plus {b}?", "completion": f"{a + b}"}
             place = f"row {row + 1}"

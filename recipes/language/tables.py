@@ -19,8 +19,8 @@ def table_rows(stream: TextIO, file: Path, columns: list[str]) -> Iterator[tuple
     """
     csv.field_size_limit(2**31 - 1)  # By default, a cell may have 128 KB.
     spellings = {name.casefold(): name for name in columns}
-    header_line, header, delimiter = _find_header(stream, file, spellings)
-    reader = csv.reader(stream, delimiter=delimiter, strict=True)
+    header_line, header, delimiter, is_spaced = _find_header(stream, file, spellings)
+    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     if file.suffix.lower() == ".tsv" and not _has_sound_quotes(stream, delimiter):
         # Many programs write TSV without quoting, so a quotation mark is a part of the text.
         reader = csv.reader(stream, delimiter=delimiter, quoting=csv.QUOTE_NONE)
@@ -44,8 +44,8 @@ def table_rows(stream: TextIO, file: Path, columns: list[str]) -> Iterator[tuple
 
 def _find_header(
     stream: TextIO, file: Path, spellings: dict[str, str]
-) -> tuple[int, list[str], str]:
-    """The header's line number, its names, and the delimiter between them."""
+) -> tuple[int, list[str], str, bool]:
+    """The header's line number, its names, the delimiter, and whether a space follows each."""
     first = ""
     for number in range(1, _MOST_TITLE_LINES + 1):
         line = stream.readline(2**20)
@@ -54,8 +54,11 @@ def _find_header(
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             names = [cell.strip() for cell in cells]
             if any(name.casefold() in spellings for name in names):
+                # Beside a column 'text', one named 'Text' stays another.
                 spellings = {key: name for key, name in spellings.items() if name not in names}
-                return number, [spellings.get(name.casefold(), name) for name in names], delimiter
+                header = [spellings.get(name.casefold(), name) for name in names]
+                is_spaced = line.count(f"{delimiter} ") == line.count(delimiter) > 0
+                return number, header, delimiter, is_spaced
     raise UserError(
         f"{file} has no column '{next(iter(spellings.values()))}': see data.column. "
         f"It begins with {first[:200]!r}."

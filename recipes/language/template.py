@@ -13,6 +13,7 @@ from trainlib import UserError
 from .conversations import Conversation, Message
 from .tokens import start_tokens
 
+_ROLES = ("system", "user", "assistant", "tool")
 _STAND_IN = "trainlib-stand-in"  # An answer that is easy to find in what the template writes.
 
 
@@ -87,11 +88,22 @@ class Template:
                 )
             yield messages[0]["content"], messages[1]["content"] + self.end_of_turn
             return
+        self._check_roles(messages)
         # An assistant that speaks first has no prompt to answer.
         for index in range(max(1, conversation["given"]), len(messages)):
             if messages[index]["role"] == "assistant":
                 prompt, answer = self._exchange(messages[: index + 1], conversation["tools"])
                 yield prompt, answer.removesuffix(self._surplus) + self._added
+
+    def _check_roles(self, messages: list[Message]) -> None:
+        """Many templates leave out a message whose role they do not know, without a word."""
+        source = str(self._tokenizer.chat_template).replace('"', "'")
+        for message in messages:
+            if (role := message["role"]) not in _ROLES and f"'{role}'" not in source:
+                raise UserError(
+                    f"The chat template does not know the role '{role}'. The usual roles are: "
+                    f"{', '.join(_ROLES)}."
+                )
 
     def _exchange(self, messages: list[Message], tools: Any) -> tuple[str, str]:
         """The prompt of the last message, and all that the template writes of that message."""

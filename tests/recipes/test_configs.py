@@ -27,7 +27,7 @@ SMALLER = {
     "navigation": "--data.duration 1 --model.units 16",
     "blank.py": "",
     "frame_order": "--data.clips 100",
-    "language": "--model.name null --data.length 16 --eval.batch_size 64",
+    "language": "--model.name null --data.length 40 --eval.batch_size 64",
 }
 
 

@@ -187,6 +187,7 @@ def test_blocks_of_text_have_their_lengths_too():
     ("template", "row", "message"),
     [
         (CHAT_ML, {"messages": [{"from": "gpt", "value": "a"}]}, "line 2: .*needs a 'role'"),
+        (CHAT_ML, {"messages": [{"role": "Human", "content": "a"}]}, "know the role 'human'"),
         (CHAT_ML, {"messages": "a"}, "line 2: 'messages' must be a list"),
         (CHAT_ML, {"prompt": "a", "completion": 7}, "line 2: .*must be text, not 7"),
         (CHAT_ML, {"prompt": "a", "response": "b"}, "line 2 .*'prompt' and 'completion'"),

@@ -82,6 +82,13 @@ def test_tables_that_quote_nothing():
     assert documents("a.csv") == ["one, two", "three, four"]
 
 
+def test_a_space_after_the_delimiter_is_text_unless_the_header_has_one_too():
+    Path("a.csv").write_text('id, text\n1, "one, two"\n2, three\n')
+    assert documents("a.csv") == ["one, two", "three"]
+    Path("a.csv").write_text("text,Text\n one,two\n")
+    assert documents("a.csv") == [" one"]
+
+
 @pytest.mark.parametrize("indent", [None, 2])
 def test_a_json_array_gives_the_column_of_each_row(indent, monkeypatch):
     monkeypatch.setattr("recipes.language.json_files._BLOCK", 7)
