@@ -15,7 +15,8 @@ pytestmark = pytest.mark.slow
 
 OPTIONS = ["--train.threads", "1", "--output_dir", "run"]
 # It starts the tasks and passes USR1 on. When the first has ended, it kills the others.
-SRUN = """shift
+SRUN = """echo "$2" > cpus
+shift 2
 for ((i = 0; i < SLURM_NTASKS; i++)); do SLURM_PROCID=$i SLURM_LOCALID=$i "$@" & tasks+=($!); done
 trap 'kill -USR1 "${tasks[@]}"' USR1
 trap true TERM
@@ -39,13 +40,18 @@ def submit(gpus, **environment):
     return subprocess.Popen(command, env=os.environ | environment)
 
 
-@pytest.mark.parametrize("gpus", [1, 2])
-def test_the_warning_before_the_time_limit_saves_and_requeues(gpus):
-    job = submit(gpus, TOY_DELAY="0.1")
+# The last task of an array has the array's id as its own.
+LAST_TASK = {"SLURM_ARRAY_JOB_ID": str(os.getpid()), "SLURM_ARRAY_TASK_ID": "2"}
+
+
+@pytest.mark.parametrize(("gpus", "array", "suffix"), [(1, LAST_TASK, "_2"), (2, {}, "")])
+def test_the_warning_before_the_time_limit_saves_and_requeues(gpus, array, suffix):
+    job = submit(gpus, TOY_DELAY="0.1", SLURM_CPUS_PER_TASK="8", **array)
     wait_until(Path("run/checkpoints/step-00000013").exists)
     job.send_signal(signal.SIGUSR1)
     assert job.wait(60) != 0 and summary("run")["status"] == "interrupted"
-    assert Path("requeued").read_text() == f"requeue {os.getpid()}\n"
+    assert Path("requeued").read_text() == f"requeue {os.getpid()}{suffix}\n"
+    assert Path("cpus").read_text() == "--cpus-per-task=8\n"
     train_forked("run", processes=gpus), train_forked("whole", processes=gpus)
     assert_same_run("run", "whole")
 

@@ -39,7 +39,8 @@ def read_mlflow():
 
 def test_mlflow_has_one_run_across_stops_and_a_change(mlflow):
     def launch(folder, *options, **how):
-        train_forked(folder, "--log.trackers mlflow", GROUPS, *options, **how, **mlflow)
+        _, output = train_forked(folder, "--log.trackers mlflow", GROUPS, *options, **how, **mlflow)
+        assert "has missed" not in output
         return fork(read_mlflow, **mlflow)[2][0]
 
     (run,) = launch("a", fault="SIGTERM train 17")
@@ -50,7 +51,7 @@ def test_mlflow_has_one_run_across_stops_and_a_change(mlflow):
     assert run["status"] == "FINISHED" and run["losses"] == column("a", "val/loss")
     assert (run["params"]["train.epochs"], run["tags"]["now.train.epochs"]) == ("3", "4")
     (joined,) = {name for row in history("a") for name in row if "+" in name}
-    assert joined.replace("+", "_") in run["metrics"]
+    assert joined == "lr/norm+bias" and run["metrics"]["lr.norm_bias"] == 1e-3
 
     runs = launch("a", "--resume never --train.epochs 1")
     assert [(run["project"], run["name"]) for run in runs] == [(Path.cwd().name, "a")] * 2

@@ -78,7 +78,7 @@ class _Output:
         return getattr(self._stream, name)
 
     def __eq__(self, other: object) -> bool:
-        """tqdm compares streams, to know which of its bars a line must be written above."""
+        """tqdm compares streams, to know which bars to write a line above."""
         return other is self or other is self._stream
 
     def __hash__(self) -> int:

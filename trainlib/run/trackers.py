@@ -137,12 +137,16 @@ class _MLflow(tracking.MLflowTracker):  # type: ignore[misc]
         super().log({self._accepted(k): v for k, v in values.items()}, step, **options)
 
     def _accepted(self, name: str) -> str:
-        """MLflow takes short, tidy, relative paths of letters, digits and a few signs."""
+        """MLflow takes tidy paths of a few signs. Its file store makes a file of each, so `lr`
+        cannot also be the folder of `lr/bias`.
+        """
         if name not in self._names:
-            plain = re.sub(r"[^/\w.\- ]", "_", name)[:200]
+            plain, taken = re.sub(r"[^/\w.\- ]", "_", name)[:200], self._names.values()
             if posixpath.normpath(plain) != plain or plain.startswith((".", "/")):
                 plain = re.sub(r"[/.]", "_", plain)
-            while plain in self._names.values():
+            if any(plain.startswith(f"{other}/") for other in taken):
+                plain = plain.replace("/", ".")
+            while any(f"{other}/".startswith(f"{plain}/") for other in taken):
                 plain += "_"
             self._names[name] = plain
         return self._names[name]
