@@ -48,10 +48,11 @@ def train(
     if cfg.init_from and not run.checkpoint:
         tl.load_weights(model, cfg.init_from, strict=False)
 
+    score: Any = partial(tl.evaluate, model, **recipe.eval_functions)
+    extra = {name: recipe.build_loader(data, name) for name in cfg.eval.extra_splits}
     evaluate = None
     if "val" in data or cfg.needs_validation:
-        val_loader = recipe.build_loader(data, cfg.eval.split)
-        evaluate = partial(tl.evaluate, model, val_loader, accelerator, **recipe.eval_functions)
+        evaluate = partial(score, recipe.build_loader(data, cfg.eval.split), accelerator)
         run.best.check(evaluate, recipe.compute_metrics)
     else:
         log.warning(f"There is no 'val' among the splits ({', '.join(data)}): not validating.")
@@ -91,9 +92,10 @@ def train(
         if evaluate is None:
             return
         with run.averaged():
+            others = {name: score(each, accelerator, hooks=hooks) for name, each in extra.items()}
             metrics = evaluate(hooks=hooks)
             is_best = run.keep_if_best(metrics, model)
-        reporter.log_validation(metrics, is_best=is_best)
+        reporter.log_validation(metrics, is_best=is_best, others=others)
         scheduler.observe(run.best.value_in(metrics), goal=cfg.eval.goal)
         if run.best.out_of_patience:
             progress.stop()

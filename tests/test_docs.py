@@ -10,7 +10,7 @@ from torch import nn
 
 import trainlib as tl
 from recipes import depth, frame_order, images, language, navigation
-from tests.support import ROOT, main, summary, train, weights, write_recipe
+from tests.support import ROOT, column, main, summary, train, weights, write_recipe
 from trainlib.config.fields import show, walk
 from trainlib.loop.hooks import EVENTS
 
@@ -110,3 +110,57 @@ del on_epoch_before, on_epoch_after
     main("--mode predict --output_dir run --data.path 5 --eval.split new")
     row = json.loads(Path("run/predictions-new.jsonl").read_text().splitlines()[0])
     assert row == {"value": [2 * weight]}
+
+
+PAIRS = """
+from torch.nn import functional as F
+del compute_loss, on_epoch_before, on_epoch_after
+def build_data():
+    x = torch.randn(80, 4)
+    return {"train": torch.utils.data.TensorDataset(x, x.roll(1, 1))}
+def build_model():
+    model = nn.Module()
+    model.a, model.b, model.student = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+    model.teacher, model.log_scale = nn.Linear(4, 4), nn.Parameter(torch.ones(1))
+    model.register_buffer("centre", torch.zeros(4))
+    return model
+"""
+
+
+def test_the_examples_of_a_joint_loss_and_a_centre_train():
+    code = example("docs/contrastive.md", "def compute_features")
+    train("joint", write_recipe(PAIRS + code), "--optimizer.lr 0.1 --train.micro_batch_size 4")
+    assert column("joint", "train/loss")[15] < 1.5  # Chance is log(16) = 2.8.
+    train("dino", write_recipe(PAIRS + example("docs/contrastive.md", "def compute_loss")))
+    assert weights("dino")["centre"].abs().min() > 0
+
+
+@pytest.mark.slow
+def test_the_examples_of_a_streamed_metric_and_of_logging():
+    code = example("docs/metrics.md", "ACCURACY") + example("docs/metrics.md", "def on_step_after")
+    train("run", write_recipe(f"import torchmetrics\n{code}"), "--eval.metric balanced")
+    assert 0 < summary("run")["best"]["value"] < 1
+    assert list(column("run", "weights/norm")) == [10, 20, 30]
+
+
+@pytest.mark.slow
+def test_the_example_of_a_detector_validates_with_no_loss():
+    detector = """
+from torchvision.models import detection
+del on_epoch_before, on_epoch_after, predict
+def build_data():
+    target = {"boxes": torch.tensor([[2.0, 2, 20, 20]]), "labels": torch.tensor([1])}
+    return dict.fromkeys(["train", "val"], [(torch.rand(3, 32, 32), target) for _ in range(2)])
+def build_collate(split): return lambda samples: [list(each) for each in zip(*samples)]
+def build_model():
+    backbone = nn.Conv2d(3, 8, 8, 8)
+    backbone.out_channels = 8
+    anchors = detection.anchor_utils.AnchorGenerator(((16,),), ((1.0,),))
+    return detection.RetinaNet(backbone, 2, 32, 32, anchor_generator=anchors)
+SEEN = []
+def on_eval_step_after(outputs): SEEN.extend(each["boxes"] for each in outputs["found"])
+def on_eval_after(metrics): metrics["images"] = len(SEEN)
+"""
+    recipe = write_recipe(detector + example("docs/metrics.md", "def compute_loss"))
+    train("run", recipe, "--eval.metric images --train.epochs 1")
+    assert summary("run")["metrics"] == {"val/images": 2}

@@ -3,7 +3,8 @@ import re
 
 import pytest
 
-from tests.support import ROOT, assert_equal, fork, run_script, weights
+from tests.support import ROOT, assert_equal, column, fork, main, run_script, weights
+from trainlib.cli.check import check
 
 
 def run_example(name, folder, updates_until_death=None):
@@ -39,3 +40,36 @@ def test_an_example_learns_and_resumes_exactly(name, processes, models, figure, 
     assert "epoch 1:" not in resumed and resumed.splitlines()[-2:] == whole.splitlines()[-2:]
     for model in models:
         assert_equal(weights("killed", model), weights("whole", model))
+
+
+RECIPES = {
+    "contrastive": ("--train.batch_size 250 --train.epochs 2 --optimizer.lr 3e-3", "found", 0.1),
+    "segmentation": (
+        "--train.batch_size 16 --train.epochs 3 --optimizer.lr 0.02 --eval.metric miou "
+        "--eval.goal max",
+        "miou",
+        0.6,  # Finding the shapes, and calling all of them squares, gives 0.52.
+    ),
+    "text_classification": (
+        "--train.batch_size 8 --train.epochs 40 --optimizer.lr 5e-3 --train.group_by_length",
+        "accuracy",
+        0.7,
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECIPES)
+def test_an_example_recipe_learns(name):
+    options, figure, least = RECIPES[name]
+    recipe = ROOT / f"examples/{name}.py"
+    main("--recipe", recipe, options, "--eval.at_start --output_dir run")
+    first, *_, last = column("run", f"val/{figure}").values()
+    assert first < least < last
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECIPES)
+def test_an_example_recipe_passes_the_check(name):
+    recipe = str(ROOT / f"examples/{name}.py")
+    assert check(ROOT / "train.py", ["--recipe", recipe, "--train.batch_size", "16"])

@@ -14,33 +14,38 @@ from trainlib.distributed.fsdp import is_shard, local_tensor
 from trainlib.errors import UserError
 
 
-def encode(
-    state: Any, title: str, copy: Callable[[str, Tensor], Tensor] | None = None
-) -> tuple[Any, dict[str, Tensor]]:
-    """A tree for JSON, and the tensors that it names. Tensors are named by their path.
+def encode(state: Any, title: str) -> tuple[Any, dict[str, Tensor]]:
+    """A tree for JSON, and the tensors that it names, ready for safetensors."""
+    tree, tensors = take_apart(state, title)
+    return tree, storable(tensors)
 
-    What JSON would change or lose becomes `{"$tag": content}`. `title` is for error messages.
-    With `copy(key, tensor)`, the result shares no memory with the state. Shards stay as they are.
-    """
-    tensors: dict[str, Tensor] = {}
-    storages: set[int] = set()
 
-    def store(tensor: Tensor, path: tuple[Any, ...]) -> str:
-        key = ".".join(map(str, path)).encode(errors="replace").decode()
-        while key in tensors or key == "__metadata__":
-            key += "'"
-        tensor = tensor.detach()
-        tensors[key] = (copy if copy and not is_shard(tensor) else make_storable)(key, tensor)
-        return key
-
-    def make_storable(_: str, tensor: Tensor) -> Tensor:
-        """safetensors refuses tensors that are channels-last or share memory, as tied ones do."""
+def storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that are channels-last or share memory, as tied ones do."""
+    result, storages = {}, set()
+    for key, tensor in tensors.items():
         if not is_shard(tensor):
             tensor = tensor.resolve_conj().cpu().contiguous()
         if local_tensor(tensor).untyped_storage().data_ptr() in storages:
             tensor = tensor.clone()
         storages.add(local_tensor(tensor).untyped_storage().data_ptr())
-        return tensor
+        result[key] = tensor
+    return result
+
+
+def take_apart(state: Any, title: str) -> tuple[Any, dict[str, Tensor]]:
+    """A tree for JSON, and the state's own tensors, named by their path.
+
+    What JSON would change or lose becomes `{"$tag": content}`. `title` is for error messages.
+    """
+    tensors: dict[str, Tensor] = {}
+
+    def store(tensor: Tensor, path: tuple[Any, ...]) -> str:
+        key = ".".join(map(str, path)).encode(errors="replace").decode()
+        while key in tensors or key == "__metadata__":
+            key += "'"
+        tensors[key] = tensor.detach()
+        return key
 
     def each(values: Any, path: tuple[Any, ...]) -> list[Any]:
         return [visit(value, (*path, index)) for index, value in enumerate(values)]

@@ -59,6 +59,13 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Not every file system has hard links, and some limit their number.
+        shutil.copyfile(source, target)
+
+
 def sync(path: Path) -> None:
     if path.is_dir() and os.name == "nt":
         return

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainlib.checkpoint import store
-from trainlib.checkpoint.encoding import encode
+from trainlib.checkpoint.encoding import storable, take_apart
 from trainlib.checkpoint.files import beside, surviving
 from trainlib.checkpoint.fitting import fit_weights
 from trainlib.checkpoint.optimizers import (
@@ -53,6 +52,7 @@ class Snapshot:
     """A checkpoint in memory. Make it on all processes, and `write` it on process 0.
 
     With `copy(name, key, tensor)`, training can go on meanwhile. Shards are written right away.
+    `share` takes out the tensors that need not be written.
     """
 
     def __init__(
@@ -62,6 +62,7 @@ class Snapshot:
         accelerator: Accelerator | None,
         extra: Any,
         copy: Callable[[str, str, Tensor], Tensor] | None = None,
+        share: Callable[[dict[str, dict[str, Tensor]]], store.Shared] | None = None,
     ) -> None:
         objects = with_members(objects)
         states = {name: _state_of(name, objects) for name in objects}
@@ -71,18 +72,20 @@ class Snapshot:
         if accelerator and accelerator.scaler is not None:
             states[_SCALER] = accelerator.scaler.state_dict()
 
-        def to_host(name: str) -> Any:
-            if accelerator and not accelerator.is_main_process:
-                return lambda _, tensor: tensor  # Here they are never written.
-            return copy and partial(copy, name)
-
         self._folder, self._trees = folder, dict[str, Any]()
         self._tensors: dict[str, dict[str, Tensor]] = {}
         shards: dict[str, Tensor] = {}
         for name, state in states.items():
-            self._trees[name], tensors = encode(state, name, to_host(name))
+            self._trees[name], tensors = take_apart(state, name)
             self._tensors[name] = {key: t for key, t in tensors.items() if not is_shard(t)}
-            shards |= {f"{name}/{key}": t for key, t in tensors.items() if is_shard(t)}
+            shards |= storable({f"{name}/{key}": t for key, t in tensors.items() if is_shard(t)})
+        self._shared = store.Shared() if share is None else share(self._tensors)
+        if accelerator is None or accelerator.is_main_process:  # Only there are they written.
+            for name, own in self._tensors.items():
+                if copy is None:
+                    self._tensors[name] = storable(own)
+                else:
+                    self._tensors[name] = {key: copy(name, key, t) for key, t in own.items()}
         self.size = sum(t.nbytes for named in self._tensors.values() for t in named.values())
         self._watched = {
             name: must_be_finite(thing)
@@ -100,7 +103,7 @@ class Snapshot:
 
     def write(self) -> None:
         self._check(self._tensors)
-        store.write_checkpoint(self._folder, self._trees, self._tensors, self._shards)
+        store.write_checkpoint(self._folder, self._trees, self._tensors, self._shards, self._shared)
 
 
 def _state_of(name: str, objects: Mapping[str, Any]) -> Any:

@@ -4,6 +4,8 @@ import json
 import logging
 import os
 import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +14,37 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from trainlib.checkpoint.encoding import decode
-from trainlib.checkpoint.files import beside, fingerprint, remove, removing, replacing, surviving
+from trainlib.checkpoint.files import (
+    beside,
+    fingerprint,
+    link_or_copy,
+    remove,
+    removing,
+    replacing,
+    surviving,
+)
 from trainlib.checkpoint.shards import read_shards
 from trainlib.errors import RunError, UserError
 
 log = logging.getLogger("trainlib")
 
-FORMAT_VERSION = BASIC_VERSION = 1
+# Version 2 adds checkpoints whose states refer to tensors in other files. All else is version 1.
+FORMAT_VERSION, BASIC_VERSION = 2, 1
 MANIFEST, STATE, SHARDS = "manifest.json", "state.json", "shards"
-EXTRA = "_extra"  # Object names start with a letter, so this never clashes with one.
+# Object names start with a letter, so these never clash with one.
+EXTRA, _SHARED = "_extra", "_shared"
+
+# For each object and key of a tensor that is stored elsewhere: the object and key that have it.
+References = dict[str, dict[str, list[str]]]
+
+
+@dataclass
+class Shared:
+    """What a checkpoint does not write itself. See sharing.py."""
+
+    references: References = field(default_factory=dict)
+    contents: dict[str, Any] = field(default_factory=dict)  # Of files that later ones may link to.
+    links: dict[str, tuple[Path, Any]] = field(default_factory=dict)  # Files, with fingerprints.
 
 
 class DamagedCheckpoint(RunError):
@@ -44,7 +68,8 @@ def write_checkpoint(
     folder: Path,
     trees: dict[str, Any],
     tensors: dict[str, dict[str, Tensor]],
-    shards: Path | None = None,
+    shards: Path | None,
+    shared: Shared,
 ) -> None:
     """Each state's tensors go to `<name>.safetensors`, and its tree to state.json.
 
@@ -59,12 +84,22 @@ def write_checkpoint(
         if shards is not None:
             shards.rename(scratch / SHARDS)
         for name, named in tensors.items():
-            if named or shards is not None:  # So that each object can be named by its file.
+            # An empty file too, where its object has tensors elsewhere and is named by that file.
+            if named or shards is not None or name in shared.references:
                 write_tensors(scratch / f"{name}.safetensors", named)
+        known = {file.name: checksum for file, checksum in shared.links.values()}
+        for file, _ in shared.links.values():
+            link_or_copy(file, scratch / file.name)
+        if shared.references or shared.contents:
+            trees = trees | {
+                _SHARED: {"references": shared.references, "contents": shared.contents}
+            }
         (scratch / STATE).write_text(json.dumps(trees, allow_nan=False))
         written = sorted(file for file in scratch.rglob("*") if file.is_file())
-        files = {file.relative_to(scratch).as_posix(): fingerprint(file) for file in written}
-        manifest = {"format_version": FORMAT_VERSION, "files": files}
+        paths = [file.relative_to(scratch).as_posix() for file in written]
+        files = {path: known.get(path) or fingerprint(scratch / path) for path in paths}
+        version = FORMAT_VERSION if shared.references else BASIC_VERSION
+        manifest = {"format_version": version, "files": files}
         (scratch / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 
@@ -102,16 +137,34 @@ def verify(folder: Path) -> None:
         raise DamagedCheckpoint(f"The checkpoint {folder} is damaged: {faults[0]}.")
 
 
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The fingerprint of each file."""
+    return dict(json.loads((folder / MANIFEST).read_bytes())["files"])
+
+
+def read_sharing(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / STATE).read_bytes()).get(_SHARED, {}))
+
+
 def stored_names(folder: Path) -> list[str]:
     return list(json.loads((folder / STATE).read_bytes()))
 
 
 def read_state(folder: Path, name: str) -> Any:
     """One state of a checkpoint that has been verified."""
-    tree, file = json.loads((folder / STATE).read_bytes())[name], folder / f"{name}.safetensors"
-    return decode(
-        tree, (load_file(file) if file.exists() else {}) | read_shards(folder / SHARDS, name)
-    )
+    trees = json.loads((folder / STATE).read_bytes())
+    references = trees.get(_SHARED, {}).get("references", {}).get(name, {})
+    files = {each: _load(folder, each) for each in {name, *(r[0] for r in references.values())}}
+    tensors = files[name] | read_shards(folder / SHARDS, name)
+    # A tied weight refers to its first name, and that may be among the frozen ones.
+    for key, (home, key_there) in sorted(references.items(), key=lambda item: item[1][0] == name):
+        tensors[key] = (tensors if home == name else files[home])[key_there]
+    return decode(trees[name], tensors)
+
+
+def _load(folder: Path, name: str) -> dict[str, Tensor]:
+    file = folder / f"{name}.safetensors"
+    return load_file(file) if file.exists() else {}
 
 
 def run_facts(folder: Path) -> dict[str, Any]:
@@ -142,18 +195,23 @@ def find_checkpoint(folder: str | Path) -> Path | None:
     None if there is none at all. Damaged ones are named and passed over; if none is whole, that
     is an error, so that a run never starts over unnoticed.
     """
-    folder = surviving(Path(folder).expanduser())
+    return newest_whole(Path(folder).expanduser())
+
+
+def newest_whole(folder: Path, mend: Callable[[Path], None] | None = None) -> Path | None:
+    """`find_checkpoint`. A damaged one is first given to `mend`."""
+    folder = surviving(folder)
     candidates = [*(by_step(folder / "checkpoints") or by_step(folder)).values()]
     if not candidates and is_checkpoint(folder):
         verify(folder)
         return folder
     for candidate in reversed(candidates):
         try:
-            verify(candidate)
+            _verify_or_mend(candidate, mend)
             return candidate
         except DamagedCheckpoint as error:
             if not candidate.exists() and not candidate.is_symlink():  # A live run has pruned it.
-                return find_checkpoint(folder)
+                return newest_whole(folder, mend)
             log.warning(error)
     if candidates:
         raise RunError(
@@ -161,6 +219,16 @@ def find_checkpoint(folder: str | Path) -> Path | None:
             "or start anew with --resume never."
         )
     return None
+
+
+def _verify_or_mend(checkpoint: Path, mend: Callable[[Path], None] | None) -> None:
+    try:
+        verify(checkpoint)
+    except DamagedCheckpoint:
+        if mend is None:
+            raise
+        mend(checkpoint)
+        verify(checkpoint)
 
 
 def prune(parent: Path, keep: int | None) -> None:

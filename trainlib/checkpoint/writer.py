@@ -6,6 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from trainlib.checkpoint.sharing import FROZEN
+
 SMALL = 4 * 2**20  # Bytes. Less is written at once: that costs little, and a kill loses less.
 
 
@@ -22,6 +24,8 @@ class Writer:
 
     def copy(self, name: str, key: str, tensor: Tensor) -> Tensor:
         """Into a buffer that is reused, since new memory takes longer to touch than to fill."""
+        if name == FROZEN:  # Those are seldom written twice.
+            return tensor.to("cpu", copy=True).contiguous()
         buffer = self._buffers.get((name, key))
         if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
             buffer = self._buffers[name, key] = torch.empty(

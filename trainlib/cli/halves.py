@@ -7,8 +7,10 @@ import torch
 from torch import nn
 
 from trainlib.data.batches import GlobalBatch, MicroBatch
-from trainlib.data.nests import is_column, map_nest
+from trainlib.data.nests import copy_nest, is_column, map_nest
+from trainlib.loop.joint import JointLoss
 from trainlib.loop.losses import split_result
+from trainlib.loop.samples import join
 from trainlib.seeding import seed_generators
 
 _DRAWS = 12
@@ -29,8 +31,13 @@ def compare_halves(
 
     def loss_of(parts: list[MicroBatch], seed: int) -> float:
         seed_generators(seed, device)
+        if isinstance(joint := recipe.compute_loss, JointLoss):  # Only its features count.
+            features = [joint.features(model, _data(part, device)) for part in parts]
+            return _value(joint.loss(model, join(features)))
         counted = [(part, n) for part in parts if (n := part.count(recipe.count_items))]
-        losses = [_loss(model, recipe, part, device) * items for part, items in counted]
+        losses = [
+            _value(recipe.compute_loss(model, _data(part, device))) * n for part, n in counted
+        ]
         return sum(losses) / sum(items for _, items in counted)
 
     try:
@@ -51,9 +58,10 @@ def _part(micro: MicroBatch, start: int, stop: int) -> MicroBatch:
     return MicroBatch(map_nest(cut, micro.data), stop - start, micro.number)
 
 
-def _loss(model: nn.Module, recipe: Any, micro: MicroBatch, device: torch.device) -> float:
-    def copy(leaf: Any) -> Any:  # The loss may change its batch.
-        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
+def _data(micro: MicroBatch, device: torch.device) -> Any:
+    with torch.no_grad():
+        return copy_nest(micro.data_on(device))  # The loss may change its batch.
 
-    result = recipe.compute_loss(model, map_nest(copy, micro.data_on(device)))
+
+def _value(result: Any) -> float:
     return float(split_result(result)[0].detach())

@@ -197,7 +197,7 @@ def main(trial: dict[str, Any]) -> None:
 
     def evaluate_briefly(*args: Any, **kwargs: Any) -> Any:
         kwargs.update(max_batches=2, compute_metrics=None)
-        return evaluate(*args, **kwargs)
+        return {"loss": 0.0} | evaluate(*args, **kwargs)  # A validation may have no loss.
 
     def train_watched(model: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal is_watched

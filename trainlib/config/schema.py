@@ -59,6 +59,9 @@ class Train:
     time_limit: Interval | None = setting(
         None, "Save and stop this long after the launch: 90s, 15min, 2h.", units=("s",), free=True
     )
+    group_by_length: bool = setting(
+        False, "Batches of similar length, by the dataset's sample_lengths."
+    )
 
 
 @dataclass
@@ -77,6 +80,9 @@ class Eval:
     )
     split: str = setting("val", "The split to validate, evaluate or predict on.")
     weights: str = setting("best", "For modes eval and predict: best, last or a file.", free=True)
+    extra_splits: list[str] = setting(
+        [], "More splits to score at each validation. They pick nothing.", free=True
+    )
 
 
 @dataclass
@@ -170,6 +176,9 @@ class Config:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     analyze: Analyze = field(default_factory=Analyze)
     log: Log = field(default_factory=Log)
+    data_seed: int | None = setting(
+        None, "Seeds build_data, so that seed can vary on one split. Default: seed."
+    )
 
     def __post_init__(self) -> None:
         self.source = Source()
@@ -182,4 +191,5 @@ class Config:
     @property
     def needs_validation(self) -> bool:
         """Whether a setting would be ignored if there were no validation."""
-        return self.steered_by_validation or (self.eval.split, self.eval.metric) != ("val", "loss")
+        is_usual = (self.eval.split, self.eval.metric) == ("val", "loss")
+        return self.steered_by_validation or not is_usual or bool(self.eval.extra_splits)

@@ -44,6 +44,9 @@ class GlobalBatch:
     number: int = 0  # That of the step's first micro-batch.
     seed: int | None = None  # None leaves the generators alone, as an ordinary DataLoader does.
     uses: int = 0  # Updates made from it so far, so that a second one draws other numbers.
+    items: float | None = None  # On all processes, where a step has counted other than samples.
+    # Where a hook wants them, the step puts each micro-batch's outputs here, under its number.
+    outputs: dict[int, dict[Any, Any]] | None = None
 
     def reseed(self, purpose: str, device: torch.device, micro: MicroBatch | None = None) -> None:
         """Seed the generators for one micro-batch, or else alike on all processes."""

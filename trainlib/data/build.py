@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
@@ -33,12 +34,14 @@ def build_loader(
     seed: int | None = None,
     name: str = "train",
     progress: Counters | None = None,
+    lengths: Sequence[float] | Tensor | None = None,
 ) -> Loader:
     """Load global batches of `batch_size`, cut into micro-batches and dealt to the processes.
 
     Do not pass the result to `accelerator.prepare`. With `weights`, one for each sample, an epoch
     is drawn with replacement. `seed` decides the order, and all that is drawn in a step; by default
-    it is `seed_everything`'s. Loaders with different `name`s draw different random numbers.
+    it is `seed_everything`'s. Loaders with different `name`s draw different random numbers. With
+    `lengths`, one for each sample, a batch holds samples of similar length.
 
     Workers copy the dataset at the start of each epoch. If it or `collate_fn` reads a Progress,
     pass that, and they keep it in step.
@@ -59,16 +62,20 @@ def build_loader(
         "device": accelerator.device,
         "num_workers": num_workers,
         "progress": progress,
+        "name": name,
     }
     if is_stream(dataset):
         if weights is not None:
             raise UserError("A stream cannot be drawn from by weights.")
+        if lengths is not None:
+            raise UserError("A stream cannot be grouped by length.")
         return StreamLoader(**common)
     if not sampler.steps:
         raise UserError(
             f"drop_last leaves nothing of the {size} samples of '{name}' at batch_size "
             f"{batch_size}. Use a smaller batch, or turn drop_last off."
         )
+    common["lengths"] = None if lengths is None else _check_lengths(lengths, size)
     if weights is None:
         return IndexedLoader(**common, shuffle=shuffle, read_weights=None)
     are_its_own = weights is getattr(dataset, "sample_weights", None)
@@ -109,6 +116,16 @@ def _as_tensors(dataset: Any) -> Any:
     if is_datasets_stream(dataset) and not has_format(dataset):
         return dataset.with_format("torch")
     return dataset
+
+
+def _check_lengths(lengths: Sequence[float] | Tensor, size: int) -> Tensor:
+    values = lengths if isinstance(lengths, Tensor) else np.array(lengths)
+    checked = torch.as_tensor(values, dtype=torch.float64, device="cpu")
+    if checked.shape != (size,):
+        raise UserError(f"There are {size} samples, but lengths of shape {tuple(checked.shape)}.")
+    if not (checked.isfinite().all() and checked.min() >= 0):
+        raise UserError("Sample lengths must be finite, and not negative.")
+    return checked
 
 
 def _check_weights(weights: Sequence[float] | Tensor, size: int) -> Tensor:

@@ -17,6 +17,7 @@ from trainlib.data.changes import Changes
 from trainlib.data.generated import GeneratedData
 from trainlib.data.generators import find_generators, generators_in_use, warn_of_generators
 from trainlib.data.nests import to_device
+from trainlib.data.order import epoch_order, grouped_by_length
 from trainlib.data.workers import fetch_in_workers
 from trainlib.errors import UserError
 from trainlib.seeding import CPU, derive_seed, seed_generators
@@ -85,6 +86,7 @@ class Loader(ABC):
     device: torch.device
     num_workers: int
     progress: Counters | None
+    name: str
     iteration: int = 0  # The epoch after the last one that was started.
     steps_per_epoch: int | None = field(default=None, init=False)
     changes: Changes = field(default_factory=Changes, init=False)
@@ -162,6 +164,7 @@ class IndexedLoader(Loader):
 
     shuffle: bool
     read_weights: Callable[[], Tensor] | None
+    lengths: Tensor | None
 
     def __post_init__(self) -> None:
         self.steps_per_epoch = self.sampler.steps
@@ -184,6 +187,9 @@ class IndexedLoader(Loader):
             self.iteration = epoch + 1
             weights = self.read_weights() if self.read_weights else None
             order = epoch_order(self.sampler.size, seed, epoch, self.shuffle, weights)
+            if self.lengths is not None:
+                size = self.sampler.batch_size
+                order = grouped_by_length(order, self.lengths, size, seed, epoch, self.shuffle)
         else:
             order = torch.arange(self.sampler.size)
         batches = self.sampler.index_batches(order, self.rank, epoch, start, training=training)
@@ -202,13 +208,3 @@ class IndexedLoader(Loader):
             tensor.index_select(0, indices if tensor.is_cpu else to_device(indices, tensor.device))
             for tensor in self.dataset.tensors
         ]
-
-
-def epoch_order(size: int, seed: int, epoch: int, shuffle: bool, weights: Tensor | None) -> Tensor:
-    """The sample indices of one epoch. With weights, they are drawn with replacement."""
-    generator = torch.Generator().manual_seed(derive_seed(seed, "order", epoch))
-    if weights is not None:  # torch.multinomial stops at 2**24 samples.
-        edges = weights.cumsum(0)
-        draws = torch.rand(size, generator=generator, dtype=torch.float64) * edges[-1]
-        return torch.searchsorted(edges[:-1], draws, right=True)
-    return torch.randperm(size, generator=generator) if shuffle else torch.arange(size)

@@ -52,6 +52,11 @@ def _fields(value: Any) -> list[str]:
     return list(attributes) if holds_tensors or isinstance(value, SimpleNamespace) else []
 
 
+def copy_nest(nest: Any) -> Any:
+    """A batch that can be changed in place, and leaves this one as it is."""
+    return map_nest(lambda leaf: leaf.clone() if torch.is_tensor(leaf) else copy.copy(leaf), nest)
+
+
 def is_column(leaf: Any) -> bool:
     """Whether it can have an entry for each sample."""
     return isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0) > 0

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sized
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -19,6 +20,7 @@ from trainlib.loop.fp16 import refusing_scaled_gradients
 from trainlib.loop.hooks import Hooks
 from trainlib.loop.losses import split_scalars
 from trainlib.loop.progress import Progress
+from trainlib.loop.samples import Columns, gather_parts, join
 from trainlib.loop.step import train_step
 from trainlib.optim.ema import ModelEma
 from trainlib.optim.modes import with_modes
@@ -72,6 +74,8 @@ def train_one_epoch(
         began = time.perf_counter()
         batch.reseed("step", device)
         hooks.fire("step:before", batch=batch)
+        if hooks.wants_step_outputs:
+            batch.outputs = {}
         returned = step_fn(model, batch, optimizer, accelerator, hooks=hooks, **step_options)
         result = _as_result(returned, batch)
         progress.advance()
@@ -85,6 +89,7 @@ def train_one_epoch(
             batch=batch,
             loss=result.get("loss"),
             monitors=result,
+            outputs=None if batch.outputs is None else _whole(batch.outputs, device),
             data_seconds=began - waiting_since,
             step_seconds=time.perf_counter() - began,
         )
@@ -122,6 +127,10 @@ def train_one_epoch(
                     return progress.meters.read_epoch()
             waiting_since = time.perf_counter()
     return end_epoch() if means is None else means
+
+
+def _whole(outputs: dict[int, Columns], device: torch.device) -> Columns:
+    return join(list(gather_parts(outputs, device).values()))
 
 
 def _continue_counting(hooks: Hooks, loader: Any, steps: int | None) -> Progress:

@@ -1,5 +1,6 @@
 """The one way to hook into training."""
 
+import logging
 import re
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -14,12 +15,15 @@ from trainlib.arguments import parameters
 from trainlib.distributed.collectives import Poll
 from trainlib.errors import UserError, did_you_mean
 from trainlib.intervals import Interval, parse_interval, to_seconds
+from trainlib.loop.meters import as_figures
 from trainlib.loop.progress import Progress
+
+log = logging.getLogger("trainlib")
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # What a hook can ask for by naming it as a parameter: these always, and its event's own.
-SHARED = ("model", "optimizer", "accelerator", "progress", "info")
+SHARED = ("model", "optimizer", "accelerator", "progress", "info", "log")
 _RESULT = ("batch", "loss", "monitors", "outputs")
 EVENTS = {
     "run:before": (),
@@ -27,16 +31,18 @@ EVENTS = {
     "epoch:before": (),
     "epoch:after": ("metrics",),
     "step:before": ("batch",),
-    "step:after": ("batch", "loss", "monitors", "data_seconds", "step_seconds"),
+    "step:after": ("batch", "loss", "monitors", "outputs", "data_seconds", "step_seconds"),
     "forward:before": ("batch",),
     "forward:after": _RESULT,
     "backward:before": _RESULT,
     "backward:after": _RESULT,
-    "eval:before": (),
-    "eval:after": ("metrics",),
-    "eval_step:before": ("batch",),
-    "eval_step:after": _RESULT,
+    "eval:before": ("split",),
+    "eval:after": ("metrics", "split"),
+    "eval_step:before": ("batch", "split"),
+    "eval_step:after": (*_RESULT, "split"),
 }
+# A hook may have had a parameter of its own under such a name, before that was on offer.
+_KEEP_THEIR_DEFAULT = ("log", "split")
 _STAGES = "|".join(event.partition(":")[0] for event in EVENTS)
 _LOOKS_LIKE_A_HOOK = re.compile(rf"on_(\w+_(before|after)|({_STAGES}|before|after)_\w+)")
 
@@ -65,6 +71,9 @@ class Injected:
                 title = getattr(function, "__name__", function)
                 raise UserError(f"{title} cannot be given '{name}'. {did_you_mean(name, offered)}")
         wanted = [name for name in offered if name in named or (takes_any and fill_kwargs)]
+        for name in set(_KEEP_THEIR_DEFAULT) & set(wanted) & set(named):
+            if all(named[name].default is not blank for blank in (named[name].empty, None)):
+                wanted.remove(name)
         self._function, self._shared = function, shared
         self._own_names = [name for name in wanted if name in own]
         self._shared_names = [name for name in wanted if name not in own]
@@ -81,6 +90,12 @@ class Injected:
         return self._function(*arguments, **keywords)
 
 
+def show_figures(figures: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+    """What `log` does where there is no run to log to."""
+    values = as_figures({**(figures or {}), **more}, "log")
+    log.info("  ".join(f"{name} {value:.4g}" for name, value in values.items()))
+
+
 class _ByEvent(dict[str, list[Injected]]):
     def __missing__(self, event: str) -> NoReturn:
         raise UserError(f"Unknown event '{event}'. {did_you_mean(event, EVENTS)}")
@@ -93,7 +108,10 @@ class Hooks:
     """
 
     def __init__(self, **shared: Any) -> None:
-        self.shared: dict[str, Any] = dict.fromkeys(SHARED) | shared
+        self.shared: dict[str, Any] = dict.fromkeys(SHARED) | {"log": show_figures} | shared
+        self.wants_step_outputs = False  # They are gathered only for a hook that names them.
+        # A job for where all processes stand alike in a validation, whatever their samples.
+        self.between_eval_batches: Callable[[], None] = lambda: None
         self.implicit_progress: Progress | None = None  # Kept by a loop that was given none.
         self._hooks = _ByEvent({event: [] for event in EVENTS})
         self._jobs: dict[str, tuple[Injected, Callable[[Progress], bool] | None, bool]] = {}
@@ -104,6 +122,8 @@ class Hooks:
 
         def add(function: F) -> F:
             hooks.append(Injected(function, self.shared, EVENTS[event]))
+            if event == "step:after" and "outputs" in parameters(function)[0]:
+                self.wants_step_outputs = True
             return function
 
         return add

@@ -25,6 +25,7 @@ class LossModule(ModelWrapper):
     ) -> None:
         super().__init__(model)
         self.compute_loss, self.return_dict = bind(compute_loss, model), return_dict
+        self.joint: Any = None  # `compute_loss` itself, if that is a JointLoss.
         # For DDP, which waits for a backward pass on every process: a loss that reaches none of its
         # parameters hangs on the anchor. `prepare_model` sets these.
         self.anchor: nn.Parameter | None = None
@@ -34,7 +35,7 @@ class LossModule(ModelWrapper):
 
     def forward(self, batch: Any) -> Any:
         result = self.compute_loss(batch)
-        if self.anchor is not None:
+        if self.anchor is not None and torch.is_grad_enabled():
             loss = split_result(result)[0]
             if self.always_anchors or not self._reaches_ddp(loss):
                 loss = loss + 0 * self.anchor.sum()
@@ -68,6 +69,11 @@ def sum_losses(losses: Mapping[Any, Any]) -> dict[str, Tensor]:
     The key `("smooth", 0)` becomes "smooth/0". A term that is itself named "loss" becomes
     "loss/main".
     """
+    if not hasattr(losses, "items"):
+        raise UserError(
+            f"sum_losses takes a mapping, not a {type(losses).__name__}. If the model has no "
+            "losses in eval mode, let compute_loss return {} there."
+        )
     terms: dict[str, Tensor] = {}
     for key, value in losses.items():
         name = "loss/main" if key == "loss" else _term_name(key)
@@ -97,6 +103,17 @@ def split_result(result: Any) -> tuple[Tensor, dict[str, Any], dict[Any, Any]]:
         )
     monitors, outputs = split_scalars(others) if others else ({}, {})
     return loss.mean() if loss.ndim else loss, monitors, outputs
+
+
+def split_eval_result(result: Any) -> tuple[Tensor | None, dict[str, Any], dict[Any, Any]]:
+    """In validation there may be no loss: a detector in eval mode returns only what it finds."""
+    values = {} if result is None else as_dict(result, "loss")
+    if isinstance(result, list | tuple):
+        values = {"output": result}
+    if values.get("loss") is not None:
+        return split_result(values)
+    values.pop("loss", None)
+    return None, *split_scalars(values)
 
 
 def split_scalars(values: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[Any, Any]]:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from trainlib.distributed.collectives import gather
-from trainlib.errors import RunError
-from trainlib.loop.losses import MONITOR_PREFIX, copied
+from trainlib.errors import RunError, UserError
+from trainlib.loop.losses import MONITOR_PREFIX, copied, split_scalars
 
 log = logging.getLogger("trainlib")
 
@@ -33,6 +33,18 @@ def to_floats(rows: list[dict[str, Any]]) -> list[dict[str, float]]:
         for (row, name), value in zip(places, values, strict=True):
             row[name] = value
     return rows
+
+
+def as_figures(values: Any, source: str) -> dict[str, float]:
+    """Single numbers of any type, as floats. `source` says whose they are, for a message."""
+    if not isinstance(values, Mapping):
+        raise UserError(f"{source} must give a mapping of figures, not {type(values).__name__}.")
+    scalars, rest = split_scalars(values)
+    for name, value in rest.items():
+        if not hasattr(value, "reshape") or len(value.reshape(-1)) != 1:
+            raise UserError(f"{source} must give single numbers, and '{name}' is not one.")
+        scalars[str(name)] = value.item()
+    return to_floats([hold(scalars)])[0]
 
 
 class Means:

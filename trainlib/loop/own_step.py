@@ -18,6 +18,7 @@ from trainlib.distributed.gradients import GradientSync
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.loop.hooks import Hooks
 from trainlib.loop.losses import as_dict, monitors_to_keep, split_scalars
+from trainlib.loop.samples import per_sample
 from trainlib.loop.step import clip_gradients
 
 
@@ -45,6 +46,7 @@ def as_step_fn(own_step: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
         result: dict[str, Any] = {"items": micro.count(count_items)}
         if not (all_items := all_reduce_sum(result["items"])):
             return result
+        batch.items = all_items if count_items else None
         data = micro.data_on(device)
         sync = GradientSync(model, accelerator) if accelerator.num_processes > 1 else None
 
@@ -95,6 +97,9 @@ def as_step_fn(own_step: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
         ):
             returned = own_step(unwrap(model), data, optimizer)
         batch.reseed("update", device)
+        if batch.outputs is not None and micro.samples:
+            outputs = {k: v for k, v in as_dict(returned, "loss").items() if k != "loss"}
+            batch.outputs[micro.number] = per_sample(outputs, micro.samples)
         return _figures(returned) | result
 
     return step_fn

@@ -1,5 +1,6 @@
 """Wrap a model and its loss for DDP, autocast and `torch.compile`."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import nn
 from trainlib.distributed.fsdp import is_sharded
 from trainlib.errors import UserError, did_you_mean
 from trainlib.internals import have_ddp_ignore, ignored_by_ddp
+from trainlib.loop.joint import JointLoss
 from trainlib.loop.losses import LossModule
 
 
@@ -28,7 +30,9 @@ def prepare_model(
     always returns a dict with "loss", also where `compute_loss` returns a bare tensor.
     """
     uses_ddp = accelerator.num_processes > 1 and not is_sharded(model)
-    module = LossModule(model, compute_loss, return_dict=return_dict)
+    joint = copy.copy(compute_loss) if isinstance(compute_loss, JointLoss) else None
+    module = LossModule(model, joint or compute_loss, return_dict=return_dict)
+    module.joint = joint
     if uses_ddp:
         _set_up_for_ddp(module, accelerator)
     if compile:
@@ -38,7 +42,11 @@ def prepare_model(
             raise UserError(f"Unknown compile backend '{backend}'. {did_you_mean(backend, known)}")
         # By default, torch switches to a graph for all shapes once it has seen a second one. That
         # graph draws and rounds differently, so a step would depend on when the process began.
-        module.compile(backend=backend, dynamic=False)
+        if joint:  # Between its two parts, the processes exchange their features.
+            joint.features = torch.compile(joint.features, backend=backend, dynamic=False)
+            joint.is_compiled = True
+        else:
+            module.compile(backend=backend, dynamic=False)
     if accelerator.num_processes > 1 and not uses_ddp:
         return module
     prepared: nn.Module = accelerator.prepare_model(module)

@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 
 from trainlib.data.batches import GlobalBatch, MicroBatch
 from trainlib.data.dataloader import as_global_batch
-from trainlib.distributed.collectives import all_reduce_sum
+from trainlib.data.nests import copy_nest
+from trainlib.distributed.collectives import all_reduce_sum, broadcast_buffers
 from trainlib.distributed.gradients import GradientSync
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
@@ -23,8 +24,10 @@ from trainlib.internals import foreach_norm
 from trainlib.loop.closures import build_closure, may_need_closure
 from trainlib.loop.graph import muting_gradients
 from trainlib.loop.hooks import Hooks
+from trainlib.loop.joint import JointLoss, JointPasses
 from trainlib.loop.looking import remember_buffers
 from trainlib.loop.losses import monitors_to_keep, split_result
+from trainlib.loop.samples import per_sample
 from trainlib.optim.combined import as_one_optimizer
 
 _NO_HOOKS, _NO_CONTEXT = Hooks(), nullcontext()
@@ -70,9 +73,13 @@ class Step:
         self._hooks = hooks or _NO_HOOKS
         self._clipping = clip_grad_norm, clip_norm_type
         self._restore_buffers = remember_buffers(model) if skip_nonfinite else None
+        self._joint = getattr(getattr(model, "module", model), "joint", None)
+        if not isinstance(self._joint, JointLoss):
+            self._joint = None
         self._items, self._passes = self._plan_passes(count_items)
 
         self._pass_items: float | None = None  # Those of the pass that waits for `backward`.
+        self._micro: MicroBatch | None = None  # That of this pass, unless it only looks ahead.
         self._last_pass: dict[str, Any] = {}  # What the hooks are shown of it.
         self._reports: list[tuple[dict[str, Any], float]] = []  # Each pass's figures and items.
         self._has_all_gradients = False
@@ -92,7 +99,10 @@ class Step:
         all_items: float = self._batch.samples
         if count_items is not None:
             all_items = sum(items for _, items in passes)
-            all_items = all_reduce_sum(all_items) if self._sync else all_items
+            self._batch.items = all_items = all_reduce_sum(all_items) if self._sync else all_items
+        if self._joint and all_items:  # Every sample takes part, whatever its own items.
+            items_each = all_items / self._batch.samples
+            return all_items, [(micro, micro.samples * items_each) for micro, _ in counted]
         if self._sync and all_items:  # Collectives need equally many passes on every process.
             passes += [(micro, items) for micro, items in counted if not items]
         return all_items, passes
@@ -109,19 +119,45 @@ class Step:
         """This process's micro-batches, on the device, with the generators seeded for each.
 
         After the last, the gradients are those of the whole global batch: synced, unscaled and
-        not yet clipped. The generators are then seeded alike on all processes.
+        not yet clipped. The generators are then seeded alike on all processes. With a joint loss
+        and several micro-batches, all come twice: first without gradients, for their features.
         """
         self._reports, self._has_all_gradients = [], False
+        joint = None
+        if self._joint and self._items:
+            joint = JointPasses(self._joint, self._batch, self._device)
+            if len(self._passes) > 1:
+                yield from self._look_ahead(joint)
         for number, (micro, items) in enumerate(self._passes, 1):
-            with self._around_pass(items, is_last=number == len(self._passes)):
+            with (
+                self._around_pass(items, is_last=number == len(self._passes)),
+                joint.running(micro, ahead=False) if joint else _NO_CONTEXT,
+            ):
                 self._batch.reseed("forward", self._device, micro)
                 data = micro.data_on(self._device)
-                self._pass_items, self._last_pass = items, {"batch": data}
+                self._pass_items, self._last_pass, self._micro = items, {"batch": data}, micro
                 self._hooks.fire("forward:before", batch=data)
                 yield data
             if self._pass_items is not None:
                 raise UserError("Give each micro-batch's result to the step's own `backward`.")
         self._finish_gradients()
+
+    def _look_ahead(self, joint: JointPasses) -> Iterator[Any]:
+        """These passes go through the script too, since it may change the data. They leave the
+        data and the buffers as they were, so that BatchNorm counts each sample once.
+        """
+        if getattr(self._model, "broadcast_buffers", False):  # As DDP is about to.
+            broadcast_buffers(self.model)
+        restore_buffers = remember_buffers(self._model)
+        for micro, items in self._passes:
+            with self._around_pass(items, is_last=False), joint.running(micro, ahead=True):
+                self._batch.reseed("forward", self._device, micro)
+                data = copy_nest(micro.data_on(self._device))
+                self._pass_items, self._micro = items, None
+                self._hooks.fire("forward:before", batch=data)
+                yield data
+        restore_buffers()
+        torch.clear_autocast_cache()  # Its weights were cast without gradients.
 
     def _around_pass(self, items: float, *, is_last: bool) -> AbstractContextManager[Any]:
         """On several processes, only the last pass syncs, and a filler leaves no trace."""
@@ -145,7 +181,12 @@ class Step:
         items, self._pass_items = self._pass_items, None
         if items is None:
             raise UserError("Call `backward` once for each micro-batch, with its summed losses.")
+        if self._micro is None:
+            return
         loss, monitors, outputs = split_result(result)
+        if self._batch.outputs is not None and self._micro.samples and not self._joint:
+            own = self._batch.outputs.setdefault(self._micro.number, {})
+            own |= per_sample(outputs, self._micro.samples)
         self._last_pass.update(loss=loss, monitors=monitors, outputs=outputs)
         self._hooks.fire("forward:after", **self._last_pass)
         self._hooks.fire("backward:before", **self._last_pass)

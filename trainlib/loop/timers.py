@@ -26,6 +26,7 @@ class Timers:
         self._device = accelerator.device if phases else torch.device("cpu")
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._steps = self._samples = 0
+        self._items: float | None = None
         self._phase: str | None = None
         self._phase_began = self._last_gradient = self._step_ended = 0.0
         hooks.on("step:after")(self._end)
@@ -68,6 +69,8 @@ class Timers:
         self._seconds["data"] += data_seconds
         self._seconds["step"] += step_seconds
         self._steps, self._samples = self._steps + 1, self._samples + batch.samples
+        if batch.items is not None:
+            self._items = (self._items or 0) + batch.items
 
     def read(self) -> dict[str, float]:
         """Mean seconds a step since the last call. Read the meters first: that waits for a GPU."""
@@ -77,6 +80,8 @@ class Timers:
         row = {f"time/{name}": seconds / self._steps for name, seconds in self._seconds.items()}
         busy = self._seconds["data"] + self._seconds["step"]
         row["time/samples_per_second"] = self._samples / busy
+        if self._items is not None:
+            row["time/items_per_second"], self._items = self._items / busy, None
         self._seconds.clear()
         self._steps = self._samples = 0
         return row

@@ -9,21 +9,33 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainlib.distributed.fsdp import gather_state
-from trainlib.distributed.unwrapping import plain_state_dict
+from trainlib.distributed.unwrapping import address, plain_state_dict
 from trainlib.errors import UserError, did_you_mean
 
 
 def host_copy(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: value.to("cpu", copy=True) if isinstance(value, Tensor) else deepcopy(value)
-        for key, value in state.items()
-    }
+    """Tied weights stay tied, so that they take their memory, and a checkpoint's space, once."""
+    copies: dict[Any, Tensor] = {}
+
+    def copy(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return deepcopy(value)
+        if (start := address(value)) is None:
+            return value.to("cpu", copy=True)
+        if (place := (start, value.shape, value.stride(), value.dtype)) not in copies:
+            copies[place] = value.to("cpu", copy=True)
+        return copies[place]
+
+    return {key: copy(value) for key, value in state.items()}
 
 
 class Best:
     """Follows one metric. The weights are part of its state, so a rewound run gets them back."""
 
-    def __init__(self, metric: str, goal: str, patience: int | None) -> None:
+    def __init__(
+        self, metric: str, goal: str, patience: int | None, hooks_add: Callable[[], bool]
+    ) -> None:
+        self._hooks_add = hooks_add  # Whether hooks may add figures, which `check` cannot see.
         self.metric, self.goal, self.patience = metric.removeprefix("val/"), goal, patience
         self.record: dict[str, Any] | None = None  # "step", "value" and "metrics".
         self.last: dict[str, float] = {}
@@ -46,9 +58,8 @@ class Best:
                 return compute_metrics(*arguments)
             return {}
 
-        if self.metric not in evaluate(
-            max_batches=1, compute_metrics=compute_metrics and leniently
-        ):
+        first = evaluate(max_batches=1, compute_metrics=compute_metrics and leniently)
+        if self.metric not in first and not self._hooks_add():
             self.value_in(evaluate())
 
     def update(self, metrics: Mapping[str, float], step: int) -> bool:

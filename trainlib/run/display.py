@@ -140,8 +140,9 @@ class Display:
             parts.append(f"loss {figure(row['train/loss'])}")
         if "lr" in row:
             parts.append(f"lr {row['lr']:.2e}")
-        if speed := row.get("time/samples_per_second"):
-            parts.append(f"{speed:,.{0 if speed >= 100 else 1}f} samples/s")
+        for unit in ("samples", "items"):
+            if speed := row.get(f"time/{unit}_per_second"):
+                parts.append(f"{speed:,.{0 if speed >= 100 else 1}f} {unit}/s")
         return "  ".join([*parts, f"{tqdm.format_interval(pace * max(total - step, 0))} left"])
 
     def training(self, row: Mapping[str, float], *, quietly: bool) -> None:

@@ -37,7 +37,7 @@ class Interrupts:
         self._closing = ExitStack()
         if self._limit:
             hooks.on("step:after")(self._note_step)
-        hooks.on("eval_step:after")(self.stop_if_asked)
+        hooks.between_eval_batches = self.stop_if_asked
         hooks.every(1)(self.stop_if_asked)
 
     def __enter__(self) -> Self:

@@ -21,6 +21,7 @@ from trainlib.data.loader import Loader
 from trainlib.distributed.fsdp import is_sharded, shard_model, wants_sharding
 from trainlib.errors import UserError, did_you_mean, name_some, naming_lines
 from trainlib.loop.hooks import Injected
+from trainlib.loop.joint import JointLoss
 from trainlib.loop.looking import looking_at
 from trainlib.loop.own_step import as_step_fn
 from trainlib.loop.progress import Progress
@@ -28,7 +29,14 @@ from trainlib.loop.step import train_step
 from trainlib.optim.build import build_optimizer
 from trainlib.optim.combined import Optimizers
 from trainlib.run.importing import import_recipe, own_function
-from trainlib.run.recipe_checks import check_stream_settings, check_sync_batchnorm, warn_of_uncalled
+from trainlib.run.recipe_checks import (
+    check_extra_splits,
+    check_stream_settings,
+    check_sync_batchnorm,
+    has_eval_after_hook,
+    lengths_of,
+    warn_of_uncalled,
+)
 from trainlib.seeding import derive_seed, seed_everything
 
 log = logging.getLogger("trainlib")
@@ -39,6 +47,8 @@ _FUNCTIONS: dict[str, tuple[tuple[str, ...], str | None]] = {
     "build_data": ((), "data"),
     "build_model": ((), "model"),
     "compute_loss": (("model", "batch"), "loss"),
+    "compute_features": (("model", "batch"), None),
+    "compute_joint_loss": (("model", "features"), "loss"),
     "build_optimizers": (("model",), "optimizer"),
     "describe": (("data",), None),
     "build_collate": (("split",), None),
@@ -62,10 +72,13 @@ class Recipe:
         self._cfg, self._accelerator = cfg, accelerator
         self._loader: Loader | None = None  # That of training, once it is built.
         self._has_built_optimizer = False
+        self._splits_loaded: set[str] = set()
+        self.hooks_add_metrics = False  # Known once the model is built.
+        self._data_seed = cfg.seed if cfg.data_seed is None else cfg.data_seed
         self._context = {"info": self.info, "progress": self.progress, "run_mode": cfg.mode}
         self._build_data = self.require("build_data")
         self._build_model = self.require("build_model")
-        self.compute_loss = self.require("compute_loss")
+        self.compute_loss = self._find_loss()
         self._describe, self._build_collate = self._bind("describe"), self._bind("build_collate")
         self.count_items, self.predict = self._bind("count_items"), self._bind("predict")
         self.compute_metrics = self._bind("compute_metrics")
@@ -80,6 +93,13 @@ class Recipe:
                 + (f"Did you mean to give that name to '{near[0]}'?" if near else "Add it.")
             )
         return function
+
+    def _find_loss(self) -> Callable[..., Any]:
+        """A released recipe may have a helper named like one half of a joint loss."""
+        own = {name for name in _FUNCTIONS if own_function(self.module, name)}
+        if "compute_loss" in own or not own & {"compute_features", "compute_joint_loss"}:
+            return self.require("compute_loss")
+        return JointLoss(self.require("compute_features"), self.require("compute_joint_loss"))
 
     def _bind(self, name: str) -> Callable[..., Any] | None:
         if (function := own_function(self.module, name)) is None:
@@ -121,7 +141,7 @@ class Recipe:
 
     def build_data(self) -> dict[str, Any]:
         """The splits, with "validation" named "val". In training, `info` is filled from them."""
-        seed_everything(self._cfg.seed, purpose="data")
+        seed_everything(self._data_seed, purpose="data")
         with self._accelerator.main_process_first():  # So that a cache is filled only once.
             built = self._build_data()
         if not isinstance(built, Mapping):
@@ -145,6 +165,7 @@ class Recipe:
         model = self._build_model()
         if not isinstance(model, nn.Module):
             raise UserError(f"build_model must return an nn.Module, not {type(model).__name__}.")
+        self.hooks_add_metrics = has_eval_after_hook(self.module, model, self._cfg.source.script)
         if self._loader is not None and _lazy_names(model):
             self._materialise(model, self._loader)
         if whole:
@@ -192,6 +213,7 @@ class Recipe:
     ) -> Loader:
         """`trainlib.build_loader` with the config's settings and the recipe's collate function."""
         cfg, processes = self._cfg, self._accelerator.num_processes
+        self._splits_loaded.add(split)
         split = "val" if split == "validation" and "val" in data else split
         if split not in data:
             raise UserError(f"build_data returned no '{split}' split. {did_you_mean(split, data)}")
@@ -200,19 +222,22 @@ class Recipe:
         micro = fit_micro_batch_size(cfg.train.micro_batch_size, cfg.train.batch_size, processes)
         if not training and cfg.eval.batch_size:
             micro = cfg.eval.batch_size
+        # A joint loss depends on its batch, so in validation too that is the same on any layout.
+        is_global = training or isinstance(self.compute_loss, JointLoss)
         loader = build_loader(
             data[split],
             self._accelerator,
-            batch_size=cfg.train.batch_size if training else micro * processes,
+            batch_size=cfg.train.batch_size if is_global else micro * processes,
             micro_batch_size=micro,
             shuffle=training and cfg.train.shuffle,
             drop_last=training and cfg.train.drop_last,
             weights=getattr(data[split], "sample_weights", None) if training else None,
             collate_fn=self._build_collate(split) if self._build_collate else None,
             num_workers=cfg.train.num_workers,
-            seed=cfg.seed,
+            seed=cfg.seed if training else self._data_seed,
             name=split,
             progress=self.progress,
+            lengths=lengths_of(data[split]) if training and cfg.train.group_by_length else None,
         )
         if training:
             self._loader = loader
@@ -226,6 +251,7 @@ class Recipe:
         warn_of_uncalled(
             self.module, model, code["the recipe"], code.get(_SCRIPT, []), self._has_built_optimizer
         )
+        check_extra_splits(self._cfg, self._splits_loaded)
         own = self._bind("train_step")
         if own is None and callable(getattr(type(model), "train_step", None)):
             own = type(model).train_step  # type: ignore[attr-defined]

@@ -4,6 +4,7 @@ import logging
 import re
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from accelerate import Accelerator
 from torch import nn
@@ -24,6 +25,7 @@ _NOT_CALLED = {
     "build_scheduler": "Set `scheduler` in the config, or call set_lr from a hook",
     "build_sampler": "Give the training dataset `sample_weights`, or make it a stream",
     "build_loader": "Return datasets from build_data, and write build_collate(split)",
+    "compute_joint_loss": "It takes the place of compute_loss, so remove that",
     "training_step": "Write compute_loss(model, batch), or train_step(model, batch, optimizer)",
     "validation_step": "Write compute_loss(model, batch), and predict with compute_metrics",
 }
@@ -40,6 +42,8 @@ def warn_of_uncalled(
     advice = dict(_NOT_CALLED)
     if not has_built_optimizer:
         advice["build_optimizers"] = "In train.py, get it from recipe.build_optimizer(model)"
+    if not own_function(recipe, "compute_loss"):
+        del advice["compute_joint_loss"]
     code, script = (
         "".join(file.read_text(errors="replace") for file in files)
         for files in (recipe_files, script_files)
@@ -69,6 +73,26 @@ def check_sync_batchnorm(model: nn.Module, sampler: BatchSampler, accelerator: A
         )
     if accelerator.device.type == "cpu":
         raise UserError("torch's SyncBatchNorm does not run on CPUs.")
+
+
+def has_eval_after_hook(recipe: ModuleType, model: nn.Module, script: Path | None) -> bool:
+    """It is asked before the hooks are added, so a script's own are looked for in its text."""
+    in_script = script is not None and script.is_file() and b"eval:after" in script.read_bytes()
+    return in_script or any(hasattr(owner, "on_eval_after") for owner in (recipe, model))
+
+
+def lengths_of(dataset: Any) -> Any:
+    if (lengths := getattr(dataset, "sample_lengths", None)) is None:
+        raise UserError(
+            "train.group_by_length needs a training dataset with an index and `sample_lengths`, "
+            "one number for each sample. Set that attribute in build_data."
+        )
+    return lengths
+
+
+def check_extra_splits(cfg: Config, loaded: set[str]) -> None:
+    if not loaded.issuperset(cfg.eval.extra_splits):
+        log.warning("This script does not score eval.extra_splits. Today's train.py shows how.")
 
 
 def check_stream_settings(cfg: Config) -> None:

@@ -8,12 +8,16 @@ from torch import nn
 
 from trainlib.config.schema import Log
 from trainlib.data.loader import Loader
-from trainlib.loop.hooks import Hooks
+from trainlib.errors import UserError
+from trainlib.loop.hooks import Hooks, show_figures
+from trainlib.loop.meters import as_figures
 from trainlib.loop.timers import Timers, profile_steps
 from trainlib.run.console import show_table
 from trainlib.run.display import Display, show_header
 from trainlib.run.guards import warn_of_train_mode
 from trainlib.run.run import Run
+
+_TAKEN_PREFIXES = ("train", "train_epoch", "val", "time", "lr")
 
 
 class Reporter:
@@ -35,6 +39,10 @@ class Reporter:
         self._timers = Timers(hooks, model, accelerator, phases=settings.timing)
         self._display = Display(hooks, self._progress)
         self._every, self._eval_began = settings.every, 0.0
+        # What hooks log in a validation waits for its end, since a stop would make it run again.
+        self._held: list[dict[str, float]] | None = None
+        if hooks.shared["log"] is show_figures:
+            hooks.shared["log"] = self._log_for_hook
         if settings.profile and accelerator.is_main_process:
             profile_steps(hooks, run.folder / "profile.json")
         if run.switches is not None:
@@ -59,9 +67,34 @@ class Reporter:
         if self._hooks.has("eval:after"):
             self._run.best.hold_scored(model)
         self.log_training(quietly=True)
-        self._eval_began = time.perf_counter()
+        if self._held is None:
+            self._eval_began = time.perf_counter()
+            if self._progress.jobs_done[-1:] == ["validate"]:
+                self._held = []
 
-    def log_validation(self, metrics: Mapping[str, float], *, is_best: bool) -> None:
-        named = {f"val/{name}": value for name, value in metrics.items()}
+    def _log_for_hook(self, figures: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        row = as_figures({**(figures or {}), **more}, "log")
+        if taken := {"step", "epoch"} & row.keys():
+            raise UserError(f"Each row has its '{taken.pop()}' already. Log under another name.")
+        if self._held is None:
+            self._run.log(row)
+        else:
+            self._held.append(row)
+
+    def log_validation(
+        self,
+        metrics: Mapping[str, float],
+        *,
+        is_best: bool,
+        others: Mapping[str, Mapping[str, float]] | None = None,
+    ) -> None:
+        """`others` holds the figures of further splits."""
+        for row in self._held or ():
+            self._run.log(row)
+        self._held = None
+        by_split = {"val": metrics}
+        for split, figures in (others or {}).items():
+            by_split[f"{split}_eval" if split in _TAKEN_PREFIXES else split] = figures
+        named = {f"{split}/{k}": v for split, each in by_split.items() for k, v in each.items()}
         self._run.log({**named, "time/eval": time.perf_counter() - self._eval_began})
         self._display.validation(self._progress.epoch_number, named, is_best)

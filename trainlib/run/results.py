@@ -33,7 +33,7 @@ def _warn_of_other_settings(cfg: Config, folder: Path, weights: Path) -> None:
     changes = [
         f"{key} {show(before.get(key))[:80]}"
         for key in ({**before, **now} if before else ())
-        if key.partition(".")[0] in ("seed", "data", "model", "loss")
+        if key.partition(".")[0] in ("seed", "data_seed", "data", "model", "loss")
         and before.get(key) != now.get(key)
         and not any(f"{key}.".startswith(f"{typed}.") for typed in cfg.source.as_typed)
     ]

@@ -6,13 +6,15 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from trainlib.checkpoint.store import find_checkpoint, run_facts
+from trainlib.checkpoint.store import find_checkpoint, newest_whole, run_facts
 from trainlib.config.run_config import find_config
 from trainlib.config.schema import Config
 from trainlib.errors import UserError, did_you_mean
 from trainlib.run.aside import check_inputs, check_links, everything_of_a_run, final_results
 from trainlib.run.folder import Busy, Claim, is_used, numbered, runs_named
 from trainlib.run.identity import Identity
+from trainlib.run.mending import mend
+from trainlib.run.recipe import Recipe
 from trainlib.run.summary import is_restart_of, read_record, weight_faults
 
 _MODES = ("auto", "latest", "never")
@@ -84,18 +86,17 @@ def _origin(cfg: Config, folder: Path) -> str:
     return os.path.relpath(Path(cfg.resume).expanduser().resolve(), folder.resolve())
 
 
-def decide(cfg: Config, identity: Identity, folder: Path, *, exports: bool) -> Start:
-    """`exports` says whether a finished run has an export."""
+def decide(cfg: Config, identity: Identity, folder: Path, recipe: Recipe) -> Start:
     check_links(folder)
     start, record = Start(folder), read_record(folder)
     if cfg.resume != "never" or _is_requeued(record, identity):
-        _find_checkpoint(start, cfg, identity, record)
+        _find_checkpoint(start, cfg, identity, record, recipe)
     if start.checkpoint is not None or start.finished:
         _compare(start, cfg, identity, record)
     elif cfg.resume == "latest":
         start.notices.append(f"There is no checkpoint in {folder}: starting from the beginning.")
     if start.finished and not start.changes:
-        _look_for_damage(start, record, exports)
+        _look_for_damage(start, record, exports=bool(recipe.export))
     if not start.finished or start.changes:
         goes_on = start.checkpoint is not None and start.is_own
         in_the_way = final_results(folder) if goes_on else everything_of_a_run(folder)
@@ -103,13 +104,16 @@ def decide(cfg: Config, identity: Identity, folder: Path, *, exports: bool) -> S
     return start
 
 
-def _find_checkpoint(start: Start, cfg: Config, identity: Identity, record: dict[str, Any]) -> None:
+def _find_checkpoint(
+    start: Start, cfg: Config, identity: Identity, record: dict[str, Any], recipe: Recipe
+) -> None:
     folder = start.folder
     origin = None if cfg.resume in _MODES else _origin(cfg, folder)
     is_same_command = record.get("origin") == origin and not identity.differences(record)
     own_checkpoints = os.path.relpath((folder / "checkpoints").resolve(), folder.resolve())
     if origin in (None, ".", own_checkpoints) or is_same_command:
-        start.origin, start.checkpoint = record.get("origin"), find_checkpoint(folder)
+        start.origin = record.get("origin")
+        start.checkpoint = newest_whole(folder, lambda damaged: mend(damaged, folder, cfg, recipe))
         start.finished = record.get("status") == "finished"
         if start.checkpoint or is_same_command:
             start.tracker_ids = record.get("trackers", {})

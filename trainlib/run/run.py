@@ -3,10 +3,9 @@
 import logging
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 from accelerate import Accelerator
@@ -16,12 +15,11 @@ from trainlib.checkpoint import store
 from trainlib.checkpoint.files import (
     WriteError,
     fingerprint,
-    replacing,
     to_json,
     write_file,
     writing,
 )
-from trainlib.checkpoint.fitting import fit_weights
+from trainlib.checkpoint.sharing import Sharing
 from trainlib.checkpoint.state import Snapshot
 from trainlib.checkpoint.weights import check_finite, must_be_finite, write_weights
 from trainlib.checkpoint.writer import Writer
@@ -30,11 +28,11 @@ from trainlib.config.run_config import as_file, place_for_config
 from trainlib.config.schema import Config
 from trainlib.distributed.accelerator import precision_of
 from trainlib.distributed.collectives import on_main
-from trainlib.distributed.fsdp import gather_state, is_sharded
+from trainlib.distributed.fsdp import gather_state
+from trainlib.distributed.launcher import is_main
 from trainlib.distributed.unwrapping import plain_state_dict, unwrap
 from trainlib.errors import Interrupted, RunError, SettingError, naming_lines
 from trainlib.loop.hooks import noting_optimizers
-from trainlib.loop.looking import ModelState, looking_at
 from trainlib.optim.modes import in_eval_mode, with_modes
 from trainlib.run import console
 from trainlib.run.aside import Aside, final_results
@@ -44,13 +42,14 @@ from trainlib.run.guards import Guards, warn_of_short_average
 from trainlib.run.history import read_history
 from trainlib.run.identity import Identity, changes_the_validation, facts_of_data
 from trainlib.run.logger import Logger
+from trainlib.run.mending import keep_saved_best, saved_best
 from trainlib.run.recipe import Recipe
+from trainlib.run.recipe_outputs import RecipeOutputs
 from trainlib.run.restore import Switches, optimizers_as_built, restore
 from trainlib.run.resume import Start, claim_folder, decide
 from trainlib.run.rewind import rewind
 from trainlib.run.summary import current_job, provenance, read_record, read_summary
 from trainlib.run.trackers import find_trackers
-from trainlib.seeding import keeping_generators, seed_everything
 
 log = logging.getLogger("trainlib")
 
@@ -65,7 +64,9 @@ class Run:
     def __init__(
         self, cfg: Config, recipe: Recipe, data: Mapping[str, Any], accelerator: Accelerator
     ) -> None:
-        self.best = Best(cfg.eval.metric, cfg.eval.goal, cfg.eval.patience)
+        self.best = Best(
+            cfg.eval.metric, cfg.eval.goal, cfg.eval.patience, lambda: recipe.hooks_add_metrics
+        )
         self._cfg, self._recipe, self._accelerator = cfg, recipe, accelerator
         self._progress = recipe.progress
         with naming_lines(cfg.source.origins):
@@ -74,7 +75,8 @@ class Run:
         self._identity = Identity.of(cfg, facts | facts_of_data(data), recipe.code_hashes())
         self.closing = ExitStack()  # What to undo when the run ends, however it does.
         self._logger: Logger | None = None
-        self._writer = Writer()
+        self._writer, self._sharing = Writer(), Sharing(None)
+        self._outputs = RecipeOutputs(recipe, cfg.seed, accelerator.device)
         self._objects: dict[str, Any] = {}
         self._optimizers_as_built: dict[str, Any] = {}
         self._guards = Guards({})
@@ -89,7 +91,7 @@ class Run:
         def begin() -> Start:
             folder, claim = claim_folder(self._cfg, self._identity)
             self.closing.callback(claim.release)
-            return decide(self._cfg, self._identity, folder, exports=bool(self._recipe.export))
+            return decide(self._cfg, self._identity, folder, self._recipe)
 
         try:
             self._start = on_main(begin)
@@ -141,6 +143,8 @@ class Run:
         if "model" in objects:
             self._objects["switches"] = self.switches = Switches(objects["model"])
         self._optimizers_as_built = optimizers_as_built(self._objects)
+        if self._accelerator.is_main_process:
+            self._sharing = Sharing(objects.get("model"))
         if start.checkpoint is not None and (start.changes or not start.finished):
             self.extra |= restore(
                 start.checkpoint,
@@ -171,6 +175,7 @@ class Run:
         self._tracker_ids |= start.tracker_ids
         config, aside = place_for_config(folder, self._cfg.source.files), Aside(folder)
         rewind(start, step, self.best, config, aside)
+        saved_best(folder).unlink(missing_ok=True)
         self._write_summary("running")
         resolved = self._resolved_config()
         if config is not None:
@@ -228,15 +233,18 @@ class Run:
     def keep_if_best(self, metrics: Mapping[str, float], model: nn.Module) -> bool:
         """Note a validation and, if it is the best so far, write best.safetensors."""
 
+        def replace_file(weights: dict[str, Any], facts: dict[str, Any]) -> None:
+            keep_saved_best(self.folder)
+            write_weights(self.folder / "best.safetensors", weights, facts)
+
         def write() -> None:
             check_finite(state, must_be_finite(model))
             self.best.keep(state, self._facts())
-            job = partial(write_weights, file, self.best.weights, self.best.facts)
+            job = partial(replace_file, self.best.weights, self.best.facts)
             self._writer.submit("best", job, sum(getattr(v, "nbytes", 0) for v in state.values()))
 
         scored_model, state = self.best.take_scored()
         if is_best := self.best.update(metrics, self._progress.step):
-            file = self.folder / "best.safetensors"
             if scored_model is not unwrap(model):
                 state = gather_state(plain_state_dict(model))
             on_main(write)
@@ -264,46 +272,31 @@ class Run:
         }
         folder = self.folder / "checkpoints" / store.checkpoint_name(self._progress.step)
         extra, summary = {**self.extra, "trainlib": facts}, self._summary("running")
-        snapshot = Snapshot(folder, self._objects, self._accelerator, extra, self._writer.copy)
+        best_step = self.best.record["step"] if self.best.record else None
+        share = partial(self._sharing.take_out, folder, best_step=best_step) if is_main() else None
+        snapshot = Snapshot(
+            folder, self._objects, self._accelerator, extra, self._writer.copy, share
+        )
 
         def write() -> None:
             snapshot.write()
+            self._sharing.note_written(folder)
+            saved_best(self.folder).unlink(missing_ok=True)
             store.prune(folder.parent, self._cfg.checkpoint.keep)
             write_file(self.folder / "summary.json", summary)
 
         on_main(lambda: self._writer.submit("checkpoint", write, snapshot.size))
 
-    def _whole(self, model: nn.Module, state: dict[str, Any]) -> nn.Module:
-        """A model for process 0 to use alone. Under FSDP, that is a copy on its host."""
-        if is_sharded(model):
-            with keeping_generators(self._accelerator.device):
-                model = self._recipe.build_model(whole=True)
-            fit_weights(model, state, self.folder, strict=True)
-        return model
-
-    def _call_recipe(self, folder: Path, model: nn.Module, call: Callable[[Path], Any]) -> None:
-        """Let the recipe fill a folder. It leaves no trace on the training."""
-        with (
-            keeping_generators(self._accelerator.device),
-            looking_at(model),
-            replacing(folder, folder=True) as scratch,
-        ):
-            seed_everything(self._cfg.seed, purpose="analyze")
-            call(scratch)
-            for file in scratch.rglob("*.safetensors"):  # Their library ignores the umask.
-                file.chmod(scratch.stat().st_mode & 0o666)
-
     def analyze(self, model: nn.Module, data: Mapping[str, Any]) -> None:
         """Call the recipe's `analyze`, if it has one, with this step's own folder."""
         folder = self.folder / "analysis" / store.checkpoint_name(self._progress.step)
-        if (analyze := self._recipe.analyze) is None:
+        if self._recipe.analyze is None:
             return
         state = gather_state(plain_state_dict(model))
 
         def write() -> None:
             if self._logger and not folder.exists():
-                own = self._whole(model, state)
-                self._call_recipe(folder, own, lambda scratch: analyze(own, data, scratch))
+                self._outputs.analyze(folder, model, state, data)
                 self._logger.log_pictures(folder, self._progress.step)
 
         on_main(write)
@@ -329,8 +322,8 @@ class Run:
             aside.move(*final_results(self.folder))  # The user's, put there since the launch.
             aside.tell()
             write_weights(self.folder / "model.safetensors", last, self._facts())
-            if export := self._recipe.export:
-                self._export(self._whole(model, last), export)
+            best = self.best.weights if self._cfg.eval.weights == "best" else {}
+            self._outputs.export(self.folder / "export", model, last, best)
             if self._logger:
                 self._logger.flush()
             store.prune(self.folder / "checkpoints", self._cfg.checkpoint.keep)  # If a kill cut in.
@@ -343,13 +336,6 @@ class Run:
             console.show_results(read_summary(self.folder), self.folder)
 
         on_main(write)
-
-    def _export(self, model: nn.Module, export: Callable[..., Any]) -> None:
-        found = ModelState(model)
-        if self._cfg.eval.weights == "best" and self.best.record:
-            fit_weights(model, self.best.weights, self.folder, strict=True)
-        self._call_recipe(self.folder / "export", model, lambda scratch: export(model, scratch))
-        found.restore()
 
     def _write_summary(self, status: str, **more: Any) -> None:
         write_file(self.folder / "summary.json", self._summary(status, **more))

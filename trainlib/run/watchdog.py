@@ -19,7 +19,7 @@ SHOW_AFTER, END_AFTER = 3.0, 20.0
 _FIRST_STEP = 60.0  # It may compile, and even a short time limit must let it through.
 _TICK = 0.2
 # Inside these, a safe moment is at most one batch away. Other work may rightly take long.
-_BATCH_WORK = {"run_step", "global_batches", "_sweep", "stop_if_asked"}
+_BATCH_WORK = {"run_step", "global_batches", "_sweep_batch", "stop_if_asked"}
 
 
 class Watchdog:

@@ -1,0 +1,111 @@
+"""Text classification from a CSV. It needs transformers. See docs/text_classification.md.
+
+accelerate launch train.py --recipe examples/text_classification.py --train.group_by_length
+"""
+
+import csv
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor, nn, tensor
+from torch.nn.utils.rnn import pad_sequence
+
+import trainlib as tl
+
+Sample = tuple[list[int], int]
+
+
+class Texts(list[Sample]):
+    """Each text's token ids and class."""
+
+    sample_lengths: list[int]
+    content_hash: str
+    info: dict[str, Any]
+
+
+def read_rows(path: str, text: str, label: str) -> list[tuple[str, str]]:
+    with tl.open_text(path) as stream:
+        header = stream.readline()
+        stream.seek(0)
+        reader = csv.DictReader(stream, delimiter=max(",;\t", key=header.count))
+        if missing := {text, label} - set(reader.fieldnames or ()):
+            raise tl.UserError(
+                f"{path} has no column '{min(missing)}', only {reader.fieldnames}. "
+                "Set data.text and data.label."
+            )
+        rows = []
+        for row in reader:
+            if any(row.values()) and (None in row or not row[text] or not row[label]):
+                raise tl.UserError(f"{path}, line {reader.line_num}: a cell is missing or extra.")
+            rows += [(row[text], row[label].strip())] if row[text] else []
+    return rows
+
+
+def build_data(
+    path: str = str(Path(__file__).with_name("requests.csv")),
+    val_path: str | None = None,  # Default: a tenth of the rows is held out.
+    text: str = "text",
+    label: str = "category",
+    pretrained: str | None = None,  # An encoder's name. Default: a tiny, new one that reads bytes.
+    length: int = 128,  # Longer texts are cut to this many tokens.
+) -> dict[str, Texts]:
+    rows = read_rows(path, text, label)
+    classes = tl.natural_sorted({name for _, name in rows})
+    if val_path:
+        splits = {"train": rows, "val": read_rows(val_path, text, label)}
+    else:
+        random.shuffle(rows)
+        splits = {"train": rows[len(rows) // 10 + 1 :], "val": rows[: len(rows) // 10 + 1]}
+    if unknown := {name for _, name in splits["val"]} - set(classes):
+        raise tl.UserError(f"{val_path} has the class '{min(unknown)}', and {path} does not.")
+
+    tokenizer: Any = transformers.ByT5Tokenizer(extra_ids=0)
+    if pretrained:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(pretrained)
+    data = {}
+    for split, own in splits.items():
+        ids = tokenizer([words for words, _ in own], truncation=True, max_length=length).input_ids
+        data[split] = texts = Texts(zip(ids, (classes.index(name) for _, name in own), strict=True))
+        texts.sample_lengths = [len(tokens) for tokens in ids]
+        texts.content_hash = tl.hash_files(val_path if val_path and split == "val" else path)
+        texts.info = {"classes": classes, "pretrained": pretrained, "length": length}
+    return data
+
+
+def describe(data: dict[str, Texts]) -> dict[str, Any]:
+    return data["train"].info
+
+
+def build_collate(split: str) -> Callable[[list[Sample]], dict[str, Tensor]]:
+    return pad
+
+
+def pad(samples: list[Sample]) -> dict[str, Tensor]:
+    ids = pad_sequence([tensor(tokens) for tokens, _ in samples], True, padding_value=-1)
+    return {"ids": ids.clamp(min=0), "mask": ids >= 0, "label": tensor([y for _, y in samples])}
+
+
+def build_model(info: dict[str, Any]) -> nn.ModuleDict:
+    if info["pretrained"]:
+        encoder = transformers.AutoModel.from_pretrained(info["pretrained"]).float().train()
+    else:
+        sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 259}
+        sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+        config = transformers.BertConfig(max_position_embeddings=info["length"], **sizes)
+        encoder = transformers.AutoModel.from_config(config)  # type: ignore[no-untyped-call]
+    encoder.pooler = None  # The mean over the tokens takes its place.
+    head = nn.Linear(encoder.config.hidden_size, len(info["classes"]))
+    return nn.ModuleDict({"encoder": encoder, "head": head})
+
+
+def compute_loss(model: nn.ModuleDict, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    states = model["encoder"](batch["ids"], attention_mask=batch["mask"]).last_hidden_state
+    is_real = batch["mask"][..., None]  # (B, T, 1)
+    logits = model["head"]((states * is_real).sum(1) / is_real.sum(1))
+    return {
+        "loss": nn.functional.cross_entropy(logits, batch["label"]),
+        "accuracy": (logits.argmax(1) == batch["label"]).float().mean(),
+    }

@@ -1,0 +1,38 @@
+"""The order of an epoch's samples."""
+
+import torch
+from torch import Tensor
+
+from trainlib.seeding import derive_seed
+
+_JITTER = 0.05  # Lengths within this share of each other can meet, so that batches differ by epoch.
+
+
+def epoch_order(size: int, seed: int, epoch: int, shuffle: bool, weights: Tensor | None) -> Tensor:
+    """The sample indices of one epoch. With weights, they are drawn with replacement."""
+    generator = torch.Generator().manual_seed(derive_seed(seed, "order", epoch))
+    if weights is not None:  # torch.multinomial stops at 2**24 samples.
+        edges = weights.cumsum(0)
+        draws = torch.rand(size, generator=generator, dtype=torch.float64) * edges[-1]
+        return torch.searchsorted(edges[:-1], draws, right=True)
+    return torch.randperm(size, generator=generator) if shuffle else torch.arange(size)
+
+
+def grouped_by_length(
+    order: Tensor, lengths: Tensor, batch_size: int, seed: int, epoch: int, shuffle: bool
+) -> Tensor:
+    """The same indices, so that each batch has similar lengths.
+
+    A short last batch keeps the samples that it had, so `drop_last` leaves out no length more often
+    than another.
+    """
+    generator = torch.Generator().manual_seed(derive_seed(seed, "lengths", epoch))
+    in_full_batches = len(order) // batch_size * batch_size
+    indices, rest = order[:in_full_batches], order[in_full_batches:]
+    keys = lengths[indices]
+    if shuffle:
+        keys = keys * (1 + _JITTER * torch.rand(len(keys), generator=generator, dtype=keys.dtype))
+    batches = indices[keys.argsort(stable=True)].view(-1, batch_size)
+    if shuffle:
+        batches = batches[torch.randperm(len(batches), generator=generator)]
+    return torch.cat([batches.flatten(), rest])

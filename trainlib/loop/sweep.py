@@ -1,0 +1,147 @@
+"""One pass over a split without gradients: every sample once, on any number of processes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from trainlib.data.batches import GlobalBatch, MicroBatch
+from trainlib.data.dataloader import global_batches
+from trainlib.data.nests import copy_nest, is_column, map_nest
+from trainlib.distributed.collectives import broadcast_buffers, gather
+from trainlib.distributed.fsdp import bind
+from trainlib.distributed.unwrapping import eval_mode
+from trainlib.errors import UserError
+from trainlib.loop.hooks import Hooks
+from trainlib.loop.joint import JointLoss, join_features
+from trainlib.loop.losses import as_dict, split_eval_result
+from trainlib.loop.meters import Means, hold, to_floats
+from trainlib.loop.samples import Columns, gather_parts, join, per_sample
+
+
+@dataclass
+class Sweep:
+    model: nn.Module
+    accelerator: Accelerator
+    loss_fn: Callable[[Any], Any] | None = None
+    joint: JointLoss | None = None  # In place of `loss_fn`.
+    count_items: Callable[[Any], Any] | None = None
+    predict_fn: Callable[..., Any] | None = None
+    hooks: Hooks = field(default_factory=Hooks)
+    split: str | None = None
+
+    def __post_init__(self) -> None:
+        self._scored: list[tuple[int, tuple[dict[str, Any], float]]] = []
+        self._predicted: list[tuple[int, Columns]] = []
+
+    @torch.no_grad()
+    def run(
+        self, loader: Iterable[Any], max_batches: int | None = None
+    ) -> tuple[dict[str, float], Columns]:
+        """The means of the loss and the monitors, and the predictions."""
+        broadcast_buffers(self.model)
+        batches = global_batches(loader, self.accelerator, purpose="eval")
+        with eval_mode(self.model):
+            for batch in islice(batches, max_batches):
+                self._sweep_batch(batch)
+                self.hooks.between_eval_batches()
+
+        to_floats([figures for _, (figures, _) in self._scored])
+        scored, means = _in_dataset_order(self._scored), Means()
+        for figures, items in scored:
+            means.add(figures, items)
+        if self.loss_fn and max_batches is None and not any(items for _, items in scored):
+            raise UserError("There is nothing to evaluate: the split has no samples or no items.")
+        parts = _in_dataset_order(self._predicted)
+        if any(part.keys() != parts[0].keys() for part in parts):
+            raise UserError("predict must return the same names for every batch.")
+        return means.read(), join(parts)
+
+    def _sweep_batch(self, batch: GlobalBatch) -> None:
+        """Fillers run too, since the model may need all processes. They count for nothing."""
+        device, waiting = self.accelerator.device, []
+        for micro in batch.micro_batches:
+            batch.reseed("forward", device, micro)
+            data = micro.data_on(device)
+            if self.loss_fn is not None:
+                items = micro.count(self.count_items)
+                own = copy_nest(data) if self.predict_fn else data  # The loss may change it.
+                self.hooks.fire("eval_step:before", batch=own, split=self.split)
+                with self.accelerator.autocast():
+                    if self.joint is None:
+                        result = self.loss_fn(own)
+                    else:
+                        result = bind(self.joint.features_of, self.model)(own, micro.samples)
+                if self.joint is None:
+                    self._note(micro, own, items, *split_eval_result(result))
+                elif micro.samples:
+                    waiting.append((micro, own, items, result))
+            if self.predict_fn is not None:
+                batch.reseed("predict", device, micro)
+                with self.accelerator.autocast():
+                    returned = bind(self.predict_fn, self.model)(data)
+                if micro.samples:
+                    self._predicted.append((micro.number, _by_sample(returned, micro.samples)))
+        if self.joint is not None:
+            self._score_jointly(self.joint, batch, waiting)
+
+    def _score_jointly(self, joint: JointLoss, batch: GlobalBatch, waiting: list[Any]) -> None:
+        device = self.accelerator.device
+        parts = gather_parts({micro.number: features for micro, _, _, features in waiting}, device)
+        whole = join_features(parts)
+        batch.reseed("joint", device)
+        with self.accelerator.autocast():
+            result = bind(joint.loss, self.model)(dict(whole))
+        loss, monitors, outputs = split_eval_result(result)
+        columns, start, starts = per_sample(whole | outputs, batch.samples), 0, {}
+        for number, part in parts.items():
+            starts[number], start = start, start + len(next(iter(part.values())))
+        for micro, data, items, _ in waiting:  # The hooks get each sample's outputs once.
+            own = slice(starts[micro.number], starts[micro.number] + micro.samples)
+            self._note(micro, data, items, loss, monitors, {k: v[own] for k, v in columns.items()})
+
+    def _note(
+        self,
+        micro: MicroBatch,
+        data: Any,
+        items: float,
+        loss: Tensor | None,
+        monitors: dict[str, Any],
+        outputs: Columns,
+    ) -> None:
+        if not micro.samples:
+            return
+        figures = monitors if loss is None else {"loss": loss.detach(), **monitors}
+        self._scored.append((micro.number, (hold(figures), items)))
+        result = {"loss": loss, "monitors": monitors, "outputs": outputs}
+        self.hooks.fire("eval_step:after", batch=data, split=self.split, **result)
+
+
+def _in_dataset_order(numbered: list[tuple[int, Any]]) -> list[Any]:
+    """All processes' entries, so that even the rounding is the same on any number of them."""
+    everyone = [entry for entries in gather(numbered) for entry in entries]
+    return [value for _, value in sorted(everyone, key=lambda entry: entry[0])]
+
+
+def _by_sample(returned: Any, samples: int) -> Columns:
+    outputs = as_dict(returned, "output")
+    for name, value in outputs.items():
+        if isinstance(value, np.ndarray):
+            is_numeric = value.dtype.kind in "biufc"
+            value = torch.from_numpy(value.copy()) if is_numeric else value.tolist()
+        if not is_column(value) or len(value) != samples:
+            raise UserError(f"predict's '{name}' must have an entry for each of {samples} samples.")
+        outputs[name] = map_nest(_to_host, value if isinstance(value, Tensor) else list(value))
+    return outputs
+
+
+def _to_host(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value.to("cpu") if hasattr(value, "to") else value
+    dtype = torch.float32 if value.dtype == torch.bfloat16 else None  # NumPy has no bfloat16.
+    return value.detach().to("cpu", dtype, copy=True)
