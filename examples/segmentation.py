@@ -18,7 +18,7 @@ IOU = MulticlassJaccardIndex(len(CLASSES), average="none")
 
 
 def draw_scenes(count: int, size: int) -> dict[str, Tensor]:
-    """A disc and a square of like brightness in noise, so that only their shapes tell them apart."""
+    """A disc and a square in noise. Only their shapes tell them apart."""
     line = torch.linspace(0, 1, size)
     places = torch.stack(torch.meshgrid(line, line, indexing="ij"))  # (2, H, W)
     masks = torch.zeros(count, size, size, dtype=torch.long)
