@@ -93,3 +93,10 @@ def test_a_released_run_has_no_record_of_its_data_and_resumes():
     assert "Resuming at step 17" in Path("run/train.log").read_text()
     assert summary("run")["settings"]["content of val"] == "abc"
     assert not Path("run/config.resolved.yaml").exists()
+
+
+def test_a_chain_of_streams_has_no_size():
+    code = "class Stream(torch.utils.data.IterableDataset):\n"
+    code += "    def __iter__(self): return (Points(5, 2, 0)[i] for i in range(5))\n"
+    code += "def build_data(): return {'train': Points(20, 1, 0), 'val': Stream() + Stream()}"
+    assert "samples in val" not in summary(train("run", write_recipe(code)))["settings"]

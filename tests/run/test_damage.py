@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import trainlib as tl
 from tests.run.test_kills import assert_each_step_once_on_the_board
@@ -183,3 +184,43 @@ def test_without_locks_a_killed_run_goes_on_with_a_warning(code):
     statuses, output, _ = fork(train_without_locks, code)
     assert statuses == [0] and "cannot lock runs/toy/.lock" in output
     assert "Resuming at step 13" in output
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        "os.remove('run/best.safetensors')",
+        "open('run/best.safetensors', 'r+b').write(bytes(20))",
+        "time.sleep(0.2), __import__('shutil').rmtree('run/tensorboard')",
+    ],
+)
+def test_damage_during_the_training_leaves_its_results_whole(harm):
+    code = f"def on_step_after(progress):\n    if progress.step == 18: {harm}"
+    train("run", write_recipe(code), "--eval.goal max")
+    assert_same_run("run", train("whole", "--eval.goal max"))
+
+
+@pytest.mark.parametrize("how", ["emptied", "cut", "zeroed"])
+def test_a_damaged_config_is_not_scored_by_and_is_restored(how):
+    content = (file := train("run") / "config.yaml").read_bytes()
+    DAMAGE[how](file)
+    with pytest.raises(tl.UserError, match="has lost its config"):
+        scored("run")
+    assert (train("run") / "config.yaml").read_bytes() == content
+
+
+def test_the_best_weights_of_an_unfinished_released_run_are_verified_by_its_checkpoint(capsys):
+    shutil.copytree(ROOT / "tests/fixtures/v1", "run")
+    options = [recipe := write_recipe(""), "--model.width 4"]
+    right = scored("run", *options)
+    assert "differs" not in capsys.readouterr().out
+    zero_the_end("run/best.safetensors")
+    assert scored("run", recipe, "--model.width 4") == right
+    assert "differs from its checkpoint's copy" in capsys.readouterr().out
+
+
+def test_a_row_keeps_whatever_a_script_has_logged():
+    logger = tl.Logger(".")
+    logger.log({"step": 1, "scale": torch.ones(1), "n": 2})
+    logger.close(), tl.Logger(".").close()
+    assert tl.read_history(".") == [{"step": 1, "scale": [1.0], "n": 2}]

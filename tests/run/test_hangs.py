@@ -78,3 +78,10 @@ def test_a_long_analysis_is_waited_for():
         impatiently, signal.SIGTERM, write_recipe(code), "--analyze.every 1ep"
     )
     assert statuses == [143] and summary("run")["status"] == "interrupted", output
+
+
+def test_a_first_validation_batch_is_not_judged_by_the_training_steps():
+    code = "def on_eval_step_before(progress):\n"
+    code += "    if not os.path.exists('hanging'): open('hanging', 'w').close(), time.sleep(3)"
+    statuses, output, _ = fork(impatiently, signal.SIGUSR1, write_recipe(code))
+    assert statuses == [138] and summary("run")["step"] == 13, output

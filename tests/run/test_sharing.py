@@ -84,7 +84,7 @@ def test_damage_to_the_frozen_file_is_mended_from_the_best_weights(how, capsys):
     train_forked("run", recipe := write_recipe(WIDE), TWELVE, fault="SIGKILL train 7")
     DAMAGE[how](last_checkpoint("run") / "_frozen.safetensors")
     assert_same_run(train("run", recipe, TWELVE), train("whole", recipe, TWELVE))
-    assert "It is restored from run/best.safetensors" in capsys.readouterr().out
+    assert "It is restored from best.safetensors" in capsys.readouterr().out
     for checkpoint in Path("run/checkpoints").iterdir():
         store.verify(checkpoint)
 
@@ -175,3 +175,37 @@ def test_the_signature_follows_every_kind_of_change(dtype):
     assert len({signature(each) for each in [x, *others]}) == 1 + len(others)
     assert signature(x.T.contiguous().T) == signature(x)
     assert signature(x.view(-1)[1:]) == signature(x.view(-1)[1:].clone())
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["changed before the first save", "changed later"])
+def test_a_buffer_that_changes_now_and_then_does_not_cost_the_base_again(first):
+    code = "_build = build_model\ndef build_model():\n    model = _build()\n"
+    code += "    model.register_buffer('means', torch.zeros(2000))\n    return model\n"
+    code += "def on_step_before(model, progress):\n"
+    code += f"    if progress.step % 3 == {first}: model.means += 1"
+    train("run", write_recipe(WIDE + code), TWELVE)
+    assert len({file.stat().st_ino for file in Path("run").rglob("_frozen.safetensors")}) == 1
+    assert weights(last_checkpoint("run"))["means"][0] == 4
+
+
+@pytest.mark.parametrize("named", ["run", "run/checkpoints/step-00000006"])
+def test_a_checkpoint_that_resume_names_is_mended_too(named):
+    train_forked("run", recipe := write_recipe(WIDE), TWELVE, fault="SIGKILL train 7")
+    zero_the_end(last_checkpoint("run") / "_frozen.safetensors")
+    assert_same_run(train("on", recipe, TWELVE, "--resume", named), train("whole", recipe, TWELVE))
+
+
+def test_a_checkpoints_model_file_loads_whole_or_not_at_all():
+    checkpoint = last_checkpoint(train("run", write_recipe(WIDE), "--train.max_steps 1"))
+    from mine import build_model
+
+    (checkpoint / "optimizer.safetensors").unlink()
+    tl.load_weights(model := build_model(), checkpoint / "model.safetensors")
+    assert_equal(dict(model.state_dict()), weights("run"))
+    (checkpoint / "_frozen.safetensors").unlink()
+    for file in (
+        checkpoint / "model.safetensors",
+        shutil.copy(checkpoint / "model.safetensors", "."),
+    ):
+        with pytest.raises(tl.UserError, match="has only some of its tensors"):
+            tl.load_weights(model, file, strict=False)

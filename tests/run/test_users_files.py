@@ -1,14 +1,17 @@
 """What is the user's stays the user's."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 import trainlib as tl
 from tests.support import (
     BASE,
+    ROOT,
     TOY,
     assert_same_run,
     main,
@@ -66,10 +69,10 @@ def test_the_users_files_in_the_runs_own_folders_stay_through_a_restart(capsys):
     assert sorted(os.listdir("run/analysis")) == ["mine.txt", "step-00000013"]
 
 
-def test_each_file_that_has_to_move_is_named(capsys):
+def test_each_file_that_has_to_move_is_named_at_any_log_level(capsys):
     names = ["summary.json", "train.log", "metrics.jsonl", "model.safetensors", "export/a.txt"]
     write({f"run/{name}": '{"status": "finished"}' for name in names})
-    assert summary(train("run"))["step"] == 39
+    assert summary(train("run", "--log.level warning"))["step"] == 39
     (line,) = [line for line in capsys.readouterr().out.splitlines() if "run/replaced/1" in line]
     assert all(name.partition("/")[0] in line for name in names)
     assert snapshot("run/replaced/1") == {Path(n): b'{"status": "finished"}' for n in names}
@@ -149,3 +152,52 @@ def test_a_projects_own_config_beside_a_checkpoints_folder_is_no_runs():
     write({"checkpoints/step-1/x": "", "config.yaml": "output_dir: elsewhere"})
     main("--config config.yaml", *BASE)
     assert summary("elsewhere")["step"] == 39
+
+
+def test_the_edited_config_of_a_copy_goes_on_meaning_the_copy():
+    file = Path(shutil.copytree(train("run"), "copy"), "config.yaml")
+    for before, after in (("epochs: 3", "epochs: 4"), ("epochs: 4", "epochs: 5")):
+        file.write_text(file.read_text().replace(before, after))
+        main("--config copy/config.yaml --resume latest")
+    assert (summary("run")["step"], summary("copy")["step"]) == (39, 65)
+
+
+def test_a_released_runs_config_means_its_folder_unless_the_user_has_named_another():
+    file = Path(shutil.copytree(ROOT / "tests/fixtures/v1", "copy"), "config.yaml")
+    recipe, text = write_recipe(""), file.read_text()
+    for _ in range(2):
+        main("--config copy/config.yaml", recipe)
+    assert summary("copy")["step"] == 39 and not Path(yaml.safe_load(text)["output_dir"]).exists()
+    file.write_text(re.sub("output_dir: .*", "output_dir: again", text))
+    main("--config copy/config.yaml", recipe)
+    assert summary("again")["step"] == 39
+
+
+def test_a_moved_fork_does_not_go_back_to_its_origin():
+    train("old"), train("new", "--resume old/checkpoints/step-00000013")
+    before = snapshot(shutil.copytree("new", "archive/new"))
+    main("--config archive/new/config.yaml")
+    assert snapshot("archive/new") == before
+
+
+def test_a_copy_does_not_prune_the_checkpoints_that_its_link_leads_to():
+    Path("run").mkdir(), Path("big").mkdir()
+    Path("run/checkpoints").symlink_to("../big")
+    shutil.copytree(train("run"), "copy", symlinks=True)
+    with pytest.raises(tl.UserError, match="leads to the checkpoints of the run in"):
+        train("copy", "--resume latest --train.epochs 5")
+    Path("run").rename("moved")
+    assert summary(train("moved", "--resume latest --train.epochs 4"))["step"] == 52
+
+
+def test_scores_and_weights_that_any_setting_reads_are_not_moved():
+    code = "_loss = compute_loss\ndef compute_loss(model, batch, teacher=None):\n"
+    train("run", recipe := write_recipe(code + "    return _loss(model, batch)"))
+    train("run", recipe, "--mode predict")
+    write({"run/eval-val.json": '{"eval": {"every": 5}}'})
+    for file in ("run/predictions-val.jsonl", "run/model.safetensors"):
+        with pytest.raises(tl.UserError, match=r"would move loss\.teacher"):
+            train("run", recipe, "--resume latest --train.epochs 4 --loss.teacher", file)
+    train("run", recipe, "--mode eval")
+    train("run", recipe, "--resume latest --train.epochs 4 --config run/eval-val.json")
+    assert Path("run/eval-val.json").read_text() == '{"eval": {"every": 5}}'

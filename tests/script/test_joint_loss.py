@@ -240,3 +240,46 @@ def test_the_outputs_of_a_joint_loss_are_its_features_and_its_own():
 def test_outputs_are_gathered_only_for_a_hook_that_names_them():
     code = CENTRE + "def on_step_after(**all):\n    assert all['outputs'] is None"
     assert summary(train("run", write(code)))["step"] == 12
+
+
+@pytest.mark.parametrize("how", [{}, {"processes": 3}, {"processes": 2, **FSDP}], ids=str)
+def test_a_feature_that_the_loss_leaves_out_gets_no_gradient(how):
+    code = """
+_build, _features = build_model, compute_features
+def build_model():
+    model = _build()
+    model["spare"] = nn.Linear(8, 2)
+    return model
+def compute_features(model, batch):
+    return _features(model, batch) | {"spare": model["spare"](batch[0])}
+"""
+    options = "--train.micro_batch_size 4 --optimizer.weight_decay 0.1"
+    train_forked("run", write(JOINT + code), SGD, options, **how)
+
+    def decaying(model):
+        return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.1)
+
+    assert_close_to(plain_loop(CONTRASTIVE + code + PLAIN, decaying), "run")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("list(features['b'])", "must be one tensor and not a list"),
+        ("features['b'] if len(batch[0]) < 5 else features['b'].detach()", "in some micro-batches"),
+    ],
+)
+def test_features_whose_gradients_would_be_lost_are_refused(change, message):
+    code = "_features = compute_features\ndef compute_features(model, batch):\n"
+    code += "    features = _features(model, batch)\n"
+    code += f"    return features | {{'b': {change}}} if model.training else features"
+    with pytest.raises(tl.UserError, match=message):
+        train("run", write(JOINT + code), "--train.micro_batch_size 5")
+
+
+def test_outputs_are_in_fp32_and_include_micro_batches_without_items():
+    code = "def on_step_after(outputs): assert outputs['a'].dtype == torch.float32"
+    train_forked("joint", write(JOINT + code), "--train.precision bf16")
+    code = CENTRE + "def count_items(batch): return len(batch[0]) * (len(batch[0]) == 5)"
+    train("run", write(code), "--train.micro_batch_size 5")
+    assert list(column("run", "samples").values()) == [16, 16, 16, 8] * 3

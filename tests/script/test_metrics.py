@@ -41,8 +41,10 @@ def compute_metrics(means, outputs):
     [
         IN_THE_HOOK + FRESH + "streamed = dict",
         FRESH + "streamed = lambda: {'seen': SEEN.compute()}",
+        FRESH.replace("count = SumMetric()", "count.reset()")
+        + "count, streamed = SumMetric(), lambda: {'seen': SEEN.compute()}",
     ],
-    ids=["in the hook", "in compute_metrics"],
+    ids=["in the hook", "in compute_metrics", "beside one that is used again"],
 )
 def test_torchmetrics_count_each_sample_once_and_choose_the_best(processes, code):
     options = "--eval.batch_size 4 --eval.metric seen --eval.goal max --train.epochs 2"
@@ -147,3 +149,10 @@ def test_data_seed_holds_the_split_while_the_seed_varies():
     options = {"a": "--seed 1", "b": "--seed 2 --data_seed 1", "c": "--seed 2"}
     a, b, c = (tl.read_info(train(name, recipe, each))["first"] for name, each in options.items())
     assert a == b != c and not torch.equal(weights("a")["0.weight"], weights("b")["0.weight"])
+
+
+def test_a_streamed_metric_that_fails_while_it_is_empty_can_choose_the_best():
+    code = "SEEN = []\ndef on_eval_step_after(batch): SEEN.append(batch['y'])\n"
+    code += "def compute_metrics(means, outputs): return {'seen': len(torch.cat(SEEN))}"
+    train("run", write_recipe(code), "--eval.metric seen --train.epochs 1")
+    assert summary("run")["best"]["value"] == 37

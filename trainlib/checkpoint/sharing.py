@@ -75,6 +75,7 @@ class Sharing:
         is_large = sum(tensor.nbytes for tensor in large.values()) >= WORTH_SHARING
         self._as_built = {key: signature(value) for key, value in large.items() if is_large}
         self._last_seen: dict[str, str] = {}
+        self._restless: set[str] = set()  # They do not train, but have been seen to change.
         self._of_best: tuple[object, dict[str, str]] = None, {}  # Its step, and its signatures.
         self._sound: set[tuple[int, int, int]] = set()  # Files that have been read or written.
 
@@ -90,7 +91,8 @@ class Sharing:
         best = tensors.get("best", {})
         if sum(tensor.nbytes for tensor in best.values()) >= WORTH_SHARING:
             shared.contents["best"] = {"step": best_step, "keys": sorted(best)}
-            self._link(shared, "best", earlier[-1:])
+            if earlier:
+                self._link(shared, "best", shared.contents["best"], earlier[-1])
         for name in shared.links:
             del tensors[name]
         return shared
@@ -99,7 +101,7 @@ class Sharing:
         self, tensors: Tensors, shared: store.Shared, earlier: list[Path], best_step: int | None
     ) -> None:
         last = _contents(earlier[-1]).get(FROZEN, {}) if earlier else {}
-        frozen = self._find_frozen(tensors.get("model", {}), last.get("signatures", {}))
+        frozen, as_built = self._find_frozen(tensors.get("model", {}), last)
         if sum(tensors["model"][key].nbytes for key in frozen) < WORTH_SHARING:
             return
         tensors[FROZEN] = {key: tensors["model"][key] for key in frozen}
@@ -113,43 +115,48 @@ class Sharing:
                     del own[key]
                     shared.references.setdefault(name, {})[key] = [FROZEN, key]
 
-        # A resumed run does not load init_from, so only its checkpoint knows what that gave.
-        from_the_start = last.get("signatures", {}) if last.get("as_built") else {}
-        as_built = all(
-            s in (self._as_built.get(k), from_the_start.get(k)) for k, s in frozen.items()
-        )
-        shared.contents[FROZEN] = {
-            "keys": sorted(frozen),
-            "signatures": frozen,
-            "as_built": as_built,
-        }
-        if as_built:
-            self._link(shared, FROZEN, earlier[-1:])
+        content = {"keys": sorted(frozen), "signatures": frozen, "as_built": as_built}
+        shared.contents[FROZEN] = content
+        if last.get("as_built") and frozen.items() <= last["signatures"].items():
+            self._link(shared, FROZEN, last, earlier[-1])  # Also if some have since been thawed.
         elif len(earlier) == 2 and _edition(earlier[0], FROZEN) != _edition(earlier[1], FROZEN):
-            self._link(shared, FROZEN, earlier[:1])
+            self._link(shared, FROZEN, content, earlier[0])
 
-    def _find_frozen(self, own: dict[str, Tensor], last_saved: Mapping[str, str]) -> dict[str, str]:
-        """The signatures of the tensors that do not train, and that nothing else has changed."""
+    def _find_frozen(
+        self, own: dict[str, Tensor], last: Mapping[str, Any]
+    ) -> tuple[dict[str, str], bool]:
+        """The signatures of the tensors that do not train, and that nothing else changes; and
+        whether all of them are as the run began.
+        """
         if self._model is None or not self._as_built:
-            return {}
+            return {}, True
         parameters = unwrap(self._model).named_parameters(remove_duplicate=False)
         training = {plain_name(name) for name, parameter in parameters if parameter.requires_grad}
-        before = self._as_built, self._last_seen, last_saved
         now = {k: signature(t) for k, t in own.items() if k not in training and _can_share(t)}
-        self._last_seen = now
-        return {key: now[key] for key in now if any(each.get(key) == now[key] for each in before)}
+        saved = last.get("signatures", {})
+        before, self._last_seen = saved | self._last_seen, now
+        self._restless |= {key for key in now if before.get(key, now[key]) != now[key]}
 
-    def _link(self, shared: store.Shared, name: str, candidates: list[Path]) -> None:
-        """Take the file from that checkpoint, if it has the same content and is whole."""
-        for folder in candidates:
-            if _contents(folder).get(name) != shared.contents[name]:
-                continue
-            file = folder / f"{name}.safetensors"
-            with suppress(OSError, ValueError, KeyError):
-                expected, edition = store.read_manifest(folder)[file.name], _edition(folder, name)
-                if edition and (edition in self._sound or fingerprint(file) == expected):
-                    self._sound.add(edition)
-                    shared.links[name] = file, expected
+        # A resumed run does not load init_from, so only its checkpoint knows what that gave.
+        at_first = self._as_built | (saved if last.get("as_built") else {})
+        as_built = {key: now[key] for key in now if now[key] == at_first.get(key)}
+        left_out = as_built.keys() | self._restless
+        later = [key for key in now if key in before and key not in left_out]
+        # Those cost a second copy of the whole file, so they have to be a large part of it.
+        if sum(own[key].nbytes for key in later) <= sum(own[key].nbytes for key in as_built) / 4:
+            return as_built, True
+        return as_built | {key: now[key] for key in later}, False
+
+    def _link(self, shared: store.Shared, name: str, content: Any, folder: Path) -> None:
+        """Take the file from that checkpoint, if it has this content and is whole."""
+        file, edition = folder / f"{name}.safetensors", _edition(folder, name)
+        if edition is None or _contents(folder).get(name) != content:
+            return
+        with suppress(OSError, ValueError, KeyError):
+            expected = store.read_manifest(folder)[file.name]
+            if edition in self._sound or fingerprint(file) == expected:
+                self._sound.add(edition)
+                shared.links[name], shared.contents[name] = (file, expected), content
 
     def note_written(self, folder: Path) -> None:
         self._sound |= {e for name in (FROZEN, "best") if (e := _edition(folder, name))}

@@ -86,7 +86,8 @@ def write_checkpoint(
         for name, named in tensors.items():
             # An empty file too, where its object has tensors elsewhere and is named by that file.
             if named or shards is not None or name in shared.references:
-                write_tensors(scratch / f"{name}.safetensors", named)
+                metadata = {"is_partial": True} if name in shared.references else None
+                write_tensors(scratch / f"{name}.safetensors", named, metadata)
         known = {file.name: checksum for file, checksum in shared.links.values()}
         for file, _ in shared.links.values():
             link_or_copy(file, scratch / file.name)
@@ -203,7 +204,7 @@ def newest_whole(folder: Path, mend: Callable[[Path], None] | None = None) -> Pa
     folder = surviving(folder)
     candidates = [*(by_step(folder / "checkpoints") or by_step(folder)).values()]
     if not candidates and is_checkpoint(folder):
-        verify(folder)
+        _verify_or_mend(folder, mend)
         return folder
     for candidate in reversed(candidates):
         try:

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -142,16 +143,17 @@ def _read(path: Path) -> ReadWeights:
 
 
 def _read_part_of_checkpoint(file: Path, weights: ReadWeights) -> None:
+    folder, state = file.parent, None
     try:
-        store.verify(file.parent)
-        weights.facts = store.run_facts(file.parent)
-    except store.DamagedCheckpoint as error:  # This one file may still be of use.
-        weights.facts, weights.fault = {}, str(error)
-    if weights.facts and file.stem in store.stored_names(file.parent):
-        weights.state = dict(store.read_state(file.parent, file.stem))
-        weights.facts = weights.state.pop("#notes", {}).get("facts", weights.facts)
-    else:
-        _read_safetensors(file, weights)
+        store.verify(folder)
+    except store.DamagedCheckpoint as error:  # The files that are needed may still be of use.
+        weights.fault = str(error)
+    with suppress(OSError, ValueError, KeyError, SafetensorError):
+        if facts := store.run_facts(folder):
+            state = dict(store.read_state(folder, file.stem))
+    if state is None:
+        return _read_safetensors(file, weights)
+    weights.state, weights.facts = state, state.pop("#notes", {}).get("facts", facts)
 
 
 def _read_safetensors(file: Path, weights: ReadWeights) -> None:
@@ -160,6 +162,11 @@ def _read_safetensors(file: Path, weights: ReadWeights) -> None:
         is_intact = "checksum" not in metadata or metadata["checksum"] == _checksum(tensors)
         if metadata == _metadata(file):  # Otherwise a live run has just replaced the file.
             break
+    if metadata.get("is_partial"):
+        raise UserError(
+            f"{file} has only some of its tensors, and needs the rest of its checkpoint. "
+            f"{weights.fault or 'Copy the whole folder.'}"
+        )
     if not is_intact:
         weights.fault = f"{file} fails its checksum: it is damaged, or was edited."
     rest = metadata.get("other_state", {})

@@ -1,7 +1,7 @@
 """One step's global batch: how it is cut into micro-batches, and which process gets them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -44,6 +44,7 @@ class GlobalBatch:
     number: int = 0  # That of the step's first micro-batch.
     seed: int | None = None  # None leaves the generators alone, as an ordinary DataLoader does.
     uses: int = 0  # Updates made from it so far, so that a second one draws other numbers.
+    _: KW_ONLY
     items: float | None = None  # On all processes, where a step has counted other than samples.
     # Where a hook wants them, the step puts each micro-batch's outputs here, under its number.
     outputs: dict[int, dict[Any, Any]] | None = None

@@ -8,9 +8,11 @@ features again, with the same draws, and sends its part of that gradient through
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
 
 from trainlib.data.batches import GlobalBatch, MicroBatch
@@ -48,6 +50,12 @@ class JointLoss:
                 f"{samples} samples. Return several views under names of their own, and read a "
                 "temperature from the model in compute_joint_loss."
             )
+        for name, value in features.items():
+            if isinstance(value, list | tuple) and any(map(_has_gradient, value)):
+                raise UserError(
+                    f"compute_features' '{name}' needs gradients, so it must be one tensor and "
+                    "not a list. Pad its entries to a fixed length, and return a mask too."
+                )
         return dict(features)
 
 
@@ -71,6 +79,8 @@ class JointPasses:
         self._joint, self._batch, self._device = joint, batch, device
         self._features: dict[int, Columns] = {}  # This process's, by micro-batch.
         self._result: dict[Any, Any] = {}
+        self._with_gradient: set[Any] = set()  # The features that had one in the first pass.
+        self._used: set[Any] = set()  # Those of them that the loss has sent a gradient to.
         self._reaching_loss: Tensor | None = None  # The gradient that arrived at the joint loss.
         # Parameters in the loss itself get their gradient in the first passes alone.
         self._first_share = all_reduce_sum(batch.micro_batches[0].samples) / batch.samples
@@ -110,9 +120,9 @@ class JointPasses:
         if self._joint.has_repeated:
             return
         self._joint.has_repeated = True
-        for name in filter(lambda name: _has_gradient(again[name]), again):
+        for name in filter(lambda name: torch.is_tensor(again[name]), again):
             now, then = again[name].detach().float(), before[name].detach().float()
-            if (now - then).norm() > 0.02 * then.norm():
+            if again[name].is_floating_point() and (now - then).norm() > 0.02 * then.norm():
                 raise UserError(
                     f"With several micro-batches, compute_features runs twice, and its '{name}' "
                     "came out differently. It must draw from the global generators only, and "
@@ -121,41 +131,59 @@ class JointPasses:
 
     def _first_pass(self, model: nn.Module, micro: MicroBatch, features: Columns) -> Any:
         self._keep(micro, features)
+        self._with_gradient = {name for name in features if _has_gradient(features[name])}
         parts = gather_parts(self._features, self._device)
         for number, own in self._features.items():
-            for name in filter(lambda name: _has_gradient(features[name]), own):
+            for name in self._with_gradient:
                 own[name].requires_grad_()
             parts[number] = own
         if micro.samples:
             factor = self._first_share / (micro.samples / self._batch.samples)
-            parts[micro.number] = {k: _scale_gradient(v, factor) for k, v in features.items()}
+            parts[micro.number] = self._watched(features, factor)
+        else:  # A filler adds no rows, and its backward pass goes the way of the others'.
+            parts[-1] = self._watched({name: value[:0] for name, value in features.items()}, 0)
         whole = join_features(parts)
         self._batch.reseed("joint", self._device)  # Alike on all processes.
         loss, monitors, outputs = split_result(self._joint.loss(model, dict(whole)))
 
         if self._batch.outputs is not None and is_main():  # One process hands in all of them.
-            self._batch.outputs[self._batch.number] = per_sample(
-                whole | outputs, self._batch.samples
-            )
+            columns = per_sample(whole | outputs, self._batch.samples)
+            self._batch.outputs[self._batch.number] = convert_to_fp32(columns)
         self._result = {"loss": loss.detach(), **monitors}
         if loss.requires_grad:
             loss.register_hook(self._note_gradient)
-        loss = _scale_gradient(loss, 1 / self._first_share)
-        if not micro.samples:  # A filler goes through the model too, to keep in step.
-            loss = loss + self._later_pass(micro, features)["loss"]
+            loss = _with_hook(loss, lambda gradient: gradient / self._first_share)
         return {**outputs, **monitors, "loss": loss}
+
+    def _watched(self, features: Columns, factor: float) -> Columns:
+        """The same values. Their gradients are noted, and multiplied."""
+
+        def pass_on(name: Any, gradient: Tensor) -> Tensor:
+            self._used.add(name)
+            return gradient * factor
+
+        watched = {k: _with_hook(features[k], partial(pass_on, k)) for k in self._with_gradient}
+        return features | watched
 
     def _note_gradient(self, gradient: Tensor) -> None:
         self._reaching_loss = gradient
 
     def _later_pass(self, micro: MicroBatch, features: Columns) -> Any:
-        kept = self._features[micro.number] if micro.samples else {}
-        names = [name for name in features if _has_gradient(features[name])]
-        gradients = [getattr(kept.get(name), "grad", None) for name in names]
-        share = micro.samples / self._batch.samples
-        divisor = None if self._reaching_loss is None else self._reaching_loss * share
-        tensors = [features[name] for name in names]
-        loss = _KnownGradients.apply(self._result["loss"], gradients, divisor, *tensors)
+        names = {name for name in features if _has_gradient(features[name])}
+        if micro.samples and (late := names - self._with_gradient):
+            raise UserError(
+                f"compute_features' '{min(map(str, late))}' needs gradients in some micro-batches "
+                "and not in others. Always compute it through the model, and mask what is absent."
+            )
+        tensors = {name: features[name] for name in features if name in names & self._used}
+        if self._reaching_loss is None or not tensors:
+            return dict(self._result)
+        if micro.samples:
+            gradients = [self._features[micro.number][name].grad for name in tensors]
+        else:
+            gradients = [torch.zeros_like(tensor) for tensor in tensors.values()]
+        divisor = self._reaching_loss * (micro.samples / self._batch.samples)
+        loss = _KnownGradients.apply(self._result["loss"], gradients, divisor, *tensors.values())
         return self._result | {"loss": loss}
 
 
@@ -163,12 +191,10 @@ def _has_gradient(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _scale_gradient(value: Any, factor: float) -> Any:
-    """The same values, with their gradient multiplied."""
-    if factor == 1 or not _has_gradient(value):
-        return value
-    view = value.view_as(value)
-    view.register_hook(lambda gradient: None if gradient is None else gradient * factor)
+def _with_hook(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """A view whose gradient is changed on its way back, where the tensor's other uses are not."""
+    view = tensor.view_as(tensor)
+    view.register_hook(lambda gradient: None if gradient is None else change(gradient))
     return view
 
 
@@ -180,12 +206,10 @@ class _KnownGradients(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gradients: Any, divisor: Any, *features: Tensor) -> Tensor:
-        pairs = zip(gradients, features, strict=True)
-        ctx.gradients = [torch.zeros_like(f) if g is None else g for g, f in pairs]
-        ctx.divisor = divisor if any(g is not None for g in gradients) else None
+        ctx.gradients, ctx.divisor = gradients, divisor
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, arriving: Tensor) -> Any:
-        factor = 0 if ctx.divisor is None else torch.nan_to_num(arriving / ctx.divisor)
+        factor = torch.nan_to_num(arriving / ctx.divisor)  # For a filler, that is 0 / 0.
         return None, None, None, *(gradient * factor for gradient in ctx.gradients)

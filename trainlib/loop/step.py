@@ -103,7 +103,8 @@ class Step:
         if self._joint and all_items:  # Every sample takes part, whatever its own items.
             items_each = all_items / self._batch.samples
             return all_items, [(micro, micro.samples * items_each) for micro, _ in counted]
-        if self._sync and all_items:  # Collectives need equally many passes on every process.
+        # Collectives need equally many passes on every process, and a hook all samples' outputs.
+        if all_items and (self._sync or self._batch.outputs is not None):
             passes += [(micro, items) for micro, items in counted if not items]
         return all_items, passes
 
@@ -161,10 +162,11 @@ class Step:
 
     def _around_pass(self, items: float, *, is_last: bool) -> AbstractContextManager[Any]:
         """On several processes, only the last pass syncs, and a filler leaves no trace."""
-        if self._sync is None:
+        if self._sync is None and items:
             return _NO_CONTEXT
         contexts = ExitStack()
-        contexts.enter_context(self._sync.last_pass() if is_last else self._sync.earlier_pass())
+        if self._sync:
+            contexts.enter_context(self._sync.last_pass() if is_last else self._sync.earlier_pass())
         if not items:
             contexts.callback(remember_buffers(self._model))
         return contexts

@@ -4,7 +4,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import wraps
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -42,14 +42,21 @@ def _all_metrics() -> list[Any]:
 
 @contextmanager
 def _as_if_alone(shared: list[Any]) -> Iterator[None]:
-    """Inside, libraries see no other process. These metrics still do, until they are fed more."""
+    """Inside, libraries see no other process. These metrics still do, until they are fed anew."""
     with ExitStack() as patches:
         patches.enter_context(patch("torch.distributed.is_initialized", lambda: False))
         for metric in shared:
-            is_as_it_was = partial(_has_updates, metric, metric.update_count)
-            patches.enter_context(patch.object(metric, "distributed_available_fn", is_as_it_was))
+            patches.enter_context(patch.object(metric, "distributed_available_fn", lambda: True))
+            for name in ("update", "reset"):
+                method = _going_alone(metric, getattr(metric, name))
+                patches.enter_context(patch.object(metric, name, method))
         yield
 
 
-def _has_updates(metric: Any, count: int) -> bool:
-    return bool(metric.update_count == count)
+def _going_alone(metric: Any, method: Callable[..., T]) -> Callable[..., T]:
+    @wraps(method)
+    def wrapped(*args: Any, **kwargs: Any) -> T:
+        metric.distributed_available_fn = lambda: False
+        return method(*args, **kwargs)
+
+    return wrapped

@@ -3,8 +3,10 @@
 import logging
 import os
 import shutil
+from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from trainlib.checkpoint.files import write_file, writing
 from trainlib.checkpoint.store import by_step
@@ -25,7 +27,12 @@ def final_results(folder: Path) -> list[Path]:
 
 def scores(folder: Path) -> list[Path]:
     """What modes eval and predict have made from the run's weights."""
-    return sorted([*folder.glob("eval-*.json"), *folder.glob("predictions-*.jsonl")])
+    figures = [file for file in folder.glob("eval-*.json") if _begins_as_ours(file)]
+    return sorted([*figures, *folder.glob("predictions-*.jsonl")])
+
+
+def _begins_as_ours(file: Path) -> bool:
+    return file.is_file() and file.read_bytes().startswith(b'{\n  "weights": ')
 
 
 def after_step(folder: Path, step: int) -> list[Path]:
@@ -45,6 +52,7 @@ class Aside:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._names = folder, list[str]()
+        self._level = logging.INFO  # Until something is moved, and not only copied.
         homes = [folder, *(folder / name for name in _SHARED_FOLDERS)]
         self._within = next(
             within
@@ -67,6 +75,7 @@ class Aside:
             with writing(target):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(path, target)
+            self._level = logging.WARNING
 
     def copy(self, *files: Path) -> None:
         for file in filter(Path.is_file, files):
@@ -75,31 +84,40 @@ class Aside:
 
     def tell(self) -> None:
         if self._names:
-            log.info(
+            log.log(
+                self._level,
                 f"What this launch would have overwritten is now in "
-                f"{self._folder / self._within}: {name_some(self._names, 20)}."
+                f"{self._folder / self._within}: {name_some(self._names, 20)}.",
             )
 
 
-def check_links(folder: Path) -> None:
-    """With its checkpoints out of reach, a run would start over."""
+def check_links(folder: Path, record: Mapping[str, Any]) -> None:
+    """With its checkpoints out of reach, a run would start over. A copy would prune another's."""
     for path in (folder / name for name in _SHARED_FOLDERS):
         if path.is_symlink() and not path.exists():
             raise UserError(
                 f"{path} is a link to {path.readlink()}, which does not exist. Mount or make that "
                 "folder, or remove the link."
             )
+    own, other = folder / "checkpoints", Path(record.get("folder", folder))
+    if other.resolve() != folder.resolve() and (other / own.name).resolve() == own.resolve():
+        raise UserError(
+            f"{own} leads to the checkpoints of the run in {other}, and this one would remove "
+            "them. Replace the link with a copy of them."
+        )
 
 
 def check_inputs(cfg: Config, folder: Path, in_the_way: list[Path], *, is_new: bool) -> None:
     """Refuse a command that reads any of these, since it could not be run a second time."""
-    inputs = flatten({"data": to_plain(cfg.data), "model": to_plain(cfg.model)})
-    if is_new and cfg.init_from:
-        inputs["init_from"] = cfg.init_from
+    inputs = flatten(to_plain(cfg)) | {"--config": [str(file) for file in cfg.source.files]}
+    for key in ("output_dir", "resume", "eval.weights"):
+        del inputs[key]
+    if not is_new:
+        del inputs["init_from"]
     taken = {place for path in in_the_way if path.exists() for place in _places(path)}
     for key, value in inputs.items():
         for text in value if isinstance(value, list) else [value]:
-            if not _is_a_path(text):
+            if not is_a_path(text):
                 continue
             places = _places(Path(text).expanduser())
             clashes = any(taken & {place, *place.parents} for place in places)
@@ -112,7 +130,7 @@ def check_inputs(cfg: Config, folder: Path, in_the_way: list[Path], *, is_new: b
                 )
 
 
-def _is_a_path(value: object) -> bool:
+def is_a_path(value: object) -> bool:
     """A setting can hold any text, and pathlib raises for some."""
     return isinstance(value, str) and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainlib.checkpoint import store
-from trainlib.checkpoint.files import beside, write_file
+from trainlib.checkpoint.files import beside, fingerprint, write_file
 from trainlib.checkpoint.weights import ReadWeights, read_weights, rebuild_file
 from trainlib.distributed.launcher import is_main
 from trainlib.errors import RunError, UserError
@@ -22,10 +22,12 @@ _FILES = {"best": "best.safetensors", "last": "model.safetensors"}
 
 def choose_weights(folder: Path, choice: str) -> ReadWeights:
     if choice not in _FILES:
-        weights = read_weights(choice)
-        if weights.name not in _FILES.values() or store.is_checkpoint(weights.parent):
-            return _intact(weights)
-        return _from_run(weights.parent, weights.name)
+        path = Path(choice).expanduser()
+        if (path / _FILES["last"]).is_file():
+            path /= _FILES["last"]
+        if path.name in _FILES.values() and read_record(path.parent):
+            return _from_run(path.parent, path.name)
+        return _intact(read_weights(choice))
     record = read_record(folder)
     if choice == "best" and not record.get("best") and not (folder / _FILES["best"]).exists():
         choice = "last"
@@ -45,20 +47,33 @@ def _from_run(folder: Path, name: str) -> ReadWeights:
     fault = weight_faults(folder, record, only=name).get(name)
     if fault is None and file.exists():
         try:
-            return _intact(read_weights(file))
+            weights = _intact(read_weights(file))
+            is_verified = "checksum" in weights.facts or record.get("status") == "finished"
+            if not is_verified and name == _FILES["best"]:
+                _compare_with_checkpoint(weights)
+            return weights
         except (RunError, UserError) as error:
             if not store.by_step(folder / "checkpoints"):
                 raise
             fault = str(error).rstrip(".")
     if record.get("status") == "finished" and name in record.get("files", {}):
         return _restore(file, record["files"][name], f"In {folder}, {fault}.")
-    if (weights := next(_in_newest_checkpoint(file), None)) is None:
+    if (saved := next(_in_newest_checkpoint(file), None)) is None:
         raise UserError(
             f"There are no weights in {folder}. Train first, or pass --output_dir RUN "
             "or --eval.weights FILE."
         )
     log.warning(f"{fault or 'The run has not finished'}: using its newest checkpoint.")
-    return weights
+    return saved
+
+
+def _compare_with_checkpoint(weights: ReadWeights) -> None:
+    """The first release kept no checksum of its weights until the run had finished."""
+    saved = next(_in_newest_checkpoint(Path(weights)), None)
+    if saved is None or saved.facts.get("progress") != weights.facts.get("progress"):
+        return
+    if not rebuild_file(saved.state or {}, saved.facts, fingerprint(weights)):
+        raise RunError(f"{weights} differs from its checkpoint's copy.")
 
 
 def _in_newest_checkpoint(file: Path) -> Iterator[ReadWeights]:

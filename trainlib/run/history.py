@@ -21,15 +21,10 @@ def read_rows(folder: Path) -> list[tuple[bytes, dict[str, Any]]]:
     # After a power cut, a file can have zeros in place of its last writes.
     for line in content.replace(b"\0", b"\n").splitlines():
         with suppress(ValueError):
-            if _is_row(row := json.loads(line)):
+            row = json.loads(line)
+            if isinstance(row, dict) and isinstance(row.get("step"), int):
                 rows.append((line + b"\n", row))
     return rows
-
-
-def _is_row(row: Any) -> bool:
-    if not isinstance(row, dict) or not isinstance(row.get("step"), int):
-        return False
-    return all(value is None or isinstance(value, int | float) for value in row.values())
 
 
 def lines_until(folder: Path, step: int, facts: dict[str, Any]) -> list[bytes]:

@@ -3,13 +3,15 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from trainlib.checkpoint.files import to_json
 from trainlib.config.fields import flatten, show, to_plain, walk
 from trainlib.config.schema import Config
+from trainlib.run.aside import is_a_path
 
 _SPLITS, _SIZE, _CONTENT = "splits", "samples in ", "content of "
 _NAMES_A_PLACE = re.compile(r"data\.(.*[._])?(path|dir|folder|file|root|list)s?")
@@ -22,7 +24,7 @@ def facts_of_data(data: Mapping[str, Any]) -> dict[str, Any]:
         del splits["validation"]
     facts: dict[str, Any] = {_SPLITS: sorted(splits)}
     for name, dataset in splits.items():
-        if isinstance(dataset, Sized):
+        with suppress(TypeError, NotImplementedError):  # A stream, or a chain of them.
             facts[_SIZE + name] = len(dataset)
         if isinstance(content := getattr(dataset, "content_hash", None), str):
             facts[_CONTENT + name] = content
@@ -69,7 +71,7 @@ class Identity:
             and self._can_compare(key, before)
         ]
         if self._has_the_content_of(before):  # The same data, under whatever path.
-            differing = [key for key in differing if not _NAMES_A_PLACE.fullmatch(key)]
+            differing = [key for key in differing if not self._names_a_place(key)]
         return {
             key: f"{key}: {show(before.get(key))[:80]} -> {show(self.settings.get(key))[:80]}"
             for key in differing
@@ -77,6 +79,11 @@ class Identity:
 
     def _is_free(self, key: str) -> bool:
         return key in self.free or key.rpartition(".")[0] in self.free
+
+    def _names_a_place(self, key: str) -> bool:
+        value = self.settings.get(key)
+        values = value if isinstance(value, list) and value else [value]
+        return bool(_NAMES_A_PLACE.fullmatch(key)) and all(map(is_a_path, values))
 
     def _can_compare(self, key: str, before: Mapping[str, Any]) -> bool:
         """The first release noted only the size of train, and a recipe can gain hashes later."""

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any, Self
@@ -33,11 +34,11 @@ class Interrupts:
         self._poll, self._signal, self._has_stepped = Poll(), 0, False
         self._has_peers = world_size() > 1
         self._previous: dict[int, Any] = {}
-        self._hooks, self._turns = hooks, 0
+        self._hooks, self._validation_batches = hooks, 0
         self._closing = ExitStack()
         if self._limit:
             hooks.on("step:after")(self._note_step)
-        hooks.between_eval_batches = self.stop_if_asked
+        hooks.between_eval_batches = self._after_validation_batch
         hooks.every(1)(self.stop_if_asked)
 
     def __enter__(self) -> Self:
@@ -48,11 +49,16 @@ class Interrupts:
                 for number in STOP_SIGNALS
                 if number not in OPTIONAL_SIGNALS or signal.getsignal(number) == signal.SIG_DFL
             ]
-            watchdog = Watchdog(lambda: self._turns, numbers, self._limit, self._timeout())
+            watchdog = Watchdog(self._count_turns(), numbers, self._limit, self._timeout())
             self._closing.callback(watchdog.close)
             self._closing.enter_context(outlasting_the_terminal())
             self._previous = {number: signal.signal(number, self._note) for number in numbers}
         return self
+
+    def _count_turns(self) -> Callable[[], tuple[int, int]]:
+        shared = self._hooks.shared  # It may get its progress only from `train_one_epoch`.
+        first = getattr(shared["progress"], "step", 0)
+        return lambda: (getattr(shared["progress"], "step", 0) - first, self._validation_batches)
 
     def _timeout(self) -> float:
         """That of `build_accelerator`, in seconds."""
@@ -75,8 +81,11 @@ class Interrupts:
     def _note_step(self) -> None:
         self._has_stepped = True
 
+    def _after_validation_batch(self) -> None:
+        self._validation_batches += 1
+        self.stop_if_asked()
+
     def stop_if_asked(self) -> None:
-        self._turns += 1
         # Only after a step, so that however short the limit is, each launch gets further.
         is_late = self._has_stepped and self._limit and time.monotonic() - STARTED >= self._limit
         news = self._signal or (_TIME_IS_UP if is_late else 0)

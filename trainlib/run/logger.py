@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,7 @@ class Logger:
 
     def log(self, row: Mapping[str, Any]) -> None:
         """`row` holds "step", and any numbers."""
+        self._keep_board_folder()
         with writing(self._file), self._file.open("ab") as stream:
             stream.write(to_json(row))
             self._to_board(row)
@@ -65,19 +67,28 @@ class Logger:
         if self._trackers is not None:
             self._trackers.log(row)
 
+    def _keep_board_folder(self) -> None:
+        """TensorBoard's writer opens its file for each event, and fails if the folder is gone."""
+        if not (board := self.folder / "tensorboard").exists():
+            with writing(board):
+                board.mkdir(exist_ok=True)
+
     def _to_board(self, row: Mapping[str, Any]) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         summary = Summary()  # One event for the row, since each costs a write to the file.
         for name, value in row.items():
             if name not in ("step", "epoch"):
-                summary.value.add(tag=name, simple_value=np.nan if value is None else float(value))
+                with suppress(TypeError, ValueError):  # In the file, a row can hold anything.
+                    number = np.nan if value is None else float(value)
+                    summary.value.add(tag=name, simple_value=number)
         assert self._board.file_writer is not None
         self._board.file_writer.add_summary(summary, row["step"])
 
     def log_pictures(self, folder: Path, step: int) -> None:
         from PIL import Image
 
+        self._keep_board_folder()
         for file in sorted(folder.rglob("*.[pP][nN][gG]")):
             try:
                 with Image.open(file) as image:
@@ -92,7 +103,9 @@ class Logger:
 
     def flush(self) -> int:
         """Put all rows on the disk, as they must be before a checkpoint. Returns their number."""
+        self._keep_board_folder()
         with writing(self._file):
+            self._file.touch()
             sync(self._file)
             self._board.flush()
         return self._rows

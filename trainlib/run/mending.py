@@ -32,16 +32,19 @@ def keep_saved_best(folder: Path) -> None:
             os.link(folder / "best.safetensors", saved_best(folder))
 
 
-def mend(checkpoint: Path, folder: Path, cfg: Config, recipe: Recipe) -> None:
+def mend(checkpoint: Path, cfg: Config, recipe: Recipe) -> None:
     """Only a file that has the manifest's checksum again is taken."""
+    folder = checkpoint.absolute().parent.parent
     with suppress(OSError, ValueError, KeyError):  # Without these, nothing says what is right.
         manifest, shared = store.read_manifest(checkpoint), store.read_sharing(checkpoint)
         for name, content in shared.get("contents", {}).items():
             file = checkpoint / f"{name}.safetensors"
             if not (fault := store.mismatch(file, manifest[file.name])):
                 continue
+            metadata = {"is_partial": True} if name in shared["references"] else None
             for title, state in _sources(folder, cfg, recipe):
-                if _write_again(file, state, content["keys"], manifest[file.name]):
+                tensors = {key: state.get(key) for key in content["keys"]}
+                if _write_again(file, tensors, metadata, manifest[file.name]):
                     log.warning(f"In {checkpoint}, {fault}. It is restored from {title}.")
                     _hand_on(file, manifest[file.name])
                     break
@@ -50,7 +53,7 @@ def mend(checkpoint: Path, folder: Path, cfg: Config, recipe: Recipe) -> None:
 def _sources(folder: Path, cfg: Config, recipe: Recipe) -> Iterator[tuple[str, dict[str, Any]]]:
     for file in (folder / "best.safetensors", saved_best(folder), folder / "model.safetensors"):
         with suppress(UserError, RunError):
-            yield str(file), read_weights(file).state or {}
+            yield file.name, read_weights(file).state or {}
     with suppress(UserError, RunError):
         model = recipe.build_model(whole=True)
         if cfg.init_from:
@@ -59,13 +62,11 @@ def _sources(folder: Path, cfg: Config, recipe: Recipe) -> Iterator[tuple[str, d
         yield "the model as it is built", plain_state_dict(model)
 
 
-def _write_again(file: Path, state: dict[str, Any], keys: list[str], expected: Any) -> bool:
-    if not state.keys() >= set(keys):
-        return False
+def _write_again(file: Path, tensors: dict[str, Any], metadata: Any, expected: Any) -> bool:
     trial = beside(file, "trial")
     try:
         with replacing(trial) as scratch:
-            store.write_tensors(scratch, encode({key: state[key] for key in keys}, file.stem)[1])
+            store.write_tensors(scratch, encode(tensors, file.stem)[1], metadata)
         if is_right := fingerprint(trial) == expected:
             with writing(file):
                 trial.replace(file)

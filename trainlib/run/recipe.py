@@ -33,7 +33,7 @@ from trainlib.run.recipe_checks import (
     check_extra_splits,
     check_stream_settings,
     check_sync_batchnorm,
-    has_eval_after_hook,
+    has_eval_hooks,
     lengths_of,
     warn_of_uncalled,
 )
@@ -165,7 +165,7 @@ class Recipe:
         model = self._build_model()
         if not isinstance(model, nn.Module):
             raise UserError(f"build_model must return an nn.Module, not {type(model).__name__}.")
-        self.hooks_add_metrics = has_eval_after_hook(self.module, model, self._cfg.source.script)
+        self.hooks_add_metrics = has_eval_hooks(self.module, model, self._cfg.source.script)
         if self._loader is not None and _lazy_names(model):
             self._materialise(model, self._loader)
         if whole:

@@ -75,10 +75,15 @@ def check_sync_batchnorm(model: nn.Module, sampler: BatchSampler, accelerator: A
         raise UserError("torch's SyncBatchNorm does not run on CPUs.")
 
 
-def has_eval_after_hook(recipe: ModuleType, model: nn.Module, script: Path | None) -> bool:
+def has_eval_hooks(recipe: ModuleType, model: nn.Module, script: Path | None) -> bool:
     """It is asked before the hooks are added, so a script's own are looked for in its text."""
-    in_script = script is not None and script.is_file() and b"eval:after" in script.read_bytes()
-    return in_script or any(hasattr(owner, "on_eval_after") for owner in (recipe, model))
+    in_script = (
+        script is not None
+        and script.is_file()
+        and bool(re.search(rb"eval(_step)?:after", script.read_bytes()))
+    )
+    names = "on_eval_after", "on_eval_step_after"
+    return in_script or any(hasattr(owner, name) for owner in (recipe, model) for name in names)
 
 
 def lengths_of(dataset: Any) -> Any:

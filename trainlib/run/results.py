@@ -15,6 +15,7 @@ from trainlib.config.fields import flatten, show
 from trainlib.config.schema import Config
 from trainlib.distributed.collectives import on_each, on_main
 from trainlib.errors import name_some
+from trainlib.run.aside import scores
 from trainlib.run.best import host_copy
 from trainlib.run.chosen_weights import choose_weights
 from trainlib.run.console import figures
@@ -73,8 +74,12 @@ class Results:
         log.info(figures(named))
         content = {"weights": str(self.weights), "step": self._step, "metrics": named}
         file = self.folder / f"eval-{self._split}.json"
+
+        def write() -> Path:
+            return self._write(file, [to_json(content, 2)], may_replace=file in scores(self.folder))
+
         try:
-            log.info(f"Written to {on_main(lambda: self._write(file, [to_json(content, 2)]))}")
+            log.info(f"Written to {on_main(write)}")
         except WriteError as error:
             log.warning(f"{error} The figures are not stored.")
 

@@ -1,16 +1,25 @@
 """Decide, from `resume` and what is on the disk, where a run writes and where it starts."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from trainlib.checkpoint.store import find_checkpoint, newest_whole, run_facts
+from trainlib.checkpoint.store import newest_whole, run_facts
 from trainlib.config.run_config import find_config
 from trainlib.config.schema import Config
 from trainlib.errors import UserError, did_you_mean
-from trainlib.run.aside import check_inputs, check_links, everything_of_a_run, final_results
+from trainlib.run.aside import (
+    after_step,
+    check_inputs,
+    check_links,
+    everything_of_a_run,
+    final_results,
+    scores,
+)
 from trainlib.run.folder import Busy, Claim, is_used, numbered, runs_named
 from trainlib.run.identity import Identity
 from trainlib.run.mending import mend
@@ -87,8 +96,8 @@ def _origin(cfg: Config, folder: Path) -> str:
 
 
 def decide(cfg: Config, identity: Identity, folder: Path, recipe: Recipe) -> Start:
-    check_links(folder)
     start, record = Start(folder), read_record(folder)
+    check_links(folder, record)
     if cfg.resume != "never" or _is_requeued(record, identity):
         _find_checkpoint(start, cfg, identity, record, recipe)
     if start.checkpoint is not None or start.finished:
@@ -98,8 +107,10 @@ def decide(cfg: Config, identity: Identity, folder: Path, recipe: Recipe) -> Sta
     if start.finished and not start.changes:
         _look_for_damage(start, record, exports=bool(recipe.export))
     if not start.finished or start.changes:
-        goes_on = start.checkpoint is not None and start.is_own
-        in_the_way = final_results(folder) if goes_on else everything_of_a_run(folder)
+        in_the_way = everything_of_a_run(folder)
+        if start.checkpoint is not None and start.is_own:
+            step = stored_facts(start.checkpoint)["progress"]["step"]
+            in_the_way = [*final_results(folder), *scores(folder), *after_step(folder, step)]
         check_inputs(cfg, folder, in_the_way, is_new=start.checkpoint is None)
     return start
 
@@ -107,18 +118,21 @@ def decide(cfg: Config, identity: Identity, folder: Path, recipe: Recipe) -> Sta
 def _find_checkpoint(
     start: Start, cfg: Config, identity: Identity, record: dict[str, Any], recipe: Recipe
 ) -> None:
-    folder = start.folder
+    folder, mender = start.folder, partial(mend, cfg=cfg, recipe=recipe)
     origin = None if cfg.resume in _MODES else _origin(cfg, folder)
-    is_same_command = record.get("origin") == origin and not identity.differences(record)
+    # Seen from a run that has moved, its origin lies elsewhere, but is still written alike.
+    is_written_alike = origin and record.get("settings", {}).get("resume") == cfg.resume
+    is_same_origin = record.get("origin") == origin or is_written_alike
+    is_same_command = is_same_origin and not identity.differences(record)
     own_checkpoints = os.path.relpath((folder / "checkpoints").resolve(), folder.resolve())
     if origin in (None, ".", own_checkpoints) or is_same_command:
         start.origin = record.get("origin")
-        start.checkpoint = newest_whole(folder, lambda damaged: mend(damaged, folder, cfg, recipe))
+        start.checkpoint = newest_whole(folder, mender)
         start.finished = record.get("status") == "finished"
         if start.checkpoint or is_same_command:
             start.tracker_ids = record.get("trackers", {})
     if start.checkpoint is None and origin is not None and not start.finished:
-        start.origin, start.checkpoint = origin, _named_checkpoint(cfg.resume)
+        start.origin, start.checkpoint = origin, _named_checkpoint(cfg.resume, mender)
         start.is_own = start.checkpoint.resolve().parent == (folder / "checkpoints").resolve()
 
 
@@ -151,7 +165,7 @@ def _look_for_damage(start: Start, summary: dict[str, Any], exports: bool) -> No
     if exports and not (start.folder / "export").exists():
         faults.append("export is missing")
     if find_config(start.folder) is None:
-        faults.append("config.yaml is missing")
+        faults.append("config.yaml is missing or damaged")
     if faults:
         start.mends = start.checkpoint is not None
         start.finished = not start.mends
@@ -159,7 +173,7 @@ def _look_for_damage(start: Start, summary: dict[str, Any], exports: bool) -> No
         start.notices.append(f"In {start.folder}, {'; '.join(faults)}. {remedy}")
 
 
-def _named_checkpoint(resume: str) -> Path:
+def _named_checkpoint(resume: str, mender: Callable[[Path], None]) -> Path:
     path = Path(resume).expanduser()
     if path.is_file():
         raise UserError(
@@ -168,6 +182,6 @@ def _named_checkpoint(resume: str) -> Path:
     if not path.exists():
         hint = did_you_mean(resume, _MODES)
         raise UserError(f"resume: there is no folder {path}. {hint}")
-    if (checkpoint := find_checkpoint(path)) is None:
+    if (checkpoint := newest_whole(path, mender)) is None:
         raise UserError(f"resume: there is no checkpoint in {path}.")
     return checkpoint

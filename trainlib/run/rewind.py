@@ -1,11 +1,13 @@
 """Take a run's folder back to where the run starts. Whatever is in the way is moved aside."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 from trainlib.checkpoint.files import beside, fingerprint, to_json, write_file, writing
-from trainlib.checkpoint.weights import write_weights
+from trainlib.checkpoint.weights import read_weights, write_weights
 from trainlib.config.run_config import CONFIG_NAMES, is_as_written
+from trainlib.errors import UserError
 from trainlib.run.aside import Aside, after_step, everything_of_a_run, final_results, scores
 from trainlib.run.best import Best
 from trainlib.run.history import METRICS, lines_until
@@ -26,7 +28,7 @@ def rewind(start: Start, step: int, best: Best, config: Path | None, aside: Asid
     else:
         _rewind_own(start, step, history, aside)
     write_file(folder / METRICS, history)
-    _restore_best(folder / "best.safetensors", best, aside)
+    restore_best(folder / "best.safetensors", best, aside)
 
 
 def _own_configs(folder: Path) -> list[Path]:
@@ -62,7 +64,14 @@ def _rewind_own(start: Start, step: int, history: bytes, aside: Aside) -> None:
     aside.move(*later, *final_results(folder))
 
 
-def _restore_best(file: Path, best: Best, aside: Aside) -> None:
+def is_intact(file: Path, best: Best) -> bool:
+    with suppress(UserError):
+        weights = read_weights(file)
+        return not weights.fault and weights.facts.get("progress") == best.facts["progress"]
+    return False
+
+
+def restore_best(file: Path, best: Best, aside: Aside) -> None:
     """The file may be from after the checkpoint, damaged or missing."""
     if best.record is None:
         return aside.move(file)

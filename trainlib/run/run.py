@@ -47,7 +47,7 @@ from trainlib.run.recipe import Recipe
 from trainlib.run.recipe_outputs import RecipeOutputs
 from trainlib.run.restore import Switches, optimizers_as_built, restore
 from trainlib.run.resume import Start, claim_folder, decide
-from trainlib.run.rewind import rewind
+from trainlib.run.rewind import is_intact, restore_best, rewind
 from trainlib.run.summary import current_job, provenance, read_record, read_summary
 from trainlib.run.trackers import find_trackers
 
@@ -320,6 +320,8 @@ class Run:
             check_finite(last, must_be_finite(model))
             aside = Aside(self.folder)
             aside.move(*final_results(self.folder))  # The user's, put there since the launch.
+            if self.best.record and not is_intact(self.folder / "best.safetensors", self.best):
+                restore_best(self.folder / "best.safetensors", self.best, aside)
             aside.tell()
             write_weights(self.folder / "model.safetensors", last, self._facts())
             best = self.best.weights if self._cfg.eval.weights == "best" else {}
@@ -354,7 +356,7 @@ class Run:
         return {
             "name": self._provenance.get("name"),
             "job": current_job(),
-            "folder": str(self.folder),
+            "folder": str(self.folder.resolve()),
             "origin": self._start.origin,
             "trackers": self._tracker_ids,
             "settings": self._identity.settings,

@@ -83,8 +83,9 @@ class Trackers:
 class _WandB(tracking.WandBTracker):  # type: ignore[misc]
     def __init__(self, project: str, name: str, ids: dict[str, str]) -> None:
         ids["wandb"] = os.environ.get("WANDB_RUN_ID") or ids.get("wandb") or uuid.uuid4().hex[:12]
+        ids["wandb_project"] = os.environ.get("WANDB_PROJECT") or ids.get("wandb_project", project)
         super().__init__(
-            os.environ.get("WANDB_PROJECT", project),
+            ids["wandb_project"],
             name=os.environ.get("WANDB_NAME", name),
             id=ids["wandb"],
             resume=os.environ.get("WANDB_RESUME", "allow"),

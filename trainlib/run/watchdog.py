@@ -14,19 +14,23 @@ from contextlib import suppress
 from trainlib.distributed.launcher import STACK_SIGNAL, STARTED, rank
 from trainlib.internals import main_thread_frame
 
-# Seconds. A step that is known to be slow gets a multiple of its own time.
-SHOW_AFTER, END_AFTER = 3.0, 20.0
-_FIRST_STEP = 60.0  # It may compile, and even a short time limit must let it through.
+# Seconds. Batches that are known to be slow get a multiple of their own time.
+SHOW_AFTER, END_AFTER = 3.0, 30.0
+FIRST_OF_ITS_KIND = 120.0  # A launch's first step or validation batch may compile, or just be slow.
 _TICK = 0.2
 # Inside these, a safe moment is at most one batch away. Other work may rightly take long.
 _BATCH_WORK = {"run_step", "global_batches", "_sweep_batch", "stop_if_asked"}
 
 
 class Watchdog:
-    """A thread that watches `turns()`: how often the loop has come to where it could save."""
+    """A thread that watches `turns()`: the steps and the validation batches of this launch."""
 
     def __init__(
-        self, turns: Callable[[], int], signals: list[int], time_limit: float | None, timeout: float
+        self,
+        turns: Callable[[], tuple[int, int]],
+        signals: list[int],
+        time_limit: float | None,
+        timeout: float,
     ) -> None:
         self._turns = turns
         self._signals, self._limit, self._timeout = signals, time_limit, timeout
@@ -45,7 +49,7 @@ class Watchdog:
         self._writer.close()
 
     def _watch(self) -> None:
-        turns, turned_at, longest = 0, time.monotonic(), 0.0
+        turns, turned_at, longest = self._turns(), time.monotonic(), 0.0
         reason, asked_at, has_shown = "", 0.0, False
         while (received := self._receive()) is not None:
             now = time.monotonic()
@@ -58,18 +62,23 @@ class Watchdog:
                 reason, asked_at = received or "the time limit", now
             if not reason:
                 continue
-            if self._limit is not None and not turns and reason == "the time limit":
-                longest = max(_FIRST_STEP, self._limit) / 10
             stack = traceback.extract_stack(main_thread_frame())
-            is_in_a_batch = not _BATCH_WORK.isdisjoint(frame.name for frame in stack)
-            patience = max(END_AFTER, 10 * longest) if is_in_a_batch else self._timeout
+            patience = self._patience({frame.name for frame in stack}, longest)
             waited = now - asked_at
             if not has_shown and waited > max(SHOW_AFTER, min(3 * longest, patience / 2)):
                 has_shown = True
                 _show(reason, stack, patience - waited)
             if waited > patience:
-                _say(f"error: it hangs, so {reason} ends it unsaved. Its last checkpoint stands.")
+                _say(f"error: it hangs, so {reason} ends it unsaved.")
                 os._exit(1)
+
+    def _patience(self, functions: set[str], longest: float) -> float:
+        """For the work that these functions of the stack are doing."""
+        if _BATCH_WORK.isdisjoint(functions):
+            return self._timeout
+        steps, validation_batches = self._turns()
+        is_timed = validation_batches if "evaluate" in functions else steps
+        return max(END_AFTER if is_timed else FIRST_OF_ITS_KIND, 10 * longest)
 
     def _receive(self) -> str | None:
         """The name of a signal that asks for a stop, or "" after a while. None once closed."""
