@@ -49,7 +49,7 @@ def random_view(images: Tensor) -> Tensor:
     size, zero = 0.6 + 0.4 * zoom, torch.zeros_like(zoom)
     rows = [size * (mirror - 0.5).sign(), zero, 0.4 * x - 0.2, zero, size, 0.4 * y - 0.2]
     grid = F.affine_grid(torch.stack(rows, 1).view(-1, 2, 3), [*images.shape], align_corners=False)
-    return F.grid_sample(images, grid, align_corners=False) * (0.5 + gain).view(-1, 1, 1, 1)
+    return F.grid_sample(images, grid, align_corners=False).mul((0.5 + gain).view(-1, 1, 1, 1))
 
 
 def compute_features(model: Encoder, batch: list[Tensor]) -> dict[str, Tensor]:

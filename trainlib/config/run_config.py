@@ -49,15 +49,11 @@ def belongs_to_the_user(file: Path) -> bool:
 
 def place_for_config(folder: Path, files_read: list[Path]) -> Path | None:
     """Where the resolved config goes, so that the user's own stays as it is."""
-    read = [file.resolve() for file in files_read]
-
-    def must_stay(file: Path) -> bool:
-        return file.resolve() in read and not is_as_written(file)
-
     usual, other = folder / _USUAL, folder / _BESIDE_THE_USERS
-    if not (other.exists() or belongs_to_the_user(usual) or must_stay(usual)):
+    if not (other.exists() or belongs_to_the_user(usual)):
         return usual
-    return None if must_stay(other) else other
+    is_read = other.resolve() in [file.resolve() for file in files_read]
+    return None if is_read and belongs_to_the_user(other) else other
 
 
 def find_config(folder: Path) -> Path | None:
