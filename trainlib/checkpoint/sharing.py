@@ -76,21 +76,22 @@ class Sharing:
         self._as_built = {key: signature(value) for key, value in large.items() if is_large}
         self._last_seen: dict[str, str] = {}
         self._restless: set[str] = set()  # They do not train, but have been seen to change.
-        self._of_best: tuple[object, dict[str, str]] = None, {}  # Its step, and its signatures.
+        self._of_best: tuple[str, dict[str, str]] = "", {}  # Its id, and its signatures.
         self._sound: set[tuple[int, int, int]] = set()  # Files that have been read or written.
 
-    def take_out(self, folder: Path, tensors: Tensors, best_step: int | None) -> store.Shared:
+    def take_out(self, folder: Path, tensors: Tensors, best_id: str) -> store.Shared:
         """Remove from `tensors` what need not be written for the checkpoint `folder`.
 
         If no earlier checkpoint has the frozen tensors, they become an object of their own.
+        `best_id` changes whenever the best weights do.
         """
         shared = store.Shared()
         earlier = [path for path in store.by_step(folder.parent).values() if path != folder][-2:]
         _take_out_ties(tensors, shared.references)
-        self._take_out_frozen(tensors, shared, earlier, best_step)
+        self._take_out_frozen(tensors, shared, earlier, best_id)
         best = tensors.get("best", {})
         if sum(tensor.nbytes for tensor in best.values()) >= WORTH_SHARING:
-            shared.contents["best"] = {"step": best_step, "keys": sorted(best)}
+            shared.contents["best"] = {"id": best_id, "keys": sorted(best)}
             if earlier:
                 self._link(shared, "best", shared.contents["best"], earlier[-1])
         for name in shared.links:
@@ -98,15 +99,15 @@ class Sharing:
         return shared
 
     def _take_out_frozen(
-        self, tensors: Tensors, shared: store.Shared, earlier: list[Path], best_step: int | None
+        self, tensors: Tensors, shared: store.Shared, earlier: list[Path], best_id: str
     ) -> None:
         last = _contents(earlier[-1]).get(FROZEN, {}) if earlier else {}
         frozen, as_built = self._find_frozen(tensors.get("model", {}), last)
         if sum(tensors["model"][key].nbytes for key in frozen) < WORTH_SHARING:
             return
         tensors[FROZEN] = {key: tensors["model"][key] for key in frozen}
-        if self._of_best[0] != best_step:
-            self._of_best = best_step, {}
+        if self._of_best[0] != best_id:
+            self._of_best = best_id, {}
         for name, known in {"model": dict(frozen), "ema": {}, "best": self._of_best[1]}.items():
             own = tensors.get(name, {})
             for key in [key for key in frozen if _can_share(own.get(key))]:

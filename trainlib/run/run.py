@@ -12,13 +12,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from trainlib.checkpoint import store
-from trainlib.checkpoint.files import (
-    WriteError,
-    fingerprint,
-    to_json,
-    write_file,
-    writing,
-)
+from trainlib.checkpoint.files import WriteError, fingerprint, to_json, write_file, writing
 from trainlib.checkpoint.sharing import Sharing
 from trainlib.checkpoint.state import Snapshot
 from trainlib.checkpoint.weights import check_finite, must_be_finite, write_weights
@@ -272,8 +266,11 @@ class Run:
         }
         folder = self.folder / "checkpoints" / store.checkpoint_name(self._progress.step)
         extra, summary = {**self.extra, "trainlib": facts}, self._summary("running")
-        best_step = self.best.record["step"] if self.best.record else None
-        share = partial(self._sharing.take_out, folder, best_step=best_step) if is_main() else None
+        share = (
+            partial(self._sharing.take_out, folder, best_id=repr(self.best.record))
+            if is_main()
+            else None
+        )
         snapshot = Snapshot(
             folder, self._objects, self._accelerator, extra, self._writer.copy, share
         )
