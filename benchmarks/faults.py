@@ -133,6 +133,8 @@ def main() -> None:
     parser.add_argument("--faults", "--kills", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # The runs would inherit that from nohup.
+        signal.signal(signal.SIGHUP, lambda *_: None)
     dice, all_changed = random.Random(arguments.seed), 0
     with tempfile.TemporaryDirectory() as scratch:
         for processes, share in ((1, 0.85), (2, 0.15)):

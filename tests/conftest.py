@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 import sys
 import tempfile
 
@@ -9,6 +10,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_DATASETS_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name
 os.environ["XDG_CACHE_HOME"] = _cache.name
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the runs would ignore it too.
 
 import pytest
 import torch
