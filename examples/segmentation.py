@@ -18,14 +18,16 @@ IOU = MulticlassJaccardIndex(len(CLASSES), average="none")
 
 
 def draw_scenes(count: int, size: int) -> dict[str, Tensor]:
-    """A disc and a square in noise. Only their shapes tell them apart."""
+    """A striped disc and a plain square, in noise."""
     line = torch.linspace(0, 1, size)
     places = torch.stack(torch.meshgrid(line, line, indexing="ij"))  # (2, H, W)
     masks = torch.zeros(count, size, size, dtype=torch.long)
     for label, norm in ((1, 2), (2, torch.inf)):
         centres, radii = torch.rand(count, 2, 1, 1), 0.1 + 0.1 * torch.rand(count, 1, 1)
         masks[torch.linalg.vector_norm(places - centres, norm, dim=1) < radii] = label
-    return {"image": (masks > 0)[:, None] + 0.1 * torch.randn(count, 1, size, size), "mask": masks}
+    is_stripe = torch.arange(size) % 2 == 0
+    images = ((masks == 2) | (masks == 1) & is_stripe)[:, None]  # (B, 1, H, W)
+    return {"image": images + 0.3 * torch.randn(images.shape), "mask": masks}
 
 
 def build_data(size: int = 24, batches: int = 50) -> dict[str, tl.GeneratedData]:

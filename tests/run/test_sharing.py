@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 from pathlib import Path
 
@@ -62,7 +63,7 @@ def test_a_copied_checkpoint_loads_without_its_run():
     shutil.copytree("run/checkpoints/step-00000012", "copy")
     expected = {"ema": weights("run"), "best": weights("run", "best")}
     shutil.rmtree("run")
-    from mine import build_model
+    build_model = runpy.run_path("mine.py")["build_model"]
 
     for name, state in expected.items():
         tl.load_weights(model := build_model(tied=True), f"copy/{name}.safetensors")
@@ -197,7 +198,7 @@ def test_a_checkpoint_that_resume_names_is_mended_too(named):
 
 def test_a_checkpoints_model_file_loads_whole_or_not_at_all():
     checkpoint = last_checkpoint(train("run", write_recipe(WIDE), "--train.max_steps 1"))
-    from mine import build_model
+    build_model = runpy.run_path("mine.py")["build_model"]
 
     (checkpoint / "optimizer.safetensors").unlink()
     tl.load_weights(model := build_model(), checkpoint / "model.safetensors")

@@ -13,6 +13,7 @@ from trainlib.checkpoint.store import by_step
 from trainlib.config.fields import flatten, to_plain
 from trainlib.config.schema import Config
 from trainlib.errors import UserError, name_some
+from trainlib.run.summary import read_record
 
 log = logging.getLogger("trainlib")
 
@@ -52,7 +53,8 @@ class Aside:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._names = folder, list[str]()
-        self._level = logging.INFO  # Until something is moved, and not only copied.
+        # What no run has left there is the user's, so that is named at any log level.
+        self._level = logging.INFO if read_record(folder) else logging.WARNING
         homes = [folder, *(folder / name for name in _SHARED_FOLDERS)]
         self._within = next(
             within
@@ -75,7 +77,6 @@ class Aside:
             with writing(target):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(path, target)
-            self._level = logging.WARNING
 
     def copy(self, *files: Path) -> None:
         for file in filter(Path.is_file, files):
