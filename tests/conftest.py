@@ -10,7 +10,6 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_DATASETS_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name
 os.environ["XDG_CACHE_HOME"] = _cache.name
-signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the runs would ignore it too.
 
 import pytest
 import torch
@@ -20,6 +19,7 @@ import trainlib as tl
 from tests.support import reset_accelerate
 from trainlib.seeding import LAST
 
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the runs would ignore it too.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
