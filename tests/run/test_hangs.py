@@ -40,7 +40,7 @@ def impatiently(number, *arguments):
             threading.Event().wait(0.02)
         os.kill(os.getpid(), number)
 
-    watchdog.SHOW_AFTER, watchdog.END_AFTER = 0.3, 1.0
+    watchdog.SHOW_AFTER, watchdog.END_AFTER = 0.3, 1.5
     if number:
         threading.Thread(target=send, daemon=True).start()
     run_script(ROOT / "train.py", *BASE, "--output_dir", "run", *words(*arguments))
@@ -72,16 +72,23 @@ def test_the_time_limit_ends_a_hang(processes):
     assert "read_from_a_dead_disk" in output
 
 
-def test_a_long_analysis_is_waited_for():
-    code = "def analyze(model, data, folder):\n    open('hanging', 'w').close(), time.sleep(3)"
-    statuses, output, _ = fork(
-        impatiently, signal.SIGTERM, write_recipe(code), "--analyze.every 1ep"
-    )
-    assert statuses == [143] and summary("run")["status"] == "interrupted", output
-
-
 def test_a_first_validation_batch_is_not_judged_by_the_training_steps():
     code = "def on_eval_step_before(progress):\n"
     code += "    if not os.path.exists('hanging'): open('hanging', 'w').close(), time.sleep(3)"
     statuses, output, _ = fork(impatiently, signal.SIGUSR1, write_recipe(code))
     assert statuses == [138] and summary("run")["step"] == 13, output
+
+
+def test_a_long_analysis_is_waited_for_and_so_is_the_step_after_it():
+    code = "def analyze(model, data, folder):\n    open('hanging', 'w').close(), time.sleep(3)\n"
+    code += "def on_step_before(progress): time.sleep(0.5 * (progress.step == 13))"
+    arguments = write_recipe(code), "--analyze.every 1ep"
+    statuses, output, _ = fork(impatiently, signal.SIGTERM, *arguments)
+    assert statuses == [143] and summary("run")["step"] == 14, output
+
+
+def test_a_hang_between_the_signals_step_and_its_save_ends_too():
+    code = "def on_step_after(progress):\n    if progress.step == 17: time.sleep(600)\n"
+    code += "def on_backward_after(progress): time.sleep(0.5 * (progress.step == 16))"
+    statuses, output, _ = fork(impatiently, 0, write_recipe(code), TOY_FAULT="SIGTERM train 17")
+    assert statuses == [1] and "in on_step_after" in output

@@ -49,7 +49,9 @@ class Interrupts:
                 for number in STOP_SIGNALS
                 if number not in OPTIONAL_SIGNALS or signal.getsignal(number) == signal.SIG_DFL
             ]
-            watchdog = Watchdog(self._count_turns(), numbers, self._limit, self._timeout())
+            watchdog = Watchdog(
+                self._count_turns(), self._noted, numbers, self._limit, self._timeout()
+            )
             self._closing.callback(watchdog.close)
             self._closing.enter_context(outlasting_the_terminal())
             self._previous = {number: signal.signal(number, self._note) for number in numbers}
@@ -59,6 +61,9 @@ class Interrupts:
         shared = self._hooks.shared  # It may get its progress only from `train_one_epoch`.
         first = getattr(shared["progress"], "step", 0)
         return lambda: (getattr(shared["progress"], "step", 0) - first, self._validation_batches)
+
+    def _noted(self) -> str:
+        return signal.Signals(self._signal).name if self._signal else ""
 
     def _timeout(self) -> float:
         """That of `build_accelerator`, in seconds."""

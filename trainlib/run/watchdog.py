@@ -23,16 +23,20 @@ _BATCH_WORK = {"run_step", "global_batches", "_sweep_batch", "stop_if_asked"}
 
 
 class Watchdog:
-    """A thread that watches `turns()`: the steps and the validation batches of this launch."""
+    """A thread that watches `turns()`: the steps and the validation batches of this launch.
+
+    `noted()` is the name of the signal that the loop is about to stop for, or "".
+    """
 
     def __init__(
         self,
         turns: Callable[[], tuple[int, int]],
+        noted: Callable[[], str],
         signals: list[int],
         time_limit: float | None,
         timeout: float,
     ) -> None:
-        self._turns = turns
+        self._turns, self._noted = turns, noted
         self._signals, self._limit, self._timeout = signals, time_limit, timeout
         # Python's own handlers wait for the main thread, which may be stuck in compiled code.
         self._reader, self._writer = socket.socketpair()
@@ -50,35 +54,33 @@ class Watchdog:
 
     def _watch(self) -> None:
         turns, turned_at, longest = self._turns(), time.monotonic(), 0.0
-        reason, asked_at, has_shown = "", 0.0, False
+        reason, work, since, has_shown = "", None, 0.0, False
         while (received := self._receive()) is not None:
             now = time.monotonic()
             if self._turns() != turns:
                 longest = max(longest, now - turned_at)
-                turns, turned_at, has_shown = self._turns(), now, False
-                reason = ""  # The loop has seen it, or it was for a forked child.
+                turns, turned_at = self._turns(), now
+                reason = self._noted()  # A signal that the loop has not seen was a forked child's.
             is_late = self._limit is not None and now - STARTED >= self._limit
-            if not reason and (received or is_late):
-                reason, asked_at = received or "the time limit", now
-            if not reason:
+            if not (reason := reason or received or ("the time limit" if is_late else "")):
                 continue
             stack = traceback.extract_stack(main_thread_frame())
-            patience = self._patience({frame.name for frame in stack}, longest)
-            waited = now - asked_at
-            if not has_shown and waited > max(SHOW_AFTER, min(3 * longest, patience / 2)):
+            functions = {frame.name for frame in stack}
+            is_in_a_batch = not _BATCH_WORK.isdisjoint(functions)
+            if work != (turns, is_in_a_batch):  # It has moved on, so the wait starts anew.
+                work, since, has_shown = (turns, is_in_a_batch), now, False
+
+            show_after, end_after = END_AFTER, self._timeout
+            if is_in_a_batch:
+                is_timed = turns[1] if "evaluate" in functions else turns[0]
+                show_after = max(SHOW_AFTER, 3 * longest)
+                end_after = max(END_AFTER if is_timed else FIRST_OF_ITS_KIND, 10 * longest)
+            if not has_shown and now - since > min(show_after, end_after):
                 has_shown = True
-                _show(reason, stack, patience - waited)
-            if waited > patience:
+                _show(reason, stack, since + end_after - now)
+            if now - since > end_after:
                 _say(f"error: it hangs, so {reason} ends it unsaved.")
                 os._exit(1)
-
-    def _patience(self, functions: set[str], longest: float) -> float:
-        """For the work that these functions of the stack are doing."""
-        if _BATCH_WORK.isdisjoint(functions):
-            return self._timeout
-        steps, validation_batches = self._turns()
-        is_timed = validation_batches if "evaluate" in functions else steps
-        return max(END_AFTER if is_timed else FIRST_OF_ITS_KIND, 10 * longest)
 
     def _receive(self) -> str | None:
         """The name of a signal that asks for a stop, or "" after a while. None once closed."""
