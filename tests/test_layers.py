@@ -13,7 +13,7 @@ from tests.support import ROOT
 
 ROWS = [["cli"], ["run"], ["loop"], ["optim", "checkpoint", "data"], ["distributed", "config"]]
 DEPTHS = {package: depth for depth, row in enumerate(ROWS) for package in row}
-GROUND = {"arguments", "errors", "internals", "intervals", "seeding", "text"}
+GROUND = {"arguments", "errors", "internals", "intervals", "seeding", "text", "transfers"}
 ENTRY_POINTS = {"trainlib.__init__", "trainlib.__main__"}
 
 

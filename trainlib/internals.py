@@ -13,12 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 # Each tensor's norm, in one kernel. The public `get_total_norm` first sorts the tensors by device
 # and type, which costs more than a small model's norm.
 foreach_norm = torch._foreach_norm
+
+# What all of torch's batch norms derive from, and so what its conversion replaces.
+BatchNorm = _BatchNorm
 
 # The submodule under which `torch.compile` keeps the module that it was given.
 COMPILED = "_orig_mod"

@@ -5,21 +5,32 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
+def _median(values: Tensor, known: Tensor) -> Tensor:
+    """Of each image's known pixels, in a shape that broadcasts against the images."""
+    images = values.shape[:-2]
+    medians = values.where(known, torch.nan).reshape(*images, -1).nanmedian(-1).values
+    return medians[..., None, None] if images else medians
+
+
 def median_scaled(depth: Tensor, truth: Tensor) -> Tensor:
     known = truth > 0
-    return depth * truth[known].median() / depth[known].median()
+    return depth * _median(truth, known) / _median(depth, known)
 
 
 def depth_errors(depth: Tensor, truth: Tensor) -> dict[str, Tensor]:
-    """For one image."""
-    depth, truth = depth[truth > 0], truth[truth > 0]
+    """(..., H, W) -> (...). Unknown pixels are masked: picking the others would stall a GPU."""
+    known, pixels = truth > 0, tuple(range(-min(truth.ndim, 2), 0))
+
+    def mean(values: Tensor) -> Tensor:
+        return values.where(known, 0).sum(pixels) / known.sum(pixels)
+
     ratio = torch.maximum(depth / truth, truth / depth)
     return {
-        "abs_rel": ((depth - truth).abs() / truth).mean(),
-        "sq_rel": ((depth - truth) ** 2 / truth).mean(),
-        "rmse": ((depth - truth) ** 2).mean().sqrt(),
-        "rmse_log": (ratio.log() ** 2).mean().sqrt(),
-        **{f"delta{n}": (ratio < 1.25**n).float().mean() for n in (1, 2, 3)},
+        "abs_rel": mean((depth - truth).abs() / truth),
+        "sq_rel": mean((depth - truth) ** 2 / truth),
+        "rmse": mean((depth - truth) ** 2).sqrt(),
+        "rmse_log": mean(ratio.log() ** 2).sqrt(),
+        **{f"delta{n}": mean((ratio < 1.25**n).float()) for n in (1, 2, 3)},
     }
 
 
@@ -29,9 +40,7 @@ def score(disparity: Tensor, truths: Tensor, *, median_scaling: bool) -> dict[st
     "constant" is the baseline: the abs_rel of a wall at each image's true median depth.
     """
     depths = 1 / F.interpolate(disparity, truths.shape[-2:], mode="bilinear")[:, 0]
-    rows = []
-    for depth, truth in zip(depths, truths, strict=True):
-        wall = depth_errors(median_scaled(torch.ones_like(truth), truth), truth)
-        errors = depth_errors(median_scaled(depth, truth) if median_scaling else depth, truth)
-        rows.append(errors | {"constant": wall["abs_rel"]})
-    return {name: torch.stack([row[name] for row in rows]).mean() for name in rows[0]}
+    errors = depth_errors(median_scaled(depths, truths) if median_scaling else depths, truths)
+    wall = median_scaled(torch.ones_like(truths), truths)
+    errors["constant"] = depth_errors(wall, truths)["abs_rel"]
+    return {name: each.mean() for name, each in errors.items()}

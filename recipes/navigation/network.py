@@ -39,7 +39,11 @@ class PlaceCells(nn.Module):
         self.width, self.spread, self.surround = count, spread, surround
 
     def encode(self, positions: Tensor) -> Tensor:
-        nearness = -torch.cdist(positions, self.centres).square() / (2 * self.spread**2)
+        if positions.is_cuda:  # cdist multiplies matrices, which TF32 would round to 3 digits.
+            squares = (positions[..., None, :] - self.centres).square().sum(-1)
+        else:
+            squares = torch.cdist(positions, self.centres).square()
+        nearness = -squares / (2 * self.spread**2)
         rates = nearness.softmax(-1)
         if self.surround is None:
             return rates

@@ -27,6 +27,7 @@ from trainlib.distributed.fsdp import is_shard
 from trainlib.distributed.unwrapping import plain_state_dict
 from trainlib.errors import UserError, did_you_mean
 from trainlib.seeding import CPU, get_generators, set_generators
+from trainlib.transfers import wait_for_copies
 
 # Object names start with a letter, so these never clash with one.
 _GENERATORS, _SCALER = "_generators", "_scaler"
@@ -81,11 +82,13 @@ class Snapshot:
             shards |= storable({f"{name}/{key}": t for key, t in tensors.items() if is_shard(t)})
         self._shared = store.Shared() if share is None else share(self._tensors)
         if accelerator is None or accelerator.is_main_process:  # Only there are they written.
+            originals = [tensor for own in self._tensors.values() for tensor in own.values()]
             for name, own in self._tensors.items():
                 if copy is None:
                     self._tensors[name] = storable(own)
                 else:
                     self._tensors[name] = {key: copy(name, key, t) for key, t in own.items()}
+            wait_for_copies(originals)
         self.size = sum(t.nbytes for named in self._tensors.values() for t in named.values())
         self._watched = {
             name: must_be_finite(thing)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,15 +24,16 @@ class Writer:
         self._buffers: dict[tuple[str, str], Tensor] = {}
 
     def copy(self, name: str, key: str, tensor: Tensor) -> Tensor:
-        """Into a buffer that is reused, since new memory takes longer to touch than to fill."""
+        """Into a buffer that is reused, since new memory takes longer to touch than to fill.
+
+        The copy of a GPU's tensor is only begun: see `wait_for_copies`.
+        """
         if name == FROZEN:  # Those are seldom written twice.
             return tensor.to("cpu", copy=True).contiguous()
         buffer = self._buffers.get((name, key))
         if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-            buffer = self._buffers[name, key] = torch.empty(
-                tensor.shape, dtype=tensor.dtype, device="cpu"
-            )
-        return buffer.copy_(tensor)
+            buffer = self._buffers[name, key] = _new_buffer(tensor)
+        return buffer.copy_(tensor, non_blocking=tensor.is_cuda)
 
     def submit(self, kind: str, job: Callable[[], None], size: int) -> None:
         self.wait(kind)
@@ -50,3 +52,10 @@ class Writer:
 
     def close(self) -> None:
         self._thread.shutdown()
+
+
+def _new_buffer(like: Tensor) -> Tensor:
+    if like.is_cuda or like.nbytes < SMALL:
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+    # NumPy asks Linux for huge pages and torch does not, so it faults once for each 2 MB, not 4 kB.
+    return torch.from_numpy(np.empty(like.nbytes, np.uint8)).view(like.dtype).view(like.shape)

@@ -10,12 +10,16 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
+from trainlib.arguments import parameters
 from trainlib.errors import SettingError, UserError, did_you_mean
 from trainlib.text import open_text
 
 _MOST_LEVELS = 20
 # Only what aliases and references add is bounded: a run's own config.yaml can have any size.
 _MOST_ALIASED, _MOST_REFERENCED = 10_000, 100_000
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# omegaconf 2.4 limits a file's size. 2.3, which Hydra needs, has no such limit and no such option.
+_ANY_SIZE = dict.fromkeys({"max_yaml_expanded_nodes"} & parameters(OmegaConf.load)[0].keys())
 _REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([^${}:]+?)\s*\}")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _NOT_YAML = re.compile(r"[\t\x7f-\x9f\u2028\u2029\ufffe\uffff]|\\u[dD]")  # But valid in JSON.
@@ -33,7 +37,7 @@ def read_file(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
             content, text = json.loads(text), _NOT_YAML.sub(" ", text)
         else:
             content = load_yaml(text)
-        tree = yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        tree = yaml.compose(text, _LOADER)
     except json.JSONDecodeError as error:
         raise UserError(f"{file}, line {error.lineno}: {error.msg}.") from None
     except yaml.MarkedYAMLError as error:
@@ -51,8 +55,22 @@ def read_file(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def load_yaml(text: str) -> Any:
-    most = len(text) + _MOST_ALIASED  # A value that is written out takes a character or more.
-    return OmegaConf.to_container(OmegaConf.load(io.StringIO(text), max_yaml_expanded_nodes=most))
+    _check_aliases(text)
+    return OmegaConf.to_container(OmegaConf.load(io.StringIO(text), **_ANY_SIZE))
+
+
+def _check_aliases(text: str) -> None:
+    """Aliases of aliases can multiply until memory runs out."""
+    pending = [yaml.compose(text, _LOADER)]
+    for _ in range(len(text) + _MOST_ALIASED):  # A written value takes a character or more.
+        if not pending:
+            return
+        node = pending.pop()
+        if isinstance(node, yaml.SequenceNode):
+            pending += node.value
+        elif isinstance(node, yaml.MappingNode):
+            pending += [part for pair in node.value for part in pair]
+    raise yaml.YAMLError(f"the aliases' expansion exceeds {_MOST_ALIASED:,} values.")
 
 
 def _read_text(file: Path) -> str:

@@ -44,7 +44,9 @@ class Train:
     ema_decay: float | None = setting(
         None, "Validate and keep a moving average of the weights.", at_least=0, below=1
     )
-    compile: bool | str = setting(False, "Use torch.compile: true, or a backend's name.")
+    compile: bool | str = setting(
+        False, "Use torch.compile: true, a mode such as reduce-overhead, or a backend's name."
+    )
     deterministic: bool = setting(False, "Use deterministic GPU kernels, for bit-identity.")
     on_nonfinite: Literal["stop", "skip"] = setting(
         "stop", "At a NaN or infinite loss or gradient: stop, or skip that update."

@@ -4,11 +4,13 @@ import copy
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+
+from trainlib.transfers import send
 
 
 def map_nest(
@@ -63,28 +65,14 @@ def is_column(leaf: Any) -> bool:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """The batch on the device, with its keys, dtypes and strings unchanged."""
+    """The batch on the device, with its keys, dtypes and strings unchanged.
+
+    On MPS, which has no float64, that type becomes float32.
+    """
 
     def move(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor) and leaf.is_cpu and device.type == "cuda":
-            return _copy_beside_compute(leaf, device)
+        if isinstance(leaf, torch.Tensor):
+            return send(leaf, device)
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
     return map_nest(move, batch)
-
-
-@cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def _copy_beside_compute(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The host runs ahead of the GPU, so on its own stream this overlaps the previous step."""
-    stream, compute = _copy_stream(device), torch.cuda.current_stream(device)
-    if tensor.layout != torch.strided or 0 in tensor.stride():  # These cannot be pinned.
-        return tensor.to(device)
-    with torch.cuda.stream(stream):
-        copied = tensor.pin_memory().to(device, non_blocking=True)
-    compute.wait_stream(stream)
-    copied.record_stream(compute)
-    return copied

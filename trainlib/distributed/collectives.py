@@ -1,12 +1,14 @@
 """How the processes agree on small facts. With one process, none of this costs anything."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from trainlib.distributed.launcher import is_main, world_size
 from trainlib.errors import RunError, UserError
@@ -14,6 +16,7 @@ from trainlib.internals import ignored_by_ddp
 
 T = TypeVar("T")
 
+_BUCKET_BYTES = 25 * 2**20  # As DDP's.
 _host_group: Any = None  # Like torch's default group, there is one for the life of the process.
 
 
@@ -49,11 +52,31 @@ def broadcast_buffers(model: torch.nn.Module) -> None:
     """Give all processes the buffers of process 0. BatchNorm's statistics differ after a step."""
     if world_size() > 1:
         ignored = ignored_by_ddp(model)
-        for buffer in (buffer for name, buffer in model.named_buffers() if name not in ignored):
-            dense = buffer.detach().contiguous()
-            dist.broadcast(dense, src=0)
-            if not buffer.is_contiguous() and 0 not in buffer.stride():
-                buffer.detach().copy_(dense)
+        buffers = [buffer for name, buffer in model.named_buffers() if name not in ignored]
+        # An expanded tensor cannot be written to.
+        writable = [each for each in buffers if each.is_contiguous() or 0 not in each.stride()]
+        in_few_messages(partial(dist.broadcast, src=0), writable)
+
+
+def in_few_messages(collective: Callable[[Tensor], object], tensors: Iterable[Tensor]) -> None:
+    """Apply an in-place collective to dense tensors. Small ones of one type travel together."""
+    buckets: list[list[Tensor]] = []
+    filling: dict[Any, tuple[list[Tensor], int]] = {}
+    for tensor in tensors:
+        kind = tensor.device, tensor.dtype
+        bucket, size = filling.get(kind, ([], 0))
+        if not bucket or size + tensor.nbytes > _BUCKET_BYTES:
+            buckets.append(bucket := [])
+            size = 0
+        bucket.append(tensor.detach())
+        filling[kind] = bucket, size + tensor.nbytes
+    for bucket in buckets:
+        if len(bucket) == 1 and bucket[0].is_contiguous():
+            collective(bucket[0])
+            continue
+        collective(message := torch.cat([tensor.flatten() for tensor in bucket]))
+        for tensor, part in zip(bucket, message.split([t.numel() for t in bucket]), strict=True):
+            tensor.data.copy_(part.view(tensor.shape))
 
 
 def on_each(work: Callable[[], T]) -> list[T]:

@@ -30,10 +30,14 @@ def wants_sharding() -> bool:
     return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and world_size() > 1
 
 
-def shard_model(model: nn.Module, device: Any) -> None:
-    """In place, and before the optimizer is built. The same code runs on CPUs and GPUs."""
+def shard_model(model: nn.Module, device: Any, *, bf16: bool = False) -> None:
+    """In place, and before the optimizer is built. The same code runs on CPUs and GPUs.
+
+    With `bf16`, blocks are gathered in that type. Autocast's own copies of their weights would be
+    kept for the backward pass, so each process would hold the whole model.
+    """
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     for name, parameter in model.named_parameters():
         if not parameter.ndim:
@@ -44,9 +48,42 @@ def shard_model(model: nn.Module, device: Any) -> None:
     if unknown := set(named) - {type(module).__name__ for module in model.modules()}:
         raise UserError(f"The model has no layer of the class {min(unknown)} for FSDP to wrap.")
     classes = named or transformer_layer_classes(model)
-    for unit in [*_blocks(model, set(classes), _uses(model)), root]:
-        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    shard = partial(fully_shard, mesh=mesh, reshard_after_forward=True)
+    # The inputs are left to autocast: bf16 cannot hold a position or a time step.
+    halved = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    for block in _blocks(model, set(classes), _uses(model)):
+        if bf16 and not _stays_fp32(block):
+            for layer in _kept_in_fp32(block):
+                shard(layer)
+            shard(block, mp_policy=halved)
+        else:
+            shard(block)
+    shard(root)
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = _leave_weights_in_place
     vars(model)["_fsdp_root"] = root  # Not as a submodule.
+
+
+def _leave_weights_in_place() -> None:
+    """cuDNN would move an RNN's weights to memory that FSDP never fills again."""
+
+
+def _stays_fp32(layer: nn.Module) -> bool:
+    """Whether it is a layer whose weights autocast may leave alone, as it does a norm's."""
+    own = list(layer.parameters(recurse=False))
+    if not own or len(own) < len(list(layer.parameters())):
+        return False
+    is_called = type(layer).forward is not nn.Module.forward
+    has_only_vectors = all(parameter.ndim == 1 for parameter in own)
+    return is_called and (has_only_vectors or isinstance(layer, nn.Embedding | nn.RNNBase))
+
+
+def _kept_in_fp32(block: nn.Module) -> Iterator[nn.Module]:
+    uses = _uses(block)
+    for layer in list(block.modules())[1:]:
+        if _stays_fp32(layer) and all(uses[key] == 1 for key in _uses(layer)):
+            yield layer
 
 
 def _uses(module: nn.Module) -> Counter[int]:

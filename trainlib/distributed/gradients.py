@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainlib.distributed.collectives import gather
+from trainlib.distributed.collectives import gather, in_few_messages
 from trainlib.distributed.fsdp import is_shard, is_sharded
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
@@ -63,12 +63,17 @@ class GradientSync:
             for parameter in rest:
                 parameter.grad = None
         layouts = gather([p.grad is not None and str(p.grad.layout) for p in rest])
+        dense = []
         for parameter, by_process in zip(rest, zip(*layouts, strict=True), strict=True):
             if any(by_process):
                 gradient = _gradient(parameter, is_sparse=str(torch.strided) not in by_process)
                 gradient.div_(len(layouts)) if share is None else gradient.mul_(share)
-                dist.all_reduce(gradient)
+                if gradient.is_sparse:
+                    dist.all_reduce(gradient)
+                else:
+                    dense.append(gradient)
                 parameter.grad = gradient
+        in_few_messages(dist.all_reduce, dense)
 
 
 def _ids_left_to_ddp(model: nn.Module) -> set[int]:

@@ -3,15 +3,17 @@
 import copy
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from accelerate.utils import TorchDynamoPlugin
 from torch import nn
 
 from trainlib.distributed.fsdp import is_sharded
-from trainlib.errors import UserError, did_you_mean
 from trainlib.internals import have_ddp_ignore, ignored_by_ddp
+from trainlib.loop.compiling import compile_setting, compiled
 from trainlib.loop.joint import JointLoss
 from trainlib.loop.losses import LossModule
 
@@ -26,8 +28,9 @@ def prepare_model(
 ) -> nn.Module:
     """A module for the step that computes `compute_loss(model, batch)` on any layout.
 
-    `compile` is True, or the name of a `torch.compile` backend. With `return_dict`, the module
-    always returns a dict with "loss", also where `compute_loss` returns a bare tensor.
+    `compile` is True, or the name of a mode or a backend of `torch.compile`; by default, what the
+    launcher says. With `return_dict`, the module always returns a dict with "loss", also where
+    `compute_loss` returns a bare tensor.
     """
     uses_ddp = accelerator.num_processes > 1 and not is_sharded(model)
     joint = copy.copy(compute_loss) if isinstance(compute_loss, JointLoss) else None
@@ -35,21 +38,15 @@ def prepare_model(
     module.joint = joint
     if uses_ddp:
         _set_up_for_ddp(module, accelerator)
-    if compile:
-        backend = "inductor" if compile is True else compile
-        known = torch.compiler.list_backends(())
-        if backend not in known:
-            raise UserError(f"Unknown compile backend '{backend}'. {did_you_mean(backend, known)}")
-        # By default, torch switches to a graph for all shapes once it has seen a second one. That
-        # graph draws and rounds differently, so a step would depend on when the process began.
+    if compile := compile_setting(compile, accelerator):
         if joint:  # Between its two parts, the processes exchange their features.
-            joint.features = torch.compile(joint.features, backend=backend, dynamic=False)
-            joint.is_compiled = True
+            joint.features, joint.is_compiled = compiled(joint.features, model, compile), True
         else:
-            module.compile(backend=backend, dynamic=False)
+            module.compute_loss = compiled(module.compute_loss, model, compile)
     if accelerator.num_processes > 1 and not uses_ddp:
         return module
-    prepared: nn.Module = accelerator.prepare_model(module)
+    with patch.object(accelerator.state, "dynamo_plugin", TorchDynamoPlugin(backend="no")):
+        prepared: nn.Module = accelerator.prepare_model(module)  # It would compile a second time.
     return prepared
 
 

@@ -16,6 +16,8 @@ from trainlib.optim.muon import Muon
 from trainlib.optim.param_groups import Entry, Group, build_groups, sort_parameters
 from trainlib.optim.thawing import Latecomers
 
+_TORCHS_MUON = getattr(torch.optim, "Muon", None)  # It came with torch 2.9.
+
 
 @dataclass
 class _Settings:
@@ -69,6 +71,8 @@ def build_optimizer(
 
 
 def _check(section: str, cls: Any, lr: Any, kwargs: dict[str, Any]) -> _Settings:
+    if cls is _TORCHS_MUON or str(cls).lower() == "muon":
+        cls = Muon
     if not callable(cls):
         cls = find_class(str(cls), torch.optim, Optimizer, f"{section}.type")
     accepted, takes_any = parameters(cls)
@@ -89,8 +93,8 @@ def _build(settings: _Settings, model: nn.Module, entries: list[Entry]) -> Optim
     cls, kwargs = settings.cls, dict(settings.kwargs)
     default_decay = getattr(parameters(cls)[0].get("weight_decay"), "default", None)
     groups = build_groups(entries, settings.lr, kwargs.get("weight_decay"), default_decay)
-    if cls is torch.optim.Muon:
-        cls = _muon_for(entries)
+    if cls in (Muon, _TORCHS_MUON):
+        cls = _muon_for(entries, kwargs)
     if cls in (torch.optim.Adam, torch.optim.AdamW) and _can_fuse(entries, kwargs):
         kwargs["fused"] = True
     if settings.lr is not None:
@@ -108,14 +112,16 @@ def _build(settings: _Settings, model: nn.Module, entries: list[Entry]) -> Optim
     return optimizer
 
 
-def _muon_for(entries: list[Entry]) -> Callable[..., Optimizer]:
+def _muon_for(entries: list[Entry], kwargs: dict[str, Any]) -> Callable[..., Optimizer]:
+    """torch's own, where that can do the job."""
     trainable = [entry for entry in entries if entry.parameter.requires_grad]
     if vectors := [entry.names[0] for entry in trainable if entry.parameter.ndim < 2]:
         raise UserError(
             f"Muon takes only matrices and kernels, and not {name_some(vectors, 3)}. Leave those "
             "to another optimizer, as in optimizer.rest: {type: AdamW, lr: 3e-3}."
         )
-    return Muon if any(entry.parameter.ndim > 2 for entry in entries) else torch.optim.Muon
+    needs_ours = "ns_dtype" in kwargs or any(entry.parameter.ndim > 2 for entry in entries)
+    return Muon if needs_ours else _TORCHS_MUON or Muon
 
 
 def _can_fuse(entries: list[Entry], kwargs: dict[str, Any]) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trainlib.distributed.fsdp import gather_state
 from trainlib.distributed.unwrapping import address, plain_state_dict
 from trainlib.errors import UserError, did_you_mean
+from trainlib.transfers import wait_for_copies
 
 
 def host_copy(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -23,10 +24,12 @@ def host_copy(state: Mapping[str, Any]) -> dict[str, Any]:
         if (start := address(value)) is None:
             return value.to("cpu", copy=True)
         if (place := (start, value.shape, value.stride(), value.dtype)) not in copies:
-            copies[place] = value.to("cpu", copy=True)
+            copies[place] = value.to("cpu", copy=True, non_blocking=value.is_cuda)
         return copies[place]
 
-    return {key: copy(value) for key, value in state.items()}
+    copied = {key: copy(value) for key, value in state.items()}
+    wait_for_copies(value for value in state.values() if isinstance(value, Tensor))
+    return copied
 
 
 class Best:

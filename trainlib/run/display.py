@@ -24,6 +24,12 @@ from trainlib.run.console import figure, log_details, show_table
 
 log = logging.getLogger("trainlib")
 
+# torch prints its advice from C++, where no filter reaches it.
+_ON_TORCHS_ADVICE = (
+    "torch may advise against find_unused_parameters. It keeps a resume exact; to do without, "
+    "add --train.ddp.find_unused_parameters false"
+)
+
 
 def _count(number: int, noun: str, plural: str = "s") -> str:
     return f"{number:,} {noun}{'' if number == 1 else plural}"
@@ -58,6 +64,9 @@ def show_header(
     lines.append(
         ("length", f"{epoch}, {steps:,} in all" if sampler.size else f"{steps:,} steps of a stream")
     )
+    finds_unused = getattr(accelerator.ddp_handler, "find_unused_parameters", False)
+    if finds_unused and sampler.processes > 1 and accelerator.device.type != "cpu" and not sharded:
+        lines.append(("ddp", _ON_TORCHS_ADVICE))
     show_table(lines)
     log_details(str(model))
     if model.training and (asleep := list(_asleep(model))):  # As from_pretrained leaves them.

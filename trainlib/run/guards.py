@@ -141,7 +141,8 @@ def _measure(model: nn.Module) -> dict[str, list[float]]:
         if name not in ignored and not is_shard(parameter):
             values = torch.view_as_real(parameter) if parameter.is_complex() else parameter.float()
             figures[plain_name(name)] = torch.stack([values.sum(), values.norm()]).float()
-    return {name: pair.tolist() for name, pair in figures.items()}
+    pairs = torch.stack(list(figures.values())).tolist() if figures else []
+    return dict(zip(figures, pairs, strict=True))
 
 
 def _differ(ours: list[float], theirs: list[float]) -> bool:

@@ -18,6 +18,7 @@ from trainlib.config.fields import as_meant
 from trainlib.config.schema import Config
 from trainlib.data.build import build_loader, fit_micro_batch_size, is_stream
 from trainlib.data.loader import Loader
+from trainlib.distributed.batchnorm import sync_batchnorm
 from trainlib.distributed.fsdp import is_sharded, shard_model, wants_sharding
 from trainlib.errors import UserError, did_you_mean, name_some, naming_lines
 from trainlib.loop.hooks import Injected
@@ -171,11 +172,11 @@ class Recipe:
         if whole:
             return model.cpu()
         if self._cfg.train.sync_batchnorm and self._accelerator.num_processes > 1:
-            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+            model = sync_batchnorm(model)
         if self._loader is not None:
             check_sync_batchnorm(model, self._loader.sampler, self._accelerator)
         if wants_sharding():
-            shard_model(model, self._accelerator.device)
+            shard_model(model, self._accelerator.device, bf16=self._accelerator.native_amp)
         else:
             model.to(self._accelerator.device)
         return cast(nn.Module, model)

@@ -26,6 +26,7 @@ from trainlib.distributed.fsdp import gather_state
 from trainlib.distributed.launcher import is_main
 from trainlib.distributed.unwrapping import plain_state_dict, unwrap
 from trainlib.errors import Interrupted, RunError, SettingError, naming_lines
+from trainlib.loop.compiling import compile_setting
 from trainlib.loop.hooks import noting_optimizers
 from trainlib.optim.modes import in_eval_mode, with_modes
 from trainlib.run import console
@@ -65,7 +66,11 @@ class Run:
         self._progress = recipe.progress
         with naming_lines(cfg.source.origins):
             self._trackers = find_trackers(cfg.log.trackers)
-        facts = {"train.precision": precision_of(accelerator), **flatten(recipe.info, "info.")}
+        self._as_launched = {  # The settings of `train` that the launcher can give too.
+            "precision": precision_of(accelerator),
+            "compile": compile_setting(cfg.train.compile, accelerator),
+        }
+        facts = flatten(self._as_launched, "train.") | flatten(recipe.info, "info.")
         self._identity = Identity.of(cfg, facts | facts_of_data(data), recipe.code_hashes())
         self.closing = ExitStack()  # What to undo when the run ends, however it does.
         self._logger: Logger | None = None
@@ -193,7 +198,7 @@ class Run:
     def _resolved_config(self) -> dict[str, Any]:
         resolved: dict[str, Any] = to_plain(self._cfg)
         resolved |= {"output_dir": str(self.folder), "recipe": self._recipe.path}
-        resolved["train"]["precision"] = precision_of(self._accelerator)
+        resolved["train"] |= self._as_launched
         if resolved["resume"] == "never":  # That was meant for one launch.
             resolved["resume"] = "auto"
         return resolved
@@ -232,8 +237,8 @@ class Run:
             write_weights(self.folder / "best.safetensors", weights, facts)
 
         def write() -> None:
-            check_finite(state, must_be_finite(model))
             self.best.keep(state, self._facts())
+            check_finite(self.best.weights, must_be_finite(model))
             job = partial(replace_file, self.best.weights, self.best.facts)
             self._writer.submit("best", job, sum(getattr(v, "nbytes", 0) for v in state.values()))
 
