@@ -5,7 +5,7 @@ They may change any of it without notice, so tests/test_internals.py tries each 
 
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from multiprocessing.util import Finalize
 from types import FrameType
@@ -16,16 +16,35 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 # Each tensor's norm, in one kernel. The public `get_total_norm` first sorts the tensors by device
 # and type, which costs more than a small model's norm.
 foreach_norm = torch._foreach_norm
+
+# The kernels that torch's fused Adam and AdamW end in.
+fused_adam, fused_adamw = torch._fused_adam_, torch._fused_adamw_
+foreach_add = torch._foreach_add_
+
+# What torch does around each optimizer's step: it calls these hooks, and tells a running profiler.
+pre_step_hooks, post_step_hooks = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+is_profiling = torch._C._autograd._profiler_enabled
 
 # What all of torch's batch norms derive from, and so what its conversion replaces.
 BatchNorm = _BatchNorm
 
 # The submodule under which `torch.compile` keeps the module that it was given.
 COMPILED = "_orig_mod"
+
+
+def own_step_hooks(optimizer: torch.optim.Optimizer) -> list[Mapping[int, Any]]:
+    """The tables that hold this optimizer's hooks, now and later."""
+    return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+
+
+def start_adam_state(optimizer: torch.optim.Adam, group: dict[str, Any]) -> None:
+    """Give moments to those of the group's parameters that have their first gradient."""
+    optimizer._init_group(group, [], [], [], [], [], [])
 
 
 def uncompiled(module: Any) -> nn.Module | None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -36,12 +36,15 @@ def build_model(
     dropout: float = 0.0,
     freeze_statistics: bool = False,  # Keep BatchNorm's pretrained ones: good for few photos.
     mirror: bool = False,  # Outside training, average over the image and its mirror image.
+    activation: Literal["relu", "gelu"] = "relu",  # For the small net.
 ) -> nn.Module:
     classes = len(info["classes"])
     if not 0 <= dropout < 1:
         raise UserError(f"model.dropout must be at least 0 and below 1, not {dropout}.")
     if name == "small":
-        model = small_net(info["channels"], classes, info["size"], width, dropout)
+        model = small_net(
+            info["channels"], classes, info["size"], width, dropout, activation=activation
+        )
     else:  # In the other modes the run's own weights follow, so nothing is downloaded.
         model = timm_net(
             name, classes, info["size"], dropout, pretrained=pretrained and run_mode == "train"

@@ -2,7 +2,8 @@
 
 import importlib
 from difflib import get_close_matches
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +55,13 @@ class Classifier(nn.Module):
 
 
 def small_net(
-    channels: int, classes: int, size: list[int], width: int, dropout: float
+    channels: int,
+    classes: int,
+    size: list[int],
+    width: int,
+    dropout: float,
+    *,
+    activation: Literal["relu", "gelu"] = "relu",
 ) -> Classifier:
     """Pairs of convolutions that halve the image until it is at most 8 pixels, and a hidden layer.
 
@@ -62,24 +69,23 @@ def small_net(
     """
     if width < 1:
         raise UserError(f"model.width must be at least 1, not {width}.")
+    act = nn.GELU if activation == "gelu" else partial(nn.ReLU, inplace=True)
     stages: list[nn.Module] = []
     while not stages or max(size) > 8:
         outputs = width * 2 ** min(len(stages), 2)
         stages.append(
             nn.Sequential(
                 nn.Conv2d(channels, outputs, 3, padding=1, bias=False),
-                nn.MaxPool2d(
-                    2, ceil_mode=True
-                ),  # Before the norm, which saves it most of its work.
+                nn.MaxPool2d(2, ceil_mode=True),  # Before the norm, to save it most of its work.
                 nn.BatchNorm2d(outputs),
-                nn.ReLU(inplace=True),
+                act(),
                 nn.Conv2d(outputs, outputs, 3, padding=1, bias=False),
                 nn.BatchNorm2d(outputs),
-                nn.ReLU(inplace=True),
+                act(),
             )
         )
         channels, size = outputs, [-(-side // 2) for side in size]
-    hidden = nn.Linear(channels * size[0] * size[1], 4 * width), nn.LayerNorm(4 * width), nn.ReLU()
+    hidden = nn.Linear(channels * size[0] * size[1], 4 * width), nn.LayerNorm(4 * width), act()
     backbone = nn.Sequential(*stages, nn.Sequential(nn.Flatten(), *hidden))
     return Classifier(backbone, 4 * width, classes, dropout, [0.5], [0.25])
 

@@ -1,3 +1,4 @@
+import copy
 from collections import OrderedDict
 
 import numpy as np
@@ -153,3 +154,46 @@ def test_mistakes_are_named(options, message):
 def test_numpys_numbers_are_numbers():
     optimizer = tl.build_optimizer(net(), type="SGD", lr=np.float64(0.5), momentum=np.float32(0.5))
     assert optimizer.defaults["lr"] == optimizer.defaults["momentum"] == 0.5
+
+
+@pytest.mark.parametrize("kind", ["Adam", "AdamW"])
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True, "maximize": True, "weight_decay": 0.3}])
+def test_the_short_adam_step_gives_torchs_bits(kind, options):
+    ours = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    theirs = copy.deepcopy(ours)
+    optimizers = [
+        tl.build_optimizer(ours, type=kind, lr=0.1, **options),
+        getattr(torch.optim, kind)(theirs.parameters(), 0.1, fused=True, **options),
+    ]
+    assert "step" in vars(optimizers[0]) and type(optimizers[0]) is type(optimizers[1])
+    schedulers = [torch.optim.lr_scheduler.StepLR(each, 2) for each in optimizers]
+    for step, x in enumerate(torch.randn(6, 2, 3)):
+        for model, optimizer, scheduler in zip((ours, theirs), optimizers, schedulers, strict=True):
+            optimizer.zero_grad()
+            (model if step % 3 == 2 else model[0])(x).square().sum().backward()  # One is late.
+            optimizer.step()
+            scheduler.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    states = [each.state_dict()["state"] for each in optimizers]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_the_short_adam_step_calls_each_hook_once_and_shows_in_a_profile():
+    from torch.optim import optimizer as hooks
+
+    model, calls = nn.Linear(1, 1), []
+    optimizer = tl.build_optimizer(model, type="AdamW", lr=0.1)
+    model(torch.ones(1)).backward()
+    for register in (
+        hooks.register_optimizer_step_pre_hook,
+        hooks.register_optimizer_step_post_hook,
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+    ):
+        with register(lambda *given: calls.append(given)):
+            optimizer.step()
+    assert calls == [(optimizer, (optimizer,), {})] * 4
+    assert optimizer.step(lambda: 7) == 7
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#AdamW.step" in {event.name for event in profile.function_events}

@@ -113,6 +113,7 @@ class Hooks:
         # A job for where all processes stand alike in a validation, whatever their samples.
         self.between_eval_batches: Callable[[], None] = lambda: None
         self.implicit_progress: Progress | None = None  # Kept by a loop that was given none.
+        self.resting: set[str] = set()  # Jobs that have nothing to do until they are taken out.
         self._hooks = _ByEvent({event: [] for event in EVENTS})
         self._jobs: dict[str, tuple[Injected, Callable[[Progress], bool] | None, bool]] = {}
 
@@ -166,7 +167,7 @@ class Hooks:
         """Run the jobs that are due at this step and have not run yet."""
         is_over = progress.done
         for name, (job, is_due, at_start) in self._jobs.items():
-            if name in progress.jobs_done:
+            if name in progress.jobs_done or name in self.resting:
                 continue
             if progress.step:
                 should_run = (is_due is not None and is_due(progress)) or is_over

@@ -26,7 +26,7 @@ from trainlib.loop.graph import muting_gradients
 from trainlib.loop.hooks import Hooks
 from trainlib.loop.joint import JointLoss, JointPasses
 from trainlib.loop.looking import remember_buffers
-from trainlib.loop.losses import monitors_to_keep, split_result
+from trainlib.loop.losses import LossModule, copied, monitors_to_keep, split_result
 from trainlib.loop.samples import per_sample
 from trainlib.optim.combined import as_one_optimizer
 
@@ -73,9 +73,8 @@ class Step:
         self._hooks = hooks or _NO_HOOKS
         self._clipping = clip_grad_norm, clip_norm_type
         self._restore_buffers = remember_buffers(model) if skip_nonfinite else None
-        self._joint = getattr(getattr(model, "module", model), "joint", None)
-        if not isinstance(self._joint, JointLoss):
-            self._joint = None
+        inner = model if type(model) is LossModule else unwrap(model, keep_loss=True)
+        self._joint: JointLoss | None = inner.joint if isinstance(inner, LossModule) else None
         self._items, self._passes = self._plan_passes(count_items)
 
         self._pass_items: float | None = None  # Those of the pass that waits for `backward`.
@@ -94,18 +93,20 @@ class Step:
         self, count_items: Callable[[Any], Any] | None
     ) -> tuple[float, list[tuple[MicroBatch, float]]]:
         """The items of all processes, and the micro-batches to run here, each with its items."""
-        counted = [(micro, micro.count(count_items)) for micro in self._batch.micro_batches]
-        passes = [(micro, items) for micro, items in counted if items]
+        passes, empty = [], []
+        for micro in self._batch.micro_batches:
+            items = micro.count(count_items)
+            (passes if items else empty).append((micro, items))
         all_items: float = self._batch.samples
         if count_items is not None:
             all_items = sum(items for _, items in passes)
             self._batch.items = all_items = all_reduce_sum(all_items) if self._sync else all_items
         if self._joint and all_items:  # Every sample takes part, whatever its own items.
             items_each = all_items / self._batch.samples
-            return all_items, [(micro, micro.samples * items_each) for micro, _ in counted]
+            return all_items, [(m, m.samples * items_each) for m in self._batch.micro_batches]
         # Collectives need equally many passes on every process, and a hook all samples' outputs.
         if all_items and (self._sync or self._batch.outputs is not None):
-            passes += [(micro, items) for micro, items in counted if not items]
+            passes += empty
         return all_items, passes
 
     def zero_grad(self) -> None:
@@ -130,10 +131,7 @@ class Step:
             if len(self._passes) > 1:
                 yield from self._look_ahead(joint)
         for number, (micro, items) in enumerate(self._passes, 1):
-            with (
-                self._around_pass(items, is_last=number == len(self._passes)),
-                joint.running(micro, ahead=False) if joint else _NO_CONTEXT,
-            ):
+            with self._around_pass(micro, items, joint, is_last=number == len(self._passes)):
                 self._batch.reseed("forward", self._device, micro)
                 data = micro.data_on(self._device)
                 self._pass_items, self._last_pass, self._micro = items, {"batch": data}, micro
@@ -151,7 +149,10 @@ class Step:
             broadcast_buffers(self.model)
         restore_buffers = remember_buffers(self._model)
         for micro, items in self._passes:
-            with self._around_pass(items, is_last=False), joint.running(micro, ahead=True):
+            with (
+                self._around_pass(micro, items, None, is_last=False),
+                joint.running(micro, ahead=True),
+            ):
                 self._batch.reseed("forward", self._device, micro)
                 data = copy_nest(micro.data_on(self._device))
                 self._pass_items, self._micro = items, None
@@ -160,15 +161,19 @@ class Step:
         restore_buffers()
         torch.clear_autocast_cache()  # Its weights were cast without gradients.
 
-    def _around_pass(self, items: float, *, is_last: bool) -> AbstractContextManager[Any]:
+    def _around_pass(
+        self, micro: MicroBatch, items: float, joint: JointPasses | None, *, is_last: bool
+    ) -> AbstractContextManager[Any]:
         """On several processes, only the last pass syncs, and a filler leaves no trace."""
-        if self._sync is None and items:
+        if items and not (self._sync or joint):
             return _NO_CONTEXT
         contexts = ExitStack()
         if self._sync:
             contexts.enter_context(self._sync.last_pass() if is_last else self._sync.earlier_pass())
         if not items:
             contexts.callback(remember_buffers(self._model))
+        if joint:
+            contexts.enter_context(joint.running(micro, ahead=False))
         return contexts
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -197,10 +202,14 @@ class Step:
             weighted = loss if weight == 1 else loss * weight
             if self._scaler is not None:
                 weighted = self._scaler.scale(weighted)
-            with _NO_CONTEXT if items else muting_gradients(loss):
+            if items:
                 weighted.backward()
-        if items:
-            self._reports.append(({"loss": loss.detach(), **monitors_to_keep(monitors)}, items))
+            else:
+                with muting_gradients(loss):
+                    weighted.backward()
+        if items:  # A CUDA graph's next pass would write over the loss.
+            kept = copied(loss) if len(self._passes) > 1 else loss.detach()
+            self._reports.append(({"loss": kept, **monitors_to_keep(monitors)}, items))
 
     def _finish_gradients(self) -> None:
         self._has_all_gradients = True
@@ -319,13 +328,16 @@ def clip_gradients(optimizer: Optimizer, max_norm: float | None, norm_type: floa
 
     Returns their norm before that, or None if there are no gradients.
     """
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    gradients = [g for parameter in parameters if (g := parameter.grad) is not None]
-    if not gradients:
+    parameters, dense = [], []
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is not None:
+                parameters.append(parameter)
+                dense.append(gradient.coalesce().values() if gradient.is_sparse else gradient)
+    if not dense:
         return None
-    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
     norms = foreach_norm(dense, norm_type)
-    if len({norm.get_device() for norm in norms}) > 1:
+    if len(set(map(Tensor.get_device, norms))) > 1:
         norms = tuple(norm.to(norms[0].device) for norm in norms)
     norm: Tensor = torch.linalg.vector_norm(torch.stack(norms), norm_type)
     if hasattr(norm, "full_tensor"):  # Under FSDP, each process has a part of it.

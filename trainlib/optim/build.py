@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from trainlib.arguments import check_options, convert, find_class, parameters
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import SettingError, UserError, name_some
+from trainlib.optim.adam import shorten_step
 from trainlib.optim.combined import Optimizers
 from trainlib.optim.muon import Muon
 from trainlib.optim.param_groups import Entry, Group, build_groups, sort_parameters
@@ -95,7 +96,8 @@ def _build(settings: _Settings, model: nn.Module, entries: list[Entry]) -> Optim
     groups = build_groups(entries, settings.lr, kwargs.get("weight_decay"), default_decay)
     if cls in (Muon, _TORCHS_MUON):
         cls = _muon_for(entries, kwargs)
-    if cls in (torch.optim.Adam, torch.optim.AdamW) and _can_fuse(entries, kwargs):
+    is_fused = cls in (torch.optim.Adam, torch.optim.AdamW) and _can_fuse(entries, kwargs)
+    if is_fused:
         kwargs["fused"] = True
     if settings.lr is not None:
         kwargs["lr"] = settings.lr
@@ -109,6 +111,8 @@ def _build(settings: _Settings, model: nn.Module, entries: list[Entry]) -> Optim
         advice = f" To do without, set {settings.section}.lr to null." if asks_for_none else ""
         raise UserError(f"{settings.section}: {str(error).rstrip('.')}.{advice}") from None
     Latecomers(optimizer, model, groups)
+    if is_fused:
+        shorten_step(cast(torch.optim.Adam, optimizer), model)
     return optimizer
 
 

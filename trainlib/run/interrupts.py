@@ -43,6 +43,8 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         self._has_peers = world_size() > 1  # They may have joined since.
+        if not (self._has_peers or self._limit or self._signal):
+            self._hooks.resting.add(self.stop_if_asked.__name__)
         if threading.current_thread() is threading.main_thread():
             numbers = [
                 number
@@ -82,6 +84,7 @@ class Interrupts:
             if "TORCHELASTIC_RUN_ID" in os.environ:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._signal = self._signal or number
+        self._hooks.resting.discard(self.stop_if_asked.__name__)
 
     def _note_step(self) -> None:
         self._has_stepped = True
