@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-fast lint
+.PHONY: train test test-fast lint gpu
 
 # make train ARGS="--optimizer.lr 1e-3"
 train: .venv/.installed
@@ -17,6 +17,13 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# It installs nothing, and needs the extras dev and bench. To try it on a CPU: make gpu DEVICE=cpu
+DEVICE ?= cuda
+GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
+gpu:
+	TEST_DEVICE=$(DEVICE) $(GPU_PYTHON) -m pytest -q -n 4 tests/gpu/test_real.py
+	$(GPU_PYTHON) -m benchmarks.speed.gpu --device $(DEVICE) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

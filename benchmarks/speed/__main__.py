@@ -4,9 +4,8 @@ python -m benchmarks.speed [--device cuda] [--rounds 5] [WORK ...]
 """
 
 import argparse
-import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,19 @@ import torch
 from trainlib.distributed.launcher import usable_cores
 
 from . import costs, fashion, mlp
-from .trials import device, forks, in_slices, in_turns, median, ratio, trial
-
-Rows = Iterator[tuple[str, str, str]]  # What, the ratio, and the figure behind it.
-
-
-def entry(work: Callable[..., Any], *arguments: Any, **layout: int) -> Callable[[], Any]:
-    return partial(trial, partial(work, *arguments), **layout)
+from .trials import (
+    Rows,
+    choose_device,
+    device,
+    entry,
+    forks,
+    in_slices,
+    in_turns,
+    median,
+    ratio,
+    show,
+    trial,
+)
 
 
 def step(rounds: int, _: Path) -> Rows:
@@ -54,16 +59,7 @@ def epoch(rounds: int, scratch: Path) -> Rows:
 
 
 def save(rounds: int, _: Path) -> Rows:
-    works = {"ours": costs.trainlib_save, "theirs": costs.accelerate_save}
-    contenders = {name: entry(work, threads=usable_cores()) for name, work in works.items()}
-    ours, theirs = in_turns(contenders, rounds).values()
-    for key, which in (("wall", "a later"), ("first", "the first")):
-        figure = f"{median(ours, key):.2f} / {median(theirs, key):.2f} s"
-        yield (
-            f"Blocked by {which} 600 MB save: trainlib / `save_state`",
-            ratio(ours, theirs, key),
-            figure,
-        )
+    return costs.save_rows(rounds, 2500, usable_cores())
 
 
 def resume(*_: Any) -> Rows:
@@ -132,18 +128,16 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.works) - works.keys():
         parser.error(f"there is no work '{min(unknown)}'")
-    os.environ["BENCHMARK_DEVICE"] = arguments.device
-    if arguments.device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    elif not torch.cuda.is_available():
-        parser.error("there is no CUDA GPU")
+    choose_device(arguments.device)
     slow = ["torch._dynamo", "trainlib.run.run", "lightning", "torchvision", "datasets"]
     forks.set_forkserver_preload([*slow, "transformers.trainer", "ignite", "mmengine.runner"])
-    print("| Work | Ratio: median (range) | Medians |\n|---|---|---|")
-    for name in arguments.works or works:
-        with tempfile.TemporaryDirectory() as scratch:
-            for row in works[name](arguments.rounds, Path(scratch)):
-                print(f"| {' | '.join(row)} |", flush=True)
+
+    def rows() -> Rows:
+        for name in arguments.works or works:
+            with tempfile.TemporaryDirectory() as scratch:
+                yield from works[name](arguments.rounds, Path(scratch))
+
+    show(rows())
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What is not a step: saving, resuming, starting, and the memory of a stream."""
 
+import math
 import subprocess
 import sys
 import tempfile
@@ -7,23 +8,45 @@ import time
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 from torch import nn
 
 from .mlp import Net
-from .trials import ROOT, Figures, device, peer, report, train_py
+from .trials import (
+    ROOT,
+    Figures,
+    Rows,
+    device,
+    entry,
+    in_turns,
+    median,
+    peer,
+    ratio,
+    report,
+    train_py,
+)
 
 
-def _large_model() -> nn.Module:
-    """200 MB, and so 600 MB with AdamW's moments."""
-    return nn.Sequential(*(nn.Linear(2500, 2500) for _ in range(8)))
+def save_rows(rounds: int, width: int, threads: int, *, seconds: float = math.inf) -> Rows:
+    works = {"ours": trainlib_save, "theirs": accelerate_save}
+    contenders = {name: entry(work, width, threads=threads) for name, work in works.items()}
+    ours, theirs = in_turns(contenders, rounds, seconds=seconds).values()
+    megabytes = 8 * width**2 * 4 * 3 / 1e6  # The weights, and AdamW's two moments.
+    for key, which in (("first", "a launch's first"), ("wall", "a later")):
+        work = f"Blocked by {which} {megabytes:.0f} MB save: trainlib / `save_state`"
+        yield (
+            work,
+            ratio(ours, theirs, key),
+            f"{median(ours, key):.2f} / {median(theirs, key):.2f} s",
+        )
 
 
-def trainlib_save() -> None:
+def _large_model(width: int) -> nn.Module:
+    return nn.Sequential(*(nn.Linear(width, width) for _ in range(8)))
+
+
+def trainlib_save(width: int) -> None:
     """The time between two steps, with a save in it. The first save also allocates the buffers."""
     moments: list[float] = []
 
@@ -36,18 +59,18 @@ def trainlib_save() -> None:
 
     train_py(
         "--train.batch_size 1 --checkpoint.every 1",
-        build_data=lambda: {"train": torch.randn(9, 2500)},
-        build_model=_large_model,
+        build_data=lambda: {"train": torch.randn(9, width)},
+        build_model=lambda: _large_model(width),
         compute_loss=lambda model, batch: model(batch).mean(),
         on_step_before=on_step_before,
         on_step_after=lambda: moments.append(time.perf_counter()),
     )
 
 
-def accelerate_save() -> None:
-    accelerator, model, seconds = peer("accelerate").Accelerator(), _large_model(), []
+def accelerate_save(width: int) -> None:
+    accelerator, model, seconds = peer("accelerate").Accelerator(), _large_model(width), []
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), fused=True))
-    model(torch.randn(1, 2500, device=device())).mean().backward()
+    model(torch.randn(1, width, device=device())).mean().backward()
     optimizer.step()
     for folder in ("first", "second"):
         began = time.perf_counter()
@@ -117,6 +140,7 @@ _ROWS = 4000
 
 def write_shards(folder: Path, count: int) -> None:
     """Each is about 17 MB, with 1,024 numbers a row."""
+    pa, pq = peer("pyarrow"), peer("pyarrow.parquet")
     folder.mkdir()
     for number in range(count):
         values = np.random.standard_normal(_ROWS * 1024).astype(np.float32)
@@ -130,7 +154,7 @@ def stream(folder: Path) -> None:
     steps = len(files) * _ROWS // 10 - 201
     train_py(
         "--train.batch_size 10 --train.max_steps 1000000",
-        build_data=lambda: {"train": datasets.IterableDataset.from_parquet(files)},
+        build_data=lambda: {"train": peer("datasets").IterableDataset.from_parquet(files)},
         build_model=lambda: Net(steps),
         compute_loss=lambda model, batch: model(batch["x"][:, :64], (batch["x"][:, -1] > 0).long()),
     )

@@ -86,7 +86,9 @@ def accelerate(tuned: bool) -> None:
             optimizer.step()
 
 
-def lightning_fit(model: Any, loss: Any, optimizer: Any, batches: Any, *, tuned: bool) -> None:
+def lightning_fit(
+    model: Any, loss: Any, optimizer: Any, batches: Any, *, tuned: bool, **options: Any
+) -> None:
     library = peer("lightning")
 
     class Module(library.LightningModule):  # type: ignore[misc,name-defined]
@@ -101,7 +103,9 @@ def lightning_fit(model: Any, loss: Any, optimizer: Any, batches: Any, *, tuned:
 
     module = Module()
     module.model = model
-    trainer = library.Trainer(accelerator=device(), devices=1, max_epochs=100, barebones=tuned)
+    trainer = library.Trainer(
+        accelerator=device(), devices=1, max_epochs=100, barebones=tuned, **options
+    )
     trainer.fit(module, batches)
 
 

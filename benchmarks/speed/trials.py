@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import multiprocessing
 import os
 import runpy
@@ -11,8 +12,9 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NoReturn
@@ -22,9 +24,19 @@ import torch
 
 ROOT = Path(__file__).parents[2]
 Figures = dict[str, float]
+Rows = Iterator[tuple[str, str, str]]  # What, the ratio, and the figures behind it.
 
 # Forked from a server that has done the slow imports.
 forks = multiprocessing.get_context("forkserver")
+
+
+def choose_device(name: str) -> None:
+    os.environ["BENCHMARK_DEVICE"] = name
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # So that asking for a GPU spoils no fork.
+    if name == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not torch.cuda.is_available():
+        sys.exit("There is no CUDA GPU. To try the code on a CPU, add --device cpu.")
 
 
 def device() -> str:
@@ -107,6 +119,10 @@ def trial(work: Callable[[], Any], *, threads: int = 1, processes: int = 1) -> F
         return _figures(folder)
 
 
+def entry(work: Callable[..., Any], *arguments: Any, **layout: int) -> Callable[[], Figures]:
+    return partial(trial, partial(work, *arguments), **layout)
+
+
 def _figures(folder: str) -> Figures:
     if not (file := Path(folder, "figures-0.json")).exists():
         sys.exit(f"A trial failed:\n{Path(folder, 'output').read_text()}")
@@ -141,10 +157,14 @@ def in_slices(works: Mapping[str, Callable[[], Any]]) -> dict[str, Figures]:
 
 
 def in_turns(
-    contenders: Mapping[str, Callable[[], Figures]], rounds: int
+    contenders: Mapping[str, Callable[[], Figures]], rounds: int, *, seconds: float = math.inf
 ) -> dict[str, list[Figures]]:
+    """After the first round, none is begun that would end later than `seconds` from now."""
+    began = time.monotonic()
     results: dict[str, list[Figures]] = {name: [] for name in contenders}
     for number in range(rounds):
+        if number and (time.monotonic() - began) * (number + 1) / number > seconds:
+            break
         for name in list(contenders)[:: -1 if number % 2 else 1]:
             results[name].append(contenders[name]())
     return results
@@ -158,3 +178,9 @@ def ratio(above: list[Figures], below: list[Figures], key: str = "wall") -> str:
 
 def median(results: list[Figures], key: str = "wall") -> float:
     return statistics.median(figures[key] for figures in results)
+
+
+def show(rows: Rows) -> None:
+    print("| Work | Ratio: median (range) | Medians |\n|---|---|---|")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)

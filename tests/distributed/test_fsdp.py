@@ -5,20 +5,24 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import trainlib as tl
 from tests.support import (
     BASE,
     FSDP,
     ROOT,
+    assert_equal,
     assert_same_run,
     column,
     launch,
+    on_processes,
     train,
     train_forked,
     weights,
     write_recipe,
 )
+from trainlib.distributed import fsdp
 
 # Blocks, a tied weight, a bias of fewer rows than processes, a method that is not `forward`,
 # micro-batches with no items, and an analysis and an export that process 0 makes alone.
@@ -157,3 +161,61 @@ def test_sync_batchnorm_is_refused_with_the_reason(options, message):
         "run", "--train.sync_batchnorm true", options, processes=2, succeeds=False
     )
     assert statuses == [2, 2] and message in output
+
+
+def in_bf16(sharded):
+    """The gradients after one pass, and the bytes of matrices that wait for the backward pass."""
+    accelerator = tl.build_accelerator(precision="bf16")
+    torch.manual_seed(0)
+    norms = [nn.LayerNorm(64), nn.BatchNorm1d(64), nn.RMSNorm(64)]
+    model = nn.Sequential(*(nn.Sequential(norm, nn.Linear(64, 64)) for norm in norms))
+    x, saved = 1000 + torch.randn(4, 64), []  # In bf16, little would be left of this batch.
+    if sharded:
+        fsdp.shard_model(model, accelerator.device, bf16=True)
+    noting = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
+    with noting, accelerator.autocast():
+        loss = fsdp.bind(lambda model, x: model(x).float().square().mean(), model)(x)
+    held = sum(t.untyped_storage().nbytes() for t in saved if t.shape == (64, 64))
+    loss.backward()
+    return [fsdp.full_tensor(p.grad) for p in model.parameters()], held
+
+
+def in_bf16_both_ways():
+    return in_bf16(False), in_bf16(True)
+
+
+@pytest.mark.slow
+def test_in_bf16_no_whole_copy_is_kept_and_the_gradients_are_autocasts():
+    (plain, held_plain), (sharded, held_sharded) = on_processes(2, in_bf16_both_ways)[0]
+    assert (held_plain, held_sharded) == (3 * 64 * 64 * 2, 0)
+    assert_equal(sharded, plain)
+
+
+def gru_losses():
+    def as_cudnn_does(rnn):
+        with torch.no_grad():
+            for weight in rnn._flat_weights:
+                if type(weight) is nn.Parameter:
+                    weight.set_(weight.clone())
+
+    nn.RNNBase.flatten_parameters = as_cudnn_does
+    device, losses = tl.build_accelerator().device, {False: [], True: []}
+    for sharded in losses:
+        torch.manual_seed(0)
+        model, x = nn.ModuleDict({"rnn": nn.GRU(2, 4)}), torch.randn(5, 3, 2)
+        if sharded:
+            fsdp.shard_model(model, device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        for _ in range(4):
+            optimizer.zero_grad()
+            loss = fsdp.bind(lambda model, x: (model["rnn"](x)[0] - 0.5).square().mean(), model)(x)
+            loss.backward()
+            optimizer.step()
+            losses[sharded].append(loss.item())
+    return losses
+
+
+@pytest.mark.slow
+def test_an_rnn_learns_though_cudnn_would_move_its_weights():
+    losses = on_processes(2, gru_losses)[0]
+    assert losses[True] == pytest.approx(losses[False]) and losses[True][-1] < losses[True][0] / 2

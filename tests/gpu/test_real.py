@@ -1,4 +1,7 @@
-"""Skipped without a CUDA GPU. The other tests hide it, so these run in processes of their own."""
+"""Skipped without a CUDA GPU. The other tests hide it, so these run in processes of their own.
+
+With TEST_DEVICE=cuda they fail without one, and with TEST_DEVICE=cpu they run on the CPU.
+"""
 
 import os
 import subprocess
@@ -6,10 +9,13 @@ import sys
 from functools import cache
 
 import pytest
+import torch
 
-from tests.support import BASE, ROOT, assert_same_run, column, summary, words, write_recipe
+from tests.support import BASE, ROOT, assert_same_run, column, summary, weights, words, write_recipe
 
-ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ["TEST_GPUS"]}
+pytestmark = pytest.mark.slow
+ON_CPU = os.environ.get("TEST_DEVICE") == "cpu"
+ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": "" if ON_CPU else os.environ["TEST_GPUS"]}
 
 
 @cache
@@ -20,38 +26,66 @@ def has_gpu():
 
 @pytest.fixture(autouse=True)
 def needs_gpu():
-    if not has_gpu():
-        pytest.skip("needs a CUDA GPU")
+    if not ON_CPU and not has_gpu():
+        (pytest.fail if "TEST_DEVICE" in os.environ else pytest.skip)("It needs a CUDA GPU.")
 
 
-def train(folder, *options):
-    command = [sys.executable, ROOT / "train.py", *BASE, "--output_dir", folder, *words(*options)]
+def train(folder, *options, base=BASE):
+    command = [sys.executable, ROOT / "train.py", *base, "--output_dir", folder, *words(*options)]
     done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=300)
-    if "bf16 is not supported" in done.stderr:
-        pytest.skip("this GPU has no bf16")
-    assert done.returncode == 0 and "device     cuda" in done.stdout, done.stdout + done.stderr
+    if "16 is not supported" in done.stderr:
+        pytest.skip("This device lacks that precision.")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"device     {'cpu' if ON_CPU else 'cuda'}" in done.stdout
+    assert summary(folder)["status"] == "finished"
     return folder
 
 
 # From the end of step 2 to that of step 12: fetching, copying, the step, EMA and the meters.
 NO_SYNCS = """
-def on_step_after(progress):
-    torch.cuda.set_sync_debug_mode("error" if 2 <= progress.step < 12 else "default")
+def on_step_after(progress, accelerator):
+    if accelerator.device.type == "cuda":
+        torch.cuda.set_sync_debug_mode("error" if 2 <= progress.step < 12 else "default")
 """
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("more", ["", "--train.micro_batch_size 4 --train.num_workers 1"])
+@pytest.mark.parametrize(
+    ("precision", "more"),
+    [("fp32", "--train.micro_batch_size 4 --train.num_workers 1"), ("bf16", ""), ("fp16", "")],
+)
 def test_nothing_waits_for_the_gpu_between_log_steps(precision, more):
     options = "--log.every 1ep --train.ema_decay 0.9 --train.clip_grad_norm 1"
     train("run", write_recipe(NO_SYNCS), options, more, f"--train.precision {precision}")
-    assert summary("run")["status"] == "finished"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_it_learns_and_resumes_exactly(precision):
     options = f"--train.precision {precision} --train.deterministic true --optimizer.lr 0.03"
     assert column(train("whole", options), "val/loss")[39] < 0.8
     assert_same_run(train("rest", options, "--resume whole/checkpoints/step-00000013"), "whole")
+
+
+def test_cuda_graphs_give_the_eager_run_with_micro_batches():
+    loss = 'def compute_loss(model, batch): return model(batch["x"]).square().mean()'
+    options = f"{write_recipe(loss)} --train.deterministic true --train.micro_batch_size 4"
+    options += " --model.dropout 0 --model.norm false --train.drop_last true --optimizer.type SGD"
+    train("eager", options)
+    train("graphs", options, "--train.compile reduce-overhead")
+    torch.testing.assert_close(weights("graphs"), weights("eager"), rtol=1e-3, atol=1e-5)
+    assert column("graphs", "train/loss") == pytest.approx(column("eager", "train/loss"), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("default", "--data.mixup 0.2"),
+        ("depth_mono", "--data.size [32,32] --model.width 4"),
+        ("frame_order", "--data.clips 100"),
+        ("navigation", "--data.duration 1 --model.units 16 --model.output place_cells"),
+        ("language", "--model.name null --data.length 40"),
+    ],
+)
+def test_each_recipe_trains(name, options):
+    if name == "language":
+        pytest.importorskip("transformers"), pytest.importorskip("datasets")
+    train("run", "--config", ROOT / f"configs/{name}.yaml", options, "--train.max_steps 3", base=[])

@@ -109,3 +109,16 @@ def test_optimizers_that_share_weights_are_not_stepped_as_one(accelerator):
     both = {name: torch.optim.SGD(model.parameters()) for name in "ab"}
     with pytest.raises(tl.UserError, match="'a' and 'b' share weights"):
         tl.train_step(model, torch.ones(1, 1), both, accelerator)
+
+
+@pytest.mark.parametrize("shape", [(4, 2, 3, 3), (20, 1, 2, 2)])
+def test_in_float32_a_step_moves_each_singular_value_as_the_polynomial_says(shape):
+    model = nn.ParameterList([torch.zeros(shape).to(memory_format=torch.channels_last)])
+    model[0].grad = torch.randn(shape)
+    tl.build_optimizer(model, type="Muon", lr=1, ns_dtype="float32").step()
+    left, values, right = torch.linalg.svd(model[0].grad.flatten(1).double(), full_matrices=False)
+    values = values / values.norm()
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    expected = -(max(1, len(left) / right.shape[1]) ** 0.5) * (left * values) @ right
+    torch.testing.assert_close(model[0].flatten(1), expected.float(), rtol=0, atol=1e-4)
