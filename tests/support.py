@@ -52,7 +52,7 @@ def words(*arguments):
 
 def main(*arguments):
     reset_accelerate()
-    runpy.run_path(str(ROOT / "train.py"))["main"](words(*arguments))
+    return runpy.run_path(str(ROOT / "train.py"))["main"](words(*arguments))
 
 
 def train(folder, *arguments):

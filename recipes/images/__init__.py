@@ -83,16 +83,23 @@ def compute_metrics(means: dict[str, float], outputs: dict[str, Any]) -> dict[st
 
 
 @torch.no_grad()
-def analyze(model: nn.Module, data: dict[str, Images], folder: Path, info: dict[str, Any]) -> None:
+def analyze(
+    model: nn.Module,
+    data: dict[str, Images],
+    folder: Path,
+    info: dict[str, Any],
+    max_eval_samples: int | None = None,
+) -> None:
     from .figures import draw_confusion, draw_mistakes  # matplotlib is slow to import.
 
     val, classes, device = data["val"], info["classes"], next(model.parameters()).device
-    batches = (val.__getitems__(part.tolist()) for part in torch.arange(len(val)).split(32))
+    labels = val.labels[:max_eval_samples]
+    batches = (val.__getitems__(part.tolist()) for part in torch.arange(len(labels)).split(32))
     best = [model(batch["image"].to(device)).softmax(1).max(1) for batch in batches]
     confidence, guesses = (torch.cat(column).cpu() for column in zip(*best, strict=True))
-    draw_confusion(val.labels.numpy(), guesses.numpy(), classes, folder / "confusion")
+    draw_confusion(labels.numpy(), guesses.numpy(), classes, folder / "confusion")
     order = confidence.argsort(descending=True, stable=True)
-    worst = order[(guesses != val.labels)[order]][:18].tolist()
+    worst = order[(guesses != labels)[order]][:18].tolist()
     mistakes = [
         (
             fit(val.picture(i), tuple(info["size"])),

@@ -7,10 +7,8 @@ from pathlib import Path
 
 from trainlib.checkpoint.files import writing
 from trainlib.errors import UserError, did_you_mean
+from trainlib.run.importing import TEMPLATES
 
-_PACKAGE = Path(__file__).parent.parent
-# A wheel carries the files in templates/ (see pyproject.toml). In a clone they are one level up.
-TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 _DEFAULTS = {"images": "default.yaml", "depth": "depth_mono.yaml"}  # Otherwise: the recipe's name.
 _EXTRAS = {"language": "transformers peft 'datasets>=4.3'"}
 

@@ -62,6 +62,7 @@ class Train:
     group_by_length: bool = setting(
         False, "Batches of similar length, by the dataset's sample_lengths."
     )
+    max_samples: int | None = setting(None, "Train on only the first so many samples.", at_least=1)
 
 
 @dataclass
@@ -82,6 +83,9 @@ class Eval:
     weights: str = setting("best", "For modes eval and predict: best, last or a file.", free=True)
     extra_splits: list[str] = setting(
         [], "More splits to score at each validation. They pick nothing.", free=True
+    )
+    max_samples: int | None = setting(
+        None, "Validate, evaluate or predict on only a split's first so many.", at_least=1
     )
 
 

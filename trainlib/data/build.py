@@ -1,5 +1,6 @@
 """`build_loader`: check a dataset, and choose the loader for it."""
 
+import logging
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +20,8 @@ from trainlib.errors import UserError
 from trainlib.internals import has_format
 from trainlib.seeding import LAST, derive_seed
 
+log = logging.getLogger("trainlib")
+
 
 def build_loader(
     dataset: Any,
@@ -35,13 +38,15 @@ def build_loader(
     name: str = "train",
     progress: Counters | None = None,
     lengths: Sequence[float] | Tensor | None = None,
+    max_samples: int | None = None,
 ) -> Loader:
     """Load global batches of `batch_size`, cut into micro-batches and dealt to the processes.
 
     Do not pass the result to `accelerator.prepare`. With `weights`, one for each sample, an epoch
     is drawn with replacement. `seed` decides the order, and all that is drawn in a step; by default
     it is `seed_everything`'s. Loaders with different `name`s draw different random numbers. With
-    `lengths`, one for each sample, a batch holds samples of similar length.
+    `lengths`, one for each sample, a batch holds samples of similar length. With `max_samples`,
+    only the dataset's first so many samples are used, and they are the same in each epoch.
 
     Workers copy the dataset at the start of each epoch. If it or `collate_fn` reads a Progress,
     pass that, and they keep it in step.
@@ -49,9 +54,14 @@ def build_loader(
     """
     if batch_size < 1 or (micro_batch_size is not None and micro_batch_size < 1):
         raise UserError("batch_size and micro_batch_size must be at least 1.")
+    if max_samples is not None and max_samples < 1:
+        raise UserError(f"max_samples must be at least 1, not {max_samples}.")
     processes = accelerator.num_processes
     micro_batch_size = fit_micro_batch_size(micro_batch_size, batch_size, processes)
-    size = 0 if is_stream(dataset) else _size(dataset, batch_size, name)
+    all_samples = 0 if is_stream(dataset) else _size(dataset, batch_size, name)
+    size = min(all_samples, max_samples or all_samples)
+    if max_samples and (is_stream(dataset) or size < all_samples):
+        log.info(f"{'samples':<11}only the first {max_samples:,} of '{name}'")
     sampler = BatchSampler(size, batch_size, micro_batch_size, processes, drop_last)
     common: dict[str, Any] = {
         "dataset": dataset if collate_fn else _as_tensors(dataset),
@@ -63,6 +73,7 @@ def build_loader(
         "num_workers": num_workers,
         "progress": progress,
         "name": name,
+        "max_samples": max_samples,
     }
     if is_stream(dataset):
         if weights is not None:
@@ -75,13 +86,17 @@ def build_loader(
             f"drop_last leaves nothing of the {size} samples of '{name}' at batch_size "
             f"{batch_size}. Use a smaller batch, or turn drop_last off."
         )
-    common["lengths"] = None if lengths is None else _check_lengths(lengths, size)
+    common["lengths"] = None if lengths is None else _check_lengths(lengths, all_samples)[:size]
     if weights is None:
         return IndexedLoader(**common, shuffle=shuffle, read_weights=None)
     are_its_own = weights is getattr(dataset, "sample_weights", None)
 
     def read_weights() -> Tensor:
-        return _check_weights(dataset.sample_weights if are_its_own else weights, size)
+        given = dataset.sample_weights if are_its_own else weights
+        used = _check_weights(given, all_samples)[:size]
+        if not used.any():
+            raise UserError(f"The first {size} samples all have the weight 0. Raise max_samples.")
+        return used
 
     read_weights()  # So that a mistake is named now.
     return IndexedLoader(**common, shuffle=shuffle, read_weights=read_weights)

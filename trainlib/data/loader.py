@@ -87,6 +87,7 @@ class Loader(ABC):
     num_workers: int
     progress: Counters | None
     name: str
+    max_samples: int | None = None
     iteration: int = 0  # The epoch after the last one that was started.
     steps_per_epoch: int | None = field(default=None, init=False)
     changes: Changes = field(default_factory=Changes, init=False)
@@ -133,6 +134,10 @@ class Loader(ABC):
         device = CPU if self.num_workers else self.device
         fetcher = Fetcher(dataset, self.collate_fn, device, progress)
 
+        # Generated samples come from their seed, so the first few need the same ones each epoch.
+        repeats = self.max_samples and isinstance(dataset, GeneratedData)
+        period = self.sampler.steps * self.sampler.micro_batches if repeats else 0
+
         def tasks() -> Iterator[Task]:
             for steps_ahead, batch in enumerate(batches):
                 counters = dict(now)
@@ -141,7 +146,8 @@ class Loader(ABC):
                     counters["step_in_epoch"] += steps_ahead
                 for micro in batch.micro_batches:
                     indices = micro.data.tolist() if isinstance(micro.data, Tensor) else micro.data
-                    yield indices, derive_seed(seed, "fetch", micro.number), counters
+                    number = micro.number % period if period else micro.number
+                    yield indices, derive_seed(seed, "fetch", number), counters
 
         pending = tasks()
         if training and not self._has_tried_generators:

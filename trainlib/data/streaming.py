@@ -37,13 +37,16 @@ class StreamLoader(Loader):
     """
 
     def __post_init__(self) -> None:
-        self.is_divided = self._can_divide()
+        self.is_divided = not self.max_samples and self._can_divide()
         self._part = self.dataset
         if self.is_divided:
             self._part = self.dataset.shard(self.sampler.processes, self.rank, contiguous=False)
         # A shuffle buffer's contents are not in the state: a jump would lose those samples.
         loses_samples = is_datasets_stream(self.dataset) and has_shuffle_buffer(self.dataset)
         self._can_jump = hasattr(self.dataset, "load_state_dict") and not loses_samples
+        self._beginning = None
+        if self.max_samples and self._can_jump:  # A pass that is cut short leaves it midway.
+            self._beginning, self._can_jump = copy.deepcopy(self.dataset.state_dict()), False
         self._position: tuple[int, int, Any] | None = None  # The epoch, its steps, and the state.
 
     def _can_divide(self) -> bool:
@@ -61,7 +64,7 @@ class StreamLoader(Loader):
         seed, training = derive_seed(self.seed, f"{purpose}/{epoch}"), purpose == "train"
         if training:
             self.iteration = epoch + 1
-        steps, ahead = tee(self._read(seed, epoch, start, training))
+        steps, ahead = tee(self._read(seed, epoch, start, purpose))
         fetched = self._fetch(None, (step.batch for step in ahead), seed, training)
         for steps_done, (batch, state) in enumerate(steps, start + 1):
             for micro in batch.micro_batches:
@@ -70,20 +73,25 @@ class StreamLoader(Loader):
                 self._position = epoch, steps_done, state
             yield batch
 
-    def _read(self, seed: int, epoch: int, start: int, training: bool) -> Iterator[_Step]:
+    def _read(self, seed: int, epoch: int, start: int, purpose: str) -> Iterator[_Step]:
+        training = purpose == "train"
         is_divided = training and self.is_divided
         dataset = self._part if training else self.dataset
+        read_epoch = 0 if self.max_samples else epoch  # The first few samples stay the same.
+        read_seed = derive_seed(self.seed, f"{purpose}/{read_epoch}")
         if hasattr(dataset, "set_epoch"):
-            dataset.set_epoch(epoch)
+            dataset.set_epoch(read_epoch)
+        if self._beginning is not None:
+            dataset.load_state_dict(copy.deepcopy(self._beginning))
         has_jumped = training and self._jump(epoch, start)
         if start and not has_jumped:
             log.info(f"Reading the stream's first {start:,} batches again, to pass over them.")
         reader = f"read/{self.rank if is_divided else 0}"
-        seed_generators(derive_seed(seed, reader, -1))
-        source = iter(dataset)
+        seed_generators(derive_seed(read_seed, reader, -1))
+        source = islice(dataset, self.max_samples)
         wanted = self._full_share(self.rank) if is_divided else self.sampler.batch_size
         for step in count(start if has_jumped else 0):
-            seed_generators(derive_seed(seed, reader, step))
+            seed_generators(derive_seed(read_seed, reader, step))
             samples = list(islice(source, wanted))
             if step < start:
                 continue
@@ -101,7 +109,7 @@ class StreamLoader(Loader):
     def _jump(self, epoch: int, start: int) -> bool:
         """Go to that step through the dataset's own state, if it is at hand."""
         saved_epoch, saved_step, state = self._position or (0, 0, None)
-        if state is None or (saved_epoch, saved_step) != (epoch, start):
+        if state is None or not self._can_jump or (saved_epoch, saved_step) != (epoch, start):
             return False
         self._part.load_state_dict(state)
         return True

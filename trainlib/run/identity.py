@@ -34,7 +34,8 @@ def facts_of_data(data: Mapping[str, Any]) -> dict[str, Any]:
 def changes_the_validation(cfg: Config, changes: Mapping[str, str]) -> bool:
     """Whether the figures of earlier validations no longer compare with later ones."""
     split = "val" if cfg.eval.split == "validation" else cfg.eval.split
-    keys = {"eval.metric", "eval.goal", "eval.split", _SIZE + split, _CONTENT + split}
+    keys = {"eval.metric", "eval.goal", "eval.split", "eval.max_samples"}
+    keys |= {_SIZE + split, _CONTENT + split}
     return not keys.isdisjoint(changes)
 
 

@@ -5,21 +5,48 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from trainlib.errors import UserError, did_you_mean
 
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries train.py and the recipes in templates/. In a clone they are one level up.
+TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
+
+# What importing recipes has done to this process.
+_recipe_names: set[str] = set()
+_recipe_folders: set[Path] = set()
+_path_entries: list[str] = []  # Those that were added to sys.path.
+_left_by_runs: dict[str, ModuleType] = {}  # Those that `importing_afresh` has seen come.
+
+
+def find_recipe(recipe: str, folder: Path) -> Path | None:
+    """The file to import for a recipe's path, as seen from that folder."""
+    path = folder / Path(recipe).expanduser()
+    files = (path / "__init__.py", path, path.parent / f"{path.name}.py")
+    return next((file for file in files if file.suffix == ".py" and file.is_file()), None)
+
+
+def code_files(recipe: Path) -> list[Path]:
+    """All files of the recipe that is imported through this one."""
+    return sorted(recipe.parent.rglob("*.py")) if recipe.name == "__init__.py" else [recipe]
+
+
+def hash_code(files: Iterable[Path]) -> str:
+    return hashlib.sha256(b"".join(f.read_bytes() for f in files if f.is_file())).hexdigest()
+
 
 def import_recipe(recipe: str, folders: list[Path]) -> tuple[ModuleType, Path | None]:
     """The module, and its path. A relative one is tried from here, and then from `folders`."""
     for folder in (Path(), *folders):
-        path = folder / Path(recipe).expanduser()
-        for file in (path / "__init__.py", path, path.parent / f"{path.name}.py"):
-            if file.suffix == ".py" and file.is_file():
-                return _import_file(file.resolve()), path
+        if file := find_recipe(recipe, folder):
+            return _import_file(file.resolve()), folder / Path(recipe).expanduser()
     if all(part.isidentifier() for part in recipe.split(".")) and not recipe.endswith(".py"):
+        _recipe_names.add(recipe)
         try:
             return importlib.import_module(recipe), None
         except ModuleNotFoundError as error:
@@ -38,18 +65,60 @@ def _import_file(file: Path) -> ModuleType:
     # workers that are spawned can import it. A name that is taken gets another.
     location = file.parent if file.name == "__init__.py" else file.with_suffix("")
     if str(location.parent) not in sys.path:
-        sys.path.append(str(location.parent))
+        sys.path.append(entry := str(location.parent))
+        _path_entries.append(entry)
     name = location.name
     taken = name.isidentifier() and (name in sys.modules or importlib.util.find_spec(name))
     origin = getattr(sys.modules.get(name), "__file__", None) or getattr(taken, "origin", None)
     if "." in name or (taken and (origin is None or Path(origin).resolve() != file)):
         name = f"recipe_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
         os.environ[f"TRAINLIB_{name.upper()}"] = str(file)  # Workers look it up there.
+    _recipe_names.add(name)
+    _recipe_folders.add(location.parent)
     spec = importlib.util.spec_from_file_location(name, file)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # Not from its cached bytecode, which misses an edit of the same size within the same second.
+    exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
     return module
+
+
+@contextmanager
+def importing_afresh() -> Iterator[None]:
+    """Inside, a recipe and the modules beside it are read anew, unless the caller imported them.
+
+    Those of earlier runs may have been edited, may hold state, or may be another project's of the
+    same name. They come back afterwards, since a model may still import from them.
+    """
+    left = [name for name, module in _left_by_runs.items() if sys.modules.get(name) is module]
+    hidden = {name: sys.modules.pop(name) for name in left}
+    _left_by_runs.clear()
+    # By identity, since the caller may have added the same folder too.
+    ours = set(map(id, _path_entries))
+    hidden_entries = [entry for entry in sys.path if id(entry) in ours]
+    sys.path[:] = [entry for entry in sys.path if id(entry) not in ours]
+    callers = dict(sys.modules)
+    try:
+        yield
+    finally:
+        brought = _brought_by_recipes(sys.modules.keys() - callers.keys())
+        _left_by_runs.update(hidden | {name: sys.modules[name] for name in brought})
+        sys.modules.update({name: hidden[name] for name in hidden.keys() - sys.modules.keys()})
+        sys.modules.update({name: callers[name] for name in _recipe_names & callers.keys()})
+        sys.path += [entry for entry in hidden_entries if entry not in sys.path]
+
+
+def _brought_by_recipes(names: set[str]) -> list[str]:
+    """Of these modules, the recipes, those that lie beside one, and the parts of both."""
+
+    def is_beside_a_recipe(name: str) -> bool:
+        file = Path(getattr(sys.modules[name], "__file__", None) or "/")
+        location = file.parent if file.name == "__init__.py" else file
+        return file.suffix == ".py" and location.parent.resolve() in _recipe_folders
+
+    neighbours = {name for name in names if "." not in name and is_beside_a_recipe(name)}
+    prefixes = tuple(f"{name}." for name in neighbours | _recipe_names)
+    return [name for name in names if f"{name}.".startswith(prefixes)]
 
 
 def own_function(owner: Any, name: str) -> Any:

@@ -1,6 +1,5 @@
 """Load a user's module of plain functions, and hand each its settings."""
 
-import hashlib
 import json
 import logging
 from collections.abc import Callable, Mapping
@@ -28,7 +27,7 @@ from trainlib.loop.progress import Progress
 from trainlib.loop.step import train_step
 from trainlib.optim.build import build_optimizer
 from trainlib.optim.combined import Optimizers
-from trainlib.run.importing import import_recipe, own_function
+from trainlib.run.importing import code_files, hash_code, import_recipe, own_function
 from trainlib.run.recipe_checks import (
     check_extra_splits,
     check_stream_settings,
@@ -110,9 +109,10 @@ class Recipe:
         named = parameters(function)[0]
         positional = list(named)[: len(given)]
         options = self._options(function, section, positional) if section else {}
-        injected = Injected(
-            function, self._context, supplied=[*positional, *options], fill_kwargs=False
-        )
+        context = self._context
+        if name == "analyze":  # It reads the splits itself, and not through a loader.
+            context = context | {"max_eval_samples": self._cfg.eval.max_samples}
+        injected = Injected(function, context, supplied=[*positional, *options], fill_kwargs=False)
         return partial(injected if injected.wants_any else function, **options)
 
     def _options(self, function: Any, section: str, positional: list[str]) -> dict[str, Any]:
@@ -238,6 +238,7 @@ class Recipe:
             name=split,
             progress=self.progress,
             lengths=lengths_of(data[split]) if training and cfg.train.group_by_length else None,
+            max_samples=cfg.train.max_samples if training else cfg.eval.max_samples,
         )
         if training:
             self._loader = loader
@@ -271,19 +272,14 @@ class Recipe:
         return as_step_fn(own)
 
     def _code(self) -> dict[str, list[Path]]:
-        main = Path(self.module.__file__ or "")
-        is_folder = main.name == "__init__.py"
-        parts = {"the recipe": sorted(main.parent.rglob("*.py")) if is_folder else [main]}
+        parts = {"the recipe": code_files(Path(self.module.__file__ or ""))}
         if script := self._cfg.source.script:
             parts[_SCRIPT] = [script]
         return {name: [file for file in files if file.is_file()] for name, files in parts.items()}
 
     def code_hashes(self) -> dict[str, str]:
         """Checksums of the recipe and the training script, to notice when they change."""
-        return {
-            name: hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-            for name, files in self._code().items()
-        }
+        return {name: hash_code(files) for name, files in self._code().items()}
 
 
 def _lazy_names(model: nn.Module) -> list[str]:

@@ -104,7 +104,7 @@ def check_stream_settings(cfg: Config) -> None:
     if cfg.train.max_steps is None:
         raise UserError("A stream has no known length. Set train.max_steps.")
     for key, interval in (("checkpoint", cfg.checkpoint.every), ("eval", cfg.eval.every)):
-        if interval and parse_interval(interval)[1] == "ep":
+        if interval and parse_interval(interval)[1] == "ep" and not cfg.train.max_samples:
             log.warning(
                 f"{key}.every waits for the stream's end. If that is far, give it in steps."
             )
