@@ -138,7 +138,7 @@ def train(
             run.finish(model)
 
 
-def evaluate_or_predict(cfg: tl.Config, recipe: tl.Recipe, accelerator: Accelerator) -> None:
+def evaluate_or_predict(cfg: tl.Config, recipe: tl.Recipe, accelerator: Accelerator) -> Any:
     results = tl.Results(cfg, recipe)
     loader = recipe.build_loader(recipe.build_data(), cfg.eval.split)
     model = recipe.build_model()
@@ -147,14 +147,12 @@ def evaluate_or_predict(cfg: tl.Config, recipe: tl.Recipe, accelerator: Accelera
         hooks = tl.Hooks(progress=recipe.progress, info=recipe.info)
         hooks.register(recipe.module, model)
         metrics = tl.evaluate(model, loader, accelerator, hooks=hooks, **recipe.eval_functions)
-        results.write_metrics(metrics)
-    else:
-        outputs = tl.predict(model, loader, accelerator, predict_fn=recipe.require("predict"))
-        results.write_predictions(outputs)
+        return results.write_metrics(metrics)
+    outputs = tl.predict(model, loader, accelerator, predict_fn=recipe.require("predict"))
+    return results.write_predictions(outputs)
 
 
-def main(argv: list[str] | None = None) -> None:
-    cfg = tl.parse_config(tl.Config, script=__file__, argv=argv)
+def launch(cfg: tl.Config) -> Any:
     accelerator = tl.build_accelerator(
         precision=cfg.train.precision,
         deterministic=cfg.train.deterministic,
@@ -164,12 +162,17 @@ def main(argv: list[str] | None = None) -> None:
     )
     tl.start_console(cfg.log.level)
     recipe = tl.Recipe(cfg, accelerator)
-    if cfg.mode == "train":
-        data = recipe.build_data()
-        with tl.Run(cfg, recipe, data, accelerator) as run:
-            train(cfg, recipe, data, run, accelerator)
-    else:
-        evaluate_or_predict(cfg, recipe, accelerator)
+    if cfg.mode != "train":
+        return evaluate_or_predict(cfg, recipe, accelerator)
+    data = recipe.build_data()
+    with tl.Run(cfg, recipe, data, accelerator) as run:
+        train(cfg, recipe, data, run, accelerator)
+        return run.summary()
+
+
+def main(argv: list[str] | None = None) -> dict[str, Any]:
+    cfg = tl.parse_config(tl.Config, script=__file__, argv=argv)
+    return tl.Run.isolated(launch, cfg)  # It can be called again, and returns the summary.
 
 
 if __name__ == "__main__":

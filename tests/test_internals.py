@@ -6,6 +6,7 @@ import weakref
 import datasets
 import pytest
 import torch
+from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -88,6 +89,13 @@ def test_a_modules_buffers_include_those_that_are_none():
     assert (
         internals.own_buffers(nn.BatchNorm1d(1, track_running_stats=False))["running_mean"] is None
     )
+
+
+def test_accelerate_takes_another_precision_once_its_states_are_cleared():
+    Accelerator(mixed_precision="bf16")
+    for state in internals.accelerate_states():
+        state.clear()
+    assert Accelerator(mixed_precision="no").mixed_precision == "no"
 
 
 def test_the_list_for_ddp_to_ignore_is_torchs_own():

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from accelerate.state import AcceleratorState, GradientState
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -83,6 +84,11 @@ def end_workers_at_exit(reference: Callable[[], Any]) -> Callable[[], Any]:
     # The queues are held here. Collected in one cycle with the iterator, they would close first,
     # and the workers would never be told to end.
     return Finalize(None, end_workers, (reference()._index_queues,), exitpriority=100)
+
+
+def accelerate_states() -> list[dict[str, Any]]:
+    """Where Accelerate keeps, for the whole process, the precision and the accumulation."""
+    return [AcceleratorState._shared_state, GradientState._shared_state]
 
 
 def main_thread_frame() -> FrameType | None:

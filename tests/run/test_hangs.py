@@ -65,7 +65,7 @@ def test_a_sample_that_hangs_is_shown_and_the_run_ends(hang, number, options):
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_the_time_limit_ends_a_hang(processes):
-    hang = "__import__('trainlib.run.watchdog').run.watchdog.STARTED = -1e9; time.sleep(600)"
+    hang = "__import__('trainlib').launcher.STARTED = -1e9; time.sleep(600)"
     recipe = write_recipe(HANGING_SAMPLE.format(hang=hang))
     statuses, output, _ = fork(impatiently, 0, recipe, "--train.time_limit 9h", processes=processes)
     assert statuses == [1] * processes and "the time limit ends it unsaved" in output

@@ -9,8 +9,9 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Any, Self
 
+from trainlib.distributed import launcher
 from trainlib.distributed.collectives import Poll
-from trainlib.distributed.launcher import OPTIONAL_SIGNALS, STARTED, STOP_SIGNALS, world_size
+from trainlib.distributed.launcher import OPTIONAL_SIGNALS, STOP_SIGNALS, world_size
 from trainlib.errors import Interrupted
 from trainlib.intervals import Interval, to_seconds
 from trainlib.loop.hooks import Hooks
@@ -92,7 +93,8 @@ class Interrupts:
 
     def stop_if_asked(self) -> None:
         # Only after a step, so that however short the limit is, each launch gets further.
-        is_late = self._has_stepped and self._limit and time.monotonic() - STARTED >= self._limit
+        limit = self._limit
+        is_late = self._has_stepped and limit and time.monotonic() - launcher.STARTED >= limit
         news = self._signal or (_TIME_IS_UP if is_late else 0)
         if self._has_peers:
             news = self._poll(news)

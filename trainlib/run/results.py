@@ -69,7 +69,8 @@ class Results:
         step: int | None = self.weights.facts.get("progress", {}).get("step")
         return step
 
-    def write_metrics(self, metrics: Mapping[str, float]) -> None:
+    def write_metrics(self, metrics: Mapping[str, float]) -> dict[str, Any]:
+        """Returns what it writes: the "weights", their "step", and the "metrics"."""
         named = {f"{self._split}/{name}": value for name, value in metrics.items()}
         log.info(figures(named))
         content = {"weights": str(self.weights), "step": self._step, "metrics": named}
@@ -82,8 +83,10 @@ class Results:
             log.info(f"Written to {on_main(write)}")
         except WriteError as error:
             log.warning(f"{error} The figures are not stored.")
+        return content
 
-    def write_predictions(self, outputs: Mapping[Any, Any]) -> None:
+    def write_predictions(self, outputs: Mapping[Any, Any]) -> dict[str, Any]:
+        """Returns the "weights", their "step", and the "file" of the predictions."""
         name, keys = f"predictions-{self._split}.jsonl", [str(key) for key in outputs]
 
         def rows() -> Iterable[bytes]:
@@ -96,6 +99,7 @@ class Results:
             log.warning(f"{error} Trying the current folder.")
             file = on_main(lambda: self._write(Path(name), rows(), may_replace=False))
         log.info(f"{len(next(iter(outputs.values()), ())):,} predictions written to {file}")
+        return {"weights": str(self.weights), "step": self._step, "file": str(file)}
 
     def _write(self, file: Path, lines: Iterable[bytes], *, may_replace: bool = True) -> Path:
         """To the file or, if that must stay, to the first free one of NAME-2, NAME-3, ..."""

@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Self
@@ -35,6 +35,7 @@ from trainlib.run.folder import check_shared
 from trainlib.run.guards import Guards, warn_of_short_average
 from trainlib.run.history import read_history
 from trainlib.run.identity import Identity, changes_the_validation, facts_of_data
+from trainlib.run.isolation import as_in_a_new_process
 from trainlib.run.logger import Logger
 from trainlib.run.mending import keep_saved_best, saved_best
 from trainlib.run.recipe import Recipe
@@ -80,6 +81,12 @@ class Run:
         self._ending = "finished"  # What the trackers are told.
         self._logged = Counter[int]()  # The rows of the present step.
         self.extra: dict[str, Any] = {}  # Yours to fill. It is saved with each checkpoint.
+
+    @staticmethod
+    def isolated(launch: Callable[[Config], dict[str, Any]], cfg: Config) -> dict[str, Any]:
+        """Call `launch(cfg)` as if in a process of its own, so that one can make many runs."""
+        with as_in_a_new_process(compiles=bool(cfg.train.compile)):
+            return launch(cfg)
 
     def __enter__(self) -> Self:
         def begin() -> Start:
@@ -335,6 +342,10 @@ class Run:
             console.show_results(read_summary(self.folder), self.folder)
 
         on_main(write)
+
+    def summary(self) -> dict[str, Any]:
+        """What summary.json holds now."""
+        return on_main(lambda: read_summary(self.folder))
 
     def _write_summary(self, status: str, **more: Any) -> None:
         write_file(self.folder / "summary.json", self._summary(status, **more))

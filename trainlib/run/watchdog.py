@@ -11,7 +11,8 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
-from trainlib.distributed.launcher import STACK_SIGNAL, STARTED, rank
+from trainlib.distributed import launcher
+from trainlib.distributed.launcher import STACK_SIGNAL, rank
 from trainlib.internals import main_thread_frame
 
 # Seconds. Batches that are known to be slow get a multiple of their own time.
@@ -61,7 +62,7 @@ class Watchdog:
                 longest = max(longest, now - turned_at)
                 turns, turned_at = self._turns(), now
                 reason = self._noted()  # A signal that the loop has not seen was a forked child's.
-            is_late = self._limit is not None and now - STARTED >= self._limit
+            is_late = self._limit is not None and now - launcher.STARTED >= self._limit
             if not (reason := reason or received or ("the time limit" if is_late else "")):
                 continue
             stack = traceback.extract_stack(main_thread_frame())

@@ -1,0 +1,110 @@
+"""Keep a run, or the loading of one, from changing the process that it happens in."""
+
+import gc
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from trainlib.distributed import launcher
+from trainlib.internals import accelerate_states
+from trainlib.run.importing import importing_afresh
+from trainlib.seeding import CPU, LAST, keeping_generators
+
+_last_run_raised = False
+
+
+def _attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+def _read_determinism() -> tuple[bool, bool]:
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled(), warn_only
+
+
+def _write_determinism(flags: tuple[bool, bool]) -> None:
+    torch.use_deterministic_algorithms(flags[0], warn_only=flags[1])
+
+
+# How to read and write each of the process's settings that trainlib or a recipe is likely to set.
+_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    (torch.get_num_threads, torch.set_num_threads),
+    (_read_determinism, _write_determinism),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    _attribute(torch.backends.cudnn, "benchmark"),
+    _attribute(torch.backends.cudnn, "deterministic"),
+    _attribute(torch.backends.cudnn, "allow_tf32"),
+    (LAST.copy, LAST.update),
+]
+
+
+def _put_back(read: Callable[[], Any], write: Callable[[Any], Any], found: Any) -> None:
+    with suppress(RuntimeError):
+        if read() != found:
+            write(found)
+
+
+def _device_in_use() -> torch.device:
+    """Asking an unused GPU for its generator would take memory on it."""
+    device = torch.accelerator.current_accelerator(check_available=True) or CPU
+    is_in_use = getattr(torch.get_device_module(device), "is_initialized", lambda: True)
+    return device if is_in_use() else CPU
+
+
+@contextmanager
+def keeping_the_process() -> Iterator[None]:
+    """Afterwards torch's settings, the generators and the loggers are as they were."""
+    with ExitStack() as undo:
+        for read, write in _SETTINGS:
+            with suppress(RuntimeError):  # torch cannot read TF32's flags if its two APIs disagree.
+                undo.callback(_put_back, read, write, read())
+        for logger in (logging.getLogger(), logging.getLogger("trainlib")):
+            undo.callback(logger.setLevel, logger.level)
+            undo.callback(setattr, logger, "propagate", logger.propagate)
+            undo.callback(setattr, logger, "handlers", list(logger.handlers))
+        undo.enter_context(keeping_generators(_device_in_use()))
+        undo.enter_context(importing_afresh())
+        yield
+
+
+@contextmanager
+def as_in_a_new_process(*, compiles: bool) -> Iterator[None]:
+    """Inside, a run finds nothing of earlier ones, and afterwards it has left nothing."""
+    with _freeing_memory(), keeping_the_process(), ExitStack() as undo:
+        launcher.STARTED = time.monotonic()  # A time limit counts from here.
+        for state in accelerate_states():  # They would hold every run to the first one's precision.
+            undo.callback(state.update, dict(state))
+            undo.callback(state.clear)
+            state.clear()
+        if compiles:  # After eight graphs of one function, torch would stop compiling it.
+            undo.callback(torch.compiler.reset)
+        yield
+
+
+@contextmanager
+def _freeing_memory() -> Iterator[None]:
+    """A model, its optimizer and the hooks refer to each other, so only a collection frees them.
+
+    Python would put that off for many runs, since it counts objects and not bytes.
+    """
+    global _last_run_raised
+    if _last_run_raised:  # Its traceback held on to everything until the caller was done with it.
+        gc.collect()
+    # Frozen objects are passed over, so the collection takes milliseconds.
+    if is_ours_to_freeze := not gc.get_freeze_count():
+        gc.freeze()
+    _last_run_raised = True
+    try:
+        yield
+        _last_run_raised = False
+        gc.collect()
+    finally:
+        if is_ours_to_freeze:
+            gc.unfreeze()
