@@ -29,18 +29,31 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     check.add_argument("--script", type=_path, default="train.py", help="default: train.py")
+    lr = commands.add_parser(
+        "lr",
+        help="suggest a learning rate",
+        description="Train briefly in a scratch folder while the rate rises, draw the loss, and "
+        "suggest a rate. All other arguments go to train.py, such as --config and --recipe.",
+        allow_abbrev=False,
+    )
+    lr.add_argument("--script", type=_path, default="train.py", help="default: train.py")
+    lr.add_argument("--min-lr", type=float, default=1e-6, help="default: 1e-6")
+    lr.add_argument("--max-lr", type=float, default=10.0, help="default: 10")
+    lr.add_argument("--steps", type=int, default=141, help="default: 141")
+    lr.add_argument("--plot", type=_path, default="lr.png", help="default: lr.png")
     inspect = commands.add_parser("inspect", help="verify and describe a run or a checkpoint")
     inspect.add_argument("path", type=_path)
     compare = commands.add_parser("compare", help="tabulate how runs differ, and plot their curves")
     compare.add_argument("runs", type=_path, nargs="+")
     compare.add_argument("--plot", type=_path, default="compare.png", help="default: compare.png")
+    compare.add_argument("--each", action="store_true", help="do not group the seeds")
     return parser
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
-    if arguments.command != "check":
+    if arguments.command not in ("check", "lr"):
         parser.parse_args(argv)  # It refuses the rest.
     is_sound = True
     with clean_exit():
@@ -52,6 +65,11 @@ def main(argv: list[str] | None = None) -> None:
             from trainlib.cli.check import check
 
             is_sound = check(arguments.script, rest)
+        elif arguments.command == "lr":
+            from trainlib.cli.lr import find_lr
+
+            sweep = arguments.min_lr, arguments.max_lr, arguments.steps
+            is_sound = find_lr(arguments.script, rest, *sweep, arguments.plot) is not None
         elif arguments.command == "inspect":
             from trainlib.cli.inspect import inspect
 
@@ -59,5 +77,5 @@ def main(argv: list[str] | None = None) -> None:
         else:
             from trainlib.cli.compare import compare
 
-            compare(arguments.runs, arguments.plot)
+            compare(arguments.runs, arguments.plot, each=arguments.each)
     sys.exit(0 if is_sound else 1)

@@ -1,0 +1,174 @@
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support import ROOT, edit_script, fork, words, write_recipe
+from trainlib.cli import lr, lr_trial
+from trainlib.cli.lr_curve import Curve, NoSuggestion
+from trainlib.cli.main import main
+
+RATES = np.geomspace(1e-6, 10, 141)
+NOISE = np.random.default_rng(0).normal(0, 0.05, 141)
+
+
+def suggest(losses, has_diverged=False):
+    return Curve(list(RATES[: len(losses)]), list(losses)).suggest(has_diverged=has_diverged)
+
+
+@pytest.mark.parametrize("offset", [1, -50])
+def test_the_suggestion_is_half_the_rate_of_the_valley(offset):
+    assert suggest(offset - np.exp(-(np.log10(RATES / 0.01) ** 2))) == 0.005
+
+
+@pytest.mark.parametrize(
+    ("losses", "reason"),
+    [
+        (2 + NOISE, "never falls"),
+        (np.ones(141), "never falls"),
+        (RATES + NOISE, "never falls"),
+        (np.linspace(2, 1, 141), "still falling"),
+        ([3, 2, 1], "3 steps are too few"),
+    ],
+)
+def test_a_curve_with_no_valley_supports_no_suggestion(losses, reason):
+    with pytest.raises(NoSuggestion, match=reason):
+        suggest(losses)
+
+
+def test_a_loss_that_falls_until_it_overflows_has_its_valley_there():
+    assert suggest(np.linspace(2, 1, 81), has_diverged=True) == 0.005
+
+
+def command(capfd, *arguments, script=ROOT / "train.py"):
+    with pytest.raises(SystemExit) as caught:
+        main(words("lr --script", script, "--train.batch_size 64", *arguments))
+    return caught.value.code, "".join(capfd.readouterr())
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    """The trial's process is a fork, which need not import torch again."""
+
+    def call(command):
+        statuses, output, _ = fork(lr_trial.main, json.loads(Path(command[-1]).read_text()))
+        print(output)
+        return statuses[0]
+
+    monkeypatch.setattr(lr.subprocess, "call", call)
+
+
+# Gradient descent on 50 (w - noise)^2 converges below a rate of 0.02, and diverges above it.
+BOWL = """
+del on_epoch_before, on_epoch_after
+def build_model():
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    return model
+def compute_loss(model, batch):
+    return 50 * (model.weight - 0.05 * torch.randn(())).square().sum()
+"""
+NOTING = """
+def on_backward_after(optimizer):
+    with open("rates", "a") as file:
+        print(*(group["lr"] for group in optimizer.param_groups), file=file)
+"""
+
+
+@pytest.mark.slow
+def test_a_stable_rate_is_suggested_and_only_the_picture_is_left(capfd):
+    tracked = "--log.trackers no.such.Tracker --output_dir run --resume latest"
+    status, output = command(capfd, write_recipe(BOWL), "--optimizer.type SGD", tracked)
+    assert status == 0 and "the loss diverged" in output
+    assert 0.002 < float(re.search(r"Pass --optimizer.lr (\S+)", output)[1]) < 0.02
+    assert set(os.listdir()) - {"__pycache__"} == {"mine.py", "lr.png"}
+    assert Image.open("lr.png").width > 500
+
+
+OWN_STEP = """
+def build_optimizers(model, lr):
+    first, last = model[0].parameters(), model[1:].parameters()
+    return {"a": torch.optim.SGD(first, lr), "b": torch.optim.Adam(last, lr / 10)}
+def train_step(model, batch, optimizers):
+    loss = compute_loss(model, batch)["loss"]
+    optimizers.zero_grad()
+    loss.backward()
+    optimizers["a"].step(), optimizers["b"].step()
+    return loss
+"""
+GROUPS = "--optimizer.paramwise_options.bias_lr_mult 0.1 --scheduler.type cosine"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "options", "script", "advice"),
+    [
+        ("", GROUPS, "tests/fixtures/release-1/train.py", r"Pass --optimizer.lr \S+\nThe"),
+        ("def on_step_before(optimizer): tl.set_lr(optimizer, 1)", GROUPS, "train.py", "Pass"),
+        (OWN_STEP, "", "train.py", "keep their ratios: a .*, b "),
+        (
+            "",
+            "--optimizer.type Muon --optimizer.lr 0.01 --optimizer.rest.type AdamW",
+            "train.py",
+            "Pass --optimizer.lr",
+        ),
+    ],
+    ids=["groups and the released script", "a hook that sets it", "own step", "Muon"],
+)
+def test_the_rates_rise_evenly_and_keep_their_ratios(capfd, forked, code, options, script, advice):
+    options += " --optimizer.rest.lr 1e-3" * ("Muon" in options)
+    _, output = command(capfd, write_recipe(code + NOTING), options, script=ROOT / script)
+    rates = np.unique(np.loadtxt("rates"), axis=0)[:100]
+    np.testing.assert_allclose(rates.max(1), RATES[:100])
+    np.testing.assert_allclose(rates.min(1), RATES[:100] / 10)
+    assert re.search(advice, output) and ("--optimizer.rest.lr" in output) == ("Muon" in options)
+
+
+@pytest.mark.slow
+def test_a_copied_scripts_own_step_and_second_optimizer_are_followed(capfd, forked):
+    changes = {
+        "    # Resume. Any": "    global second\n"
+        "    second = torch.optim.SGD(model.parameters(), 0.002)\n    # Any",
+        '"loader": loader}': '"loader": loader, "second": second}',
+        "    compute_gradients()\n": "    compute_gradients()\n    second.step()\n"
+        "    print(second.param_groups[0]['lr'], file=open('rates', 'a'))\n",
+    }
+    _, output = command(capfd, write_recipe(""), script=edit_script(changes))
+    np.testing.assert_allclose(np.loadtxt("rates")[:100], 2 * RATES[:100])
+    assert "Multiply the rates that do not follow from the config" in output
+
+
+@pytest.mark.slow
+def test_a_rate_that_the_recipe_has_fixed_gets_no_setting_to_pass(capfd, forked):
+    code = "def build_optimizers(model): return {'a': torch.optim.Adam(model.parameters(), 1e-3)}"
+    status, output = command(capfd, write_recipe(code))
+    assert status == 0 and "Multiply the rates" in output and "Pass" not in output
+
+
+STEP_SETS_IT = OWN_STEP.replace("    return loss", "    tl.set_lr(optimizers, 1)\n    return loss")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "options", "status", "message"),
+    [
+        ("", "--max-lr 1e-5", 1, "supports no suggestion: the loss never falls"),
+        ("def on_step_after(progress): 1 / (progress.step - 5)", "", 1, "raised ZeroDivisionError"),
+        ("def on_step_before(): 1 / 0", "", 1, "Traceback"),
+        (STEP_SETS_IT, "", 2, "sets the learning rate itself"),
+        (OWN_STEP.replace("return loss", "return {'fit': loss}"), "", 2, "returns no 'loss'"),
+        ("", "--optimizer.lr 0", 2, "no rate above 0"),
+        ("", "--model.widht 3", 2, "Did you mean"),
+        ("", "--min-lr 1 --max-lr 0.1", 2, "--min-lr must lie"),
+        ("", "--steps 3", 2, "--steps must be at least"),
+        ("", "--plot lr.txt", 2, "--plot must name a picture"),
+    ],
+    ids=range(10),
+)
+def test_it_says_why_there_is_no_suggestion(capfd, forked, code, options, status, message):
+    found, output = command(capfd, write_recipe(code), options)
+    assert found == status and message in output and "Suggested" not in output
