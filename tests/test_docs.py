@@ -80,6 +80,13 @@ def test_the_examples_of_generated_and_streamed_data_train():
     )
 
 
+@pytest.mark.slow
+def test_the_example_of_training_and_loading_from_python():
+    code = example("docs/tools.md", "import train").replace("configs/", f"{ROOT}/configs/")
+    exec(code, names := {})
+    assert names["summary"]["status"] == "finished" and not names["model"].training
+
+
 def test_the_example_of_helpers_learns_and_saves():
     names = {}
     exec(example("docs/api.md", "import"), names)

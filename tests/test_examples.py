@@ -1,10 +1,12 @@
 import os
 import re
 import shutil
+from pathlib import Path
 
+import optuna
 import pytest
 
-from tests.support import ROOT, assert_equal, column, fork, main, run_script, weights
+from tests.support import ROOT, assert_equal, column, fork, main, run_script, summary, weights
 from trainlib.cli.check import check
 
 
@@ -77,3 +79,24 @@ def test_an_example_recipe_learns(name):
 def test_an_example_recipe_passes_the_check(name):
     recipe = str(ROOT / f"examples/{name}.py")
     assert check(ROOT / "train.py", ["--recipe", recipe, "--train.batch_size", "16"])
+
+
+def read_study(folder):
+    study = optuna.load_study(study_name="study", storage=f"sqlite:///{folder}/study.db")
+    return [(t.state.name, t.params, t.intermediate_values, t.value) for t in study.trials]
+
+
+@pytest.mark.slow
+def test_the_optuna_study_prunes_and_goes_on_in_the_trial_that_was_killed():
+    statuses, output, _ = fork(run_example, "optuna_study.py", "whole")
+    assert statuses == [0], output
+    whole = read_study("whole")
+    pruned = [number for number, trial in enumerate(whole) if trial[0] == "PRUNED"]
+    assert len(whole) == 10 and pruned and summary(f"whole/trial-{pruned[0]}")["step"] < 78
+
+    assert fork(run_example, "optuna_study.py", "killed", 78 + 30)[0] == [9]  # 78 steps a trial.
+    assert [trial[0] for trial in read_study("killed")] == ["COMPLETE", "RUNNING"]
+    statuses, output, _ = fork(run_example, "optuna_study.py", "killed")
+    assert statuses == [0] and "trial 0:" not in output and read_study("killed") == whole
+    assert "Resuming at step 26" in Path("killed/trial-1/train.log").read_text()
+    assert_equal(weights("killed/trial-1"), weights("whole/trial-1"))
