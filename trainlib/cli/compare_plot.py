@@ -62,8 +62,7 @@ def _draw_group(
         steps, values = curves[run.folder]
         rest = steps >= (end if run.folder in counted else -math.inf)
         if run.folder not in counted or (steps > end).any():
-            thin = {"lw": 0.6, "marker": ".", "markersize": 2}
-            axes.plot(steps[rest], values[rest], **style | thin)
+            axes.plot(steps[rest], values[rest], lw=0.6, marker=".", markersize=2, **style)
 
 
 def mean_curve(curves: list[Points]) -> Points:

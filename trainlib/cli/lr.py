@@ -76,7 +76,8 @@ def _draw(curve: Curve, present: float, suggestion: float | None, picture: Path)
         if suggestion:
             axes.axvline(suggestion, color="C3", linestyle="--", label=f"suggested: {suggestion:g}")
         # The losses after the valley can be so high that they would flatten it.
-        bottom, top = min(curve.losses), max(curve.losses[: max(smooth.argmin(), WINDOW)])
+        before_the_valley = curve.losses[: max(int(smooth.argmin()), WINDOW)]
+        bottom, top = min(curve.losses), max(before_the_valley)
         if top > bottom:
             axes.set_ylim(bottom - 0.05 * (top - bottom), top + 0.3 * (top - bottom))
         use_log_scale(axes.xaxis)

@@ -79,11 +79,10 @@ class RangeTest:
     def after_step(self, loss: Any, progress: Any) -> None:
         if not math.isclose(progress.meters.rates["lr"], self._rate, rel_tol=1e-4):
             raise UserError("The step sets the learning rate itself, so it cannot be varied.")
-        # A step that had no items has no loss.
-        last = self._curve.losses[-1] if self._curve.losses else None
-        if loss is None and last is None:
+        if loss is None and not self._curve.losses:
             raise UserError("The step returns no 'loss', so there is no curve to draw.")
-        if not math.isfinite(loss := float(last if loss is None else loss)):
+        loss = self._curve.losses[-1] if loss is None else float(loss)  # It may have had no items.
+        if not math.isfinite(loss):
             raise RunError(f"Step {progress.step}: the loss is {loss}.")
         self._curve.add(self._rate, loss)
         if self._curve.has_blown_up:
