@@ -36,8 +36,11 @@ def evaluate(
     """The item-weighted means of the loss and the monitors, the same on all processes.
 
     `compute_metrics(means, outputs)` adds figures; `outputs` are those of `predict_fn`, if there is
-    one. An "eval:after" hook can add more to its `metrics`. The loss may be left out here. The
-    model, with its modes, weights and buffers, and the generators are left as they were.
+    one. A `predict_fn` that takes `outputs=None` gets what the loss has returned for the same batch
+    beside its scalars, and can spare itself the forward pass.
+
+    An "eval:after" hook can add more to its `metrics`. The loss may be left out here. The model,
+    with its modes, weights and buffers, and the generators are left as they were.
     """
     hooks, plain = hooks or Hooks(), unwrap(model)
     inner = unwrap(model, keep_loss=True)  # Through DDP, uneven shards would hang.

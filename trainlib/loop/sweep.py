@@ -2,25 +2,27 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from trainlib.arguments import parameters
 from trainlib.data.batches import GlobalBatch, MicroBatch
 from trainlib.data.dataloader import global_batches
-from trainlib.data.nests import copy_nest, is_column, map_nest
+from trainlib.data.nests import copy_nest
 from trainlib.distributed.collectives import broadcast_buffers, gather
 from trainlib.distributed.fsdp import bind
 from trainlib.distributed.unwrapping import eval_mode
 from trainlib.errors import UserError
-from trainlib.loop.hooks import Hooks
+from trainlib.loop.hooks import Hooks, Injected
 from trainlib.loop.joint import JointLoss, join_features
-from trainlib.loop.losses import as_dict, split_eval_result
+from trainlib.loop.losses import split_eval_result
 from trainlib.loop.meters import Means, hold, to_floats
+from trainlib.loop.predictions import Predictions
 from trainlib.loop.samples import Columns, gather_parts, join, per_sample
 
 
@@ -37,7 +39,8 @@ class Sweep:
 
     def __post_init__(self) -> None:
         self._scored: list[tuple[int, tuple[dict[str, Any], float]]] = []
-        self._predicted: list[tuple[int, Columns]] = []
+        self._predicted = Predictions()
+        self._reuses_outputs = self.predict_fn is not None and _names_outputs(self.predict_fn)
 
     @torch.no_grad()
     def run(
@@ -57,7 +60,7 @@ class Sweep:
             means.add(figures, items)
         if self.loss_fn and max_batches is None and not any(items for _, items in scored):
             raise UserError("There is nothing to evaluate: the split has no samples or no items.")
-        parts = _in_dataset_order(self._predicted)
+        parts = _in_dataset_order(self._predicted.read())
         if any(part.keys() != parts[0].keys() for part in parts):
             raise UserError("predict must return the same names for every batch.")
         return means.read(), join(parts)
@@ -67,7 +70,7 @@ class Sweep:
         device, waiting = self.accelerator.device, []
         for micro in batch.micro_batches:
             batch.reseed("forward", device, micro)
-            data = micro.data_on(device)
+            data, predict_fn = micro.data_on(device), self.predict_fn
             if self.loss_fn is not None:
                 items = micro.count(self.count_items)
                 own = copy_nest(data) if self.predict_fn else data  # The loss may change it.
@@ -78,15 +81,18 @@ class Sweep:
                     else:
                         result = bind(self.joint.features_of, self.model)(own, micro.samples)
                 if self.joint is None:
-                    self._note(micro, own, items, *split_eval_result(result))
+                    loss, monitors, outputs = split_eval_result(result)
+                    if predict_fn and self._reuses_outputs:  # The hooks may change their own.
+                        predict_fn = partial(predict_fn, outputs=copy_nest(outputs))
+                    self._note(micro, own, items, loss, monitors, outputs)
                 elif micro.samples:
                     waiting.append((micro, own, items, result))
-            if self.predict_fn is not None:
+            if predict_fn is not None:
                 batch.reseed("predict", device, micro)
                 with self.accelerator.autocast():
-                    returned = bind(self.predict_fn, self.model)(data)
+                    returned = bind(predict_fn, self.model)(data)
                 if micro.samples:
-                    self._predicted.append((micro.number, _by_sample(returned, micro.samples)))
+                    self._predicted.add(micro.number, returned, micro.samples)
         if self.joint is not None:
             self._score_jointly(self.joint, batch, waiting)
 
@@ -128,20 +134,9 @@ def _in_dataset_order(numbered: list[tuple[int, Any]]) -> list[Any]:
     return [value for _, value in sorted(everyone, key=lambda entry: entry[0])]
 
 
-def _by_sample(returned: Any, samples: int) -> Columns:
-    outputs = as_dict(returned, "output")
-    for name, value in outputs.items():
-        if isinstance(value, np.ndarray):
-            is_numeric = value.dtype.kind in "biufc"
-            value = torch.from_numpy(value.copy()) if is_numeric else value.tolist()
-        if not is_column(value) or len(value) != samples:
-            raise UserError(f"predict's '{name}' must have an entry for each of {samples} samples.")
-        outputs[name] = map_nest(_to_host, value if isinstance(value, Tensor) else list(value))
-    return outputs
-
-
-def _to_host(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value.to("cpu") if hasattr(value, "to") else value
-    dtype = torch.float32 if value.dtype == torch.bfloat16 else None  # NumPy has no bfloat16.
-    return value.detach().to("cpu", dtype, copy=True)
+def _names_outputs(predict_fn: Callable[..., Any]) -> bool:
+    """Whether it takes `outputs=None`, and so can do without a forward pass of its own."""
+    if isinstance(predict_fn, partial) and isinstance(predict_fn.func, Injected):
+        predict_fn = predict_fn.func._function  # As Recipe has wrapped it.
+    parameter = parameters(predict_fn)[0].get("outputs")
+    return parameter is not None and parameter.default is None
