@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from trainlib import UserError
 
+from .batch import keep_whole
 from .data import build_data as build_data
 from .dataset import Images
 from .models import small_net, timm_net
+from .names import ClassNames
 from .reading.pixels import fit
 
 Batch = dict[str, Any]
@@ -24,7 +26,7 @@ def describe(data: dict[str, Images]) -> dict[str, Any]:
 
 
 def build_collate(split: str) -> Callable[[Batch], Batch]:
-    return dict  # The dataset has made the whole batch already.
+    return keep_whole
 
 
 def build_model(
@@ -55,23 +57,40 @@ def build_model(
 def compute_loss(model: nn.Module, batch: Batch, label_smoothing: float = 0.0) -> dict[str, Tensor]:
     if not 0 <= label_smoothing < 1:
         raise UserError("loss.label_smoothing must be at least 0 and below 1.")
-    if not model.training and batch["label"].min() < 0:
+    may_lack_labels = not model.training and not getattr(batch, "has_labels", False)
+    if may_lack_labels and batch["label"].min() < 0:
         raise UserError("This split has no labels to score against. Use --mode predict.")
     logits = model(batch["image"])
     loss = nn.functional.cross_entropy(logits, batch["target"], label_smoothing=label_smoothing)
     if batch["target"].ndim == 2:  # Mixed images: a guess is as right as its share of the mix.
         return {"loss": loss, "accuracy": batch["target"].gather(1, logits.argmax(1, True)).mean()}
     hits = (logits.topk(min(5, logits.shape[1])).indices == batch["label"][:, None]).float()
-    return {"loss": loss, "accuracy": hits[:, 0].mean(), "top5": hits.sum(1).mean()}
+    result = {"loss": loss, "accuracy": hits[:, 0].mean(), "top5": hits.sum(1).mean()}
+    if not model.training:
+        result["class_logits"] = logits  # For `predict`.
+    return result
 
 
-def predict(model: nn.Module, batch: Batch, info: dict[str, Any], run_mode: str) -> dict[str, Any]:
-    confidence, guesses = model(batch["image"]).float().softmax(1).max(1)
-    names = [info["classes"][guess] for guess in guesses.tolist()]
-    outputs = {"file": batch["file"], "class": names, "confidence": confidence}
+def predict(
+    model: nn.Module,
+    batch: Batch,
+    info: dict[str, Any],
+    run_mode: str,
+    outputs: dict[str, Any] | None = None,  # In validation, what compute_loss has returned.
+) -> dict[str, Any]:
+    logits = (outputs or {}).get("class_logits")
+    if logits is None:
+        logits = model(batch["image"])
+    confidence, guesses = logits.float().softmax(1).max(1)
+
+    def named(ids: Tensor) -> ClassNames | list[str]:
+        names = ClassNames(ids, info["classes"])
+        return names.tolist() if outputs is None else names  # Validation lists them at its end.
+
+    predictions = {"file": batch["file"], "class": named(guesses), "confidence": confidence}
     if run_mode != "predict":
-        outputs["label"] = [info["classes"][label] for label in batch["label"].tolist()]
-    return outputs
+        predictions["label"] = named(batch["label"])
+    return predictions
 
 
 def compute_metrics(means: dict[str, float], outputs: dict[str, Any]) -> dict[str, float]:

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
 from trainlib import UserError
 
+from .batch import Pixels
 from .models import import_extra
-from .reading.pixels import fit
+from .reading.pixels import as_image, fit
 
 
 @dataclass
@@ -65,22 +67,44 @@ class Augment:
         return transform  # type: ignore[no-any-return]
 
     def one_image(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
-        if self.crop < 1:  # A random part, of at least that share of the largest that would fit.
-            scale = (
-                min(image.height / size[0], image.width / size[1])
-                * random.uniform(self.crop, 1) ** 0.5
-            )
-            stretch = (4 / 3) ** random.uniform(-0.5, 0.5)
-            height = min(size[0] * scale / stretch, image.height)
-            width = min(size[1] * scale * stretch, image.width)
-            top, left = (
-                random.uniform(0, image.height - height),
-                random.uniform(0, image.width - width),
-            )
-            box = left, top, min(left + width, image.width), min(top + height, image.height)
-            image = image.resize(size[::-1], box=box)
+        if self.crop < 1:
+            image = image.resize(size[::-1], box=self._crop_box(image.height, image.width, size))
         image = fit(image, size)
         return self._apply_policy(image.convert("RGB")) if self.policy else image
+
+    def one_copy(self, pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+        """The same for a resized copy, uint8 (H, W, C). torch resizes several times as fast."""
+        left, top, right, bottom = self._crop_box(pixels.shape[0], pixels.shape[1], size)
+        pixels = pixels[_whole_pixels(top, bottom), _whole_pixels(left, right)]
+        if pixels.shape[:2] != size:
+            part = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)  # (1, C, H, W)
+            part = nn.functional.interpolate(part, size, mode="bicubic", antialias=True)
+            pixels = part[0].permute(1, 2, 0).numpy()
+        if self.policy:
+            return np.asarray(self._apply_policy(as_image(pixels).convert("RGB")))
+        return pixels
+
+    def _crop_box(
+        self, full_height: int, full_width: int, size: tuple[int, int]
+    ) -> tuple[float, float, float, float]:
+        """Left, top, right and bottom of the largest centred part with the proportions of `size`.
+
+        With `crop`, it is a random part instead, of at least that share of the largest.
+        """
+        scale, stretch = min(full_height / size[0], full_width / size[1]), 1.0
+        if self.crop < 1:
+            scale *= random.uniform(self.crop, 1) ** 0.5
+            stretch = (4 / 3) ** random.uniform(-0.5, 0.5)
+        height = min(size[0] * scale / stretch, full_height)
+        width = min(size[1] * scale * stretch, full_width)
+        if self.crop < 1:
+            top, left = (
+                random.uniform(0, full_height - height),
+                random.uniform(0, full_width - width),
+            )
+        else:
+            top, left = (full_height - height) / 2, (full_width - width) / 2
+        return left, top, min(left + width, full_width), min(top + height, full_height)
 
     def batch(self, pixels: Tensor) -> Tensor:
         """uint8 (B, H, W, C), shifted, flipped and erased, each image in its own way."""
@@ -91,29 +115,37 @@ class Augment:
             down, right = torch.randint(2 * shift + 1, (2, count))
             pixels = windows[torch.arange(count), down, right].permute(0, 2, 3, 1)
         if self.flip:
-            pixels = torch.where(torch.rand(count, 1, 1, 1) < 0.5, pixels.flip(2), pixels)
+            stays, flipped = (torch.rand(count) >= 0.5).numpy(), pixels.flip(2)
+            flipped.numpy()[stays] = pixels.numpy()[stays]  # torch takes five times as long.
+            pixels = flipped
         if self.erase:  # Zhong et al. 2017: a box of 2% to a third of the area becomes noise.
             area = torch.empty(count).uniform_(0.02, 1 / 3) * (torch.rand(count) < self.erase)
             boxes = _boxes(area, torch.empty(count).uniform_(-1.1, 1.1).exp(), height, width)
             pixels = torch.where(boxes[..., None], torch.randint_like(pixels, 256), pixels)
         return pixels
 
-    def mix(self, images: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-        """Mix each image (B, C, H, W) with its neighbour. The targets become probabilities.
+    def mix(self, pixels: Tensor, labels: Tensor, classes: int) -> tuple[Pixels, Tensor]:
+        """Draw how each image (B, H, W, C) is mixed with its neighbour, and give the targets.
 
         Mixup (Zhang et al. 2018) blends them, and cutmix (Yun et al. 2019) pastes in a box. With
-        both set, each batch gets one of them.
+        both set, each batch gets one of them. The targets then become probabilities.
         """
         if not (self.mixup or self.cutmix):
-            return images, labels
+            return Pixels(pixels), labels
         cut = bool(self.cutmix) and (not self.mixup or random.random() < 0.5)
-        alpha, (count, _, height, width) = self.cutmix if cut else self.mixup, images.shape
+        alpha, (count, height, width, _) = self.cutmix if cut else self.mixup, pixels.shape
         mask = torch.tensor([random.betavariate(alpha, alpha) for _ in range(count)])[:, None, None]
         if cut:
-            mask = _boxes(mask.flatten(), torch.ones(count), height, width).float()
+            mask = _boxes(mask.flatten(), torch.ones(count), height, width)
         targets = nn.functional.one_hot(labels, classes).float()
-        targets = targets.lerp(targets.roll(1, 0), mask.mean((1, 2))[:, None])
-        return images.lerp(images.roll(1, 0), mask[:, None]), targets
+        targets = targets.lerp(targets.roll(1, 0), mask.float().mean((1, 2))[:, None])
+        return Pixels(pixels, pixels.roll(1, 0), mask), targets
+
+
+def _whole_pixels(start: float, stop: float) -> slice:
+    """At least one, however thin the image is."""
+    end = max(round(stop), 1)
+    return slice(min(round(start), end - 1), end)
 
 
 def _boxes(area: Tensor, aspect: Tensor, height: int, width: int) -> Tensor:

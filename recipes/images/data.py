@@ -11,6 +11,7 @@ from .dataset import Images
 from .reading.cache import key_of
 from .reading.checking import Checked, check_images, native_size
 from .reading.listing import Labels, Listing
+from .reading.resized import ResizedCopies
 from .reading.sources import read_source
 from .reading.splits import (
     drop_unknown,
@@ -44,6 +45,7 @@ def build_data(
     mixup: float = 0.0,  # The alpha of its Beta distribution, such as 0.2.
     cutmix: float = 0.0,  # Likewise, such as 1.
     policy: str | None = None,  # randaugment, trivialaugment, ..., or timm's rand-m9-mstd0.5.
+    cache: bool = False,  # Keep resized images on the disk, and decode no photo twice.
 ) -> dict[str, Images]:
     """In modes eval and predict, `info` comes with the weights, and no training data is needed."""
     is_training = run_mode == "train"
@@ -67,7 +69,8 @@ def build_data(
     shape = (size, size) if isinstance(size, int) else (size[0], size[1])
     if min(shape) < 1:
         raise UserError(f"data.size must be at least 1, not {size}.")
-    splits = {name: check_images(listing, shape, keys[name]) for name, listing in listings.items()}
+    copies = ResizedCopies(path or str(SAMPLE), shape, writes=is_training) if cache else None
+    splits = _check_splits(listings, shape, keys, copies)
     if is_training:
         channels = 3 if splits["train"].has_colour else 1
         info = {"classes": find_classes(splits["train"]), "size": list(shape), "channels": channels}
@@ -94,7 +97,10 @@ def build_data(
     else:
         _find_validation(splits, holdout)
 
-    data = {n: Images(s, info, augment if n == "train" else Augment()) for n, s in splits.items()}
+    data = {
+        name: Images(split, info, augment if name == "train" else Augment(), copies)
+        for name, split in splits.items()
+    }
     if balance and is_training:
         data["train"].balance()
     counts = ", ".join(f"{len(images):,} {name}" for name, images in sorted(data.items()))
@@ -102,6 +108,20 @@ def build_data(
     names = ", ".join(info["classes"][:4]) + ", ..." * (len(info["classes"]) > 4)
     log.info(f"{'images':<11}{counts}; {look}; {len(info['classes'])} classes: {names}")
     return data
+
+
+def _check_splits(
+    listings: dict[str, Listing],
+    size: tuple[int, int],
+    keys: dict[str, str | None],
+    copies: ResizedCopies | None,
+) -> dict[str, Checked]:
+    if copies and copies.writes:
+        copies.claim()
+    splits = {name: check_images(each, size, keys[name], copies) for name, each in listings.items()}
+    if copies and copies.writes:
+        copies.keep_only(c for split in splits.values() for c in split.findings.sound_checksums())
+    return splits
 
 
 def _name_classes(listing: Listing, names: list[str]) -> None:

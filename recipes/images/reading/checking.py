@@ -1,27 +1,35 @@
 """Open every image of a listing once, or recall what an earlier launch found in the same files."""
 
-import hashlib
 import logging
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
+from tqdm import tqdm
 
 from trainlib import UserError
 
 from . import cache
 from .listing import Listing
-from .pixels import fit, open_cell, to_pixels
+from .pixels import as_image, checksum_of, fit, open_cell, to_pixels
+from .resized import ResizedCopies
 
 log = logging.getLogger("trainlib")
 
 SMALL = 64  # Up to this many pixels a side, images are decoded once and kept,
 CACHE_BYTES = 4e9  # as long as a split takes no more than this.
+
+# From a cell to the pixels, or a thumbnail if they are not kept, and a checksum. Or else the fault.
+Found = tuple[np.ndarray, bytes] | str
+Opener = Callable[[dict[str, Any]], Found]
 
 
 @dataclass
@@ -33,6 +41,9 @@ class Findings:
     lengths: np.ndarray  # In bytes.
     checksums: np.ndarray  # (N, 16): of those bytes.
     pixels: np.ndarray  # (N, H, W, C), or empty if the images are too large to keep.
+
+    def sound_checksums(self) -> list[bytes]:
+        return [checksum.tobytes() for checksum in self.checksums[self.channels > 0]]
 
 
 @dataclass
@@ -69,19 +80,29 @@ def native_size(listing: Listing, key: str | None) -> tuple[int, int]:
     return size
 
 
-def check_images(listing: Listing, size: tuple[int, int], key: str | None) -> Checked:
+def check_images(
+    listing: Listing, size: tuple[int, int], key: str | None, copies: ResizedCopies | None = None
+) -> Checked:
     """Decode every image: only that finds one which is cut short. Faults go to the listing.
 
-    `key` is the listing's in the cache.
+    `key` is the listing's in the cache. With `copies`, the same decoding makes those.
     """
     count = len(listing.files)
     is_small = max(size) <= SMALL and count * size[0] * size[1] * 3 <= CACHE_BYTES
-    kept_size = size if is_small else None
-    entry = f"{size[0]}x{size[1]}" if is_small else "large"
-    if recalled := _recall(listing, kept_size, key, entry):
+    kept_size = size if is_small and not copies else None
+    if copies:
+        entry, opener = f"resized-{size[0]}x{size[1]}", partial(_open_copy, copies=copies)
+    else:
+        entry = f"{size[0]}x{size[1]}" if is_small else "large"
+        opener = partial(_open, kept_size=kept_size)
+    recalled = _recall(listing, opener, key, entry)
+    if recalled and copies and copies.writes and not copies.has_all(recalled[0].sound_checksums()):
+        recalled = None
+    if recalled:
         findings, faults = recalled
     else:
-        findings, faults = _open_all(listing, kept_size)
+        title = "caching images" if copies and copies.writes else "checking images"
+        findings, faults = _open_all(listing, opener, kept_size, title)
         if cache.key_of(listing) == key:  # No file has changed in the meantime.
             cache.save(key, entry, vars(findings))
     listing.faults.update(faults)
@@ -96,7 +117,7 @@ def check_images(listing: Listing, size: tuple[int, int], key: str | None) -> Ch
 
 
 def _recall(
-    listing: Listing, kept_size: tuple[int, int] | None, key: str | None, entry: str
+    listing: Listing, opener: Opener, key: str | None, entry: str
 ) -> tuple[Findings, dict[int, str]] | None:
     """Images that failed are tried again, since the disk or the memory may have been at fault."""
     stored = cache.load(key, entry, [field.name for field in fields(Findings)])
@@ -105,7 +126,7 @@ def _recall(
     findings, faults = Findings(**stored), {}
     for row in np.flatnonzero(findings.channels == 0).tolist():
         if row not in listing.faults:
-            found = _open(listing.cells([row])[0], kept_size)
+            found = opener(listing.cells([row])[0])
             if not isinstance(found, str):
                 return None
             faults[row] = found
@@ -113,26 +134,30 @@ def _recall(
 
 
 def _open_all(
-    listing: Listing, kept_size: tuple[int, int] | None
+    listing: Listing, opener: Opener, kept_size: tuple[int, int] | None, title: str
 ) -> tuple[Findings, dict[int, str]]:
     count = len(listing.files)
     channels, contrasts = np.zeros(count, np.uint8), np.zeros(count, np.uint8)
     lengths, checksums = np.zeros(count, np.int64), np.zeros((count, 16), np.uint8)
     kept, faults = {}, {}
     wanted = [row for row in range(count) if row not in listing.faults]
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    # The machine's other processes wait for this one, so it takes their threads too.
+    threads = torch.get_num_threads() * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    bar = tqdm(total=len(wanted), desc=title, unit=" images", delay=1, leave=False, disable=None)
+    with bar, ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(wanted), 256):
             rows = wanted[start : start + 256]
             cells = listing.cells(rows)
             lengths[rows] = list(map(_length, cells))
             each = map if lengths[rows].max() < 4096 else pool.map  # Threads would cost more.
-            for row, found in zip(rows, each(_open, cells, [kept_size] * len(rows)), strict=True):
+            for row, found in zip(rows, each(opener, cells), strict=True):
+                bar.update()
                 if isinstance(found, str):
                     faults[row] = found
                     continue
                 picture, checksum = found
                 channels[row], contrasts[row] = picture.shape[2], np.ptp(picture)
-                checksums[row] = np.frombuffer(checksum, np.uint8, 16)
+                checksums[row] = np.frombuffer(checksum, np.uint8)
                 if kept_size:
                     kept[row] = picture
     pixels = np.zeros((count, *(kept_size or (0, 0)), channels.max(initial=1)), np.uint8)
@@ -141,19 +166,30 @@ def _open_all(
     return Findings(channels, contrasts, lengths, checksums, pixels), faults
 
 
-def _open(
-    cell: dict[str, Any], kept_size: tuple[int, int] | None
-) -> tuple[np.ndarray, bytes] | str:
-    """The pixels, or a thumbnail if they are not kept, and a checksum. Or else the fault."""
+def _open(cell: dict[str, Any], kept_size: tuple[int, int] | None) -> Found:
     try:
         image = open_cell(cell, 2 * max(kept_size) if kept_size else 8)
-        content = cell.get("bytes") or Path(os.fsdecode(cell["path"])).read_bytes()
+        checksum = checksum_of(cell)
     except UserError as error:
         return str(error.__cause__)
-    except OSError as error:
-        return f"cannot be read ({error})"
-    image = fit(image, kept_size) if kept_size else image.resize((32, 32))
-    return to_pixels(image), hashlib.sha256(content).digest()
+    return to_pixels(fit(image, kept_size)) if kept_size else _thumbnail(image), checksum
+
+
+def _open_copy(cell: dict[str, Any], copies: ResizedCopies) -> Found:
+    """All is learnt from the copy, so an image that has one already is not decoded."""
+    try:
+        checksum = checksum_of(cell)
+        stored = copies.read(checksum)
+        pixels = copies.make(cell, checksum) if stored is None else stored
+    except UserError as error:
+        return str(error.__cause__)
+    if stored is None:
+        copies.write(checksum, pixels)  # If this fails, that is no fault of the image.
+    return _thumbnail(as_image(pixels)), checksum
+
+
+def _thumbnail(image: Image.Image) -> np.ndarray:
+    return to_pixels(image.resize((32, 32)))
 
 
 def _length(cell: dict[str, Any]) -> int:

@@ -1,0 +1,65 @@
+"""A batch whose images travel as uint8, and become floats on the device where they are read."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Pixels(NamedTuple):
+    """Images at a quarter of the size of their floats, with what is still to be mixed into them."""
+
+    own: Tensor  # uint8 (B, H, W, C).
+    partners: Tensor | None = None  # The same: the image that each is mixed with,
+    shares: Tensor | None = None  # and how much of it. (B, 1, 1), or (B, H, W) for each pixel.
+
+    def as_floats(self) -> Tensor:
+        """(B, C, H, W) from 0 to 1, and channels-last in memory."""
+        images = self.own.permute(0, 3, 1, 2) / 255
+        if self.partners is None or self.shares is None:
+            return images
+        return images.lerp(self.partners.permute(0, 3, 1, 2) / 255, self.shares[:, None].float())
+
+
+class Batch(dict[str, Any]):
+    """A dict that holds its "image" as `Pixels` until that is first read, and as floats after."""
+
+    has_labels = False  # True tells the loss that it need not wait for the device to find out.
+
+    def __getitem__(self, key: str) -> Any:
+        value = super().__getitem__(key)
+        if isinstance(value, Pixels):
+            value = self[key] = value.as_floats()
+        return value
+
+    def items(self) -> Any:
+        """A batch is pinned and moved by its items, so pixels on their way to a GPU stay uint8."""
+        for key, value in list(super().items()):
+            if isinstance(value, Pixels) and not (value.own.is_cpu and torch.cuda.is_available()):
+                self[key] = value.as_floats()
+        return super().items()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, and a loader worker's message, hold the uint8 pixels too."""
+        return Batch, (list(super().items()),), vars(self)
+
+    # The rest of dict's ways to read a value would pass `__getitem__` by.
+
+    def __iter__(self) -> Iterator[str]:  # With this, `dict(batch)` and `**batch` use it.
+        return iter(self.keys())
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def pop(self, key: str, *default: Any) -> Any:
+        value = super().pop(key, *default)
+        return value.as_floats() if isinstance(value, Pixels) else value
+
+    def values(self) -> Any:
+        return dict(self).values()
+
+
+def keep_whole(batch: dict[str, Any]) -> dict[str, Any]:
+    """The collate function: the dataset has made the whole batch already."""
+    return batch
