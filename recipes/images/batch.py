@@ -56,6 +56,10 @@ class Batch(dict[str, Any]):
         value = super().pop(key, *default)
         return value.as_floats() if isinstance(value, Pixels) else value
 
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        super().setdefault(key, default)
+        return self[key]
+
     def values(self) -> Any:
         return dict(self).values()
 

@@ -47,7 +47,9 @@ class Images:
         self._has_labels = bool((self.labels >= 0).all())
         self._in_memory = None
         if split.findings.pixels.size and split.rows:
-            self._in_memory = self._stack([split.findings.pixels[row] for row in split.rows])
+            pixels = split.findings.pixels[self._rows]
+            has_the_channels = pixels.shape[3] == info["channels"]
+            self._in_memory = torch.from_numpy(pixels) if has_the_channels else self._stack(pixels)
 
     def balance(self) -> None:
         """Draw each class equally often."""
@@ -113,7 +115,7 @@ class Images:
         except UserError as error:
             raise RunError(f"{file} {error.__cause__}, though it was sound at the start.") from None
 
-    def _stack(self, arrays: list[np.ndarray]) -> Tensor:
+    def _stack(self, arrays: Sequence[np.ndarray] | np.ndarray) -> Tensor:
         """(B, H, W, C), with the model's number of channels."""
         stacked = np.empty((len(arrays), *self._size, self.info["channels"]), np.uint8)
         for index, array in enumerate(map(np.atleast_3d, arrays)):

@@ -98,3 +98,43 @@ def test_what_the_loss_does_to_its_batch_reaches_neither_predict_nor_the_count(a
         compute_metrics=lambda means, outputs: {"x": outputs["x"].mean()},
     )
     assert metrics == {"loss": 3, "x": 1}
+
+
+def test_a_predict_that_takes_outputs_gets_the_losses_and_needs_no_forward_pass(accelerator):
+    model, passes = nn.Identity(), []
+    model.register_forward_hook(lambda *_: passes.append(1))
+    hooks = tl.Hooks()
+    hooks.on("eval_step:after")(lambda outputs: outputs.pop("twice").zero_())
+
+    def predict_fn(model, batch, outputs=None):
+        return {"twice": 2 * model(batch) if outputs is None else outputs["twice"]}
+
+    batches = [torch.tensor([1.0, 2.0]), torch.tensor([3.0])]
+    metrics = tl.evaluate(
+        model,
+        batches,
+        accelerator,
+        compute_loss=lambda m, b: {"twice": 2 * m(b)},
+        predict_fn=predict_fn,
+        compute_metrics=lambda means, outputs: {"sum": outputs["twice"].sum()},
+        hooks=hooks,
+    )
+    assert metrics == {"sum": 12} and len(passes) == 2
+    alone = tl.predict(model, batches, accelerator, predict_fn=predict_fn)
+    assert alone["twice"].tolist() == [2, 4, 6]
+
+
+def test_a_column_with_tolist_becomes_a_list(accelerator):
+    class Letters:
+        def __init__(self, ids):
+            self.ids = ids
+
+        def __len__(self):
+            return len(self.ids)
+
+        def tolist(self):
+            return ["abc"[number] for number in self.ids.tolist()]
+
+    batches = [torch.tensor([2, 0]), torch.tensor([1])]
+    outputs = tl.predict(nn.Identity(), batches, accelerator, predict_fn=lambda m, b: Letters(b))
+    assert outputs == {"output": ["c", "a", "b"]}

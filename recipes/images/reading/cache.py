@@ -7,6 +7,7 @@ import os
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -24,9 +25,11 @@ def key_of(listing: Listing) -> str | None:
     """What identifies the images and the code that decodes them. None if no file has them."""
     if listing.part and not listing.packs:
         return None
+    paths = list(map(str, listing.paths))  # Text is several times as fast to handle.
     # Unlike a Path's, this test does not raise where a folder may not be entered.
-    can_read = [os.path.isfile(p) and os.access(p, os.R_OK) for p in listing.paths]  # noqa: PTH113
-    files = [path for path, is_there in zip(listing.paths, can_read, strict=True) if is_there]
+    can_read = [os.path.isfile(p) and os.access(p, os.R_OK) for p in paths]  # noqa: PTH113
+    here = f"{Path.cwd()}{os.sep}"
+    files = [p if os.path.isabs(p) else here + p for p in compress(paths, can_read)]  # noqa: PTH117
     code = [*sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(read_image))]
     facts = [
         [hash_files(*files), can_read, sorted(listing.faults), len(listing.files)],

@@ -32,8 +32,12 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     if above and {entry.name for entry in entries} >= _RUN_FILES:
         return
     for entry in entries:
-        if not entry.name.startswith(".") and entry.name.lower() not in _JUNK:
-            yield from walk(Path(entry), (*above, real)) if entry.is_dir() else [Path(entry)]
+        if entry.name.startswith(".") or entry.name.lower() in _JUNK:
+            continue
+        if entry.is_dir():
+            yield from walk(folder / entry.name, (*above, real))
+        else:
+            yield folder / entry.name
 
 
 def without_notes(files: list[Path]) -> list[Path]:
@@ -84,7 +88,9 @@ def read_folders(root: Path, files: list[Path], split_folders: bool | None) -> d
     """Deeper images belong to their class folder. With no splits, the one listing is "all"."""
     if not (images := without_notes(files)):
         raise UserError(f"There are no images in {root}.")
-    paths = [file.relative_to(root).parts for file in images]
+    above = len(root.parts)  # For many files, `relative_to` and `joinpath` would take seconds.
+    by_path = {file.parts[above:]: file for file in images}
+    paths = list(by_path)
     outer = _wrappers(paths, stop_at_split=True)
     if split_folders is None:
         inside = root.joinpath(*paths[0][:outer])
@@ -105,13 +111,12 @@ def read_folders(root: Path, files: list[Path], split_folders: bool | None) -> d
         depth += _wrappers([parts[depth:] for parts in members])
         labels = [clean(parts[depth]) if parts[depth + 1 :] else None for parts in members]
         rows[split] = [
-            (root.joinpath(*p), "/".join(p), label, "")
-            for p, label in zip(members, labels, strict=True)
+            (by_path[p], "/".join(p), label, "") for p, label in zip(members, labels, strict=True)
         ]
         _name_empty_folders(root.joinpath(*members[0][:depth]), {p[depth] for p in members})
     for parts in loose:
         rows.setdefault("train", []).append(
-            (root.joinpath(*parts), "/".join(parts), None, "is in no split folder")
+            (by_path[parts], "/".join(parts), None, "is in no split folder")
         )
     return {split: Listing.of_files(found) for split, found in rows.items()}
 

@@ -23,12 +23,14 @@ _CONTAINERS = ("images", "imgs", "img")
 
 
 def read_tables(
-    root: Path, files: list[Path], images: set[Path], labels: Labels
+    root: Path, files: list[Path], images: list[Path], labels: Labels
 ) -> dict[str, Listing] | None:
     """The label files in a folder, if they are what labels its images."""
+    if not (tables := [file for file in files if file.suffix.lower() in _CSV]):
+        return None
     homes = {file.parent for file in images}
     has_classes = sum(not split_named(home.name) for home in homes) > 1
-    chosen = _choose(root, [file for file in files if file.suffix.lower() in _CSV], has_classes)
+    chosen = _choose(root, tables, has_classes)
     if not chosen:
         return None
     try:
@@ -41,7 +43,7 @@ def read_tables(
         if has_classes and mentions < min(len(images), 20):
             return None  # It is about something else.
         raise
-    unlisted = sorted(images - {path for listing in listings.values() for path in listing.paths})
+    unlisted = sorted(set(images) - {path for each in listings.values() for path in each.paths})
     if has_classes and len(unlisted) > len(images) / 2:
         return None
     log.info(f"Taking the labels from {', '.join(map(str, chosen.values()))}.")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import pyarrow
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".ppm", ".pgm", ".bmp"),
@@ -50,7 +51,9 @@ class Listing:
         """Sorted, so that the order on the disk does not count."""
         rows = sorted(rows, key=lambda row: (clean(row[1]), row[2] or ""))
         # As bytes, since Arrow refuses a name that is not UTF-8.
-        images = datasets.Dataset.from_dict({"image": [{"path": os.fsencode(r[0])} for r in rows]})
+        names = pyarrow.array([os.fsencode(row[0]) for row in rows], pyarrow.binary())
+        column = pyarrow.StructArray.from_arrays([names], ["path"])
+        images = datasets.Dataset(pyarrow.table({"image": column}), fingerprint="files")
         faults = {index: row[3] for index, row in enumerate(rows) if row[3]}
         files, labels = [row[1] for row in rows], [row[2] for row in rows]
         paths = [row[0] for row in rows]

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 import PIL
 from platformdirs import user_cache_path
+from tqdm import tqdm
 
 from trainlib import UserError, hash_files, read_image
 
@@ -111,7 +112,7 @@ class ResizedCopies:
                     count, total = count + 1, total + entry.stat().st_size
                 elif entry.name != _NOTE:
                     Path(entry).unlink()
-        amount = f"{total / 1e9:,.1f} GB" if total >= 1e9 else f"{total / 1e6:.1f} MB"
+        amount = tqdm.format_sizeof(total, "B")
         log.info(f"{'cache':<11}{count:,} resized images, {amount}, in {self.folder}")
 
     def _name(self, checksum: bytes) -> str:

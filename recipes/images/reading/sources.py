@@ -61,23 +61,24 @@ def _read_folder(root: Path, labels: Labels, split_folders: bool | None) -> dict
     except OSError as error:
         raise UserError(f"Cannot read the saved dataset {root}: {error}") from None
     files = list(walk(root))
-    if any(IDX_IMAGES.search(file.name) for file in files):
+    images, others = [], []  # Most files are images, so the rest is looked through apart.
+    for file in files:
+        (images if file.suffix.lower() in SUFFIXES else others).append(file)
+    if any(IDX_IMAGES.search(file.name) for file in others):
         return read_idx(files)
 
-    images = {file for file in files if file.suffix.lower() in SUFFIXES}
     parquet: dict[str, list[Path]] = {}
-    for file in files:
+    for file in others:
         if file.suffix.lower() == ".parquet":
-            parquet.setdefault(split_mentioned(str(file.relative_to(root))) or "all", []).append(
-                file
-            )
+            split = split_mentioned(str(file.relative_to(root))) or "all"
+            parquet.setdefault(split, []).append(file)
     with suppress(*[UserError] if images else []):  # Beside images, it may be something else.
         if parquet:
             return read_parquet(root, parquet, labels)
-    if labels.needed and (listed := read_tables(root, files, images, labels)):
+    if labels.needed and (listed := read_tables(root, others, images, labels)):
         return listed
     listings = read_folders(root, files, split_folders)
-    notes = sorted(set(files) - set(without_notes(files)))
+    notes = sorted(set(others) - set(without_notes(others)))
     if labels.needed:
         notes = label_the_rest(root, listings, notes, labels)
     if notes:

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import trainlib as tl
-from recipes.images import build_model, compute_loss, compute_metrics, figures
+from recipes.images import build_model, compute_loss, compute_metrics, figures, predict
 from tests.recipes.images.photos import COLOURS, class_folders, photo
 from tests.support import (
     ROOT,
@@ -80,6 +80,29 @@ def test_all_augmentation_is_the_same_with_workers_and_on_two_processes(size):
     )
     assert statuses == [0, 0], output
     torch.testing.assert_close(weights("two")["head.weight"], weights("alone")["head.weight"])
+
+
+@pytest.mark.slow
+def test_validation_makes_one_forward_pass_for_each_batch():
+    main(f"--data.path {class_folders('photos')} --output_dir run --train.epochs 1")
+    sizes = []
+
+    def count(module, arguments):
+        if type(module).__name__ == "Classifier":
+            sizes.append(len(arguments[0]))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        main("--mode eval --output_dir run --eval.batch_size 2")
+    assert sizes == [2, 1] and "macro_f1" in Path("run/eval-val.json").read_text()
+
+
+def test_predict_alone_gives_lists_of_names_and_a_loss_without_labels_is_refused():
+    model, labels = torch.nn.Identity().eval(), torch.tensor([2, 0])
+    batch = {"image": torch.eye(7)[[1, 0]], "label": labels, "target": labels, "file": ["x", "y"]}
+    found = predict(model, batch, INFO, "eval")
+    assert (found["class"], found["label"]) == (["b", "a"], ["c", "a"])
+    with pytest.raises(tl.UserError, match="no labels to score against"):
+        compute_loss(model, batch | {"label": torch.tensor([-1, -1])})
 
 
 def test_the_metrics_on_a_hand_worked_case():
