@@ -1,5 +1,6 @@
 """The images recipe's data: a photo's crop, a second launch, and memory as the photos multiply."""
 
+import gc
 import io
 import os
 import time
@@ -43,7 +44,7 @@ def write_images(folder: Path, count: int, size: tuple[int, int], suffix: str) -
     scenes = []
     for number in range(20):
         stream = io.BytesIO()
-        _scene(number, *size).save(stream, suffix, quality=90)
+        _scene(number, *size).save(stream, suffix, quality=95)
         scenes.append(stream.getvalue())
     for number in range(count):
         (home := folder / str(number % 10)).mkdir(parents=True, exist_ok=True)
@@ -62,14 +63,16 @@ def _photo_data(folder: Path, cache: bool) -> dict[str, Any]:
 
 
 def _time_an_epoch(epoch: Callable[[], Iterable[torch.Tensor]]) -> None:
-    """The CPU time for an image, up to a batch of normalised floats."""
-    next(iter(epoch()))
+    """The CPU time for an image in the second epoch, when the heap has grown to its size."""
+    gc.freeze()  # A collection would make this fork copy all that it has inherited.
+    sum(map(len, epoch()))
     began = time.process_time()
     count = sum(map(len, epoch()))
     report(cpu=(time.process_time() - began) / count)
 
 
-def trainlib_epoch(folder: Path, cache: bool) -> None:
+def trainlib_epoch(folder: Path, cache: bool, normalises: bool = False) -> None:
+    """Up to floats from 0 to 1. The recipe's model normalises them, on its device."""
     loader = tl.build_loader(
         _photo_data(folder, cache)["train"],
         tl.build_accelerator(threads=1),
@@ -77,7 +80,13 @@ def trainlib_epoch(folder: Path, cache: bool) -> None:
         collate_fn=images.build_collate("train"),
     )
     mean, std = (torch.tensor(values).view(3, 1, 1) for values in (_MEAN, _STD))
-    _time_an_epoch(lambda: ((b.micro_batches[0].data["image"] - mean) / std for b in loader))
+
+    def epoch() -> Iterator[torch.Tensor]:
+        for batch in loader:
+            floats = batch.micro_batches[0].data["image"]
+            yield (floats - mean) / std if normalises else floats
+
+    _time_an_epoch(epoch)
 
 
 def torchvision_epoch(folder: Path, is_small: bool = False) -> None:
@@ -107,6 +116,7 @@ def timm_epoch(folder: Path) -> None:
 
 def launch(build: Callable[[], dict[str, Any]]) -> None:
     """The CPU time that `build_data` takes for an image."""
+    gc.freeze()
     began = time.process_time()
     count = sum(map(len, build().values()))
     report(cpu=(time.process_time() - began) / count)
@@ -146,6 +156,9 @@ def photos(rounds: int, scratch: Path) -> Rows:
     works: dict[str, Callable[[], None]] = {
         "trainlib": partial(trainlib_epoch, few, False),
         "trainlib with `data.cache`": partial(trainlib_epoch, few, True),
+        "trainlib with `data.cache`, normalised on the CPU": partial(
+            trainlib_epoch, few, True, True
+        ),
         _USUAL: partial(torchvision_epoch, few),
         "timm's loader": partial(timm_epoch, few),
         "small epoch": partial(torchvision_epoch, small, True),
@@ -160,7 +173,7 @@ def photos(rounds: int, scratch: Path) -> Rows:
         return ratio(results[above], results[below], "cpu"), f"{first:.3g} / {second:.3g} ms"
 
     for name in (_USUAL, "timm's loader"):
-        for own in ("trainlib", "trainlib with `data.cache`"):
+        for own in (own for own in works if own.startswith("trainlib")):
             yield f"CPU time for a photo's crop to 224: {name} / {own}", *compared(name, own)
     for name in builds:
         epoch = "small epoch" if name == "small files" else _USUAL

@@ -54,7 +54,9 @@ class ResizedCopies:
     def read(self, checksum: bytes) -> np.ndarray | None:
         """uint8 (H, W, C), or None if the copy is absent or damaged."""
         with suppress(OSError, ValueError, struct.error):
-            content = np.fromfile(self.folder / self._name(checksum), np.uint8)
+            with (self.folder / self._name(checksum)).open("rb", buffering=0) as stream:
+                content = np.empty(os.fstat(stream.fileno()).st_size, np.uint8)
+                stream.readinto(content.data)
             *shape, crc = _HEADER.unpack_from(content.data)
             pixels = content[_HEADER.size :].reshape(shape)
             if crc == _crc(pixels):
