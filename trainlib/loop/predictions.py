@@ -10,6 +10,7 @@ from trainlib.data.nests import is_column, map_nest
 from trainlib.errors import UserError
 from trainlib.loop.losses import as_dict
 from trainlib.loop.samples import Columns
+from trainlib.transfers import wait_for_copies
 
 _MOST_PINNED_BYTES = 2**28  # A copy that does not wait lands in pinned memory, which is scarce.
 
@@ -24,7 +25,7 @@ class Predictions:
     def __init__(self) -> None:
         self._arrived: list[tuple[int, Columns]] = []
         self._under_way: list[tuple[int, Columns]] = []
-        self._devices: set[torch.device] = set()  # Those that are still copying.
+        self._last_copied: dict[torch.device, Tensor] = {}  # From each GPU that is still copying.
         self._pinned_bytes = 0
 
     def add(self, number: int, returned: Any, samples: int) -> None:
@@ -33,7 +34,7 @@ class Predictions:
             for name, value in as_dict(returned, "output").items()
         }
         self._under_way.append((number, columns))
-        if not self._devices or self._pinned_bytes > _MOST_PINNED_BYTES:
+        if not self._last_copied or self._pinned_bytes > _MOST_PINNED_BYTES:
             self._wait()
 
     def read(self) -> list[tuple[int, Columns]]:
@@ -49,20 +50,19 @@ class Predictions:
             value = value.float()
         if not value.is_cuda or value.layout != torch.strided:
             return value.to("cpu", copy=True)
-        self._devices.add(value.device)
+        self._last_copied[value.device] = value
         self._pinned_bytes += value.nbytes
         return value.to("cpu", non_blocking=True)
 
     def _wait(self) -> None:
-        for device in self._devices:
-            torch.zeros((), device=device).item()  # It comes after the copies in the same queue.
+        wait_for_copies(self._last_copied.values())
         for number, columns in self._under_way:
             for name, column in columns.items():
-                if self._devices:
+                if self._last_copied:
                     column = map_nest(_unpinned, column)
                 columns[name] = column if isinstance(column, Tensor | list) else column.tolist()
             self._arrived.append((number, columns))
-        self._under_way, self._devices, self._pinned_bytes = [], set(), 0
+        self._under_way, self._last_copied, self._pinned_bytes = [], {}, 0
 
 
 def _as_column(name: Any, value: Any, samples: int) -> Any:
