@@ -14,7 +14,7 @@ import numpy as np
 import PIL
 from platformdirs import user_cache_path
 
-from trainlib import hash_files, read_image
+from trainlib import UserError, hash_files, read_image
 
 from .listing import Listing
 
@@ -25,14 +25,18 @@ def key_of(listing: Listing) -> str | None:
     """What identifies the images and the code that decodes them. None if no file has them."""
     if listing.part and not listing.packs:
         return None
-    paths = list(map(str, listing.paths))  # Text is several times as fast to handle.
+    here = f"{Path.cwd()}{os.sep}"  # For many files, text is several times as fast as a Path.
+    paths = [p if os.path.isabs(p) else here + p for p in map(str, listing.paths)]  # noqa: PTH117
     # Unlike a Path's, this test does not raise where a folder may not be entered.
-    can_read = [os.path.isfile(p) and os.access(p, os.R_OK) for p in paths]  # noqa: PTH113
-    here = f"{Path.cwd()}{os.sep}"
-    files = [p if os.path.isabs(p) else here + p for p in compress(paths, can_read)]  # noqa: PTH117
+    can_read = list(map(os.path.isfile, paths))
+    try:
+        content = hash_files(*compress(paths, can_read))
+    except UserError:  # That is rare, so only now is each file asked about.
+        can_read = [os.path.isfile(p) and os.access(p, os.R_OK) for p in paths]  # noqa: PTH113
+        content = hash_files(*compress(paths, can_read))
     code = [*sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(read_image))]
     facts = [
-        [hash_files(*files), can_read, sorted(listing.faults), len(listing.files)],
+        [content, can_read, sorted(listing.faults), len(listing.files)],
         [hash_files(*listing.packs), listing.part],
         [hash_files(*code), PIL.__version__],
     ]

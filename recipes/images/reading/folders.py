@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trainlib import UserError
 
-from .listing import SPREADSHEETS, Listing, Row, clean, split_named
+from .listing import SPREADSHEETS, SUFFIXES, Listing, Row, clean, split_named
 
 log = logging.getLogger("trainlib")
 
@@ -46,6 +46,8 @@ def without_notes(files: list[Path]) -> list[Path]:
 
 
 def _is_note(name: str) -> bool:
+    if name.endswith(SUFFIXES):  # The usual case, which needs no search.
+        return False
     return bool(_NOTES.search(name)) or name.endswith(SPREADSHEETS)
 
 

@@ -1,10 +1,12 @@
 """What every kind of source is read into: the images of a split, not yet opened."""
 
+import hashlib
 import os
 import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +62,13 @@ class Listing:
         return cls(
             images, files, labels, paths=paths, faults=faults, has_label_cells=has_label_cells
         )
+
+    @cached_property
+    def name_hashes(self) -> list[bytes]:
+        """Of each image's label and name, wherever it lies. Ask only once the labels are final."""
+        pairs = zip(self.labels, self.files, strict=True)
+        names = (clean(f"{label}/{file.rpartition('/')[2]}") for label, file in pairs)
+        return [hashlib.sha256(name.encode(errors="replace")).digest() for name in names]
 
     def cells(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         return [cell or {} for cell in self.images[list(indices)]["image"]]

@@ -11,7 +11,7 @@ from trainlib import UserError, natural_sorted
 
 from .checking import Checked
 from .label_cells import warn_of_odd_labels
-from .listing import Listing, clean
+from .listing import Listing
 
 log = logging.getLogger("trainlib")
 
@@ -69,15 +69,10 @@ def hash_content(split: Checked, classes: Sequence[str]) -> str:
     return sha.hexdigest()[:32]
 
 
-def _key(split: Checked, row: int) -> bytes:
-    name = f"{split.listing.labels[row]}/{split.listing.files[row].rpartition('/')[2]}"
-    return hashlib.sha256(clean(name).encode(errors="replace")).digest()
-
-
 def _marks(split: Checked) -> list[str]:
     """One for each image's name, label and length, wherever it lies."""
-    lengths = split.findings.lengths.tolist()
-    keys = (_key(split, row) + str(lengths[row]).encode() for row in split.rows)
+    lengths, names = split.findings.lengths.tolist(), split.listing.name_hashes
+    keys = (names[row] + str(lengths[row]).encode() for row in split.rows)
     return sorted(hashlib.sha256(key).hexdigest()[:12] for key in keys)
 
 
@@ -110,5 +105,5 @@ def hold_out(split: Checked, share: float) -> tuple[Checked, Checked]:
     held: set[int] = set()
     for rows in by_class.values():
         count = min(max(round(share * len(rows)), 1), len(rows) - 1)
-        held.update(sorted(rows, key=lambda row: _key(split, row))[:count])
+        held.update(sorted(rows, key=split.listing.name_hashes.__getitem__)[:count])
     return split.only([row for row in split.rows if row not in held]), split.only(sorted(held))
