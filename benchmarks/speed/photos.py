@@ -150,8 +150,9 @@ def photos(rounds: int, scratch: Path) -> Rows:
         "photos with `data.cache`": partial(_photo_data, few, True),
         "small files": partial(_build_data, small),
     }
-    for build in (*builds.values(), partial(_photo_data, many, True)):
+    for build in builds.values():
         trial(partial(launch, build))  # The first launch.
+    trial(partial(launch, partial(_photo_data, many, True)))
 
     works: dict[str, Callable[[], None]] = {
         "trainlib": partial(trainlib_epoch, few, False),

@@ -61,7 +61,8 @@ def _read_folder(root: Path, labels: Labels, split_folders: bool | None) -> dict
     except OSError as error:
         raise UserError(f"Cannot read the saved dataset {root}: {error}") from None
     files = list(walk(root))
-    images, others = [], []  # Most files are images, so the rest is looked through apart.
+    images: list[Path] = []
+    others: list[Path] = []  # Most files are images, so the rest is looked through apart.
     for file in files:
         (images if file.suffix.lower() in SUFFIXES else others).append(file)
     if any(IDX_IMAGES.search(file.name) for file in others):
