@@ -1,14 +1,17 @@
 """What every kind of source is read into: the images of a split, not yet opened."""
 
+import hashlib
 import os
 import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import datasets
+import pyarrow
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".ppm", ".pgm", ".bmp"),
@@ -50,13 +53,22 @@ class Listing:
         """Sorted, so that the order on the disk does not count."""
         rows = sorted(rows, key=lambda row: (clean(row[1]), row[2] or ""))
         # As bytes, since Arrow refuses a name that is not UTF-8.
-        images = datasets.Dataset.from_dict({"image": [{"path": os.fsencode(r[0])} for r in rows]})
+        names = pyarrow.array([os.fsencode(row[0]) for row in rows], pyarrow.binary())
+        column = pyarrow.StructArray.from_arrays([names], ["path"])
+        images = datasets.Dataset(pyarrow.table({"image": column}), fingerprint="files")
         faults = {index: row[3] for index, row in enumerate(rows) if row[3]}
         files, labels = [row[1] for row in rows], [row[2] for row in rows]
         paths = [row[0] for row in rows]
         return cls(
             images, files, labels, paths=paths, faults=faults, has_label_cells=has_label_cells
         )
+
+    @cached_property
+    def name_hashes(self) -> list[bytes]:
+        """Of each image's label and name, wherever it lies. Ask only once the labels are final."""
+        pairs = zip(self.labels, self.files, strict=True)
+        names = (clean(f"{label}/{file.rpartition('/')[2]}") for label, file in pairs)
+        return [hashlib.sha256(name.encode(errors="replace")).digest() for name in names]
 
     def cells(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         return [cell or {} for cell in self.images[list(indices)]["image"]]
