@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import random
+import weakref
 from collections import OrderedDict, deque, namedtuple
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -163,3 +164,16 @@ def test_objects_that_refer_to_each_other_are_moved_once():
     parent.children = [SimpleNamespace(x=torch.ones(1), parent=parent)]
     moved = to_device(parent, torch.device("meta"))
     assert moved.children[0].x.is_meta and moved.children[0].parent is moved
+
+
+class Counting(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(1000))
+
+
+@pytest.mark.parametrize("dataset", [range(1000), Counting()], ids=["indexed", "stream"])
+def test_batches_that_have_been_used_are_freed(accelerator, dataset):
+    batches, used = iter(tl.build_loader(dataset, accelerator, batch_size=2)), []
+    for _ in range(40):
+        used.append(weakref.ref(next(batches).micro_batches[0].data))
+    assert sum(each() is not None for each in used) <= 2

@@ -1,11 +1,12 @@
 """A loader whose batches depend on (seed, epoch, step) alone."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from itertools import chain, tee
-from typing import Any
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from trainlib.data.workers import fetch_in_workers
 from trainlib.errors import UserError
 from trainlib.seeding import CPU, derive_seed, seed_generators
 
+T = TypeVar("T")
 Task = tuple[list[Any], int, dict[str, Any]]  # A micro-batch's indices, seed and counters.
 
 
@@ -60,6 +62,23 @@ class _GeneratorTrial:
     def __getitem__(self, task: Task) -> list[str]:
         generators = find_generators(self.fetcher.dataset, self.fetcher.collate_fn)
         return generators_in_use(generators, lambda: self.fetcher[task])
+
+
+def read_twice(source: Iterator[T]) -> tuple[Iterator[T], Iterator[T]]:
+    """Like `itertools.tee`, which would keep up to 57 batches alive after both have read them."""
+    queues: tuple[deque[T], deque[T]] = deque(), deque()
+
+    def read(own: deque[T]) -> Iterator[T]:
+        while True:
+            if not own:
+                for item in islice(source, 1):
+                    for queue in queues:
+                        queue.append(item)
+            if not own:
+                return
+            yield own.popleft()
+
+    return read(queues[0]), read(queues[1])
 
 
 def _on_one_thread(fetcher: Any, task: Task) -> Any:
@@ -201,7 +220,7 @@ class IndexedLoader(Loader):
         batches = self.sampler.index_batches(order, self.rank, epoch, start, training=training)
         indexes_tensors = type(self.dataset) is TensorDataset and self.collate_fn is None
         if not indexes_tensors:
-            batches, ahead = tee(batches)
+            batches, ahead = read_twice(batches)
             fetched = self._fetch(self.dataset, ahead, seed, training)
         for batch in batches:
             batch.seed = seed

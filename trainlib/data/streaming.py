@@ -5,11 +5,11 @@ import logging
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, islice, tee
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 from trainlib.data.batches import GlobalBatch, MicroBatch, ceil_div
-from trainlib.data.loader import Loader
+from trainlib.data.loader import Loader, read_twice
 from trainlib.distributed.collectives import gather
 from trainlib.errors import UserError
 from trainlib.internals import has_shuffle_buffer, skips_or_takes
@@ -64,7 +64,7 @@ class StreamLoader(Loader):
         seed, training = derive_seed(self.seed, f"{purpose}/{epoch}"), purpose == "train"
         if training:
             self.iteration = epoch + 1
-        steps, ahead = tee(self._read(seed, epoch, start, purpose))
+        steps, ahead = read_twice(self._read(seed, epoch, start, purpose))
         fetched = self._fetch(None, (step.batch for step in ahead), seed, training)
         for steps_done, (batch, state) in enumerate(steps, start + 1):
             for micro in batch.micro_batches:
