@@ -15,6 +15,7 @@ import torch
 from trainlib.distributed.launcher import usable_cores
 
 from . import costs, fashion, mlp
+from .photos import photos
 from .trials import (
     Rows,
     choose_device,
@@ -120,7 +121,8 @@ def growth(rounds: int, scratch: Path) -> Rows:
 
 
 def main() -> None:
-    works = {work.__name__: work for work in (step, epoch, save, resume, start, processes, growth)}
+    every = step, epoch, photos, save, resume, start, processes, growth
+    works: dict[str, Callable[[int, Path], Rows]] = {work.__name__: work for work in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", help=f"of {', '.join(works)}; default: all")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")

@@ -18,9 +18,7 @@ from torch import nn
 import trainlib as tl
 from recipes import images
 
-from .trials import in_turns, median, peer, ratio, report, train_py, trial
-
-Rows = Iterator[tuple[str, str, str]]
+from .trials import Rows, in_turns, median, peer, ratio, report, train_py, trial
 
 PHOTOS, SMALL_FILES, BATCH_SIZE = 256, 4000, 32
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from trainlib import UserError
 
-from .batch import Pixels
+from .batch import blend
 from .models import import_extra
 from .reading.pixels import as_image, fit
 
@@ -124,22 +124,28 @@ class Augment:
             pixels = torch.where(boxes[..., None], torch.randint_like(pixels, 256), pixels)
         return pixels
 
-    def mix(self, pixels: Tensor, labels: Tensor, classes: int) -> tuple[Pixels, Tensor]:
-        """Draw how each image (B, H, W, C) is mixed with its neighbour, and give the targets.
+    def mix(self, images: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+        """Mix each image (B, C, H, W) with its neighbour. The targets become probabilities."""
+        shares, targets = self.draw_mix((images.shape[2], images.shape[3]), labels, classes)
+        return images if shares is None else blend(images, images.roll(1, 0), shares), targets
+
+    def draw_mix(
+        self, size: tuple[int, int], labels: Tensor, classes: int
+    ) -> tuple[Tensor | None, Tensor]:
+        """How much of its neighbour each image gets, if any, and the targets that follow.
 
         Mixup (Zhang et al. 2018) blends them, and cutmix (Yun et al. 2019) pastes in a box. With
-        both set, each batch gets one of them. The targets then become probabilities.
+        both set, each batch gets one of them.
         """
         if not (self.mixup or self.cutmix):
-            return Pixels(pixels), labels
+            return None, labels
         cut = bool(self.cutmix) and (not self.mixup or random.random() < 0.5)
-        alpha, (count, height, width, _) = self.cutmix if cut else self.mixup, pixels.shape
+        alpha, count = self.cutmix if cut else self.mixup, len(labels)
         mask = torch.tensor([random.betavariate(alpha, alpha) for _ in range(count)])[:, None, None]
         if cut:
-            mask = _boxes(mask.flatten(), torch.ones(count), height, width)
+            mask = _boxes(mask.flatten(), torch.ones(count), *size)
         targets = nn.functional.one_hot(labels, classes).float()
-        targets = targets.lerp(targets.roll(1, 0), mask.float().mean((1, 2))[:, None])
-        return Pixels(pixels, pixels.roll(1, 0), mask), targets
+        return mask, targets.lerp(targets.roll(1, 0), mask.float().mean((1, 2))[:, None])
 
 
 def _whole_pixels(start: float, stop: float) -> slice:

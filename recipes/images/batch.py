@@ -25,7 +25,11 @@ def _as_floats(own: Tensor, partners: Tensor | None, shares: Tensor | None) -> T
     images = own.permute(0, 3, 1, 2) / 255
     if partners is None or shares is None:
         return images
-    return images.lerp(partners.permute(0, 3, 1, 2) / 255, shares[:, None].float())
+    return blend(images, partners.permute(0, 3, 1, 2) / 255, shares)
+
+
+def blend(images: Tensor, partners: Tensor, shares: Tensor) -> Tensor:
+    return images.lerp(partners, shares[:, None].float())
 
 
 # Inductor would round the mix differently. As an operator of its own, it is left as it is.
@@ -43,13 +47,6 @@ class Batch(dict[str, Any]):
         if isinstance(value, Pixels):
             value = self[key] = value.as_floats()
         return value
-
-    def items(self) -> Any:
-        """A batch is pinned and moved by its items, so pixels on their way to a GPU stay uint8."""
-        for key, value in list(super().items()):
-            if isinstance(value, Pixels) and not (value.own.is_cpu and torch.cuda.is_available()):
-                self[key] = value.as_floats()
-        return super().items()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, and a loader worker's message, hold the uint8 pixels too."""
@@ -70,6 +67,9 @@ class Batch(dict[str, Any]):
     def setdefault(self, key: str, default: Any = None) -> Any:
         super().setdefault(key, default)
         return self[key]
+
+    def items(self) -> Any:
+        return dict(self).items()
 
     def values(self) -> Any:
         return dict(self).values()

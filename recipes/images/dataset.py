@@ -13,7 +13,7 @@ from torch import Tensor
 from trainlib import RunError, UserError
 
 from .augment import Augment
-from .batch import Batch
+from .batch import Batch, Pixels
 from .reading.checking import Checked
 from .reading.pixels import as_image, open_cell
 from .reading.resized import ResizedCopies
@@ -71,7 +71,9 @@ class Images:
         else:
             pixels = self._stack([self._cropped(index) for index in indices])
         labels, classes = self.labels[indices], len(self.info["classes"])
-        images, targets = self.augment.mix(self.augment.batch(pixels), labels, classes)
+        pixels = self.augment.batch(pixels)
+        shares, targets = self.augment.draw_mix(self._size, labels, classes)
+        images = Pixels(pixels) if shares is None else Pixels(pixels, pixels.roll(1, 0), shares)
         files = [self._listing.files[row] for row in self._rows[indices]]
         batch = Batch(image=images, label=labels, target=targets, file=files)
         batch.has_labels = self._has_labels

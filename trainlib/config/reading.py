@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,22 +56,29 @@ def read_file(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def load_yaml(text: str) -> Any:
-    _check_aliases(text)
+    _check_size(text)
     return OmegaConf.to_container(OmegaConf.load(io.StringIO(text), **_ANY_SIZE))
 
 
-def _check_aliases(text: str) -> None:
-    """Aliases of aliases can multiply until memory runs out."""
-    pending = [yaml.compose(text, _LOADER)]
-    for _ in range(len(text) + _MOST_ALIASED):  # A written value takes a character or more.
-        if not pending:
-            return
-        node = pending.pop()
-        if isinstance(node, yaml.SequenceNode):
-            pending += node.value
-        elif isinstance(node, yaml.MappingNode):
-            pending += [part for pair in node.value for part in pair]
-    raise yaml.YAMLError(f"the aliases' expansion exceeds {_MOST_ALIASED:,} values.")
+def _check_size(text: str) -> None:
+    """Aliases of aliases can multiply until memory runs out, and nesting can fill the stack."""
+    values, sizes, opened = 0.0, dict[str | None, float](), []
+    for event in yaml.parse(text, _LOADER):
+        if isinstance(event, yaml.AliasEvent):
+            values += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+            sizes[event.anchor] = math.inf  # That of an alias to it from inside.
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = values - before
+        else:
+            values += 1
+        if len(opened) > 10 * _MOST_LEVELS:  # Less is refused later, with its line.
+            raise RecursionError
+        if values > len(text) + _MOST_ALIASED:  # A written value takes a character or more.
+            raise yaml.YAMLError(f"the aliases' expansion exceeds {_MOST_ALIASED:,} values.")
 
 
 def _read_text(file: Path) -> str:

@@ -27,7 +27,9 @@ def map_nest(
     visit = partial(map_nest, function, copies=copies)
     if isinstance(nest, MutableMapping):
         result = copy.copy(nest)
-        result.update({key: visit(value) for key, value in nest.items()})
+        # A dict's values as they are stored: a subclass may decode them when they are read.
+        stored = dict.items(nest) if isinstance(nest, dict) else nest.items()
+        result.update({key: visit(value) for key, value in stored})
         return result
     if isinstance(nest, Mapping):
         return {key: visit(value) for key, value in nest.items()}

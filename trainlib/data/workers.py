@@ -21,14 +21,22 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _pinnable(batch: Any) -> Any:
-    """An expanded tensor cannot be pinned."""
+class _ToBePinned:
+    """The loader's thread calls `pin_memory`. By itself, it would not look inside a dataclass."""
 
-    def fill(leaf: Any) -> Any:
-        is_dense = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
-        return leaf.contiguous() if is_dense and 0 in leaf.stride() else leaf
+    def __init__(self, batch: Any) -> None:
+        self._batch = batch
 
-    return map_nest(fill, batch)
+    def pin_memory(self) -> Any:
+        return map_nest(_pinned, self._batch)
+
+
+def _pinned(leaf: Any) -> Any:
+    if not isinstance(leaf, torch.Tensor):
+        return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
+    if leaf.layout != torch.strided:
+        return leaf
+    return (leaf.contiguous() if 0 in leaf.stride() else leaf).pin_memory()  # Expanded ones fail.
 
 
 def _mask_signals(*, blocked: bool) -> None:
@@ -57,7 +65,7 @@ def fetch_in_workers(
         fetcher,
         batch_size=None,
         sampler=tasks,
-        collate_fn=_pinnable if pin_memory else _unchanged,
+        collate_fn=_ToBePinned if pin_memory else _unchanged,
         num_workers=count,
         pin_memory=pin_memory,
         worker_init_fn=_start_worker,

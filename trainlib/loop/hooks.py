@@ -74,7 +74,7 @@ class Injected:
         for name in set(_KEEP_THEIR_DEFAULT) & set(wanted) & set(named):
             if all(named[name].default is not blank for blank in (named[name].empty, None)):
                 wanted.remove(name)
-        self._function, self._shared = function, shared
+        self.function, self._shared = function, shared
         self._own_names = [name for name in wanted if name in own]
         self._shared_names = [name for name in wanted if name not in own]
         self.wants_any = bool(wanted)
@@ -87,7 +87,7 @@ class Injected:
             keywords[name] = own.get(name)
         for name in self._shared_names:
             keywords[name] = self._shared[name]
-        return self._function(*arguments, **keywords)
+        return self.function(*arguments, **keywords)
 
 
 def show_figures(figures: Mapping[str, Any] | None = None, /, **more: Any) -> None:

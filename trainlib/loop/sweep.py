@@ -137,6 +137,6 @@ def _in_dataset_order(numbered: list[tuple[int, Any]]) -> list[Any]:
 def _names_outputs(predict_fn: Callable[..., Any]) -> bool:
     """Whether it takes `outputs=None`, and so can do without a forward pass of its own."""
     if isinstance(predict_fn, partial) and isinstance(predict_fn.func, Injected):
-        predict_fn = predict_fn.func._function  # As Recipe has wrapped it.
+        predict_fn = predict_fn.func.function  # As Recipe has wrapped it.
     parameter = parameters(predict_fn)[0].get("outputs")
     return parameter is not None and parameter.default is None

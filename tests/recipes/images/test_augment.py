@@ -40,11 +40,8 @@ def test_erasing_hits_that_share_of_images_with_one_box():
 def test_a_mixed_images_target_is_its_share_of_each_class(kind):
     random.seed(0)
     labels = torch.arange(30) % 3
-    colours = 255 * torch.eye(3, dtype=torch.uint8)[labels]  # One channel a class.
-    pixels, targets = Augment(**{kind: 1.0}).mix(
-        colours[:, None, None].repeat(1, 6, 8, 1), labels, 3
-    )
-    mixed = pixels.as_floats()
+    images = torch.eye(3)[labels][:, :, None, None].expand(-1, -1, 6, 8)  # One channel a class.
+    mixed, targets = Augment(**{kind: 1.0}).mix(images, labels, 3)
     torch.testing.assert_close(targets, mixed.mean((2, 3)))
     assert (targets.max(1).values < 0.9).sum() > 10
     assert (len(mixed.unique()) == 2) == (kind == "cutmix")
