@@ -28,7 +28,8 @@ def shards(*sizes):
 
 
 def stream():
-    return datasets.IterableDataset.from_parquet(sorted(map(str, Path().glob("shard-*"))))
+    files = sorted(map(str, Path().glob("shard-*")))
+    return datasets.Dataset.from_parquet(files, streaming=True)
 
 
 class Counting(IterableDataset):

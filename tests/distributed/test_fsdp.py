@@ -147,6 +147,14 @@ def test_other_back_ends_are_refused_by_name(monkeypatch, environment, name):
     assert not Path("run").exists()
 
 
+def test_an_old_torch_is_refused_for_sharding(monkeypatch):
+    for variable, value in FSDP.items():
+        monkeypatch.setenv(variable, value)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1+cpu"))
+    with pytest.raises(tl.UserError, match="FSDP with torch 2.9.1.* older than 2.11"):
+        tl.build_accelerator()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),

@@ -40,6 +40,7 @@ def train(model, optimizers, steps=3):
             optimizer.step()
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="It came with torch 2.9.")
 def test_in_a_loop_of_ones_own_it_equals_torchs_two_optimizers_and_can_be_saved():
     model = Transformer()
     plain, resumed = copy.deepcopy(model), Transformer()

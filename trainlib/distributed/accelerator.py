@@ -130,6 +130,8 @@ def _check_back_end(precision: str) -> None:
     if "ACCELERATE_USE_FSDP" in asked:
         if os.environ.get("FSDP_VERSION") != "2":
             refused.append("FSDP version 1")
+        if torch.__version__ < "2.11":  # It compares as a version. 2.8 gives wrong gradients.
+            refused.append(f"FSDP with torch {torch.__version__}, which is older than 2.11")
         if precision == "fp16":
             refused.append("fp16 with FSDP")
         refused += [name.lower() for name in _FSDP_OPTIONS if name in asked]

@@ -93,7 +93,8 @@ class Step:
         self, count_items: Callable[[Any], Any] | None
     ) -> tuple[float, list[tuple[MicroBatch, float]]]:
         """The items of all processes, and the micro-batches to run here, each with its items."""
-        passes, empty = [], []
+        passes: list[tuple[MicroBatch, float]] = []
+        empty: list[tuple[MicroBatch, float]] = []
         for micro in self._batch.micro_batches:
             items = micro.count(count_items)
             (passes if items else empty).append((micro, items))

@@ -70,7 +70,7 @@ def _orthogonalised(matrix: Tensor, settings: dict[str, Any]) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:  # So that G is the smaller of the two squares.
         return _orthogonalised(matrix.T, settings).T
     a, b, c = settings["ns_coefficients"]
-    x = matrix.to(getattr(torch, settings["ns_dtype"]))
+    x: Tensor = matrix.to(getattr(torch, settings["ns_dtype"]))
     x = x / x.norm().clamp(min=settings["eps"])
     for _ in range(settings["ns_steps"]):
         gram = x @ x.T

@@ -14,6 +14,7 @@ from recipes.images.batch import Batch, Pixels
 from tests.recipes.images.photos import class_folders, everything, load
 from tests.support import main, summary
 from trainlib.data.nests import copy_nest, map_nest
+from trainlib.data.workers import _ToBePinned
 
 PIXELS = torch.tensor([0, 51, 255, 102], dtype=torch.uint8).view(2, 1, 2, 1)
 FLOATS = torch.tensor([0, 0.2, 1, 0.4]).view(2, 1, 1, 2)
@@ -55,9 +56,8 @@ def test_no_float_image_is_sent_pinned_or_moved_on_the_way_to_a_gpu(mix, monkeyp
         handled.extend([leaf] * torch.is_tensor(leaf))
         return leaf
 
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.Tensor, "pin_memory", note)
-    arrived = map_nest(note, pin_memory(pickle.loads(pickle.dumps(batch))))
+    arrived = map_nest(note, pin_memory(pickle.loads(pickle.dumps(_ToBePinned(batch)))))
     assert {tensor.dtype for tensor in handled if tensor.ndim == 4} == {torch.uint8}
     assert torch.equal(arrived["image"], expected) and arrived.has_labels
     last_two = map_nest(lambda leaf: leaf[-2:] if torch.is_tensor(leaf) else leaf, batch)

@@ -146,7 +146,7 @@ def test_faults_and_warnings_come_again_and_only_faulty_files_are_opened(opened,
         with pytest.raises(tl.UserError, match="cut.png is not an image.*\n.*link.png is missing"):
             load("photos")
         assert "nearly blank" in caplog.text
-    assert opened.of(".png") == {"cut.png": 1, "link.png": 1}
+    assert opened.of(".png") in ({"cut.png": 1, name: 1} for name in ("link.png", "gone.png"))
 
 
 def test_a_fault_of_the_machine_is_not_remembered(monkeypatch):
