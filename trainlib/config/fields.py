@@ -59,7 +59,9 @@ def build(
         if dataclasses.is_dataclass(hints[name]):
             checked[name] = build(hints[name], value, as_typed, every_key, f"{key}.")
             continue
-        if hints[name] == list[str] and isinstance(value, str):
+        if hints[name] == list[int] and type(value) is int:
+            value = [value]
+        if hints[name] in (list[str], list[int]) and isinstance(value, str):
             value = [word.strip() for word in value.split(",")]
         checked[name] = convert(as_meant(value, hints[name], as_typed.get(key)), hints[name], key)
         if checked[name] is not None:

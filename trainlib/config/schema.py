@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from trainlib.errors import SettingError
 from trainlib.intervals import Interval
 
 
@@ -64,6 +65,13 @@ class Train:
     group_by_length: bool = setting(
         False, "Batches of similar length, by the dataset's sample_lengths."
     )
+    skip_steps: list[int] = setting([], "Steps whose update is left out, counted from 1.")
+
+    def __post_init__(self) -> None:
+        self.skip_steps = sorted(set(self.skip_steps))
+        if self.skip_steps and self.skip_steps[0] < 1:
+            key = "train.skip_steps"
+            raise SettingError(f"{key} counts steps from 1, and has {self.skip_steps[0]}.", key)
 
 
 @dataclass

@@ -21,6 +21,7 @@ from trainlib.loop.hooks import Hooks
 from trainlib.loop.losses import split_scalars
 from trainlib.loop.progress import Progress
 from trainlib.loop.samples import Columns, gather_parts, join
+from trainlib.loop.skipping import skip_step
 from trainlib.loop.step import train_step
 from trainlib.optim.ema import ModelEma
 from trainlib.optim.modes import with_modes
@@ -74,6 +75,9 @@ def train_one_epoch(
         began = time.perf_counter()
         batch.reseed("step", device)
         hooks.fire("step:before", batch=batch)
+        if progress.step + 1 in progress.steps_to_skip:
+            rates, waited = read_rates(optimizer), began - waiting_since
+            return skip_step(batch, progress, hooks, step_schedulers, rates, data_seconds=waited)
         if hooks.wants_step_outputs:
             batch.outputs = {}
         returned = step_fn(model, batch, optimizer, accelerator, hooks=hooks, **step_options)

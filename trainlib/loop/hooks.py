@@ -182,6 +182,13 @@ class Hooks:
                 is_over = progress.done
 
 
+def fire_without_results(hooks: Hooks, event: str, **values: Any) -> None:
+    """For a step that has not run: call only the hooks that ask for no more than these values."""
+    for hook in hooks._hooks[event]:
+        if values.keys() >= set(hook._own_names):
+            hook.call(values)
+
+
 @contextmanager
 def noting_optimizers(stepped: set[ref[Optimizer]]) -> Iterator[None]:
     """Inside, each optimizer that steps anywhere in this process is added to the set."""

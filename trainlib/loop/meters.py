@@ -101,8 +101,8 @@ class Meters:
         faults = [fault for result in results if (fault := _fault(result))]
         if faults and any(_fault(result) and not result.get("skipped") for result in results):
             raise RunError(
-                f"Step {step}: {_worst(faults)}. Try a lower lr, train.clip_grad_norm, "
-                "or train.on_nonfinite: skip."
+                f"Step {step}: {_worst(faults)}. If no sample is at fault, try a lower lr, "
+                "train.clip_grad_norm, or train.on_nonfinite: skip."
             )
         self._count_skips(step, faults)
         if faults and not all(math.isfinite(result.get("loss", 0)) for result in results):

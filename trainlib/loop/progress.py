@@ -25,6 +25,7 @@ class Progress:
         self.step_in_epoch = 0
         self.stopped = False
         self.jobs_done: list[str] = []  # At this step. See Hooks.every.
+        self.steps_to_skip: set[int] = set()  # The loop takes each one out as it skips it.
         self.meters = Meters()
         self.plan(steps_per_epoch, epochs=epochs, max_steps=max_steps)
 

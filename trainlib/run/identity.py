@@ -31,6 +31,11 @@ def facts_of_data(data: Mapping[str, Any]) -> dict[str, Any]:
     return facts
 
 
+def is_of_the_data(key: str) -> bool:
+    """Whether it is among the keys of `facts_of_data`."""
+    return key == _SPLITS or key.startswith((_SIZE, _CONTENT))
+
+
 def changes_the_validation(cfg: Config, changes: Mapping[str, str]) -> bool:
     """Whether the figures of earlier validations no longer compare with later ones."""
     split = "val" if cfg.eval.split == "validation" else cfg.eval.split
@@ -87,8 +92,7 @@ class Identity:
 
     def _can_compare(self, key: str, before: Mapping[str, Any]) -> bool:
         """The first release noted only the size of train, and a recipe can gain hashes later."""
-        is_of_the_data = key == _SPLITS or key.startswith((_SIZE, _CONTENT))
-        return not is_of_the_data or (key in before and key in self.settings)
+        return not is_of_the_data(key) or (key in before and key in self.settings)
 
     def _has_the_content_of(self, before: Mapping[str, Any]) -> bool:
         keys = [_CONTENT + split for split in self.settings[_SPLITS]]

@@ -70,6 +70,7 @@ class Recipe:
         self.path = cfg.recipe if found is None else str(found)  # As seen from the current folder.
         self.info: dict[str, Any] = {}
         self.progress = Progress()
+        self.progress.steps_to_skip = set(cfg.train.skip_steps)
         self._cfg, self._accelerator = cfg, accelerator
         self._loader: Loader | None = None  # That of training, once it is built.
         self._has_built_optimizer = False

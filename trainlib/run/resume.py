@@ -151,12 +151,25 @@ def _compare(start: Start, cfg: Config, identity: Identity, record: dict[str, An
             + "Start anew, moving it aside:    --resume never\n"
             + "Leave it as it is:              --output_dir ANOTHER_FOLDER"
         )
+    if start.checkpoint is not None:
+        _refuse_skipping_the_past(start.checkpoint, cfg, stored)
     start.notices += [f"Changed {change}" for change in start.changes.values()]
     for name in identity.changed_code(stored):
         start.notices.append(f"Note that {name} has changed since this run was saved.")
     key = "train.micro_batch_size"
     if stored.get("settings", {}).get(key) != identity.settings[key] and not start.finished:
         start.notices.append(f"{key} has changed: random draws and batch statistics will too.")
+
+
+def _refuse_skipping_the_past(checkpoint: Path, cfg: Config, stored: dict[str, Any]) -> None:
+    skipped = stored.get("settings", {}).get("train.skip_steps", ())
+    for step in cfg.train.skip_steps:
+        if step not in skipped and step <= stored["progress"]["step"]:
+            raise UserError(
+                f"train.skip_steps cannot leave out step {step}: its update is in {checkpoint} "
+                "already. Name an earlier checkpoint with --resume, or start anew with --resume "
+                f"never. `trainlib replay RUN --step {step}` prints the command."
+            )
 
 
 def _look_for_damage(start: Start, summary: dict[str, Any], exports: bool) -> None:

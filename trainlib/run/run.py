@@ -28,6 +28,7 @@ from trainlib.distributed.unwrapping import plain_state_dict, unwrap
 from trainlib.errors import Interrupted, RunError, SettingError, naming_lines
 from trainlib.loop.compiling import compile_setting
 from trainlib.loop.hooks import noting_optimizers
+from trainlib.loop.skipping import check_skipped, plan_skips
 from trainlib.optim.modes import in_eval_mode, with_modes
 from trainlib.run import console
 from trainlib.run.aside import Aside, final_results
@@ -36,6 +37,7 @@ from trainlib.run.folder import check_shared
 from trainlib.run.guards import Guards, warn_of_short_average
 from trainlib.run.history import read_history
 from trainlib.run.identity import Identity, changes_the_validation, facts_of_data
+from trainlib.run.launches import Launch, note_launch
 from trainlib.run.logger import Logger
 from trainlib.run.mending import keep_saved_best, saved_best
 from trainlib.run.recipe import Recipe
@@ -43,7 +45,7 @@ from trainlib.run.recipe_outputs import RecipeOutputs
 from trainlib.run.restore import Switches, optimizers_as_built, restore
 from trainlib.run.resume import Start, claim_folder, decide
 from trainlib.run.rewind import is_intact, restore_best, rewind
-from trainlib.run.summary import current_job, provenance, read_record, read_summary
+from trainlib.run.summary import current_job, diverged_at, provenance, read_record, read_summary
 from trainlib.run.trackers import find_trackers
 
 log = logging.getLogger("trainlib")
@@ -81,6 +83,7 @@ class Run:
         self._guards = Guards({})
         self.switches: Switches | None = None
         self._provenance: dict[str, Any] = {}
+        self._launches: list[Launch] = []
         self._tracker_ids: dict[str, str] = {}
         self._ending = "finished"  # What the trackers are told.
         self._logged = Counter[int]()  # The rows of the present step.
@@ -105,6 +108,9 @@ class Run:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._writer.close()
+        if isinstance(error, RunError) and (step := diverged_at(str(error))):
+            command = shlex.join(["trainlib", "replay", str(self.folder), "--step", str(step)])
+            error.args = (f"{error}\nTo find the sample or the layer at fault, run: {command}",)
         if error is not None:
             self._ending = "failed" if isinstance(error, Exception) else "interrupted"
         if isinstance(error, Exception) and self._logger is not None:
@@ -160,6 +166,7 @@ class Run:
             log.info(f"This run has already finished.{advice} To start anew, add --resume never.")
             console.show_results(read_summary(self.folder), self.folder)
             return False
+        plan_skips(self._progress)
         on_main(self._open)
         self._guards = Guards(self._objects)
         self.closing.enter_context(noting_optimizers(self._guards.stepped))
@@ -175,8 +182,9 @@ class Run:
         config, aside = place_for_config(folder, self._cfg.source.files), Aside(folder)
         rewind(start, step, self.best, config, aside)
         saved_best(folder).unlink(missing_ok=True)
+        resolved, script = self._resolved_config(), self._cfg.source.script
+        self._launches = note_launch(start.checkpoint, step, resolved, script, self._identity.code)
         self._write_summary("running")
-        resolved = self._resolved_config()
         if config is not None:
             write_file(config, as_file(resolved))
 
@@ -207,6 +215,7 @@ class Run:
         """Add a row to metrics.jsonl and the trackers, under the current step."""
         self._writer.check()
         self._guards.check_optimizers()
+        check_skipped(self._progress)
         if self._logger is not None and values:
             self._logged = Counter({self._progress.step: self._logged[self._progress.step] + 1})
             row = {prefix + name: value for name, value in values.items()}
@@ -261,6 +270,7 @@ class Run:
 
         self._guards.check_optimizers()
         self._guards.check_replicas()
+        check_skipped(self._progress)
         facts = {
             **self._facts(),
             **self._lineage(),
@@ -315,6 +325,7 @@ class Run:
 
     def finish(self, model: nn.Module) -> None:
         """Write the final weights and the export, and show the results."""
+        check_skipped(self._progress)
         last = gather_state(plain_state_dict(model))
 
         def write() -> None:
@@ -363,4 +374,5 @@ class Run:
             "trackers": self._tracker_ids,
             "settings": self._identity.settings,
             "code": self._identity.code,
+            "launches": self._launches,
         }
