@@ -34,6 +34,18 @@ def _parser() -> argparse.ArgumentParser:
     compare = commands.add_parser("compare", help="tabulate how runs differ, and plot their curves")
     compare.add_argument("runs", type=_path, nargs="+")
     compare.add_argument("--plot", type=_path, default="compare.png", help="default: compare.png")
+    replay = commands.add_parser(
+        "replay",
+        help="train one step of a run again, and show its samples and layers",
+        description="Train up to a step again, in a scratch folder, and report on its samples and "
+        "layers. The run is only read.",
+    )
+    replay.add_argument("run", type=_path)
+    replay.add_argument("--step", type=int, help="default: where it died, or its worst spike")
+    replay.add_argument("--to", type=_path, metavar="DIR", help="default: replays/<run>-step-<N>")
+    replay.add_argument("--pdb", action="store_true", help="stop inside compute_loss at the step")
+    replay.add_argument("--script", type=_path, help="default: the one that trained the run")
+    replay.add_argument("--processes", type=int, help="default: as many as the run had")
     return parser
 
 
@@ -52,6 +64,11 @@ def main(argv: list[str] | None = None) -> None:
             from trainlib.cli.check import check
 
             is_sound = check(arguments.script, rest)
+        elif arguments.command == "replay":
+            from trainlib.cli.replay.command import replay
+
+            del arguments.command
+            replay(**vars(arguments))
         elif arguments.command == "inspect":
             from trainlib.cli.inspect import inspect
 

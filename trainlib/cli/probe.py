@@ -122,15 +122,15 @@ def _shorten_epochs(loader: Any) -> None:
         loader.sampler, loader.steps_per_epoch = short(**vars(loader.sampler)), STEPS_PER_EPOCH
 
 
-def _replace(name: str, stand_in: Any) -> None:
+def replace(name: str, stand_in: Any) -> None:
     """Give the script this for a public name, from whichever module it imports that."""
     home = sys.modules[getattr(trainlib, name).__module__]
     vars(home)[name] = vars(trainlib)[name] = stand_in
 
 
-def _refuse(script: str) -> NoReturn:
+def refuse(script: str) -> NoReturn:
     print(
-        f"error: {script} has a loop of its own. trainlib check needs a script that, like "
+        f"error: {script} has a loop of its own. This command needs a script that, like "
         "train.py, calls parse_config and Recipe, and then train_one_epoch with hooks.",
         file=sys.stderr,
         flush=True,
@@ -138,7 +138,7 @@ def _refuse(script: str) -> NoReturn:
     os._exit(2)
 
 
-def _refuse_other_loops(script: str) -> ExitStack:
+def refuse_other_loops(script: str) -> ExitStack:
     """Inside, training ends the trial: it has no end that we could set, and we could not watch it.
 
     The recipe may train something as it builds, and so may a script that calls our loop later.
@@ -152,11 +152,18 @@ def _refuse_other_loops(script: str) -> ExitStack:
 
     def backward_or_refuse(*args: Any, **kwargs: Any) -> None:
         if not any(frame.filename == recipe_file for frame in traceback.extract_stack()):
-            _refuse(script)
+            refuse(script)
         backward(*args, **kwargs)
 
     guard.enter_context(patch.object(torch.autograd, "backward", backward_or_refuse))
     return guard
+
+
+def run_script(script: str, arguments: list[str]) -> None:
+    """As `python script arguments` would, but in this process."""
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, str(Path(script).resolve().parent))
+    runpy.run_path(script, run_name="__main__")
 
 
 def main(trial: dict[str, Any]) -> None:
@@ -164,7 +171,7 @@ def main(trial: dict[str, Any]) -> None:
     parse_config, train_one_epoch = trainlib.parse_config, trainlib.train_one_epoch
     evaluate, recipe_class = trainlib.evaluate, trainlib.Recipe
     recipes: list[Any] = []
-    guard, is_watched = _refuse_other_loops(trial["script"]), False
+    guard, is_watched = refuse_other_loops(trial["script"]), False
 
     def parse_for_trial(*args: Any, **kwargs: Any) -> Any:
         cfg = parse_config(*args, **kwargs)
@@ -177,6 +184,7 @@ def main(trial: dict[str, Any]) -> None:
         cfg.eval.every, cfg.eval.metric, cfg.eval.patience = 2, "loss", None
         if trial["no_validation"] and not cfg.steered_by_validation:
             cfg.eval.every, cfg.eval.at_start = None, False
+        cfg.train.skip_steps = []
         cfg.log.level = "warning"  # The run's own guards report through warnings.
         cfg.checkpoint.every, cfg.checkpoint.at_start = SAVE_AT, False
         cfg.analyze.every, cfg.analyze.at_start, cfg.log.trackers = None, False, []
@@ -203,20 +211,18 @@ def main(trial: dict[str, Any]) -> None:
         nonlocal is_watched
         if not is_watched:
             if not recipes or kwargs.get("hooks") is None:
-                _refuse(trial["script"])
+                refuse(trial["script"])
             guard.close()
             _watch(unwrap(model), recipes[-1], loader, kwargs["hooks"], trial)
             is_watched = True
         return train_one_epoch(model, loader, *args, **kwargs)
 
-    _replace("parse_config", parse_for_trial)
-    _replace("Recipe", note_recipe)
-    _replace("evaluate", evaluate_briefly)
-    _replace("train_one_epoch", train_watched)
+    replace("parse_config", parse_for_trial)
+    replace("Recipe", note_recipe)
+    replace("evaluate", evaluate_briefly)
+    replace("train_one_epoch", train_watched)
     writer.SMALL = sys.maxsize  # So that the kill never comes before the save is on the disk.
-    sys.argv = [trial["script"], *trial["arguments"]]
-    sys.path.insert(0, str(Path(trial["script"]).resolve().parent))
-    runpy.run_path(trial["script"], run_name="__main__")
+    run_script(trial["script"], trial["arguments"])
 
 
 if __name__ == "__main__":

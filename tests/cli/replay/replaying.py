@@ -1,0 +1,76 @@
+"""Run `trainlib replay`, and plant faults for it to find."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+import trainlib as tl
+from tests.support import assert_equal, fork, snapshot, train, weights, words
+from trainlib.cli.main import main
+from trainlib.cli.replay import inside, scratch
+
+EVERY_STEP = "--checkpoint.every 1 --checkpoint.keep null"
+PLAIN = "--model.norm false --model.dropout 0"
+
+
+def planted(change):
+    """Code for `write_recipe` that changes the training set, `points`."""
+    return f"""
+sound_data = build_data
+def build_data(size: int = 203, noise: float = 0.1):
+    data = sound_data(size, noise=noise)
+    points = data["train"]
+    {change}
+    return data
+"""
+
+
+POISON = planted("points.x[77, 2] = float('nan')")
+
+
+def failed_run(*options):
+    """Train into run/ until a step is not finite. Returns the message."""
+    with pytest.raises(tl.RunError) as caught:
+        train("run", *options)
+    return str(caught.value)
+
+
+def _inside(task, arguments, directory):
+    os.chdir(directory)
+    inside.main(task, arguments)
+
+
+def _forked_processes(task, arguments, launch, processes):
+    """Forks start in milliseconds, where new interpreters take seconds."""
+    where, variables = launch["directory"], launch["environment"]
+    statuses, output, _ = fork(_inside, task, arguments, where, processes=processes, **variables)
+    for rank in range(processes):
+        Path(task.folder, f"errors-{rank}.txt").write_text(output)
+    return statuses
+
+
+def replay(*options, run="run", forked=True):
+    """The report, which is in found/. The run must stay as it is."""
+    before = snapshot(run)
+    start = _forked_processes if forked else scratch.run_processes
+    with patch.object(scratch, "run_processes", start), pytest.raises(SystemExit) as caught:
+        main(["replay", str(run), "--to", "found", *words(*options)])
+    assert snapshot(run) == before
+    if caught.value.code:
+        return caught.value.code
+    return json.loads(Path("found/report.json").read_bytes(), parse_constant=pytest.fail)
+
+
+def assert_is_the_runs_step(report, run="run"):
+    assert report["logged_figures"]["exact"], report["logged_figures"]
+    checkpoint = f"{run}/checkpoints/step-{report['step']:08d}"
+    assert_equal(weights("found", "weights-after"), weights(checkpoint))
+
+
+def paste(command):
+    done = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stdout + done.stderr

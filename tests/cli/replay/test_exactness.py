@@ -1,0 +1,198 @@
+"""A replayed step is the run's own, however the run came about."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cli.replay.replaying import (
+    EVERY_STEP,
+    POISON,
+    assert_is_the_runs_step,
+    failed_run,
+    planted,
+    replay,
+)
+from tests.support import (
+    FSDP,
+    ROOT,
+    edit_script,
+    summary,
+    train,
+    train_forked,
+    weights,
+    write_recipe,
+)
+from tests.test_release import DRAWING_HOOKS, EVERYTHING, OWN_STEP, RELEASE
+from trainlib.run.folder import Claim
+
+pytestmark = pytest.mark.slow
+
+
+def keep_only(*steps, run="run"):
+    for folder in Path(run, "checkpoints").iterdir():
+        if int(folder.name.removeprefix("step-")) not in steps:
+            shutil.rmtree(folder)
+
+
+TWO_OPTIMIZERS = """
+def build_optimizers(model):
+    return {"body": torch.optim.SGD(model[:2].parameters(), 0.1), "head": torch.optim.Adam(model[4].parameters())}
+"""
+RUNS = {
+    "hooks, EMA and workers": (DRAWING_HOOKS, f"{EVERYTHING} --train.num_workers 1", 1),
+    "bf16": ("", "--train.precision bf16", 1),
+    "closure": ("", "--optimizer.type LBFGS --optimizer.lr 0.1 --optimizer.max_iter 3", 1),
+    "two optimizers": (TWO_OPTIMIZERS, "", 1),
+    "plateau": ("", "--scheduler.type plateau --scheduler.patience 0 --eval.every 2", 1),
+    "own step": (OWN_STEP, "--train.clip_grad_norm 0.5", 2),
+    "3 processes": (DRAWING_HOOKS, EVERYTHING, 3),
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_replayed_step_gives_the_runs_own_next_weights(name):
+    code, options, processes = RUNS[name]
+    length = "--train.max_steps 21"
+    train_forked("run", write_recipe(code), options, EVERY_STEP, length, processes=processes)
+    keep_only(11, 17)
+    report = replay("--step 17")
+    assert_is_the_runs_step(report)
+    assert len({sample["index"] for sample in report["samples"]}) == 16 and not report["notes"]
+    assert all(sample["name"] == f"n°{sample['index']}" for sample in report["samples"])
+    assert all(layer["grad_norm"] and layer["update_ratio"] for layer in report["layers"])
+
+
+def test_a_sharded_run_is_replayed_sharded():
+    train_forked("run", EVERY_STEP, "--train.max_steps 5", processes=2, **FSDP)
+    keep_only(2, 4)
+    report = replay("--step 4")
+    assert report["logged_figures"]["exact"] and len(report["samples"]) == 16
+    mean = sum(sample["loss"] for sample in report["samples"]) / 16
+    assert mean == pytest.approx(report["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("step", [1, 13, 39])
+def test_the_first_step_an_epochs_last_and_the_runs_last(step):
+    train("run", EVERY_STEP)
+    assert_is_the_runs_step(replay(f"--step {step}"))
+
+
+def test_an_exception_on_one_of_two_processes_is_traced_to_its_sample():
+    recipe = write_recipe(planted("points.y[77] = 9"))
+    train_forked("run", recipe, processes=2, succeeds=False)
+    report = replay("--step", str(summary("run")["step"] + 1))
+    assert report["samples"][0]["index"] == 77 and "IndexError" in report["error"]
+
+
+def test_an_edited_script_is_found_from_another_directory(tmp_path, monkeypatch):
+    Path("project").mkdir()
+    monkeypatch.chdir("project")
+    forward = "result = model(data) "
+    script = edit_script({forward: "result = model(data | {'x': data['x'] + 100}) "})
+    train_forked("run", write_recipe(""), EVERY_STEP, "--train.max_steps 5", script=script)
+    keep_only(4)
+    monkeypatch.chdir(tmp_path)
+    assert_is_the_runs_step(replay("--step 4", run="project/run"), "project/run")
+    assert weights("found", "batch")["x"].min() > 90
+
+    Path("project").rename("moved")
+    assert_is_the_runs_step(replay("--step 4", run="moved/run"), "moved/run")
+
+
+def test_the_released_script_is_replayed():
+    train_forked("run", EVERY_STEP, "--train.max_steps 5", script=RELEASE / "train.py")
+    assert_is_the_runs_step(replay("--step 4"))
+
+
+def test_a_run_that_the_release_stored_is_replayed():
+    shutil.copytree(ROOT / "tests/fixtures/v1", "run")
+    write_recipe("")
+    report = replay("--step 14")
+    assert report["logged_figures"]["met"] and report["logged_figures"]["compared"] > 20
+
+
+def test_each_step_is_replayed_with_the_settings_and_processes_that_made_it():
+    train("run", "--train.epochs 1 --scheduler.type cosine")
+    train_forked("run", "--resume latest --optimizer.lr 0.03", EVERY_STEP, processes=2)
+    keep_only(13, 16)
+    assert_is_the_runs_step(replay("--step 13"))
+    keep_only(16)
+    assert_is_the_runs_step(replay("--step 16"))
+
+
+def test_a_fork_takes_its_origins_checkpoints_unless_that_has_started_anew(capsys):
+    train("origin")
+    train("run", "--resume origin/checkpoints/step-00000013 --optimizer.lr 0.03", EVERY_STEP)
+    keep_only(30)
+    assert_is_the_runs_step(replay("--step 30"))
+    assert "from the checkpoint of step 13" in capsys.readouterr().out
+    train("origin", "--resume never --seed 1")
+    assert_is_the_runs_step(replay("--step 30"))
+
+
+def test_a_damaged_checkpoint_of_a_live_run_is_passed_over_and_no_tracker_starts():
+    Path("spy.py").write_text(
+        "from accelerate.tracking import GeneralTracker\nfrom pathlib import Path\n"
+        "class Spy(GeneralTracker):\n    name, requires_logging_directory, tracker = 'spy', False, None\n"
+        "    def __init__(self, *_, **__):\n        Path('started').touch()\n"
+    )
+    options = write_recipe(""), EVERY_STEP, "--log.trackers spy.Spy"
+    train_forked("run", *options, fault="SIGKILL train 18")
+    Path("started").unlink()
+    Path("run/checkpoints/step-00000014/model.safetensors").write_bytes(b"lost")
+    claim = Claim(Path("run"), wait=0)
+    report = replay("--step 15")
+    claim.release()
+    assert_is_the_runs_step(report)
+    assert "step-00000014 is damaged" in report["notes"][0] and not Path("started").exists()
+    assert replay("--step 17")["logged_figures"]["met"] is None
+    assert replay("--step 40") == 2
+
+
+def test_changed_code_and_data_are_said_not_to_meet_the_figures(capsys):
+    train("run", write_recipe(""))
+    write_recipe(planted("data['train'] = Points(204, 3, 0.1)"))
+    assert replay("--step 17")["logged_figures"]["met"] is False
+    output = capsys.readouterr().out
+    assert "NOT met" in output and "the recipe, the samples in train" in output
+
+
+def test_a_death_that_does_not_repeat_is_not_met():
+    train_forked("run", fault="nan train 17")
+    report = replay()
+    assert report["step"] == 17 and report["logged_figures"]["met"] is False
+
+
+def test_mistakes_are_named(capsys):
+    failed_run(write_recipe(POISON))
+    Path("empty").mkdir()
+    Path("mine").mkdir(), Path("mine/report.json").write_text("{}")
+    Path("own.py").write_text("import torch\ntorch.ones(1, requires_grad=True).backward()")
+    mistakes = {
+        "--step 0": "Steps count from 1",
+        "--step 30": "has no step 30",
+        "--to run/here": "into no run's folder",
+        "--to mine": "would overwrite mine/report.json",
+        "--script none.py": "no script none.py",
+        "--script own.py": "a loop of its own",
+        "--processes 0": "at least 1",
+    }
+    for options, cause in mistakes.items():
+        assert replay(options) == 2 and cause in capsys.readouterr().err
+    assert replay(run="empty") == 2 and "not a run's folder" in capsys.readouterr().err
+    Path("mine.py").unlink()
+    assert replay() == 2 and "mine.py does not exist" in capsys.readouterr().err
+    assert not Path("found").exists()
+
+
+def test_pdb_stops_inside_compute_loss_at_the_step():
+    code = "def on_step_before(progress):\n    global STEP\n    STEP = progress.step + 1"
+    train("run", write_recipe(code), "--train.max_steps 9 --train.micro_batch_size 6")
+    command = [sys.executable, "-m", "trainlib", "replay", "run", "--step", "7", "--pdb"]
+    typed = "p 'at', STEP, len(batch['y'])\nc\nnext\np 'again', STEP\nq\n"
+    output = subprocess.run(command, input=typed, capture_output=True, text=True).stdout
+    assert "compute_loss()" in output and "('at', 7, 6)" in output and "('again', 7)" in output
+    assert "exactly" in output and Path("replays/run-step-7/report.json").exists()

@@ -1,0 +1,1 @@
+"""`trainlib replay`. command.py leads, and inside.py is what runs in the training processes."""
