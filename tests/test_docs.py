@@ -10,6 +10,7 @@ from torch import nn
 
 import trainlib as tl
 from recipes import depth, frame_order, images, language, navigation
+from tests.cli.replay.replaying import replay
 from tests.support import ROOT, column, main, summary, train, weights, write_recipe
 from trainlib.config.fields import show, walk
 from trainlib.loop.hooks import EVENTS
@@ -78,6 +79,15 @@ def test_the_examples_of_generated_and_streamed_data_train():
         summary(train("streamed", recipe, "--data.files *.parquet --train.max_steps 2"))["step"]
         == 2
     )
+
+
+@pytest.mark.slow
+def test_the_hunt_of_the_replay_page_finds_its_sample():
+    Path("sensors.py").write_text(example("docs/replay.md", "# sensors.py"))
+    main(re.search(r"\$ python train.py (.*)", page("docs/replay.md"))[1])
+    report = replay(run="runs/sensors")
+    assert (report["step"], report["samples"][0]["index"]) == (306, 12_345)
+    assert weights("found", "batch")["y"][1] == -999
 
 
 def test_the_example_of_helpers_learns_and_saves():
