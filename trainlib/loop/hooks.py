@@ -78,6 +78,7 @@ class Injected:
         self._own_names = [name for name in wanted if name in own]
         self._shared_names = [name for name in wanted if name not in own]
         self.wants_any = bool(wanted)
+        self.wants_results = not {"loss", "monitors", "outputs"}.isdisjoint(wanted)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.call({}, *arguments, **keywords)
@@ -110,6 +111,7 @@ class Hooks:
     def __init__(self, **shared: Any) -> None:
         self.shared: dict[str, Any] = dict.fromkeys(SHARED) | {"log": show_figures} | shared
         self.wants_step_outputs = False  # They are gathered only for a hook that names them.
+        self.after_a_skipped_step: list[Injected] = []  # It has no results to show them.
         # A job for where all processes stand alike in a validation, whatever their samples.
         self.between_eval_batches: Callable[[], None] = lambda: None
         self.implicit_progress: Progress | None = None  # Kept by a loop that was given none.
@@ -124,6 +126,8 @@ class Hooks:
             hooks.append(Injected(function, self.shared, EVENTS[event]))
             if event == "step:after" and "outputs" in parameters(function)[0]:
                 self.wants_step_outputs = True
+            if event == "step:after" and not hooks[-1].wants_results:
+                self.after_a_skipped_step.append(hooks[-1])
             return function
 
         return add
@@ -180,13 +184,6 @@ class Hooks:
                     progress.jobs_done.remove(name)
                     raise
                 is_over = progress.done
-
-
-def fire_without_results(hooks: Hooks, event: str, **values: Any) -> None:
-    """For a step that has not run: call only the hooks that ask for no more than these values."""
-    for hook in hooks._hooks[event]:
-        if values.keys() >= set(hook._own_names):
-            hook.call(values)
 
 
 @contextmanager

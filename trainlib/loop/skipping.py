@@ -5,7 +5,7 @@ from typing import Any
 
 from trainlib.data.batches import GlobalBatch
 from trainlib.errors import UserError, name_some
-from trainlib.loop.hooks import Hooks, fire_without_results
+from trainlib.loop.hooks import Hooks
 from trainlib.loop.progress import Progress
 
 log = logging.getLogger("trainlib")
@@ -38,9 +38,8 @@ def skip_step(
     progress.meters.record(progress.step, {"items": 0}, rates)
     for scheduler in schedulers:
         scheduler.step()
-    fire_without_results(
-        hooks, "step:after", batch=batch, data_seconds=data_seconds, step_seconds=0.0
-    )
+    for hook in hooks.after_a_skipped_step:
+        hook.call({"batch": batch, "data_seconds": data_seconds, "step_seconds": 0.0})
 
 
 def check_skipped(progress: Progress) -> None:

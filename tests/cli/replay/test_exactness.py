@@ -39,7 +39,8 @@ def keep_only(*steps, run="run"):
 
 TWO_OPTIMIZERS = """
 def build_optimizers(model):
-    return {"body": torch.optim.SGD(model[:2].parameters(), 0.1), "head": torch.optim.Adam(model[4].parameters())}
+    body = torch.optim.SGD(model[:2].parameters(), 0.1)
+    return {"body": body, "head": torch.optim.Adam(model[4].parameters())}
 """
 RUNS = {
     "hooks, EMA and workers": (DRAWING_HOOKS, f"{EVERYTHING} --train.num_workers 1", 1),
@@ -78,6 +79,12 @@ def test_a_sharded_run_is_replayed_sharded():
 def test_the_first_step_an_epochs_last_and_the_runs_last(step):
     train("run", EVERY_STEP)
     assert_is_the_runs_step(replay(f"--step {step}"))
+
+
+def test_one_process_can_stand_in_for_two():
+    train_forked("run", "--model.norm false --train.max_steps 5", processes=2)
+    report = replay("--step 4 --processes 1")
+    assert report["logged_figures"]["met"] and len(report["samples"]) == 16
 
 
 def test_an_exception_on_one_of_two_processes_is_traced_to_its_sample():
@@ -136,7 +143,8 @@ def test_a_fork_takes_its_origins_checkpoints_unless_that_has_started_anew(capsy
 def test_a_damaged_checkpoint_of_a_live_run_is_passed_over_and_no_tracker_starts():
     Path("spy.py").write_text(
         "from accelerate.tracking import GeneralTracker\nfrom pathlib import Path\n"
-        "class Spy(GeneralTracker):\n    name, requires_logging_directory, tracker = 'spy', False, None\n"
+        "class Spy(GeneralTracker):\n"
+        "    name, requires_logging_directory, tracker = 'spy', False, None\n"
         "    def __init__(self, *_, **__):\n        Path('started').touch()\n"
     )
     options = write_recipe(""), EVERY_STEP, "--log.trackers spy.Spy"

@@ -55,7 +55,8 @@ class Odd(nn.Module):
 
 def build_model(progress):
     Odd.progress = progress
-    return nn.Sequential(nn.Linear(6, 8), nn.Sequential(nn.ReLU(inplace=True), Odd()), nn.Linear(8, 3))
+    middle = nn.Sequential(nn.ReLU(inplace=True), Odd())
+    return nn.Sequential(nn.Linear(6, 8), middle, nn.Linear(8, 3))
 """
 
 
@@ -74,6 +75,21 @@ def test_a_layer_whose_gradient_alone_is_not_finite_is_named():
     )
     found = replay()["first_nonfinite"]
     assert (found["what"], found["module"]) == ("gradient", "1.1") and "Sqrt" in found["text"]
+
+
+def test_an_update_that_overflows_is_named():
+    assert "no longer finite" in failed_run("--checkpoint.every 1 --optimizer.lr 1e39")
+    report = replay()
+    assert (report["step"], report["first_nonfinite"]["what"]) == (1, "update")
+
+
+def test_each_network_of_a_gan_shows_the_gradient_of_its_own_update():
+    options = "--train.max_steps 3 --output_dir run"
+    main("--recipe", ROOT / "examples/gan_recipe.py", options)
+    report = replay("--step 3")
+    generator = [row["grad_norm"] for row in report["layers"] if "generator" in row["name"]]
+    assert math.hypot(*generator) == pytest.approx(report["grad_norm"], rel=1e-5)
+    assert report["logged_figures"]["exact"] and report["samples"][0]["index"] is None
 
 
 def test_a_sample_that_raises_is_found_in_the_step_that_the_run_died_of():

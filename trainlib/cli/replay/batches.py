@@ -48,8 +48,8 @@ def _map(
         result = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
         result.update({key: visit(key, batch[key]) for key in list(batch)})
         return result
-    if isinstance(batch, tuple) and hasattr(batch, "_fields"):
-        return type(batch)(*map(visit, batch._fields, batch))
+    if isinstance(batch, tuple) and (fields := getattr(batch, "_fields", None)):
+        return type(batch)(*map(visit, fields, batch))
     if isinstance(batch, list | tuple) and not _lists_samples(batch, samples):
         return type(batch)(visit(key, value) for key, value in enumerate(batch))
     if names := _attributes(batch):
