@@ -24,6 +24,8 @@ from trainlib.errors import RunError, UserError, name_some
 
 log = logging.getLogger("trainlib")
 
+NOT_SAVING = "Not saving weights that are no longer finite"
+
 
 def must_be_finite(model: nn.Module) -> list[str]:
     """Other buffers and frozen parameters are left out: a mask may well hold infinities."""
@@ -37,9 +39,7 @@ def check_finite(state: Mapping[str, Any], keys: list[str]) -> None:
     tensors = {key: local_tensor(state[key]) for key in keys if key in state}
     # A sum is much faster than the test of each value, but it can overflow by itself.
     if bad := [k for k, t in tensors.items() if not (t.sum().isfinite() or t.isfinite().all())]:
-        raise RunError(
-            f"Not saving weights that are no longer finite: {name_some(bad)}. Try a lower lr."
-        )
+        raise RunError(f"{NOT_SAVING}: {name_some(bad)}. Try a lower lr.")
 
 
 def write_weights(file: Path, state: Mapping[str, Any], facts: Mapping[str, Any]) -> None:

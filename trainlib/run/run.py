@@ -15,7 +15,7 @@ from trainlib.checkpoint import store
 from trainlib.checkpoint.files import WriteError, fingerprint, to_json, write_file, writing
 from trainlib.checkpoint.sharing import Sharing
 from trainlib.checkpoint.state import Snapshot
-from trainlib.checkpoint.weights import check_finite, must_be_finite, write_weights
+from trainlib.checkpoint.weights import NOT_SAVING, check_finite, must_be_finite, write_weights
 from trainlib.checkpoint.writer import Writer
 from trainlib.config.fields import flatten, show, to_plain, to_yaml
 from trainlib.config.run_config import as_file, place_for_config
@@ -108,8 +108,10 @@ class Run:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._writer.close()
-        if isinstance(error, RunError) and (step := diverged_at(str(error))):
-            command = shlex.join(["trainlib", "replay", str(self.folder), "--step", str(step)])
+        step = diverged_at(str(error))
+        if isinstance(error, RunError) and (step or NOT_SAVING in str(error)):
+            command = f"trainlib replay {shlex.quote(str(self.folder))}"
+            command += f" --step {step}" if step else ""
             error.args = (f"{error}\nTo find the sample or the layer at fault, run: {command}",)
         if error is not None:
             self._ending = "failed" if isinstance(error, Exception) else "interrupted"

@@ -83,6 +83,14 @@ def test_an_update_that_overflows_is_named():
     assert (report["step"], report["first_nonfinite"]["what"]) == (1, "update")
 
 
+def test_a_huge_sample_that_spoils_batchnorm_steps_before_the_next_save_is_found():
+    message = failed_run(write_recipe(planted("points.x[77] = 1e30")))
+    assert "1.running_var" in message and message.endswith("trainlib replay run")
+    report = replay()
+    assert report["step"] < 13 and report["samples"][0]["index"] == 77
+    assert report["first_nonfinite"]["module"] == "1" and report["logged_figures"]["exact"]
+
+
 def test_each_network_of_a_gan_shows_the_gradient_of_its_own_update():
     options = "--train.max_steps 3 --output_dir run"
     main("--recipe", ROOT / "examples/gan_recipe.py", options)

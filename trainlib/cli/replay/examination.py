@@ -18,7 +18,7 @@ from trainlib.checkpoint.weights import load_weights, write_weights
 from trainlib.cli.replay.batches import Seen, copy_batch
 from trainlib.cli.replay.debugger import stopping_in_the_loss
 from trainlib.cli.replay.layers import Layers
-from trainlib.cli.replay.nonfinite import NonfiniteWatch
+from trainlib.cli.replay.nonfinite import NonfiniteWatch, nonfinite_weights
 from trainlib.cli.replay.samples import Samples
 from trainlib.cli.replay.scratch import Task
 from trainlib.data.batches import GlobalBatch
@@ -47,6 +47,7 @@ class Examination:
         self._nonfinite: NonfiniteWatch | None = None
         self._counters: dict[str, Any] = {}
         self._modes: dict[str, bool] = {}
+        self._overflowed: list[str] = []  # What is not finite after the step.
         self._is_watching = False
         if isinstance(loader, IndexedLoader) and not isinstance(loader.dataset, GeneratedData):
             self._follow_indices(loader)
@@ -132,6 +133,7 @@ class Examination:
                 yield
             finally:
                 self._is_watching = False
+        self._overflowed = nonfinite_weights(self._model)
         self._save_weights(AFTER)  # This step may end the run before any job is due.
 
     def _after_step(self) -> None:
@@ -150,7 +152,7 @@ class Examination:
             return {}
         model, seen = self._model_as_before(), list(self._seen.values())
         layers = self._layers.rows()
-        is_finite = all(map(math.isfinite, self.figures.values())) and self._layers.are_finite()
+        is_finite = all(map(math.isfinite, self.figures.values())) and not self._overflowed
         samples = Samples(model, self._recipe, self._accelerator, with_gradients=not is_finite)
         nonfinite = self._nonfinite
         with torch.compiler.set_stance("force_eager"):
@@ -162,6 +164,7 @@ class Examination:
             "figures": self.figures,
             "is_finite": is_finite,
             "faults": nonfinite.faults if nonfinite else {},
+            "overflowed": self._overflowed,
             "layers": layers,
             "micro_batches": parts,
         }

@@ -17,6 +17,7 @@ import trainlib
 from trainlib.checkpoint import writer
 from trainlib.cli.probe import refuse, refuse_other_loops, replace, run_script
 from trainlib.cli.replay.examination import Examination
+from trainlib.cli.replay.nonfinite import nonfinite_weights
 from trainlib.cli.replay.scratch import Task
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.launcher import is_main, rank, stop_with
@@ -30,6 +31,7 @@ class Watch:
     def __init__(self, task: Task, recipe: Any, model: Any, loader: Any, hooks: Any) -> None:
         self._task, self._progress = task, recipe.progress
         self._losses: dict[int, tuple[float, float]] = {}  # With the items that each is over.
+        self._model, self._overflowed_at = model, math.inf
         self._examination: Examination | None = None
         if task.examine is not None:
             self._examination = Examination(task, recipe, model, loader, hooks)
@@ -66,6 +68,8 @@ class Watch:
             self._losses[step] = loss if math.isfinite(norm) else math.inf, items
         if self._examination is not None and step == self._task.examine and items:
             self._examination.figures = {"loss": loss, "grad_norm": norm, "items": items}
+        if self._task.examine is None and nonfinite_weights(self._model):
+            self._overflowed_at = min(step, self._overflowed_at)
         self._bar.update()
 
     def _end_if_there(self) -> None:
@@ -77,7 +81,7 @@ class Watch:
         """Leave the findings, and exit before the run's final analysis and export."""
         self._bar.close()
         findings: dict[str, Any] = {"step": self._progress.step, "losses": self._losses}
-        findings |= {"error": None, "traceback": None}
+        findings |= {"overflowed_at": self._overflowed_at, "error": None, "traceback": None}
         if error is not None:
             findings["error"] = f"{type(error).__name__}: {error}"
         if error is not None and not isinstance(error, RunError | UserError):

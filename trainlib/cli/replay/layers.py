@@ -57,9 +57,6 @@ class Layers:
             if id(parameter) in held and name in self._unclaimed:
                 self._gradients.setdefault(name, self._unclaimed[name])
 
-    def are_finite(self) -> bool:
-        return all(map(math.isfinite, [*self._gradients.values(), *self._updates.values()]))
-
     def rows(self) -> list[dict[str, Any]]:
         layers = defaultdict(list)
         for name in self._weights:

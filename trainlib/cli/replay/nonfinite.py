@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainlib.checkpoint.weights import must_be_finite
 from trainlib.cli.replay.batches import is_finite
 from trainlib.data.nests import map_nest
 from trainlib.distributed.fsdp import local_tensor
-from trainlib.distributed.unwrapping import plain_name
+from trainlib.distributed.unwrapping import plain_name, plain_state_dict
 
 
 class NonfiniteWatch:
@@ -100,6 +101,13 @@ class NonfiniteWatch:
             return "the code around the model"
         name = f"module {self._names[module]}" if self._names[module] else "the model"
         return f"{name} ({type(module).__name__})"
+
+
+def nonfinite_weights(model: nn.Module) -> list[str]:
+    """The names of the weights and statistics for which a run would refuse to save the model."""
+    state = plain_state_dict(model)
+    names = [name for name in must_be_finite(model) if name in state]
+    return [name for name in names if not is_finite(local_tensor(state[name]))]
 
 
 def _tensors(nest: Any) -> list[Tensor]:

@@ -82,9 +82,13 @@ def _first_nonfinite(
         name = max(layers, key=lambda layer: _size(layer["grad_norm"]))["name"]
         text = f"The gradient's norm is not finite. Its largest part is that of module {name}."
         return {"what": "gradient", "module": name, "text": text}
-    name = max(layers, key=lambda layer: _size(layer["update_norm"]))["name"] if layers else None
-    text = f"The update makes the weights of module {name} overflow."
-    return {"what": "update", "module": name, "text": text}
+    names = list(dict.fromkeys(name for each in findings for name in each["overflowed"]))
+    text = f"After the step, these are not finite: {name_some(names)}."
+    return {
+        "what": "update",
+        "module": names[0].rpartition(".")[0] if names else None,
+        "text": text,
+    }
 
 
 def _size(value: float | None) -> float:
