@@ -82,6 +82,13 @@ def test_the_examples_of_generated_and_streamed_data_train():
 
 
 @pytest.mark.slow
+def test_the_example_of_training_and_loading_from_python():
+    code = example("docs/tools.md", "import train").replace("configs/", f"{ROOT}/configs/")
+    exec(code, names := {})
+    assert names["summary"]["status"] == "finished" and not names["model"].training
+
+
+@pytest.mark.slow
 def test_the_hunt_of_the_replay_page_finds_its_sample():
     Path("sensors.py").write_text(example("docs/replay.md", "# sensors.py"))
     main(re.search(r"\$ python train.py (.*)", page("docs/replay.md"))[1])

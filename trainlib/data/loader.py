@@ -1,11 +1,12 @@
 """A loader whose batches depend on (seed, epoch, step) alone."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from itertools import chain, tee
-from typing import Any
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from trainlib.data.workers import fetch_in_workers
 from trainlib.errors import UserError
 from trainlib.seeding import CPU, derive_seed, seed_generators
 
+T = TypeVar("T")
 Task = tuple[list[Any], int, dict[str, Any]]  # A micro-batch's indices, seed and counters.
 
 
@@ -62,6 +64,23 @@ class _GeneratorTrial:
         return generators_in_use(generators, lambda: self.fetcher[task])
 
 
+def read_twice(source: Iterator[T]) -> tuple[Iterator[T], Iterator[T]]:
+    """Like `itertools.tee`, which would keep up to 57 batches alive after both have read them."""
+    queues: tuple[deque[T], deque[T]] = deque(), deque()
+
+    def read(own: deque[T]) -> Iterator[T]:
+        while True:
+            if not own:
+                for item in islice(source, 1):
+                    for queue in queues:
+                        queue.append(item)
+            if not own:
+                return
+            yield own.popleft()
+
+    return read(queues[0]), read(queues[1])
+
+
 def _on_one_thread(fetcher: Any, task: Task) -> Any:
     """Fetch as a worker would: the last bits of a large sum depend on the number of threads."""
     threads = torch.get_num_threads()
@@ -87,6 +106,7 @@ class Loader(ABC):
     num_workers: int
     progress: Counters | None
     name: str
+    max_samples: int | None = None
     iteration: int = 0  # The epoch after the last one that was started.
     steps_per_epoch: int | None = field(default=None, init=False)
     changes: Changes = field(default_factory=Changes, init=False)
@@ -133,6 +153,10 @@ class Loader(ABC):
         device = CPU if self.num_workers else self.device
         fetcher = Fetcher(dataset, self.collate_fn, device, progress)
 
+        # Generated samples come from their seed, so the first few need the same ones each epoch.
+        repeats = self.max_samples and isinstance(dataset, GeneratedData)
+        period = self.sampler.steps * self.sampler.micro_batches if repeats else 0
+
         def tasks() -> Iterator[Task]:
             for steps_ahead, batch in enumerate(batches):
                 counters = dict(now)
@@ -141,7 +165,8 @@ class Loader(ABC):
                     counters["step_in_epoch"] += steps_ahead
                 for micro in batch.micro_batches:
                     indices = micro.data.tolist() if isinstance(micro.data, Tensor) else micro.data
-                    yield indices, derive_seed(seed, "fetch", micro.number), counters
+                    number = micro.number % period if period else micro.number
+                    yield indices, derive_seed(seed, "fetch", number), counters
 
         pending = tasks()
         if training and not self._has_tried_generators:
@@ -195,7 +220,7 @@ class IndexedLoader(Loader):
         batches = self.sampler.index_batches(order, self.rank, epoch, start, training=training)
         indexes_tensors = type(self.dataset) is TensorDataset and self.collate_fn is None
         if not indexes_tensors:
-            batches, ahead = tee(batches)
+            batches, ahead = read_twice(batches)
             fetched = self._fetch(self.dataset, ahead, seed, training)
         for batch in batches:
             batch.seed = seed

@@ -9,8 +9,9 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Any, Self
 
+from trainlib.distributed import launcher
 from trainlib.distributed.collectives import Poll
-from trainlib.distributed.launcher import OPTIONAL_SIGNALS, STARTED, STOP_SIGNALS, world_size
+from trainlib.distributed.launcher import OPTIONAL_SIGNALS, STOP_SIGNALS, world_size
 from trainlib.errors import Interrupted
 from trainlib.intervals import Interval, to_seconds
 from trainlib.loop.hooks import Hooks
@@ -43,6 +44,8 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         self._has_peers = world_size() > 1  # They may have joined since.
+        if not (self._has_peers or self._limit or self._signal):
+            self._hooks.resting.add(self.stop_if_asked.__name__)
         if threading.current_thread() is threading.main_thread():
             numbers = [
                 number
@@ -82,6 +85,7 @@ class Interrupts:
             if "TORCHELASTIC_RUN_ID" in os.environ:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._signal = self._signal or number
+        self._hooks.resting.discard(self.stop_if_asked.__name__)
 
     def _note_step(self) -> None:
         self._has_stepped = True
@@ -92,7 +96,8 @@ class Interrupts:
 
     def stop_if_asked(self) -> None:
         # Only after a step, so that however short the limit is, each launch gets further.
-        is_late = self._has_stepped and self._limit and time.monotonic() - STARTED >= self._limit
+        limit = self._limit
+        is_late = self._has_stepped and limit and time.monotonic() - launcher.STARTED >= limit
         news = self._signal or (_TIME_IS_UP if is_late else 0)
         if self._has_peers:
             news = self._poll(news)
