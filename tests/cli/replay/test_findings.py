@@ -91,6 +91,15 @@ def test_a_huge_sample_that_spoils_batchnorm_steps_before_the_next_save_is_found
     assert report["first_nonfinite"]["module"] == "1" and report["logged_figures"]["exact"]
 
 
+def test_a_transformers_model_is_replayed_with_each_samples_tokens():
+    Path("text.txt").write_text("".join(f"Line {n} has {n * n} words.\n" for n in range(300)))
+    options = "--data.path text.txt --data.length 16 --train.batch_size 4 --train.max_steps 2"
+    main("--recipe", ROOT / "recipes/language", options, "--log.every 1 --output_dir run")
+    report = replay("--step 2")
+    assert report["logged_figures"]["exact"] and report["error"] is None
+    assert [sample["items"] for sample in report["samples"]] == [16] * 4
+
+
 def test_each_network_of_a_gan_shows_the_gradient_of_its_own_update():
     options = "--train.max_steps 3 --output_dir run"
     main("--recipe", ROOT / "examples/gan_recipe.py", options)

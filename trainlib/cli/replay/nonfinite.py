@@ -1,6 +1,7 @@
 """Find the first module whose output or gradient is not finite."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 
 from trainlib.checkpoint.weights import must_be_finite
 from trainlib.cli.replay.batches import is_finite
-from trainlib.data.nests import map_nest
 from trainlib.distributed.fsdp import local_tensor
 from trainlib.distributed.unwrapping import plain_name, plain_state_dict
 
@@ -111,11 +111,11 @@ def nonfinite_weights(model: nn.Module) -> list[str]:
 
 
 def _tensors(nest: Any) -> list[Tensor]:
-    leaves: list[Any] = []
-
-    def note(leaf: Any) -> Any:
-        leaves.append(leaf.data if isinstance(leaf, nn.utils.rnn.PackedSequence) else leaf)
-        return leaf
-
-    map_nest(note, nest)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    """`map_nest` builds a copy, which the outputs of `transformers` refuse."""
+    if isinstance(nest, Mapping):
+        nest = list(nest.values())
+    elif dataclasses.is_dataclass(nest):
+        nest = [getattr(nest, field.name, None) for field in dataclasses.fields(nest)]
+    if isinstance(nest, list | tuple):
+        return [tensor for part in nest for tensor in _tensors(part)]
+    return [nest] if isinstance(nest, Tensor) else []

@@ -11,11 +11,11 @@ import yaml
 from safetensors import SafetensorError
 
 from trainlib.checkpoint import store
-from trainlib.cli.new import TEMPLATES
 from trainlib.config.reading import load_yaml, read_file
 from trainlib.config.run_config import find_config
 from trainlib.errors import UserError
 from trainlib.run.history import read_history
+from trainlib.run.importing import TEMPLATES
 from trainlib.run.launches import Launch, before_step
 from trainlib.run.summary import diverged_at, read_record
 
