@@ -114,6 +114,7 @@ def main(trial: dict[str, Any]) -> None:
     def parse_for_trial(*args: Any, **kwargs: Any) -> Any:
         configs.append(cfg := parse_config(*args, **kwargs))
         cfg.mode, cfg.resume, cfg.output_dir = "train", "auto", trial["folder"]
+        cfg.train.skip_steps = []
         # So long that whatever follows the run's progress stays as it is at the start.
         cfg.train.max_steps, cfg.train.time_limit, cfg.train.ema_decay = 10**6, None, None
         cfg.scheduler = {"type": "constant"}

@@ -47,6 +47,18 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("runs", type=_path, nargs="+")
     compare.add_argument("--plot", type=_path, default="compare.png", help="default: compare.png")
     compare.add_argument("--each", action="store_true", help="do not group the seeds")
+    replay = commands.add_parser(
+        "replay",
+        help="train one step of a run again, and show its samples and layers",
+        description="Train up to a step again, in a scratch folder, and report on its samples and "
+        "layers. The run is only read.",
+    )
+    replay.add_argument("run", type=_path)
+    replay.add_argument("--step", type=int, help="default: where it died, or its worst spike")
+    replay.add_argument("--to", type=_path, metavar="DIR", help="default: replays/<run>-step-<N>")
+    replay.add_argument("--pdb", action="store_true", help="stop inside compute_loss at the step")
+    replay.add_argument("--script", type=_path, help="default: the one that trained the run")
+    replay.add_argument("--processes", type=int, help="default: as many as the run had")
     return parser
 
 
@@ -70,6 +82,11 @@ def main(argv: list[str] | None = None) -> None:
 
             sweep = arguments.min_lr, arguments.max_lr, arguments.steps
             is_sound = find_lr(arguments.script, rest, *sweep, arguments.plot) is not None
+        elif arguments.command == "replay":
+            from trainlib.cli.replay.command import replay
+
+            del arguments.command
+            replay(**vars(arguments))
         elif arguments.command == "inspect":
             from trainlib.cli.inspect import inspect
 

@@ -184,6 +184,7 @@ def main(trial: dict[str, Any]) -> None:
         cfg.eval.every, cfg.eval.metric, cfg.eval.patience = 2, "loss", None
         if trial["no_validation"] and not cfg.steered_by_validation:
             cfg.eval.every, cfg.eval.at_start = None, False
+        cfg.train.skip_steps = []
         cfg.log.level = "warning"  # The run's own guards report through warnings.
         cfg.checkpoint.every, cfg.checkpoint.at_start = SAVE_AT, False
         cfg.analyze.every, cfg.analyze.at_start, cfg.log.trackers = None, False, []
