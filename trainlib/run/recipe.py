@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from accelerate import Accelerator
 from torch import nn
@@ -180,7 +180,7 @@ class Recipe:
             shard_model(model, self._accelerator.device, bf16=self._accelerator.native_amp)
         else:
             model.to(self._accelerator.device)
-        return cast(nn.Module, model)
+        return model
 
     def _materialise(self, model: nn.Module, loader: Loader) -> None:
         """Give lazy layers their shapes from a training batch, and leave no other trace of it."""
