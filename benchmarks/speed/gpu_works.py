@@ -94,7 +94,7 @@ def mlp() -> Work:
 
 
 def resnet() -> Work:
-    batch_size, side, steps = (64, 224, 40) if device() == "cuda" else (2, 32, 2)
+    batch_size, side, steps = (64, 224, 40) if device() == "cuda" else (4, 64, 2)
     count = batch_size * (2 * steps + 2)
     pixels = torch.randint(256, (batch_size, side, side, 3), dtype=torch.uint8)
     data = TensorDataset(pixels.repeat(count // batch_size, 1, 1, 1), torch.randint(1000, (count,)))
