@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from trainlib.data.nests import to_device
@@ -14,3 +15,10 @@ def test_on_mps_float64_becomes_float32(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "to", like_mps)
     moved = to_device(torch.utils.data.default_collate([{"x": 0.5, "n": 1}]), mps)
     assert (moved["x"].dtype, moved["n"].dtype) == (torch.float32, torch.int64)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_is_moved_though_it_has_no_strides():
+    ragged = torch.nested.nested_tensor([torch.ones(2), torch.zeros(1)])
+    moved = to_device({"x": ragged}, torch.device("cpu"))
+    assert [row.tolist() for row in moved["x"].unbind()] == [[1, 1], [0]]

@@ -14,8 +14,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     """The tensor on the device."""
     if device.type == "mps" and tensor.dtype == torch.float64:  # It has no such type.
         return tensor.to(torch.float32).to(device)
-    can_be_pinned = tensor.is_cpu and tensor.layout == torch.strided and 0 not in tensor.stride()
-    if device.type != "cuda" or not can_be_pinned:
+    if device.type != "cuda" or not _can_be_pinned(tensor):
         return tensor.to(device)
     pinned = tensor.pin_memory()  # It costs nothing if the loader's thread has done so.
     if pinned.nbytes < _WORTH_A_STREAM:
@@ -27,6 +26,11 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     compute.wait_stream(stream)
     copied.record_stream(compute)
     return copied
+
+
+def _can_be_pinned(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.is_cpu and is_dense and 0 not in tensor.stride()  # An expanded one cannot be.
 
 
 @cache

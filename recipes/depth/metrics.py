@@ -8,7 +8,10 @@ from torch.nn import functional as F
 def _median(values: Tensor, known: Tensor) -> Tensor:
     """Of each image's known pixels, in a shape that broadcasts against the images."""
     images = values.shape[:-2]
-    medians = values.where(known, torch.nan).reshape(*images, -1).nanmedian(-1).values
+    # On a GPU, `train.deterministic` forbids a median along one dimension, but not a sort.
+    ordered = values.where(known, torch.nan).reshape(*images, -1).sort().values  # NaN comes last.
+    middle = (known.reshape(*images, -1).sum(-1, keepdim=True) - 1).clamp(min=0) // 2
+    medians = ordered.gather(-1, middle)[..., 0]
     return medians[..., None, None] if images else medians
 
 

@@ -227,3 +227,67 @@ def gru_losses():
 def test_an_rnn_learns_though_cudnn_would_move_its_weights():
     losses = on_processes(2, gru_losses)[0]
     assert losses[True] == pytest.approx(losses[False]) and losses[True][-1] < losses[True][0] / 2
+
+
+class ReadsItsLayers(nn.Module):
+    """As a block with a fused kernel does, it reads a norm's weight and never calls the norm."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.places, self.linear = nn.LayerNorm(8), nn.Embedding(4, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        x = nn.functional.layer_norm(x + self.places.weight, [8], self.norm.weight, self.norm.bias)
+        return self.linear(x).float()
+
+
+def weights_of_blocks_that_read_their_layers():
+    accelerator, results = tl.build_accelerator(precision="bf16"), []
+    for sharded in (False, True):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(ReadsItsLayers(), ReadsItsLayers()), torch.randn(4, 8)
+        if sharded:
+            fsdp.shard_model(model, accelerator.device, bf16=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        for _ in range(3):
+            optimizer.zero_grad()
+            with accelerator.autocast():
+                loss = fsdp.bind(lambda model, x: model(x).square().mean(), model)(x)
+            loss.backward()
+            optimizer.step()
+        results.append({name: fsdp.full_tensor(p.detach()) for name, p in model.named_parameters()})
+    return results
+
+
+@pytest.mark.slow
+def test_in_bf16_a_block_can_read_the_weights_of_its_norms_and_embeddings():
+    plain, sharded = on_processes(2, weights_of_blocks_that_read_their_layers)[0]
+    assert_equal(sharded, plain)
+
+
+class Router(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(8, 2)
+
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return self.gate(x.float())
+
+
+def routed_outside_autocast():
+    accelerator = tl.build_accelerator(precision="bf16")
+    torch.manual_seed(0)
+    model, x = nn.Sequential(Router()), torch.randn(4, 8)
+    weight, bias = (p.detach().bfloat16().float() for p in model.parameters())
+    fsdp.shard_model(model, accelerator.device, bf16=True)
+    with accelerator.autocast():
+        scores = fsdp.bind(lambda model, x: model(x), model)(x)
+    scores.sum().backward()
+    found = scores.detach(), fsdp.full_tensor(model[0].gate.bias.grad)
+    return found, (x @ weight.T + bias, torch.full((2,), 4.0))
+
+
+@pytest.mark.slow
+def test_in_bf16_a_linear_layer_can_still_run_in_fp32_outside_autocast():
+    torch.testing.assert_close(*on_processes(2, routed_outside_autocast)[0])

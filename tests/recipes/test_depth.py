@@ -94,6 +94,17 @@ def test_the_scores_by_hand():
         assert {name: value.item() for name, value in found.items()} == pytest.approx(expected)
 
 
+def test_each_image_is_scaled_by_its_own_median_in_a_way_that_a_deterministic_gpu_allows():
+    truths, depths = torch.rand(4, 3, 4) + 1, torch.rand(4, 3, 4) + 1
+    truths[1, 0, 0] = truths[2, :2] = truths[3] = 0  # 12, 11, 4 and no known pixels.
+    with torch.autograd.profiler.profile() as profile:
+        scaled = metrics.median_scaled(depths, truths)
+    assert not any("median" in event.name for event in profile.function_events)
+    for found, guess, truth in zip(scaled, depths, truths, strict=True):
+        expected = guess * truth[truth > 0].median() / guess[truth > 0].median()
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
 def picture(file, value, dtype=np.uint8):
     Path(file).parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(np.full((32, 40), value, dtype)).save(file)

@@ -21,6 +21,7 @@ class _Root(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+        self.layers_of_blocks = nn.ModuleList()  # These are gathered with it, not with their block.
 
     def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(self.model, *arguments)
@@ -53,9 +54,16 @@ def shard_model(model: nn.Module, device: Any, *, bf16: bool = False) -> None:
     halved = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
     for block in _blocks(model, set(classes), _uses(model)):
         if bf16 and not _stays_fp32(block):
-            for layer in _kept_in_fp32(block):
-                shard(layer)
-            shard(block, mp_policy=halved)
+            kept = nn.ModuleList(_kept_in_fp32(block))
+            for layer in kept:
+                if isinstance(layer, nn.RNNBase):
+                    shard(layer)
+                else:  # A block may read a norm's or an embedding's weight without calling it.
+                    root.layers_of_blocks.append(layer)
+            shard(block, mp_policy=halved, ignored_params=set(kept.parameters()))
+            for layer in block.modules():
+                if type(layer) is nn.Linear:
+                    vars(layer).setdefault("forward", partial(_linear, layer))
         else:
             shard(block)
     shard(root)
@@ -67,6 +75,14 @@ def shard_model(model: nn.Module, device: Any, *, bf16: bool = False) -> None:
 
 def _leave_weights_in_place() -> None:
     """cuDNN would move an RNN's weights to memory that FSDP never fills again."""
+
+
+def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
+    """A block with bf16 weights may turn autocast off and pass fp32, as a router does."""
+    weight, bias = layer.weight, layer.bias
+    if not torch.is_autocast_enabled(input.device.type):
+        weight, bias = weight.to(input.dtype), bias if bias is None else bias.to(input.dtype)
+    return nn.functional.linear(input, weight, bias)
 
 
 def _stays_fp32(layer: nn.Module) -> bool:
