@@ -79,10 +79,10 @@ def _leave_weights_in_place() -> None:
 
 def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
     """A block with bf16 weights may turn autocast off and pass fp32, as a router does."""
-    weight, bias = layer.weight, layer.bias
-    if not torch.is_autocast_enabled(input.device.type):
-        weight, bias = weight.to(input.dtype), bias if bias is None else bias.to(input.dtype)
-    return nn.functional.linear(input, weight, bias)
+    if torch.is_autocast_enabled(input.device.type):
+        return nn.functional.linear(input, layer.weight, layer.bias)
+    bias = None if layer.bias is None else layer.bias.to(input.dtype)
+    return nn.functional.linear(input, layer.weight.to(input.dtype), bias)
 
 
 def _stays_fp32(layer: nn.Module) -> bool:
