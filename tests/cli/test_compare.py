@@ -82,6 +82,12 @@ def test_seeds_get_one_row_with_their_mean_spread_and_count(capsys, figures):
     assert [row[0] for row in table(capsys, "--each")[1:5]] == ["a0", "a1", "a2", "b"]
 
 
+def test_a_link_to_a_run_is_not_another_run(capsys, figures):
+    store("b", [1.0], seed=0), store("c", [3.0], seed=1)
+    Path("a-latest").symlink_to("c")
+    assert table(capsys)[1] == ["b +1", "2 finished", "2.0000 ± 1.4142 (2)", "10"]
+
+
 def test_failed_runs_and_figures_that_are_not_finite_stay_out_of_the_mean(capsys, figures):
     store("a", [1.0], seed=0), store("b", [5, 3.0], seed=1), store("c", [None], seed=2)
     store("d", [90.0], "failed", seed=3), store("e", [], "failed", seed=4)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from trainlib.cli.compare_plot import draw_curves
-from trainlib.cli.seed_groups import Group, StoredRun, group_by_seed
+from trainlib.cli.seed_groups import ComparedRun, Group, group_by_seed
 from trainlib.errors import UserError
 from trainlib.run.console import figure
 from trainlib.run.summary import read_record
@@ -20,10 +20,13 @@ _LONGEST_VALUE = 40
 
 def compare(folders: list[Path], picture: Path, *, each: bool = False) -> None:
     """With `each`, every run has a row and a curve of its own."""
+    names: dict[Path, Path] = {}  # A link such as runs/latest must not count as another seed.
+    for folder in sorted(folders, key=Path.is_symlink):
+        names.setdefault(folder.resolve(), folder)
     runs = []
-    for folder in dict.fromkeys(folders):
+    for folder in names.values():
         if record := read_record(folder):
-            runs.append(StoredRun(folder, record))
+            runs.append(ComparedRun(folder, record))
         else:
             print(f"{folder} is not a run's folder: left out.")
     if not runs:

@@ -16,7 +16,7 @@ CODE = "the recipe's code"
 
 
 @dataclass
-class StoredRun:
+class ComparedRun:
     folder: Path
     record: dict[str, Any]
 
@@ -32,7 +32,7 @@ class StoredRun:
 
 @dataclass
 class Group:
-    runs: list[StoredRun]
+    runs: list[ComparedRun]
 
     @property
     def name(self) -> str:
@@ -47,7 +47,7 @@ class Group:
         return ", ".join(f"{count} {status}" for status, count in counts.most_common())
 
     @property
-    def counted(self) -> list[StoredRun]:
+    def counted(self) -> list[ComparedRun]:
         """The finished runs, if there are any: one that was cut short would spoil their mean."""
         return [run for run in self.runs if run.record["status"] == "finished"] or self.runs
 
@@ -57,7 +57,7 @@ class Group:
         return ",".join(sorted(values, key=lambda value: (len(value), value)))
 
 
-def group_by_seed(runs: list[StoredRun]) -> list[Group]:
+def group_by_seed(runs: list[ComparedRun]) -> list[Group]:
     """Free settings, such as `num_workers`, count only where a seed would otherwise come twice."""
     if all(run.settings["data_seed"] == run.settings["seed"] for run in runs):
         for run in runs:  # That is what the default means.
@@ -65,21 +65,21 @@ def group_by_seed(runs: list[StoredRun]) -> list[Group]:
     return _divide(runs, [_experiment, _all_but_the_seed, id])
 
 
-def _all_but_the_seed(run: StoredRun) -> frozenset[tuple[str, str]]:
+def _all_but_the_seed(run: ComparedRun) -> frozenset[tuple[str, str]]:
     # Unless `data_seed` is set, another seed can give another split, with other facts.
     has_fixed_data = run.settings["data_seed"] != _DEFAULTS["data_seed"]
     facts = run.facts if has_fixed_data else {CODE: run.facts[CODE]}
     return frozenset(item for item in (run.settings | facts).items() if item[0] != "seed")
 
 
-def _experiment(run: StoredRun) -> frozenset[tuple[str, str]]:
+def _experiment(run: ComparedRun) -> frozenset[tuple[str, str]]:
     items = _all_but_the_seed(run)
     return frozenset((k, v) for k, v in items if not {k, k.rpartition(".")[0]} & _FREE)
 
 
-def _divide(runs: list[StoredRun], keys: list[Callable[[StoredRun], Any]]) -> list[Group]:
+def _divide(runs: list[ComparedRun], keys: list[Callable[[ComparedRun], Any]]) -> list[Group]:
     """By the first key, and a part that has some seed twice by the next."""
-    parts: dict[Any, list[StoredRun]] = {}
+    parts: dict[Any, list[ComparedRun]] = {}
     for run in runs:
         parts.setdefault(keys[0](run), []).append(run)
     groups = []

@@ -82,7 +82,7 @@ def _find_home(folder: Path, cfg: Config, record: dict[str, Any], trained_code: 
     That is where it was launched, unless the project has moved, or the run is of the first
     release, which did not note that.
     """
-    noted = [Path(record["launched_in"])] if "launched_in" in record else []
+    noted = [Path(launch["directory"]) for launch in record.get("launches", [])[-1:]]
     below = Path(os.path.normpath(cfg.output_dir or ".")).parts
     implied = [folder.parents[len(below) - 1]] if folder.parts[1:][-len(below) :] == below else []
     homes = [*noted, *implied, Path.cwd(), *folder.parents, TEMPLATES]

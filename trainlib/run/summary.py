@@ -79,4 +79,4 @@ def provenance(source: Source) -> dict[str, Any]:
         ).stdout.strip()
     command = shlex.join([source.script.name if source.script else "train.py", *source.arguments])
     facts = {"format_version": store.BASIC_VERSION, "name": source.name, "versions": versions}
-    return facts | {"commit": commit or None, "command": command, "launched_in": str(Path.cwd())}
+    return facts | {"commit": commit or None, "command": command}

@@ -13,7 +13,17 @@ from torch.nn import functional as F
 from tests import toy
 from tests.cli.replay.replaying import EVERY_STEP, PLAIN, POISON, failed_run, planted, replay
 from tests.recipes.images.photos import class_folders
-from tests.support import ROOT, assert_equal, column, main, train, weights, write_recipe
+from tests.support import (
+    ROOT,
+    assert_equal,
+    column,
+    edit_script,
+    main,
+    train,
+    train_forked,
+    weights,
+    write_recipe,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -118,6 +128,15 @@ def test_a_sample_that_raises_is_found_in_the_step_that_the_run_died_of():
     assert "IndexError" in report["error"] and "compute_loss" in report["traceback"]
 
 
+def test_an_error_that_the_replay_does_not_meet_is_named():
+    code = "def analyze(model, data, folder):\n    raise MemoryError('no room')"
+    with pytest.raises(MemoryError):
+        train("run", write_recipe(code), "--analyze.every 5")
+    report = replay()
+    assert report["step"] == 6 and report["error"] is None
+    assert "does not meet: no room" in report["notes"][0]
+
+
 def test_a_run_that_died_in_a_validation_gets_its_last_step():
     code = "def on_eval_before():\n    raise KeyError('lost')"
     with pytest.raises(KeyError):
@@ -175,6 +194,21 @@ def test_the_worst_spike_is_found_also_inside_a_mean(every):
     report = replay()
     assert (report["step"], report["samples"][0]["row"]) == (22, 3)
     assert weights("found", "batch")["x"][3].abs().max() > 20 and report["logged_figures"]["exact"]
+
+
+AS_IN_FP16 = """accelerator.state._mixed_precision, accelerator.native_amp = "fp16", True
+    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24, growth_interval=1)
+    tl.start_console("""
+
+
+def test_an_overflow_of_the_loss_scale_is_no_spike():
+    script = edit_script({"cfg.train.precision": "'fp32'", "tl.start_console(": AS_IN_FP16})
+    train_forked("run", write_recipe(SPIKE), "--optimizer.lr 0.05 --log.every 13", script=script)
+    skipped = column("run", "train/skipped")
+    assert skipped[26] > skipped[13] + 1
+    assert replay()["step"] == 22
+    report = replay("--step 1")
+    assert report["first_nonfinite"]["what"] == "gradient" and "loss scale" in report["notes"][-1]
 
 
 def test_an_update_that_was_skipped_as_not_finite_is_the_worst_spike():

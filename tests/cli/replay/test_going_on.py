@@ -1,5 +1,6 @@
 """The printed command gives what a run with that `train.skip_steps` from the start gives."""
 
+import os
 import re
 import shutil
 from pathlib import Path
@@ -44,6 +45,14 @@ def test_a_finished_run_is_forked_from_any_directory_also_once_it_has_pruned(tmp
     paste(command)
     assert_same_run("my project/run-skip-19", "my project/whole")
     assert snapshot("my project/run").items() < before.items()
+
+
+def test_a_failed_run_that_is_read_only_is_forked(monkeypatch):
+    failed_run(write_recipe(BAD_STEPS.format([17])))
+    access = os.access  # Root may write anywhere, whatever the folder's mode.
+    monkeypatch.setattr(os, "access", lambda p, *a, **k: p != Path("run") and access(p, *a, **k))
+    command = replay()["command"]
+    assert "--output_dir run-skip-17 --resume found/start/checkpoints/step-00000013" in command
 
 
 def test_a_run_of_two_processes_goes_on_with_two():

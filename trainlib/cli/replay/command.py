@@ -1,5 +1,6 @@
 """`trainlib replay`: choose the step, have it trained again, and write the report."""
 
+import math
 import shutil
 import tempfile
 from pathlib import Path
@@ -11,7 +12,7 @@ from trainlib.cli.replay.agreement import compare_with_log
 from trainlib.cli.replay.examination import AFTER, BEFORE
 from trainlib.cli.replay.going_on import START, command_to_go_on
 from trainlib.cli.replay.picture import draw_layers
-from trainlib.cli.replay.report import describe_step, show_report, whole_batch
+from trainlib.cli.replay.report import describe_step, mean_loss, show_report, whole_batch
 from trainlib.cli.replay.scratch import Findings, Scratch
 from trainlib.cli.replay.spikes import worst_row, worst_spike
 from trainlib.cli.replay.stored import StoredRun
@@ -68,8 +69,7 @@ def _check_step(run: StoredRun, step: int) -> None:
         raise UserError(f"Steps count from 1, so there is no step {step}.")
     if run.status not in ("finished", "interrupted", "failed"):
         return  # A live or a killed run may be past its last row.
-    has_failed_in_a_step = run.status == "failed" and run.diverged_at is None
-    if step > (last := run.last_step + has_failed_in_a_step):
+    if step > (last := max(run.last_step, run.raised_at or 0)):
         raise UserError(f"{run.folder} has no step {step}: its last is {last} ({run.status}).")
 
 
@@ -113,14 +113,14 @@ def _find_spike(run: StoredRun, scratch: Scratch) -> int:
         return steps[0]
     print(f"The worst spike in the log is in the mean of steps {steps[0]} to {steps[-1]}.")
     legs = scratch.train(steps)
-    shares: dict[int, list[tuple[float, float]]] = {}
+    returned: dict[int, list[dict[str, float]]] = {}  # By each process, at each step.
     for findings in (each for leg in legs for each in leg):
-        for step, share in findings["losses"].items():
-            shares.setdefault(step, []).append(share)
-    losses = {
-        step: sum(loss * items for loss, items in each) / sum(items for _, items in each)
-        for step, each in sorted(shares.items())
-    }
+        for step, figures in findings["steps"].items():
+            returned.setdefault(step, []).append(figures)
+    losses = {}
+    for step in sorted(returned):
+        is_sound = run.is_scaled or math.isfinite(returned[step][0]["grad_norm"])
+        losses[step] = mean_loss(returned[step]) if is_sound else math.inf
     if max(losses, default=0) < steps[0]:
         raise _ended_early(legs[-1], steps[0])
     step = worst_spike(losses, after=steps[0] - 1)
@@ -150,6 +150,15 @@ def _write_report(
     is_finite = described["first_nonfinite"] is None
     agreement = compare_with_log(run, scratch, step, is_finite=is_finite, error=failed["error"])
     described["notes"] += scratch.notes
+    if run.is_scaled and not is_finite and described["first_nonfinite"]["what"] == "gradient":
+        described["notes"].append(
+            "In fp16, the loss scale makes a gradient overflow now and then. That alone is no "
+            "fault: the run drops the update and lowers the scale."
+        )
+    if step == run.raised_at and not failed["error"]:
+        described["notes"].append(
+            f"The run died of an error that the replay does not meet: {run.record['error']}"
+        )
     is_left_out = step in load_yaml(run.launch_of(step)["config"])["train"].get("skip_steps", ())
     if is_left_out:
         described["notes"].append("train.skip_steps leaves this step out, so it made no update.")

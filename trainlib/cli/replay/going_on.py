@@ -22,8 +22,8 @@ START = "start"  # In the report's folder, this holds what the command reads.
 def command_to_go_on(run: StoredRun, scratch: Scratch, step: int, folder: Path) -> str:
     """A run that has stopped goes on in its own folder, if that has a checkpoint to go on from.
 
-    Any other is forked, so that a live or a finished run stays as it is. The checkpoint is then
-    kept beside the report, where no run can prune it.
+    Any other is forked, so that a live, a finished or a read-only run stays as it is. The
+    checkpoint is then kept beside the report, where no run can prune it.
     """
     launch = run.launch_of(step)
     directory, kept = Path(str(launch["directory"])), folder / START
@@ -44,8 +44,8 @@ def command_to_go_on(run: StoredRun, scratch: Scratch, step: int, folder: Path) 
     own = store.by_step(run.folder / "checkpoints")
     usable = [at for at in scratch.checkpoints if launch["step"] <= at < step]
     usable_own = [at for at in usable if at in own and scratch.originals.get(at) == own[at]]
-    has_stopped = run.status in ("failed", "interrupted")
-    output_dir = run.folder if has_stopped and (usable_own or not own) else _fork(run, step)
+    can_go_on = run.status in ("failed", "interrupted") and os.access(run.folder, os.W_OK)
+    output_dir = run.folder if can_go_on and (usable_own or not own) else _fork(run, step)
     options += ["--output_dir", escape(spell(output_dir))]
     if output_dir == run.folder and usable_own:
         options += ["--resume", escape(spell(own[max(usable_own)]))]

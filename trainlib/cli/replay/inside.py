@@ -30,7 +30,7 @@ class Watch:
 
     def __init__(self, task: Task, recipe: Any, model: Any, loader: Any, hooks: Any) -> None:
         self._task, self._progress = task, recipe.progress
-        self._losses: dict[int, tuple[float, float]] = {}  # With the items that each is over.
+        self._figures: dict[int, dict[str, float]] = {}  # What each step has returned.
         self._model, self._overflowed_at = model, math.inf
         self._examination: Examination | None = None
         if task.examine is not None:
@@ -65,9 +65,9 @@ class Watch:
             for name, default in (("loss", 0), ("grad_norm", 0), ("items", 1))
         )
         if items:
-            self._losses[step] = loss if math.isfinite(norm) else math.inf, items
-        if self._examination is not None and step == self._task.examine and items:
-            self._examination.figures = {"loss": loss, "grad_norm": norm, "items": items}
+            self._figures[step] = {"loss": loss, "grad_norm": norm, "items": items}
+            if self._examination is not None and step == self._task.examine:
+                self._examination.figures = self._figures[step]
         if self._task.examine is None and nonfinite_weights(self._model):
             self._overflowed_at = min(step, self._overflowed_at)
         self._bar.update()
@@ -80,7 +80,7 @@ class Watch:
     def end(self, error: Exception | None) -> NoReturn:
         """Leave the findings, and exit before the run's final analysis and export."""
         self._bar.close()
-        findings: dict[str, Any] = {"step": self._progress.step, "losses": self._losses}
+        findings: dict[str, Any] = {"step": self._progress.step, "steps": self._figures}
         findings |= {"overflowed_at": self._overflowed_at, "error": None, "traceback": None}
         if error is not None:
             findings["error"] = f"{type(error).__name__}: {error}"

@@ -30,6 +30,12 @@ def whole_batch(findings: list[Findings]) -> dict[str, Any]:
     return batch
 
 
+def mean_loss(figures: list[dict[str, float]]) -> float:
+    """A step's loss, from what it has returned on each process."""
+    items = sum(each["items"] for each in figures)
+    return sum(each["loss"] * each["items"] for each in figures) / items
+
+
 def describe_step(findings: list[Findings]) -> dict[str, Any]:
     parts = micro_batches(findings)
     samples = [sample for part in parts for sample in part["samples"]]
@@ -40,11 +46,8 @@ def describe_step(findings: list[Findings]) -> dict[str, Any]:
             "Streamed and generated samples have no indices, so they go by their row in the batch."
         )
     figures = [each["figures"] for each in findings if each["figures"]]
-    loss = None
-    if figures:
-        loss = sum(f["loss"] * f["items"] for f in figures) / sum(f["items"] for f in figures)
     return {
-        "loss": loss,
+        "loss": mean_loss(figures) if figures else None,
         "grad_norm": figures[0]["grad_norm"] if figures else None,
         "first_nonfinite": _first_nonfinite(findings, samples),
         "samples": sorted(samples, key=worst_first),

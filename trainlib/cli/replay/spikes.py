@@ -34,14 +34,12 @@ def worst_spike(losses: dict[int, float], *, after: int = 0) -> int:
 
 def worst_row(run: StoredRun) -> range:
     """The steps that the log's worst row is a mean over."""
-    # In fp16, the loss scale skips updates as a matter of course.
-    counts_skips = run.record["settings"].get("train.precision") != "fp16"
     losses, ends, skipped = {}, [0], 0
     for row in run.history:
         if not any(name == "lr" or name.startswith("train/") for name in row):
             continue
         ends.append(row["step"])
-        if counts_skips and row.get("train/skipped", 0) > skipped:
+        if not run.is_scaled and row.get("train/skipped", 0) > skipped:
             losses[row["step"]], skipped = math.inf, row["train/skipped"]
         elif row.get("train/loss") is not None:
             losses[row["step"]] = row["train/loss"]

@@ -15,7 +15,7 @@ from trainlib.config.reading import load_yaml, read_file
 from trainlib.config.run_config import find_config
 from trainlib.errors import UserError
 from trainlib.run.history import read_history
-from trainlib.run.importing import TEMPLATES
+from trainlib.run.importing import TEMPLATES, find_recipe
 from trainlib.run.launches import Launch, before_step
 from trainlib.run.summary import diverged_at, read_record
 
@@ -39,6 +39,11 @@ class StoredRun:
         self.history = read_history(folder)
         self.status: str = self.record["status"]
         self.diverged_at = diverged_at(self.record.get("error", ""))
+        self.raised_at: int | None = None  # The step in or before which an exception ended it.
+        if self.status == "failed" and self.diverged_at is None:
+            self.raised_at = self.record["step"] + 1
+        # In fp16, the loss scale skips updates as a matter of course.
+        self.is_scaled = self.record["settings"].get("train.precision") == "fp16"
         self.last_step: int = max([self.record["step"], *(row["step"] for row in self.history)])
         self.launches: list[Launch] = self.record.get("launches") or [self._guess_launch()]
 
@@ -80,7 +85,7 @@ class StoredRun:
         places = [*filter(Path.is_dir, noted), Path.cwd(), *self.folder.resolve().parents]
         recipe = load_yaml(launch["config"])["recipe"]
         for place in places:
-            if (place / recipe).exists() or (place / f"{recipe}.py").exists():
+            if find_recipe(recipe, place):
                 return place
         return places[0]
 
