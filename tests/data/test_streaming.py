@@ -1,3 +1,4 @@
+import inspect
 from pathlib import Path
 
 import datasets
@@ -37,9 +38,12 @@ class Counting(IterableDataset):
         return ({"id": i} for i in range(41))
 
 
+# Older versions of `datasets` have no such option, and always do so.
+_SHUFFLE_OPTIONS = inspect.signature(datasets.IterableDataset.shuffle).parameters
+ONE_SHARD_AT_A_TIME = dict.fromkeys({"max_buffer_input_shards"} & _SHUFFLE_OPTIONS.keys(), 1)
 STREAMS = {
     "plain": stream,
-    "shuffled": lambda: stream().shuffle(seed=0, buffer_size=10, max_buffer_input_shards=1),
+    "shuffled": lambda: stream().shuffle(seed=0, buffer_size=10, **ONE_SHARD_AT_A_TIME),
     "skipping": lambda: stream().skip(4),
     "torch": Counting,
 }
@@ -100,7 +104,7 @@ class Noisy(torch.utils.data.IterableDataset):
     def __init__(self, size): self.points = Points(size, 1, 0.1)
     def __iter__(self): return (self.points[i] for i in torch.randperm(len(self.points)))
 def build_data(kind):
-    parquet = lambda: datasets.IterableDataset.from_parquet(sorted(glob.glob("shard-*")))
+    parquet = lambda: datasets.Dataset.from_parquet(sorted(glob.glob("shard-*")), streaming=True)
     return {"train": parquet() if kind == "parquet" else Noisy(70), "val": Noisy(21)}
 """
 

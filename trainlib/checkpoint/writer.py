@@ -30,10 +30,12 @@ class Writer:
         """
         if name == FROZEN:  # Those are seldom written twice.
             return tensor.to("cpu", copy=True).contiguous()
+        if tensor.is_cuda:  # It lands in pinned memory, which torch itself keeps for reuse.
+            return tensor.contiguous().to("cpu", non_blocking=True)
         buffer = self._buffers.get((name, key))
         if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
             buffer = self._buffers[name, key] = _new_buffer(tensor)
-        return buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+        return buffer.copy_(tensor)
 
     def submit(self, kind: str, job: Callable[[], None], size: int) -> None:
         self.wait(kind)
@@ -55,7 +57,7 @@ class Writer:
 
 
 def _new_buffer(like: Tensor) -> Tensor:
-    if like.is_cuda or like.nbytes < SMALL:
-        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+    if like.nbytes < SMALL:
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu")
     # NumPy asks Linux for huge pages and torch does not, so it faults once for each 2 MB, not 4 kB.
     return torch.from_numpy(np.empty(like.nbytes, np.uint8)).view(like.dtype).view(like.shape)

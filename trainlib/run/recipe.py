@@ -81,7 +81,7 @@ class Recipe:
         self._build_model = self.require("build_model")
         self.compute_loss = self._find_loss()
         self._describe, self._build_collate = self._bind("describe"), self._bind("build_collate")
-        self.count_items, self.predict = self._bind("count_items"), self._bind("predict")
+        self.count_items, self.predict = self._bind("count_items"), self._find_predict()
         self.compute_metrics = self._bind("compute_metrics")
         self.analyze, self.export = self._bind("analyze"), self._bind("export")
 
@@ -101,6 +101,20 @@ class Recipe:
         if "compute_loss" in own or not own & {"compute_features", "compute_joint_loss"}:
             return self.require("compute_loss")
         return JointLoss(self.require("compute_features"), self.require("compute_joint_loss"))
+
+    def _find_predict(self) -> Callable[..., Any] | None:
+        """An imported `predict` gets no `outputs` from the recipe's own loss, which it cannot know:
+        that loss may alter the batch before it calls the one that `predict` was written for.
+        """
+        if (predict := self._bind("predict")) is None:
+            return None
+        is_own = {
+            name: getattr(own_function(self.module, name), "__module__", "") == self.module.__name__
+            for name in ("predict", "compute_loss")
+        }
+        if is_own["compute_loss"] and not is_own["predict"]:
+            return lambda model, batch: predict(model, batch)
+        return predict
 
     def _bind(self, name: str) -> Callable[..., Any] | None:
         if (function := own_function(self.module, name)) is None:

@@ -92,3 +92,17 @@ def test_a_recipe_with_its_own_model_and_loss_learns_from_our_data(more):
     options = "--optimizer.lr 0.05 --train.epochs 10 --eval.every 10 --output_dir run"
     main(f"--recipe own.py --data.path {class_folders('photos')}", options)
     assert summary("run")["metrics"]["val/macro_f1"] == 1
+
+
+@pytest.mark.slow
+def test_a_loss_that_alters_the_images_does_not_change_the_imported_predictions():
+    Path("dark.py").write_text("""
+from recipes import images
+from recipes.images import *
+def compute_loss(model, batch):
+    return images.compute_loss(model, {**batch, "image": batch["image"] * model.training})
+""")
+    class_folders("photos/train"), class_folders("photos/val")
+    main("--recipe dark.py --data.path photos --model.width 4 --train.epochs 30 --output_dir run")
+    scores = summary("run")["metrics"]
+    assert scores["val/accuracy"] <= 0.5 and scores["val/macro_f1"] == 1
