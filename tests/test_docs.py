@@ -10,7 +10,6 @@ from torch import nn
 
 import trainlib as tl
 from recipes import depth, frame_order, images, language, navigation
-from tests.cli.replay.replaying import replay
 from tests.support import ROOT, column, main, summary, train, weights, write_recipe
 from trainlib.config.fields import show, walk
 from trainlib.loop.hooks import EVENTS
@@ -53,7 +52,7 @@ def test_every_public_name_event_and_recipe_setting_is_documented():
 
 
 def test_links_lead_somewhere():
-    for file in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for file in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         for target, anchor in re.findall(
             r'(?:\]\(|src=")([^)#":]*)#?([^)":]*)[)"]', file.read_text()
         ):
@@ -86,15 +85,6 @@ def test_the_example_of_training_and_loading_from_python():
     code = example("docs/tools.md", "import train").replace("configs/", f"{ROOT}/configs/")
     exec(code, names := {})
     assert names["summary"]["status"] == "finished" and not names["model"].training
-
-
-@pytest.mark.slow
-def test_the_hunt_of_the_replay_page_finds_its_sample():
-    Path("sensors.py").write_text(example("docs/replay.md", "# sensors.py"))
-    main(re.search(r"\$ python train.py (.*)", page("docs/replay.md"))[1])
-    report = replay(run="runs/sensors")
-    assert (report["step"], report["samples"][0]["index"]) == (306, 12_345)
-    assert weights("found", "batch")["y"][1] == -999
 
 
 def test_the_example_of_helpers_learns_and_saves():
@@ -137,26 +127,19 @@ def build_data():
     return {"train": torch.utils.data.TensorDataset(x, x.roll(1, 1))}
 def build_model():
     model = nn.Module()
-    model.a, model.b, model.student = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
-    model.teacher, model.log_scale = nn.Linear(4, 4), nn.Parameter(torch.ones(1))
+    model.student, model.teacher = nn.Linear(4, 4), nn.Linear(4, 4)
     model.register_buffer("centre", torch.zeros(4))
     return model
 """
 
 
-def test_the_examples_of_a_joint_loss_and_a_centre_train():
-    code = example("docs/contrastive.md", "def compute_features")
-    train("joint", write_recipe(PAIRS + code), "--optimizer.lr 0.1 --train.micro_batch_size 4")
-    assert column("joint", "train/loss")[15] < 1.5  # Chance is log(16) = 2.8.
+def test_the_example_of_a_centre_trains():
     train("dino", write_recipe(PAIRS + example("docs/contrastive.md", "def compute_loss")))
     assert weights("dino")["centre"].abs().min() > 0
 
 
-@pytest.mark.slow
-def test_the_examples_of_a_streamed_metric_and_of_logging():
-    code = example("docs/metrics.md", "ACCURACY") + example("docs/metrics.md", "def on_step_after")
-    train("run", write_recipe(f"import torchmetrics\n{code}"), "--eval.metric balanced")
-    assert 0 < summary("run")["best"]["value"] < 1
+def test_the_example_of_logging_from_a_hook():
+    train("run", write_recipe(example("docs/metrics.md", "def on_step_after")))
     assert list(column("run", "weights/norm")) == [10, 20, 30]
 
 

@@ -25,19 +25,24 @@ kill -KILL "${tasks[@]}"
 exit $status"""
 
 
-def submit(gpus, **environment):
+def slurm_environment(gpus, **environment):
+    """The variables of a job on one node, with the stand-ins on its PATH."""
     Path("bin").mkdir(exist_ok=True)
     scontrol = 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" >> requeued; fi'
     for name, body in {"srun": SRUN, "scontrol": scontrol}.items():
         Path("bin", name).write_text(f"#!/bin/bash\n{body}\n"), Path("bin", name).chmod(0o755)
-    Path("train.py").write_bytes((ROOT / "train.py").read_bytes())
     environment |= {"SLURM_JOB_ID": str(os.getpid()), "SLURM_JOB_NUM_NODES": "1"}
     environment |= {"SLURM_NTASKS": str(gpus), "SLURM_JOB_NODELIST": "here"}
     environment["PATH"] = (
         f"{Path('bin').resolve()}:{Path(sys.executable).parent}:{os.environ['PATH']}"
     )
+    return os.environ | environment
+
+
+def submit(gpus, **environment):
+    Path("train.py").write_bytes((ROOT / "train.py").read_bytes())
     command = ["bash", ROOT / "launch/train.sbatch", *BASE, *OPTIONS]
-    return subprocess.Popen(command, env=os.environ | environment)
+    return subprocess.Popen(command, env=slurm_environment(gpus, **environment))
 
 
 # The last task of an array has the array's id as its own.

@@ -23,15 +23,15 @@ STEPS = ("step", "ep", "%")
 
 @dataclass
 class Train:
-    epochs: int | float = setting(10, "The run's length.", above=0)
+    epochs: int | float = setting(10, "The run's length in epochs.", above=0)
     max_steps: Interval | None = setting(
-        None, "If set, the run's length instead.", units=("step", "ep")
+        None, "The run's length in steps. If set, it replaces train.epochs.", units=("step", "ep")
     )
     batch_size: int = setting(128, "Samples in one step, on all processes together.", at_least=1)
     micro_batch_size: int | None = setting(
         None, "Samples in one forward pass. Default: batch_size / processes.", at_least=1, free=True
     )
-    shuffle: bool = setting(True, "A new order in each epoch.")
+    shuffle: bool = setting(True, "Shuffle the training samples anew for each epoch.")
     drop_last: bool = setting(False, "Leave out an epoch's last batch if it is short.")
     num_workers: int = setting(0, "Loader workers for each process.", at_least=0, free=True)
     threads: int | None = setting(
@@ -40,15 +40,20 @@ class Train:
     precision: Literal["fp32", "bf16", "fp16"] | None = setting(
         None, "fp32, bf16 or fp16. Default: what the launcher says."
     )
-    clip_grad_norm: float | None = setting(None, "The largest gradient norm.", above=0)
+    clip_grad_norm: float | None = setting(None, "Clip the gradients to this norm.", above=0)
     clip_norm_type: float = setting(2.0, "The norm to clip and log: 2, 1, inf.", above=0)
     ema_decay: float | None = setting(
-        None, "Validate and keep a moving average of the weights.", at_least=0, below=1
+        None,
+        "The decay of a moving average of the weights, which is validated and kept.",
+        at_least=0,
+        below=1,
     )
     compile: bool | str = setting(
         False, "Use torch.compile: true, a mode such as reduce-overhead, or a backend's name."
     )
-    deterministic: bool = setting(False, "Use deterministic GPU kernels, for bit-identity.")
+    deterministic: bool = setting(
+        False, "Use deterministic GPU kernels, so that results are bit-identical."
+    )
     on_nonfinite: Literal["stop", "skip"] = setting(
         "stop", "At a NaN or infinite loss or gradient: stop, or skip that update."
     )
@@ -63,9 +68,9 @@ class Train:
         None, "Save and stop this long after the launch: 90s, 15min, 2h.", units=("s",), free=True
     )
     group_by_length: bool = setting(
-        False, "Batches of similar length, by the dataset's sample_lengths."
+        False, "Batch samples of similar length, by the dataset's sample_lengths."
     )
-    max_samples: int | None = setting(None, "Train on only the first so many samples.", at_least=1)
+    max_samples: int | None = setting(None, "Train on only the first N samples.", at_least=1)
     skip_steps: list[int] = setting([], "Steps whose update is left out, counted from 1.")
 
     def __post_init__(self) -> None:
@@ -78,24 +83,33 @@ class Train:
 @dataclass
 class Eval:
     every: Interval | None = setting(
-        "1ep", "How often to validate; and always at the end.", units=STEPS, free=True
+        "1ep", "How often to validate. The run also validates at its end.", units=STEPS, free=True
     )
     at_start: bool = setting(False, "Also validate before the first step.", free=True)
-    metric: str = setting("loss", "The figure that picks the best weights.")
-    goal: Literal["min", "max"] = setting("min", "Whether min or max is best.")
+    metric: str = setting("loss", "The validation figure that chooses the best weights.")
+    goal: Literal["min", "max"] = setting(
+        "min", "min if a lower eval.metric is better, or else max."
+    )
     patience: int | None = setting(
         None, "Stop after this many validations in a row with no new best.", at_least=1
     )
     batch_size: int | None = setting(
-        None, "For each process. Default: the micro-batch size.", at_least=1, free=True
+        None,
+        "Samples in one validation pass on each process. Default: the micro-batch size.",
+        at_least=1,
+        free=True,
     )
     split: str = setting("val", "The split to validate, evaluate or predict on.")
-    weights: str = setting("best", "For modes eval and predict: best, last or a file.", free=True)
+    weights: str = setting(
+        "best", "The weights for modes eval and predict: best, last or a file.", free=True
+    )
     extra_splits: list[str] = setting(
-        [], "More splits to score at each validation. They pick nothing.", free=True
+        [],
+        "More splits to score at each validation. They do not choose the best weights.",
+        free=True,
     )
     max_samples: int | None = setting(
-        None, "Validate, evaluate or predict on only a split's first so many.", at_least=1
+        None, "Validate, evaluate or predict on only a split's first N samples.", at_least=1
     )
 
 
@@ -103,11 +117,13 @@ class Eval:
 class Checkpoint:
     every: Interval | None = setting(
         "1ep",
-        "How often to save, also by the clock; and always at the end.",
+        "How often to save, which can be a time. The run also saves at its end.",
         units=(*STEPS, "s"),
         free=True,
     )
-    keep: int | None = setting(3, "How many to keep; null keeps all.", at_least=1, free=True)
+    keep: int | None = setting(
+        3, "How many checkpoints to keep; null keeps all.", at_least=1, free=True
+    )
     at_start: bool = setting(False, "Also save before the first step.", free=True)
 
 
@@ -115,7 +131,7 @@ class Checkpoint:
 class Analyze:
     every: Interval | None = setting(
         None,
-        "How often to call the recipe's analyze; and always at the end.",
+        "How often to call the recipe's analyze. The run also calls it at its end.",
         units=STEPS,
         free=True,
     )
@@ -125,7 +141,7 @@ class Analyze:
 @dataclass
 class Log:
     every: Interval | None = setting(
-        50, "How often to log; and always at an epoch's end.", units=STEPS, free=True
+        50, "How often to log. The run also logs at each epoch's end.", units=STEPS, free=True
     )
     level: Literal["debug", "info", "warning", "error"] = setting(
         "info", "debug, info, warning or error.", free=True
@@ -160,13 +176,15 @@ class Config:
         "train", "train, eval or predict.", free=True
     )
     output_dir: str | None = setting(
-        None, "Default: runs/<config or recipe name>. ${optimizer.lr} interpolates.", free=True
+        None, "The run's folder. Default: runs/<config or recipe name>.", free=True
     )
-    seed: int = setting(0, "All randomness is derived from it.")
+    seed: int = setting(0, "The seed from which all randomness is derived.")
     resume: str = setting(
-        "auto", "auto, latest, never, or a checkpoint's or a run's folder.", free=True
+        "auto",
+        "Where to continue from: auto, latest, never, or a checkpoint's or a run's folder.",
+        free=True,
     )
-    init_from: str | None = setting(None, "Weights to start from; counters start at zero.")
+    init_from: str | None = setting(None, "Weights to start from. The step count starts at zero.")
     data: dict[str, Any] = setting({}, "Keyword arguments of the recipe's build_data.")
     model: dict[str, Any] = setting({}, "Keyword arguments of the recipe's build_model.")
     loss: dict[str, Any] = setting({}, "Keyword arguments of the recipe's compute_loss.")
@@ -191,7 +209,7 @@ class Config:
     analyze: Analyze = field(default_factory=Analyze)
     log: Log = field(default_factory=Log)
     data_seed: int | None = setting(
-        None, "Seeds build_data, so that seed can vary on one split. Default: seed."
+        None, "The seed for build_data, to keep one split while seed varies. Default: seed."
     )
 
     def __post_init__(self) -> None:

@@ -1,0 +1,278 @@
+"""The tutorial and the how-tos, followed with the files and commands that their pages give."""
+
+import json
+import os
+import re
+import runpy
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from accelerate.commands.launch import launch_command_parser
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import trainlib as tl
+from tests.cli.replay.replaying import replay
+from tests.distributed.test_slurm import slurm_environment
+from tests.support import (
+    BASE,
+    ROOT,
+    assert_equal,
+    column,
+    fork,
+    free_port,
+    reset_accelerate,
+    run_script,
+    summary,
+    weights,
+)
+from trainlib.cli.main import main as trainlib_command
+
+pytestmark = pytest.mark.slow
+
+TUTORIAL = "tutorial"
+FEW_SPIRALS = ["--data.samples", "1280"]  # 20 steps an epoch.
+
+
+def blocks(page, language):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    return [
+        code for kind, code in re.findall(r"```(\w*)\n(.*?)```", text, re.S) if kind == language
+    ]
+
+
+def block(page, start):
+    (code,) = [code for code in blocks(page, "python") if code.startswith(start)]
+    return code
+
+
+def save_files(page):
+    """Save each block whose first line is a comment with a file's name."""
+    for code in blocks(page, "python") + blocks(page, "yaml"):
+        if name := re.match(r"# (\w+\.\w+)\n", code):
+            Path(name[1]).write_text(code)
+
+
+def append(file, code):
+    Path(file).write_text(f"{Path(file).read_text()}\n\n{code}")
+
+
+def commands(page, start):
+    """The words of the page's commands that start so, as bash would expand them by now."""
+    scripts = blocks(page, "sh")
+    for session in blocks(page, "console"):
+        scripts += re.findall(r"^\$ (.*)", session, re.M)
+    program = start.split()[0]
+    stand_in = f'{program}() {{ echo {program} "${{@@Q}}"; }}\n'
+    found = []
+    for script in scripts:
+        if start in script and script.startswith((program, "for ")):
+            shown = subprocess.check_output(["bash", "-c", stand_in + script], text=True)
+            found += [shlex.split(line) for line in shown.splitlines()]
+    assert found, start
+    return found
+
+
+def run(command, *more):
+    """Run `python train.py ...` or `trainlib ...` in this process."""
+    reset_accelerate()
+    if command[0] == "python":
+        return runpy.run_path(command[1])["main"]([*command[2:], *more])
+    with pytest.raises(SystemExit, match="^0$"):
+        trainlib_command([*command[1:], *more])
+    return None
+
+
+@pytest.fixture
+def clone():
+    """What the how-tos use of a clone, in the test's own folder."""
+    shutil.copy(ROOT / "train.py", ".")
+    for name in ("configs", "examples", "launch", "recipes"):
+        Path(name).symlink_to(ROOT / name)
+
+
+@pytest.fixture
+def spirals(monkeypatch):
+    """The tutorial's project, with its files saved. Returns its training commands, in order."""
+    (new,) = commands(TUTORIAL, "trainlib new")
+    run(new)
+    monkeypatch.chdir("spirals")
+    save_files(TUTORIAL)
+    return commands(TUTORIAL, "python train.py --config")
+
+
+def test_the_tutorials_plain_script_learns():
+    exec(block(TUTORIAL, "# plain.py").replace("32_000", "1280"), names := {})
+    points, arms = names["val"].tensors
+    assert (names["model"](points).argmax(1) == arms).float().mean() > 0.6  # Chance is a third.
+
+
+def press_ctrl_c_at_update(number, *command):
+    updates = []
+
+    def count(*_):
+        updates.append(None)
+        if len(updates) == number:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    register_optimizer_step_pre_hook(count)
+    run_script(*command)
+
+
+def test_the_tutorials_run_learns_resumes_exactly_and_compares(spirals, capsys):
+    first, interrupted, again, slow, _ = spirals
+    assert run(first, *FEW_SPIRALS)["best"]["value"] > 0.6
+
+    statuses, output, _ = fork(press_ctrl_c_at_update, 130, *interrupted[1:], *FEW_SPIRALS)
+    assert statuses == [128 + signal.SIGINT], output
+    assert summary("runs/killed")["status"] == "interrupted"
+    run(again, *FEW_SPIRALS)
+    whole, resumed = (Path(f"runs/{name}/model.safetensors") for name in ("spirals", "killed"))
+    assert whole.read_bytes() == resumed.read_bytes()
+
+    run(slow, *FEW_SPIRALS)
+    capsys.readouterr()
+    run(*commands(TUTORIAL, "trainlib compare"))
+    assert "optimizer.lr" in capsys.readouterr().out and Path("compare.png").exists()
+
+
+def test_the_tutorials_edited_step_gives_the_same_weights_on_two_processes(spirals):
+    (diff,) = blocks(TUTORIAL, "diff")
+    lines, script = diff.splitlines(keepends=True), Path("train.py").read_text()
+    before = "".join(line[1:] for line in lines if line[0] != "+")
+    assert before in script
+    Path("train.py").write_text(script.replace(before, "".join(line[1:] for line in lines)))
+    run(spirals[-1], *FEW_SPIRALS)
+    assert min(column("runs/one", "train/l1").values()) > 0
+
+    ((program, launch, *arguments),) = commands(TUTORIAL, "accelerate launch")
+    launcher = [Path(sys.executable).with_name(program), launch]
+    launcher += ["--main_process_port", str(free_port())]
+    subprocess.run([*launcher, *arguments, *FEW_SPIRALS], check=True, timeout=120)
+    assert "2 processes" in Path("runs/two/train.log").read_text()
+    torch.testing.assert_close(weights("runs/two"), weights("runs/one"), rtol=0, atol=1e-4)
+
+
+def test_the_tutorials_predictions_are_those_of_the_loaded_model(spirals):
+    run(spirals[0], *FEW_SPIRALS, "--train.epochs", "2")
+    append("spirals.py", block(TUTORIAL, "def predict"))
+    run(*commands(TUTORIAL, "python train.py --mode predict"))
+    rows = Path("runs/spirals/predictions-val.jsonl").read_text().splitlines()
+    assert len(rows) == 2000 and json.loads(rows[0]).keys() == {"arm", "confidence"}
+    exec(block(TUTORIAL, "import torch"), names := {})
+    assert_equal(dict(names["model"].state_dict()), weights("runs/spirals", "best"))
+
+
+def test_fine_tuning_trains_the_head_alone_and_then_the_backbone(clone):
+    save_files("how-to/fine-tune")
+    small = ["--train.max_samples", "64", "--eval.max_samples", "16", "--model.width", "4"]
+    for command in commands("how-to/fine-tune", "python train.py"):
+        run(command, *small)
+
+    def changed_since_pretraining(folder):
+        before, after = weights("runs/pretrained"), weights(folder)
+        return {key.split(".")[0] for key in before if not torch.equal(before[key], after[key])}
+
+    assert changed_since_pretraining("runs/thaw/checkpoints/step-00000001") == {"head"}
+    assert changed_since_pretraining("runs/thaw") == {"head", "backbone"}
+    assert column("runs/thaw", "lr/backbone")[2] == pytest.approx(1e-4)
+
+
+def test_two_optimizers_share_one_loss(spirals):
+    append("spirals.py", block("how-to/several-optimizers", "def build_optimizers"))
+    run(spirals[0], *FEW_SPIRALS, "--train.epochs", "1", "--scheduler.type", "constant")
+    assert column("runs/spirals", "lr/first") == {20: pytest.approx(3e-2)}
+    assert column("runs/spirals", "lr/others") == {20: pytest.approx(3e-3)}
+
+
+def test_a_gan_steps_its_two_optimizers_in_turn(clone):
+    shutil.copy("examples/gan_recipe.py", "mine.py")
+    append("mine.py", block("how-to/several-optimizers", "def train_step"))
+    (command,) = commands("how-to/several-optimizers", "python train.py")
+    run(command, "--train.max_steps", "5")
+    run(command, "--train.max_steps", "5", "--recipe", "mine.py")
+    assert_equal(weights("runs/mine"), weights("runs/gan_recipe"))
+
+
+def test_the_joint_loss_learns_to_match_pairs(clone):
+    save_files("how-to/contrastive")
+    (command,) = commands("how-to/contrastive", "python train.py")
+    result = run(command, "--train.epochs", "5")
+    assert result["metrics"]["val/loss"] < 2  # Chance is log(512) = 6.2.
+
+
+def test_lora_exports_an_adapter_that_loads_and_merges(clone):
+    from tests.recipes.language.tiny import save_chat_model  # transformers is slow to import.
+
+    save_chat_model("base")
+    (rows,) = blocks("how-to/lora", "json")
+    Path("chats.jsonl").write_text(rows * 10)
+    (command,) = commands("how-to/lora", "python train.py")
+    run(command, "--model.name", "base", "--train.max_steps", "3")
+    exec(block("how-to/lora", "import torch"), names := {})
+    tuned, tokens = names["model"], names["tokenizer"]("the cat", return_tensors="pt").input_ids
+    exec(block("how-to/lora", "import peft"), names)
+
+    load = names["transformers"].AutoModelForCausalLM.from_pretrained
+    torch.testing.assert_close(load("merged")(tokens).logits, tuned(tokens).logits)
+    assert not torch.allclose(load("base")(tokens).logits, tuned(tokens).logits)
+
+
+def test_gathered_and_streamed_metrics_match_a_direct_computation(spirals):
+    for code in blocks("how-to/metrics", "python"):
+        append("spirals.py", code)
+    append("spirals.py", "def analyze(model, data, folder): torch.save(data['val'].tensors, 'val')")
+    (command,) = commands("how-to/metrics", "python train.py")
+    result = run(command, *FEW_SPIRALS, "--train.epochs", "2")
+
+    points, arms = torch.load("val")
+    chances = tl.load_run("runs/spirals")(points).softmax(1).detach()
+    recalls = [(chances[arms == arm].argmax(1) == arm).float().mean() for arm in range(3)]
+    assert result["best"]["value"] == pytest.approx(sum(recalls) / 3)
+    median = chances[torch.arange(len(arms)), arms].median()
+    assert result["metrics"]["val/median_chance"] == pytest.approx(median)
+
+
+def test_the_replay_finds_the_bad_sample(clone, capsys):
+    save_files("how-to/bad-step")
+    run(*commands("how-to/bad-step", "python train.py"))
+    ((_, _, folder),) = commands("how-to/bad-step", "trainlib replay")
+    report = replay(run=folder)
+    assert (report["step"], report["samples"][0]["index"]) == (306, 12_345)
+    capsys.readouterr()
+    exec(block("how-to/bad-step", "from safetensors").replace("replays/sensors-step-306", "found"))
+    assert capsys.readouterr().out == "tensor([-999.])\n"
+
+
+def test_the_sweep_gives_a_row_for_each_rate(clone, capsys):
+    for command in commands("how-to/sweep", "python train.py"):
+        run(command, "--train.max_steps", "2")
+    capsys.readouterr()
+    run(*commands("how-to/sweep", "trainlib compare"))
+    assert capsys.readouterr().out.count("3 finished") == 2
+
+
+def test_the_launcher_takes_the_cluster_commands(clone):
+    """tests/distributed/ trains with these config files."""
+    kinds = []
+    for command in commands("how-to/cluster", "accelerate launch"):
+        options = launch_command_parser().parse_args(command[2:])
+        assert options.training_script == "train.py"
+        kinds.append(yaml.safe_load(Path(options.config_file).read_text())["distributed_type"])
+    assert kinds == ["MULTI_GPU", "FSDP", "MULTI_GPU"]
+
+
+def test_the_slurm_commands_train_into_their_folders(clone):
+    environment = slurm_environment(1, SLURM_ARRAY_TASK_ID="2")
+    for command in commands("how-to/cluster", "sbatch"):
+        script_and_arguments = command[command.index("launch/train.sbatch") :]
+        job = ["bash", *script_and_arguments, *BASE, "--train.max_steps", "2"]
+        subprocess.run(job, env=environment, check=True, timeout=120)
+    assert summary("runs/mine")["status"] == "finished"
+    assert summary("runs/seed2")["settings"]["seed"] == 2
