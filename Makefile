@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-fast lint gpu
+.PHONY: train test test-fast lint docs gpu
 
 # make train ARGS="--optimizer.lr 1e-3"
 train: .venv/.installed
@@ -18,6 +18,11 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# It writes docs/api.md from the docstrings, and builds site/. A broken link fails it.
+docs: .venv/.installed-docs
+	$(BIN)/python docs/build_api.py
+	$(BIN)/mkdocs build
+
 # It installs nothing, and needs the extras dev and bench. To try it on a CPU: make gpu DEVICE=cpu
 DEVICE ?= cuda
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
@@ -30,6 +35,10 @@ $(BIN)/python:
 
 .venv/.installed: requirements.txt pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -r requirements.txt -e .
+	touch $@
+
+.venv/.installed-docs: .venv/.installed
+	$(BIN)/python -m pip install -e ".[docs]"
 	touch $@
 
 .venv/.installed-dev: .venv/.installed

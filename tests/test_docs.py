@@ -99,7 +99,7 @@ def test_the_hunt_of_the_replay_page_finds_its_sample():
 
 def test_the_example_of_helpers_learns_and_saves():
     names = {}
-    exec(example("docs/api.md", "import"), names)
+    exec(example("docs/library.md", "import"), names)
     assert names["metrics"]["loss"] < 0.05 and tl.find_checkpoint("checkpoint")
 
 

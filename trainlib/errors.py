@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class UserError(Exception):
-    """A mistake in the settings, the recipe or the data. The message gives cause and fix."""
+    """A mistake in the settings, the recipe or the data. Its message gives the cause and a fix."""
 
 
 class SettingError(UserError):
@@ -33,7 +33,14 @@ class RunError(Exception):
 
 
 class Interrupted(BaseException):
-    """A signal or the time limit asked for a stop. Raised on all processes, between two steps."""
+    """A signal or the time limit asked for a stop. `Interrupts` raises it on all processes.
+
+    It comes between two steps or two batches of a validation. It is not an `Exception`.
+
+    Args:
+        reason: The signal's name, or "the time limit".
+        exit_status: What `clean_exit` exits with: 128 plus the signal, or 75 for the time limit.
+    """
 
     def __init__(self, reason: str, exit_status: int) -> None:
         super().__init__(reason)

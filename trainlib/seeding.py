@@ -43,7 +43,12 @@ def seed_generators(seed: int, device: torch.device = CPU) -> None:
 
 
 def seed_everything(seed: int, *, purpose: str = "start") -> None:
-    """Seed Python, NumPy, torch and the device, alike on all processes, and later loaders."""
+    """Seed Python, NumPy, torch and the device, alike on all processes.
+
+    Args:
+        seed: The run's seed. It is also the default seed of loaders that are built afterwards.
+        purpose: Any name. With the same seed, different purposes get different random numbers.
+    """
     LAST["seed"] = seed
     device = torch.accelerator.current_accelerator(check_available=True)
     seed_generators(derive_seed(seed, purpose), device or CPU)

@@ -22,9 +22,12 @@ codecs.register_error("trainlib.mark", lambda error: (_FAULT, error.end))
 
 @contextmanager
 def open_text(path: str | Path) -> Iterator[TextIO]:
-    """Open a file of UTF-8, UTF-16 or, with a warning, Windows-1252. It need not fit in memory.
+    """Open a text file for reading, in a `with` block. It need not fit in memory.
 
-    Reading a damaged place, such as half a character, raises a UserError that names it.
+    Reading a damaged place, such as half a character, raises a `UserError` that names it.
+
+    Args:
+        path: A file in UTF-8, in UTF-16 or, with a warning, in Windows-1252.
     """
     file = Path(path)
     sample = _sample(file)

@@ -40,10 +40,17 @@ def save_state(
     accelerator: Accelerator | None = None,
     extra: Any = None,
 ) -> None:
-    """Save anything with a `state_dict`, the random generators, the loss scaler and `extra`.
+    """Save a checkpoint of these objects, the random generators and the fp16 loss scaler.
 
-    The folder appears whole or not at all, and replaces an earlier checkpoint of that name. With
-    an accelerator, call it on all processes: process 0 writes, and a failure is raised on all.
+    The folder appears whole or not at all, and replaces an earlier checkpoint of that name. A
+    folder with other content is refused, and so are weights that are no longer finite.
+
+    Args:
+        folder: The checkpoint's own folder.
+        objects: Anything with a `state_dict`, by name, such as `{"model": model}`.
+        accelerator: With it, call this on all processes: process 0 writes, and a failure is raised
+            on all. Without it, the scaler and a GPU's generator are not saved.
+        extra: More to save: tensors, arrays, numbers, strings, and lists or dicts of them.
     """
     snapshot = Snapshot(Path(folder).expanduser().absolute(), objects, accelerator, extra)
     on_main(snapshot.write) if accelerator else snapshot.write()
@@ -127,6 +134,11 @@ def load_state(
     """Verify a checkpoint, load these objects from it, and return its `extra`.
 
     The random generators are restored too, if the number of processes is the same.
+
+    Args:
+        folder: A folder that `save_state` wrote, or that `find_checkpoint` found.
+        objects: All or some of the objects, under the names with which they were saved.
+        accelerator: With it, call this on all processes. It gets its fp16 loss scale back.
     """
     path = surviving(Path(folder).expanduser())
 

@@ -191,10 +191,13 @@ def by_step(parent: Path) -> dict[int, Path]:
 
 
 def find_checkpoint(folder: str | Path) -> Path | None:
-    """The newest whole checkpoint of a run's folder, of a folder of `step-N`, or the folder itself.
+    """Return the newest undamaged checkpoint, or None if there is no checkpoint at all.
 
-    None if there is none at all. Damaged ones are named and passed over; if none is whole, that
-    is an error, so that a run never starts over unnoticed.
+    Damaged ones are passed over with a warning. If all are damaged, it raises `RunError`, so that a
+    run never starts over unnoticed.
+
+    Args:
+        folder: A run's folder, a folder of `step-N` checkpoints, or a checkpoint itself.
     """
     return newest_whole(Path(folder).expanduser())
 

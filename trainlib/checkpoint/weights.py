@@ -108,7 +108,11 @@ def _locate(path: str | Path) -> Path:
 
 
 def read_info(path: str | Path) -> dict[str, Any]:
-    """The facts from the recipe's `describe`, with which the model can be built again."""
+    """Return what the recipe's `describe` stored with the weights, to build the model again.
+
+    Args:
+        path: Anything that `load_weights` takes. Weights from elsewhere give an empty dict.
+    """
     file = _locate(path)
     folder = file if file.is_dir() else file.parent
     if store.is_checkpoint(folder):
@@ -193,10 +197,16 @@ def _read_pickle(file: Path) -> dict[str, Any]:
 
 
 def load_weights(model: nn.Module, path: str | Path, *, strict: bool = True) -> LoadReport:
-    """Load a .safetensors, .pt or .pth file, a checkpoint, or a run's last weights.
+    """Load weights into a model. It is always an error if none of them fits.
 
-    With `strict=False` it takes what fits and reports the rest, so a new head is fine. Loading
-    nothing at all is always an error. Pickles are read with `weights_only=True`.
+    Args:
+        model: The model to load them into.
+        path: A .safetensors, .pt or .pth file, a checkpoint, or a run's folder for its last
+            weights. Pickles are read with `weights_only=True`.
+        strict: If False, it loads what fits and warns of the rest, so a new head is fine.
+
+    Returns:
+        A report that lists the keys as `loaded`, `missing`, `unexpected` and `misshaped`.
     """
     found = path if isinstance(path, ReadWeights) and path.state else read_weights(path)
     state, found.state = found.state or {}, None

@@ -39,9 +39,14 @@ _PLAIN_VALUE = re.compile(
 def parse_config(
     schema: type[C], *, script: str | Path | None = None, argv: Sequence[str] | None = None
 ) -> C:
-    """Read the command line into `Config`, or into a subclass with more fields.
+    """Return the settings: the defaults, overridden by config files and then the command line.
 
-    `script` is the calling file, beside which configs/default.yaml and recipes are looked for.
+    With `--help`, it prints the settings and exits. See docs/config.md for the notation.
+
+    Args:
+        schema: `Config`, or a subclass with more fields.
+        script: The calling file, beside which configs/default.yaml and recipes are looked for.
+        argv: The command line's arguments. By default, `sys.argv[1:]`.
     """
     arguments = list(sys.argv[1:] if argv is None else argv)
     script = None if script is None else Path(script)

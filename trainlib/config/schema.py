@@ -10,8 +10,14 @@ from trainlib.intervals import Interval
 
 
 def setting(default: Any, help: str, **rules: Any) -> Any:
-    """A field with help. `rules` are the bounds `at_least`, `above` and `below`, the `units` of an
-    interval, and `free=True` for a setting that may change without changing the run."""
+    """Declare a field in a subclass of `Config`.
+
+    Args:
+        default: The value where no config file and no argument sets one.
+        help: What `--help` says about it.
+        **rules: The bounds `at_least`, `above` and `below`; the `units` that an interval may have,
+            of "step", "ep", "%" and "s"; and `free=True` if a change does not change the run.
+    """
     metadata = {"help": help, **rules}
     if isinstance(default, dict | list):
         return field(default_factory=default.copy, metadata=metadata)
@@ -155,6 +161,8 @@ class Source:
 
 @dataclass
 class Config:
+    """The settings of a run, as nested dataclasses. They are all listed in docs/config.md."""
+
     recipe: str = setting("recipes/images", "A .py file, a folder, or an importable module.")
     mode: Literal["train", "eval", "predict"] = setting(
         "train", "train, eval or predict.", free=True

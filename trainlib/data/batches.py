@@ -37,20 +37,36 @@ class MicroBatch:
 
 @dataclass(slots=True)
 class GlobalBatch:
-    """This process's micro-batches of one step. Every process has equally many."""
+    """This process's part of the samples of one step, as a loader from `build_loader` yields it.
+
+    Args:
+        micro_batches: One for each forward pass, with the collated samples as its `data`. Every
+            process has equally many: one that runs short gets a filler, whose `samples` is 0.
+        samples: The number of samples on all processes together.
+        number: The place in the run of the step's first micro-batch.
+        seed: The step's seeds are derived from it. None leaves the random generators alone.
+        uses: The updates made from this batch so far, so that a second one draws other numbers.
+        items: The sum of `count_items` over all processes, once a step has counted them.
+        outputs: Each micro-batch's outputs, under its number, if a hook has asked for them.
+    """
 
     micro_batches: list[MicroBatch]
-    samples: int  # On all processes together.
-    number: int = 0  # That of the step's first micro-batch.
-    seed: int | None = None  # None leaves the generators alone, as an ordinary DataLoader does.
-    uses: int = 0  # Updates made from it so far, so that a second one draws other numbers.
+    samples: int
+    number: int = 0
+    seed: int | None = None
+    uses: int = 0
     _: KW_ONLY
-    items: float | None = None  # On all processes, where a step has counted other than samples.
-    # Where a hook wants them, the step puts each micro-batch's outputs here, under its number.
+    items: float | None = None
     outputs: dict[int, dict[Any, Any]] | None = None
 
     def reseed(self, purpose: str, device: torch.device, micro: MicroBatch | None = None) -> None:
-        """Seed the generators for one micro-batch, or else alike on all processes."""
+        """Seed the global random generators from this batch's place in the run.
+
+        Args:
+            purpose: Any name. Different purposes get different random numbers.
+            device: The device whose generator is seeded too.
+            micro: The micro-batch to seed for. Without it, all processes get the same seed.
+        """
         if self.seed is not None:
             number = self.number if micro is None else micro.number
             seed_generators(derive_seed(self.seed, f"{purpose}/{self.uses}", number), device)

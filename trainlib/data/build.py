@@ -40,17 +40,31 @@ def build_loader(
     lengths: Sequence[float] | Tensor | None = None,
     max_samples: int | None = None,
 ) -> Loader:
-    """Load global batches of `batch_size`, cut into micro-batches and dealt to the processes.
+    """Build a loader of global batches, which it cuts into micro-batches for the processes.
 
-    Do not pass the result to `accelerator.prepare`. With `weights`, one for each sample, an epoch
-    is drawn with replacement. `seed` decides the order, and all that is drawn in a step; by default
-    it is `seed_everything`'s. Loaders with different `name`s draw different random numbers. With
-    `lengths`, one for each sample, a batch holds samples of similar length. With `max_samples`,
-    only the dataset's first so many samples are used, and they are the same in each epoch.
+    Do not pass it to `accelerator.prepare`. An iterable dataset (a stream) is read in its own
+    order, and to resume one you must save the loader with the rest: see docs/scaling.md.
 
-    Workers copy the dataset at the start of each epoch. If it or `collate_fn` reads a Progress,
-    pass that, and they keep it in step.
-    An iterable dataset is read in its own order: see docs/scaling.md.
+    Args:
+        dataset: Anything with a length and an index, an iterable dataset, or `GeneratedData`.
+        accelerator: It gives the device and the number of processes.
+        batch_size: The samples in one step, on all processes together.
+        micro_batch_size: The samples in one forward pass. By default, a process's whole share.
+        shuffle: Whether each training epoch has a new order. `evaluate` never shuffles.
+        drop_last: Whether to leave out an epoch's last batch if it is short, also in `evaluate`.
+        weights: One for each sample. A training epoch is then drawn by them, with replacement.
+        collate_fn: Turns a list of samples into a micro-batch. By default, torch's does.
+        num_workers: The workers of each process. They copy the dataset as each epoch starts.
+        seed: Decides the order, and all that is drawn in a step. By default, `seed_everything`'s.
+        name: The split's name. Loaders with different names draw different random numbers.
+        progress: The `Progress` that the dataset or `collate_fn` reads, if any, so that workers
+            keep their copies of it up to date.
+        lengths: One for each sample. A training batch then holds samples of similar length.
+        max_samples: Use only this many samples from the dataset's start, the same in each epoch.
+
+    Returns:
+        A loader that yields a `GlobalBatch` for each step, and goes through the next epoch each
+        time it is iterated. Its `steps_per_epoch` is None for a stream.
     """
     if batch_size < 1 or (micro_batch_size is not None and micro_batch_size < 1):
         raise UserError("batch_size and micro_batch_size must be at least 1.")

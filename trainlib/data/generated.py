@@ -7,10 +7,13 @@ from trainlib.errors import UserError
 
 
 class GeneratedData:
-    """A dataset that is made as training goes: `generate(n)` returns a whole batch of n samples.
+    """A dataset that is made as training goes. Give it either `batches` or `samples`.
 
-    An epoch is `batches` global batches, or else `samples` samples. Whatever `generate` draws from
-    the global generators is fresh in each training epoch, and the same in each validation.
+    Args:
+        generate: `generate(n)` returns a collated batch of n samples. What it draws from the global
+            generators is fresh in each training epoch, and the same in each validation.
+        batches: The length of an epoch in global batches.
+        samples: The length of an epoch in samples.
     """
 
     def __init__(

@@ -20,11 +20,14 @@ _SETTLED_NS = 2 * 10**9
 
 
 def hash_files(*paths: str | os.PathLike[str]) -> str:
-    """A checksum of these files in this order, to set as a dataset's `content_hash`.
+    """Return one checksum of files. As a dataset's `content_hash`, it lets a run notice changes.
 
-    A folder stands for all the files below it, with their names, except hidden ones. Where the
-    files lie does not count. Each file's checksum is kept in the user's cache folder, and the file
-    is read again only when its size or its times have changed.
+    Each file's checksum is kept in the user's cache folder, and the file is read again only when
+    its size or its times have changed.
+
+    Args:
+        *paths: Files or folders. Their order counts, but not where they lie. A folder stands for
+            all the files below it, with their names, except hidden ones.
     """
     try:
         named = [pair for path in paths for pair in _files_of(_absolute(path))]

@@ -30,13 +30,15 @@ Image.init()
 def read_image(
     source: str | Path | bytes, *, at_least: int | None = None, raw: bool = False
 ) -> Image.Image:
-    """Decode a file, or a file's bytes, into an upright PIL image of mode L or RGB.
+    """Decode an image as a viewer shows it, into an upright PIL image of mode L or RGB.
 
     16 bits and floats from 0 to 1 are scaled to 8 bits, and what is transparent becomes white.
-    With `raw`, the values stay as they are stored, as a depth map needs. With `at_least`, a JPEG
-    may come smaller and faster, with at least that many pixels on each side.
+    A file that cannot be used raises `UserError`, whose `__cause__` says why without naming it.
 
-    A file that cannot be used raises UserError, whose `__cause__` says why without naming it.
+    Args:
+        source: A file's path, or its bytes.
+        at_least: Lets a JPEG be decoded smaller and faster, down to this many pixels on each side.
+        raw: Keep the mode and the values as they are stored, as a depth map needs.
     """
     try:
         file = io.BytesIO(source) if isinstance(source, bytes) else source

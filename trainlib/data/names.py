@@ -9,9 +9,11 @@ Name = TypeVar("Name", bound=str | PurePath)
 
 
 def natural_sorted(names: Iterable[Name], *, dictionary_order: bool = False) -> list[Name]:
-    """Sort names or paths so that 2.png comes before 10.png, the same on every system.
+    """Sort names so that 2.png comes before 10.png, in the same way on every system.
 
-    With `dictionary_order`, letter case does not count, and a number precedes any other character.
+    Args:
+        names: Strings or paths.
+        dictionary_order: Ignore letter case, and put a number before any other character.
     """
     prefix = "\0" if dictionary_order else ""
 

@@ -36,12 +36,18 @@ def build_accelerator(
     ddp: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Accelerator:
-    """Join the launched processes into one group, on CPUs too, and set precision and threads.
+    """Join the launched processes into one group, on CPUs too, and return their `Accelerator`.
 
-    `precision` is fp32, bf16 or fp16; by default, what the launcher says. `threads` is for each
-    process; by default the cores are shared out. `timeout` is how long a process waits for
-    the others. `ddp` holds options of DistributedDataParallel. Other keywords go to `Accelerator`,
-    whose `mixed_precision` means `precision`.
+    It also applies the speed settings of docs/performance.md. A process keeps its first precision
+    and device, except between calls of `Run.isolated`.
+
+    Args:
+        precision: "fp32", "bf16" or "fp16". By default, what the launcher says, or else fp32.
+        deterministic: Use only deterministic kernels, and no TF32 or cuDNN tuning on a GPU.
+        threads: The CPU threads of each process. By default, launched processes share the cores.
+        timeout: How long a process waits for the others, such as "90s" or "30min".
+        ddp: Options of `DistributedDataParallel`, such as `find_unused_parameters`.
+        **kwargs: Passed to `Accelerator`. Its `mixed_precision` is another name for `precision`.
     """
     launcher.stop_with_launcher()
     precision = _choose_precision(precision, kwargs.pop("mixed_precision", None))

@@ -42,14 +42,28 @@ def train_one_epoch(
     step_fn: Callable[..., Mapping[str, Any]] = train_step,
     **step_options: Any,
 ) -> dict[str, float]:
-    """Train from where `progress` stands to the end of the epoch or the run. Returns the means.
+    """Train from where `progress` stands to the end of the epoch, or of the run if that is sooner.
 
-    Each step is `step_fn(model, batch, optimizer, accelerator, hooks=hooks, **step_options)`; see
-    `Step` for the options. With a `step_fn` of your own, `model` and `optimizer` can be anything,
-    such as pairs. Without `progress`, calls with the same `hooks` count their steps together.
+    It puts the model, and a schedule-free optimizer, into train mode.
 
-    `scheduler`, or each of a list, is stepped after every step. torch's ReduceLROnPlateau is
-    stepped after the epoch, with the mean training loss.
+    Args:
+        model: The result of `prepare_model`, or a plain model if you pass `compute_loss`.
+        loader: A loader from `build_loader`, a prepared `DataLoader`, or any iterable of batches.
+        optimizer: A torch optimizer, or a list or a mapping of them.
+        accelerator: The `Accelerator` of this process.
+        scheduler: A scheduler, or a list of them, to step after every step. torch's
+            `ReduceLROnPlateau` is stepped after the epoch instead, with the mean training loss.
+        ema: A moving average of the weights, to update after each step.
+        progress: The run's counters, which this advances. Without it, a call trains one whole
+            epoch, and calls with the same `hooks` count their steps together.
+        hooks: The hooks to call at each event, and the jobs to run between steps.
+        step_fn: Makes a step, as `step_fn(model, batch, optimizer, accelerator, hooks=hooks,
+            **step_options)`, and returns a mapping of figures to log. With one of your own,
+            `model` and `optimizer` can be anything, such as pairs.
+        **step_options: Passed to `step_fn`. See `train_step` for those of the default.
+
+    Returns:
+        The epoch's means of the loss, the gradient norm and the loss function's other scalars.
     """
     hooks, device, plain = hooks or Hooks(), accelerator.device, unwrap(model)
     steps = len(loader) if isinstance(loader, Sized) else None

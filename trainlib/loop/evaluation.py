@@ -33,14 +33,28 @@ def evaluate(
     hooks: Hooks | None = None,
     max_batches: int | None = None,
 ) -> dict[str, float]:
-    """The item-weighted means of the loss and the monitors, the same on all processes.
+    """Score a model on every sample once, in eval mode and without gradients.
 
-    `compute_metrics(means, outputs)` adds figures; `outputs` are those of `predict_fn`, if there is
-    one. A `predict_fn` that takes `outputs=None` gets what the loss has returned for the same batch
-    beside its scalars, and can spare itself the forward pass.
+    The model, with its modes, weights and buffers, and the random generators are left as they were.
 
-    An "eval:after" hook can add more to its `metrics`. The loss may be left out here. The model,
-    with its modes, weights and buffers, and the generators are left as they were.
+    Args:
+        model: A plain model, or the result of `prepare_model`.
+        loader: A loader from `build_loader`, or a prepared `DataLoader`.
+        accelerator: The `Accelerator` of this process.
+        compute_loss: As for `prepare_model`, but it may leave out the loss. By default,
+            `model(batch)` is called, which suits a prepared model.
+        count_items: `count_items(batch)` says how many items, such as tokens, the loss is a mean
+            over. By default, the samples are counted.
+        predict_fn: `predict_fn(model, batch)` gives the outputs for `compute_metrics`, and is not
+            called without that. If it takes `outputs=None`, it gets what `compute_loss` returned
+            beside its scalars, and can do without a forward pass of its own.
+        compute_metrics: `compute_metrics(means, outputs)` returns further figures by name.
+        hooks: The hooks of the eval events. An "eval:after" hook can add to its `metrics`.
+        max_batches: Stop after this many global batches.
+
+    Returns:
+        The means of the loss and the other scalars over all items, and the further figures. All
+        processes get the same.
     """
     hooks, plain = hooks or Hooks(), unwrap(model)
     inner = unwrap(model, keep_loss=True)  # Through DDP, uneven shards would hang.
@@ -80,10 +94,18 @@ def predict(
     *,
     predict_fn: Callable[..., Any] | None = None,
 ) -> Columns:
-    """The outputs of `predict_fn(model, batch)`, or of `model(batch)`, in dataset order.
+    """Run a model on every sample once, in eval mode, and leave it as it was.
 
-    Tensors are joined on the CPU, or listed by sample if their shapes differ between batches.
-    Anything but a mapping or a dataclass is named "output". All processes get all of it.
+    Args:
+        model: The model. If it comes from `prepare_model`, the plain one inside is used.
+        loader: A loader from `build_loader`, or a prepared `DataLoader`.
+        accelerator: The `Accelerator` of this process.
+        predict_fn: `predict_fn(model, batch)` gives a batch's outputs. By default, `model(batch)`.
+
+    Returns:
+        All outputs by name, in dataset order, on every process. Anything but a mapping or a
+        dataclass is named "output". Tensors are joined on the CPU, or listed by sample if their
+        shapes differ between batches.
     """
     predict_fn = predict_fn or (lambda model, batch: model(batch))
     plain = unwrap(model)

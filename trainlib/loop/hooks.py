@@ -103,9 +103,15 @@ class _ByEvent(dict[str, list[Injected]]):
 
 
 class Hooks:
-    """Functions to call at events (`on`), and between steps at intervals (`every`).
+    """Functions to call at events (hooks), and between steps at intervals (jobs).
 
-    They run on every process, in the order in which they were added.
+    They run on every process, in the order in which they were added. Each is given the values that
+    it names as parameters: `model`, `optimizer`, `accelerator`, `progress`, `info`, `log`, and
+    those of its event. The events are listed in docs/recipes.md.
+
+    Args:
+        **shared: Values that any hook or job can ask for. `train_one_epoch` sets the first four of
+            those above by itself.
     """
 
     def __init__(self, **shared: Any) -> None:
@@ -120,7 +126,11 @@ class Hooks:
         self._jobs: dict[str, tuple[Injected, Callable[[Progress], bool] | None, bool]] = {}
 
     def on(self, event: str) -> Callable[[F], F]:
-        """A decorator that adds a hook: `@hooks.on("step:after")`."""
+        """Return a decorator that adds a hook, as in `@hooks.on("step:after")`.
+
+        Args:
+            event: The event at which to call it.
+        """
         hooks = self._hooks[event]
 
         def add(function: F) -> F:
@@ -134,10 +144,15 @@ class Hooks:
         return add
 
     def every(self, interval: Interval | None, *, at_start: bool = False) -> Callable[[F], F]:
-        """A decorator that adds a job, to run at that interval and at the end of the run.
+        """Return a decorator that adds a job, to run at an interval and at the end of the run.
 
-        Jobs follow all events of their step, "epoch:after" included. Progress notes which have
-        run, so one that an interruption cut short is made up on resume, and none runs twice.
+        Jobs follow all events of their step, "epoch:after" included, so they are the place to save.
+        `Progress` notes which have run, so one that an interruption cut short is made up on resume,
+        and none runs twice.
+
+        Args:
+            interval: Steps (500), "2ep", "10%" or a time ("15min"). None means only at the end.
+            at_start: Also run the job before the first step.
         """
         is_due = None if interval is None else _periodic(interval)
 
@@ -151,7 +166,11 @@ class Hooks:
         return add
 
     def register(self, *owners: object) -> None:
-        """Add the functions or methods of these objects that are named like `on_step_before`."""
+        """Add as hooks all functions or methods that are named like `on_step_before`.
+
+        Args:
+            *owners: The modules or objects to search.
+        """
         known = {"on_" + event.replace(":", "_"): event for event in EVENTS}
         for owner in owners:
             for name in filter(_LOOKS_LIKE_A_HOOK.fullmatch, dir(owner)):
@@ -161,14 +180,29 @@ class Hooks:
                     self.on(known[name])(function)
 
     def fire(self, event: str, **values: Any) -> None:
+        """Call the hooks of an event. The script itself fires "run:before" and "run:after".
+
+        Args:
+            event: The event's name.
+            **values: The event's own values. A hook gets None for one that is left out.
+        """
         for hook in self._hooks[event]:
             hook.call(values)
 
     def has(self, event: str) -> bool:
+        """Return whether an event has any hooks.
+
+        Args:
+            event: The event's name.
+        """
         return bool(self._hooks[event])
 
     def run_jobs(self, progress: Progress) -> None:
-        """Run the jobs that are due at this step and have not run yet."""
+        """Run the jobs that are due at this step and have not run yet, as `train_one_epoch` does.
+
+        Args:
+            progress: It says which step this is, and notes the jobs that have run.
+        """
         is_over = progress.done
         for name, (job, is_due, at_start) in self._jobs.items():
             if name in progress.jobs_done or name in self.resting:

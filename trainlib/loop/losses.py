@@ -64,10 +64,11 @@ def _term_name(key: Any) -> str:
 
 
 def sum_losses(losses: Mapping[Any, Any]) -> dict[str, Tensor]:
-    """Named terms and their total, "loss", from tensors (averaged) and lists of them (means added).
+    """Return named loss terms and their total, "loss", as `compute_loss` may return them.
 
-    The key `("smooth", 0)` becomes "smooth/0". A term that is itself named "loss" becomes
-    "loss/main".
+    Args:
+        losses: Each value is a tensor, which is averaged, or a list of tensors, whose means are
+            added. The key `("smooth", 0)` becomes "smooth/0", and "loss" becomes "loss/main".
     """
     if not hasattr(losses, "items"):
         raise UserError(

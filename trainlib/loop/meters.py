@@ -65,21 +65,30 @@ class Means:
 
 
 class Meters:
-    """Means over the epoch, and over the steps since they were last read.
+    """The running means of what the steps return. Each `Progress` has one, as `progress.meters`.
 
     Results wait on the device until they are needed, and are then added in the order of their
     steps, so the means do not depend on when that happens. All processes must read together.
+
+    Attributes:
+        skipped: The updates that were dropped in the whole run for not being finite.
     """
 
     def __init__(self) -> None:
-        self.skipped = 0  # Updates that were dropped, in the whole run.
+        self.skipped = 0
         self._streak = 0
         self._recent, self._epoch = Means(), Means()
         self.rates: dict[str, float] = {}
         self._pending: list[dict[str, Any]] = []
 
     def record(self, step: int, result: Mapping[str, Any], rates: dict[str, float]) -> None:
-        """Note this process's means over `result["items"]`, and the learning rates used."""
+        """Note a step's result on this process, as `train_one_epoch` does.
+
+        Args:
+            step: The step's number, counted from 1.
+            result: Scalars by name, each a mean over `result["items"]`, as from `Step.update`.
+            rates: The learning rates that the step used, by the names to log them under.
+        """
         figures = hold(result)
         figures["#step"] = float(step)
         self._pending.append(figures)
@@ -90,7 +99,10 @@ class Meters:
             self.flush()
 
     def flush(self) -> None:
-        """Add up the waiting results. Raises RunError for the first step that was not finite."""
+        """Add up the waiting results, which reading and saving do by themselves.
+
+        It raises `RunError` at a step that was neither finite nor skipped, or at 25 skips in a row.
+        """
         pending, self._pending = self._pending, []
         if pending:
             for results in zip(*gather(to_floats(pending)), strict=True):
@@ -128,7 +140,7 @@ class Meters:
             )
 
     def read_recent(self) -> dict[str, float]:
-        """A row for the log: the last step's rates, and the means since the previous call."""
+        """Return a row to log: the last rates, and the means since the last call as `train/...`."""
         self.flush()
         rates, means = self.rates, self._recent.read()
         self.rates, self._recent = {}, Means()
@@ -137,18 +149,26 @@ class Meters:
         return rates | {f"train/{name}": value for name, value in _as_logged(means).items()}
 
     def read_epoch(self) -> dict[str, float]:
+        """Return the means of the epoch so far."""
         self.flush()
         return _as_logged(self._epoch.read())
 
     def start_epoch(self) -> None:
+        """Start the epoch's means anew."""
         self._epoch = Means()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the sums so far. Call it on all processes."""
         self.flush()
         sums = {"recent": dict(self._recent.sums), "epoch": dict(self._epoch.sums)}
         return {**sums, "rates": self.rates, "skipped": self.skipped, "streak": self._streak}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from saved sums.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._recent.sums, self._epoch.sums = dict(state["recent"]), dict(state["epoch"])
         self.rates, self.skipped, self._streak = state["rates"], state["skipped"], state["streak"]
         self._pending = []

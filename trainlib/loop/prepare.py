@@ -26,11 +26,19 @@ def prepare_model(
     compile: bool | str = False,
     return_dict: bool = False,
 ) -> nn.Module:
-    """A module for the step that computes `compute_loss(model, batch)` on any layout.
+    """Wrap a model and its loss for DDP, autocast and `torch.compile`.
 
-    `compile` is True, or the name of a mode or a backend of `torch.compile`; by default, what the
-    launcher says. With `return_dict`, the module always returns a dict with "loss", also where
-    `compute_loss` returns a bare tensor.
+    Args:
+        model: The plain model. It stays plain, so go on using it to save and to predict.
+        compute_loss: `compute_loss(model, batch)` returns the mean loss, or a mapping with "loss".
+            The mapping's other scalars (monitors) are averaged and logged too.
+        accelerator: The `Accelerator` of this process.
+        compile: True, or the name of a mode or a backend of `torch.compile`: see docs/gpus.md.
+            False leaves the choice to the launcher.
+        return_dict: Always return a dict with "loss", also if `compute_loss` gives a bare tensor.
+
+    Returns:
+        A module for the step. Calling it with a batch computes `compute_loss(model, batch)`.
     """
     uses_ddp = accelerator.num_processes > 1 and not is_sharded(model)
     joint = copy.copy(compute_loss) if isinstance(compute_loss, JointLoss) else None

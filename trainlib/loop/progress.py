@@ -11,7 +11,21 @@ _COUNTERS = ("step", "epoch", "step_in_epoch", "steps_per_epoch", "total_steps")
 
 
 class Progress:
-    """The counters and running means of a run. Save it, and `train_one_epoch` resumes mid-epoch."""
+    """The counters and running means of a run. Save it, and `train_one_epoch` resumes mid-epoch.
+
+    Args:
+        steps_per_epoch: The loader's `steps_per_epoch`, which is None for a stream.
+        epochs: The run's length in epochs. It may be a fraction, and needs `steps_per_epoch`.
+        max_steps: The run's length as steps (500) or epochs ("2ep"). It overrides `epochs`.
+
+    Attributes:
+        step: The global batches consumed so far, whether or not their update was skipped.
+        epoch: The epochs completed so far.
+        step_in_epoch: The steps made so far in the current epoch.
+        total_steps: The step at which the run ends, or None if it has no planned end.
+        stopped: Whether `stop` was called.
+        meters: The `Meters` with the running means.
+    """
 
     def __init__(
         self,
@@ -20,8 +34,8 @@ class Progress:
         epochs: float | None = None,
         max_steps: Interval | None = None,
     ) -> None:
-        self.step = 0  # Global batches consumed, whether or not their update was skipped.
-        self.epoch = 0  # Epochs completed.
+        self.step = 0
+        self.epoch = 0
         self.step_in_epoch = 0
         self.stopped = False
         self.jobs_done: list[str] = []  # At this step. See Hooks.every.
@@ -36,7 +50,13 @@ class Progress:
         epochs: float | None = None,
         max_steps: Interval | None = None,
     ) -> None:
-        """Set the run's length: `max_steps` if it is given, or else `epochs`."""
+        """Set the run's length, for when it was not known at first.
+
+        Args:
+            steps_per_epoch: The loader's `steps_per_epoch`.
+            epochs: The length in epochs.
+            max_steps: The length as steps or epochs. It overrides `epochs`.
+        """
         self.steps_per_epoch, self._epochs, self._max_steps = steps_per_epoch, epochs, max_steps
         self.total_steps: int | None = None
         self._intervals: dict[Interval, tuple[int, int, bool]] = {}
@@ -53,7 +73,7 @@ class Progress:
 
     @property
     def schedule_step(self) -> int:
-        """The step at which a schedule that was built for this plan stands."""
+        """Where the schedule stands: at `step`, unless a resume has changed an epoch's length."""
         return self._position if self._max_steps is None else self.step
 
     @property
@@ -63,6 +83,7 @@ class Progress:
 
     @property
     def done(self) -> bool:
+        """Whether the run has reached `total_steps` or was stopped."""
         return self.stopped or (self.total_steps is not None and self.step >= self.total_steps)
 
     def stop(self) -> None:
@@ -70,12 +91,17 @@ class Progress:
         self.stopped = True
 
     def advance(self) -> None:
+        """Count one step, as `train_one_epoch` does."""
         self.step += 1
         self.step_in_epoch += 1
         self.jobs_done = []
 
     def is_due(self, interval: Interval) -> bool:
-        """Whether the step just made ends such an interval."""
+        """Return whether the step just made completes an interval.
+
+        Args:
+            interval: Steps (500), epochs ("2ep") or a share of the run ("10%"), but not a time.
+        """
         if self.steps_per_epoch is None:  # A stream: only whole epochs can be told.
             epochs, unit = parse_interval(interval)
             if unit == "ep" and epochs.denominator == 1:
@@ -89,14 +115,20 @@ class Progress:
         return now > 0 and now * denominator // numerator > (now - 1) * denominator // numerator
 
     def counters(self) -> dict[str, Any]:
+        """Return `step`, `epoch`, `step_in_epoch`, `steps_per_epoch` and `total_steps` by name."""
         return {name: getattr(self, name) for name in _COUNTERS}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the counters, the running means, and the jobs that have run at this step."""
         state = {"stopped": self.stopped, "jobs_done": list(self.jobs_done)}
         return {**self.counters(), **state, "meters": self.meters.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take the position from the state. The length stays as planned here."""
+        """Go to a saved position. The run's length stays as it was planned here.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self.step, self.epoch = state["step"], state["epoch"]
         self.step_in_epoch, before = state["step_in_epoch"], state["steps_per_epoch"]
         if before and self.steps_per_epoch:  # Another batch size keeps the share of the epoch.

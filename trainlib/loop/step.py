@@ -36,11 +36,20 @@ _NO_HOOKS, _NO_CONTEXT = Hooks(), nullcontext()
 class Step:
     """One update from one global batch, in the parts that a step function calls in turn.
 
-    Run the model on each of `micro_batches()`, give each result to `backward`, and then `update`.
-    `train_step` shows how, and docs/step.md what can be changed in between.
+    Call `zero_grad`. Run the model under `autocast` on each of `micro_batches()`, and give each
+    result to `backward`. Then call `update`. See docs/step.md for what you can change in between.
 
-    `count_items(batch)` says what the loss is a mean over; by default, samples. With
-    `skip_nonfinite`, a loss or gradient that is not finite drops the update on all processes.
+    Args:
+        model: The module that the step calls, usually the result of `prepare_model`.
+        batch: A `GlobalBatch`, or an ordinary batch, which counts as this process's equal share.
+        optimizer: A torch optimizer, or a list or a mapping of them.
+        accelerator: The `Accelerator`. Its `gradient_accumulation_steps` has no effect.
+        count_items: `count_items(batch)` says how many items, such as tokens, a micro-batch's loss
+            is a mean over. By default, the samples are counted.
+        clip_grad_norm: The largest gradient norm. By default, nothing is clipped.
+        clip_norm_type: The norm to clip and to report, such as 2, 1 or `math.inf`.
+        skip_nonfinite: Drop the update on all processes if a loss or gradient is not finite.
+        hooks: The hooks of the forward and backward events.
     """
 
     def __init__(
@@ -111,7 +120,7 @@ class Step:
         return all_items, passes
 
     def zero_grad(self) -> None:
-        """`optimizer.zero_grad()`, without the time that torch's takes to mark it for profilers."""
+        """Do what `optimizer.zero_grad()` does, without the time it takes to tell profilers."""
         if type(self._optimizer).zero_grad is not Optimizer.zero_grad:
             return self._optimizer.zero_grad()
         for group in self._optimizer.param_groups:
@@ -119,7 +128,7 @@ class Step:
                 parameter.grad = None
 
     def micro_batches(self) -> Iterator[Any]:
-        """This process's micro-batches, on the device, with the generators seeded for each.
+        """Yield this process's micro-batches, on the device, with the generators seeded for each.
 
         After the last, the gradients are those of the whole global batch: synced, unscaled and
         not yet clipped. The generators are then seeded alike on all processes. With a joint loss
@@ -178,13 +187,15 @@ class Step:
         return contexts
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """`accelerator.autocast()`, without the time that it takes to do nothing in fp32."""
+        """Return `accelerator.autocast()`, or in fp32 a faster context that does nothing."""
         return self._accelerator.autocast() if self._accelerator.native_amp else _NO_CONTEXT
 
     def backward(self, result: Any) -> None:
         """Add the gradient of this micro-batch's loss, weighted by its share of the step's items.
 
-        `result` is what `compute_loss` may return: a loss, or a mapping with "loss" and monitors.
+        Args:
+            result: What `compute_loss` returns: the mean loss, or a mapping with "loss" and other
+                scalars to log. Give exactly one result for each micro-batch.
         """
         items, self._pass_items = self._pass_items, None
         if items is None:
@@ -230,9 +241,12 @@ class Step:
     def update(self, closure: Callable[[], object] | None = None) -> dict[str, Any]:
         """Clip the gradients and step the optimizer, or skip the update.
 
-        `closure` computes the gradients again, for LBFGS, SAM and their like. Returns this
-        process's means of the loss and the monitors, the "items" that they are over, the
-        "grad_norm" before clipping and, where updates can be dropped, whether this was "skipped".
+        Args:
+            closure: A function that computes the gradients again, for LBFGS, SAM and their like.
+
+        Returns:
+            This process's means of the loss and the other scalars, the "items" that they are means
+            over, the "grad_norm" before clipping and, in fp16 or after a dropped update, "skipped".
         """
         if not self._has_all_gradients:
             raise UserError("Go through all of the step's `micro_batches()` before its `update`.")
@@ -298,8 +312,19 @@ def train_step(
 ) -> dict[str, Any]:
     """Update the model once, with the gradient of the mean loss over the whole global batch.
 
-    The loss is `compute_loss(model, batch)`, or `model(batch)` as after `prepare_model`. The other
-    options are those of `Step`, and it returns what `Step.update` does.
+    It calls the parts of a `Step` in turn, and returns what `Step.update` does.
+
+    Args:
+        model: The result of `prepare_model`, or a plain model if you pass `compute_loss`.
+        batch: A `GlobalBatch`, or an ordinary batch, which counts as this process's equal share.
+        optimizer: A torch optimizer, or a list or a mapping of them.
+        accelerator: The `Accelerator` of this process.
+        compute_loss: `compute_loss(model, batch)` gives the loss. By default, `model(batch)` does.
+        count_items: Says how many items a micro-batch's loss is a mean over, as for `Step`.
+        clip_grad_norm: The largest gradient norm. By default, nothing is clipped.
+        clip_norm_type: The norm to clip and to report, such as 2, 1 or `math.inf`.
+        skip_nonfinite: Drop the update on all processes if a loss or gradient is not finite.
+        hooks: The hooks of the forward and backward events.
     """
     step = Step(
         model,

@@ -14,10 +14,14 @@ from trainlib.loop.hooks import Hooks
 
 
 class Timers:
-    """Times the wait for data and the step. With `phases`, it also splits the step.
+    """Times each step, and the wait for its data.
 
-    The phases are forward, backward, sync and optimizer. They wait for the device, which costs
-    speed. Sync is the part of the gradient exchange that backward does not hide.
+    Args:
+        hooks: The hooks that `train_one_epoch` is given. The timers add their own to them.
+        model: The model that trains.
+        accelerator: The `Accelerator` of this process.
+        phases: Also time forward, backward, optimizer and sync, which is the part of the gradient
+            exchange that backward does not hide. This waits for the device, which costs speed.
     """
 
     def __init__(
@@ -73,7 +77,10 @@ class Timers:
             self._items = (self._items or 0) + batch.items
 
     def read(self) -> dict[str, float]:
-        """Mean seconds a step since the last call. Read the meters first: that waits for a GPU."""
+        """Return a step's mean seconds and the throughput since the last call, as `time/...`.
+
+        Read the meters first: that waits for a GPU to finish the steps.
+        """
         if not self._steps:
             return {}
         self._seconds["step"] += time.perf_counter() - self._step_ended

@@ -39,14 +39,19 @@ def build_optimizer(
     rest: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Optimizer:
-    """An optimizer for the model's parameters, also for those that are thawed later.
+    """Build an optimizer for a model's parameters, also for those that are thawed later.
 
-    `type` is a `torch.optim` name in any letter case, an import path or a class; `kwargs` go to it.
-    With `lr=None`, the class uses its own default. `paramwise_options` sets rates and decays by
-    parameter: see docs/optimization.md. Build it before `prepare_model`.
+    Build it before `prepare_model`. It needs no `accelerator.prepare`.
 
-    With `rest`, such as `{"type": "AdamW", "lr": 3e-3}`, `type` gets only the hidden weight
-    matrices, as Muon needs. The result is then also a mapping of "muon" and "rest" to the two.
+    Args:
+        model: The model to train.
+        type: A `torch.optim` name in any letter case, an import path or a class.
+        lr: The learning rate. With None, the class uses its own default.
+        paramwise_options: Rates, decays and freezing by parameter: see docs/optimization.md.
+        rest: A second optimizer, such as `{"type": "AdamW", "lr": 3e-3}`. `type` then gets only the
+            hidden weight matrices, as Muon needs, and this one gets the rest. The result acts as
+            one optimizer, and is also a mapping of "muon" and "rest" to the two.
+        **kwargs: Passed to the class, such as `weight_decay`.
     """
     model = unwrap(model)
     parts = {"muon": _check("optimizer", type, lr, kwargs)}

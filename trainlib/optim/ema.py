@@ -17,11 +17,15 @@ _POWER_ITERATIONS = 100
 
 
 class ModelEma:
-    """After each `update`, average = decay * average + (1 - decay) * weights.
+    """An exponential moving average of a model's weights.
 
     It covers the parameters and the `running_*` statistics of norm layers. Spectral norms are
-    worked out anew for the averaged weights, and other buffers are the model's own. Make it once
-    the model is on its device. The model is not copied: `with ema.applied():` lends it the average.
+    worked out anew for the averaged weights, and other buffers are the model's own. There is no
+    second model: inside `with ema.applied():`, the model itself holds the average.
+
+    Args:
+        model: The model, which must be on its device already.
+        decay: The share of the average that each update keeps, at least 0 and below 1.
     """
 
     def __init__(self, model: nn.Module, *, decay: float) -> None:
@@ -44,11 +48,12 @@ class ModelEma:
         return [getattr(module, leaf) for module, leaf in self._homes]
 
     def reset(self) -> None:
-        """Start again from the model's weights."""
+        """Start the average again from the model's weights."""
         self._average = [_precise_copy(tensor) for tensor in self._live()]
 
     @torch.no_grad()
     def update(self) -> None:
+        """Set `average = decay * average + (1 - decay) * weights`. Call it after each step."""
         live = []
         for index, tensor in enumerate(self._live()):
             if tensor.shape != self._average[index].shape:  # A buffer that took its shape late.
@@ -58,7 +63,7 @@ class ModelEma:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside, the model holds the average. Afterwards it has its own weights again, exactly."""
+        """Put the average into the model for a `with` block, and then its exact weights back."""
         norms = spectral_norms(self.model)
         vectors = [vector for _, own in norms for vector in own]
         own = [local_tensor(t).detach().to("cpu", copy=True) for t in (*self._live(), *vectors)]
@@ -72,7 +77,7 @@ class ModelEma:
             _fill([*self._live(), *vectors], own)
 
     def state_dict(self) -> dict[str, Any]:
-        """The averaged model, under the plain model's own keys."""
+        """Return the averaged model's state, under the plain model's own keys."""
         # By address, so that all names of a tied weight follow.
         averages = dict(zip(map(address, self._live()), self._average, strict=True))
         if norms := spectral_norms(self.model):
@@ -84,6 +89,11 @@ class ModelEma:
         return state | dict(zip(self._names, self._average, strict=True))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a saved average.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         for name, average in zip(self._names, self._average, strict=True):
             if not is_shard(average) and average.shape != state[name].shape:
                 average.resize_(state[name].shape)

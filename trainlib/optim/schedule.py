@@ -132,11 +132,25 @@ def build_scheduler(
     warmup_factor: float = 0.1,
     **options: Any,
 ) -> Schedule:
-    """Schedule all groups by one factor. Do not pass the result to `accelerator.prepare`.
+    """Build a schedule that scales the learning rates of all groups by one factor.
 
-    `type` is constant, step, exp, poly, inv, linear, cosine, wsd, plateau, or a class of
-    `torch.optim.lr_scheduler`; `options` are its own: see docs/optimization.md. With `by_epoch` the
-    curve moves once an epoch. Over the first `warmup` it is scaled, from `warmup_factor` up to 1.
+    Do not pass it to `accelerator.prepare`. The formulas are in docs/optimization.md.
+
+    Args:
+        optimizer: A torch optimizer, or a list or a dict of them.
+        type: constant, step, exp, poly, inv, linear, cosine, wsd, plateau, or the name of a class
+            in `torch.optim.lr_scheduler`.
+        total_steps: The run's length, such as `progress.total_steps`. None is an error.
+        steps_per_epoch: Needed for `by_epoch`, and for lengths such as "2ep".
+        by_epoch: Move along the curve once an epoch. The warm-up still moves at every step.
+        warmup: The length of the warm-up, as steps (500), epochs ("2ep") or a share ("10%").
+        warmup_type: "linear" or "exp" rises to the curve, and "constant" jumps to it at the end.
+        warmup_factor: The share of the scheduled rate at which the warm-up starts.
+        **options: The type's own options, such as `min_lr` or `gamma`.
+
+    Returns:
+        A schedule with a `state_dict`. Pass it to `train_one_epoch`, or call its `step()` after
+        each step. Show a plateau schedule each validation with `observe(value, goal="min")`.
     """
     by_epoch = convert(by_epoch, bool, "scheduler.by_epoch")
     start = convert(warmup_factor, float, "scheduler.warmup_factor")
@@ -221,7 +235,12 @@ def _read_several(optimizers: Mapping[Any, Any]) -> dict[str, float]:
 
 
 def scale_lr(optimizer: Optimizer, factor: float) -> None:
-    """Multiply all rates from now on. It survives `build_scheduler`'s steps, and a resume."""
+    """Multiply all learning rates from now on. It outlasts `build_scheduler`'s steps and a resume.
+
+    Args:
+        optimizer: A torch optimizer, or a list or a mapping of them.
+        factor: The number to multiply them by.
+    """
     optimizer = as_one_optimizer(optimizer)
     _note_scheduled_rates(optimizer)
     for group in _groups_with_rates(optimizer):
@@ -230,7 +249,12 @@ def scale_lr(optimizer: Optimizer, factor: float) -> None:
 
 
 def set_lr(optimizer: Optimizer, lr: float) -> None:
-    """Make `lr` the rate now. All groups keep their ratios, and the schedule goes on from there."""
+    """Set the learning rate now. All groups keep their ratios, and a schedule goes on from there.
+
+    Args:
+        optimizer: A torch optimizer, or a list or a mapping of them.
+        lr: The new rate of the groups that have no `lr_mult`, in the first optimizer of several.
+    """
     optimizer = as_one_optimizer(optimizer)
     _note_scheduled_rates(optimizer)
     scheduled = base_rate(optimizer, "scheduled_lr")

@@ -46,7 +46,11 @@ class _Console(logging.Handler):
 
 
 def start_console(level: str = "info") -> None:
-    """Show the messages of the "trainlib" logger on process 0. Call it once all have joined."""
+    """Show the messages of the "trainlib" logger on process 0. Call it after `build_accelerator`.
+
+    Args:
+        level: The lowest level to show: "debug", "info", "warning" or "error".
+    """
     log.handlers, log.propagate = [_Console()], False
     log.setLevel(level.upper() if is_main() else logging.CRITICAL)
 

@@ -38,7 +38,11 @@ _ADVICE = {
 
 @contextmanager
 def clean_exit() -> Iterator[None]:
-    """Exit with 2 for a mistake, 1 for a fault, and 128 + the signal for an interruption."""
+    """End a script with a short message and an exit status. Put all of it in this `with` block.
+
+    The status is 2 for a `UserError`, 1 for a `RunError`, 128 plus the signal for an interruption,
+    and 75 for the time limit. Any other error keeps its traceback.
+    """
     try:
         yield
     except Interrupted as stop:

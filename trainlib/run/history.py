@@ -9,7 +9,11 @@ METRICS = "metrics.jsonl"
 
 
 def read_history(folder: str | Path) -> list[dict[str, Any]]:
-    """The rows of a run's metrics.jsonl, without damaged lines. The run may be going on."""
+    """Return the rows of metrics.jsonl, without damaged lines. The run may still be going on.
+
+    Args:
+        folder: The run's folder. If it has no such file, the list is empty.
+    """
     return [row for _, row in read_rows(Path(folder).expanduser())]
 
 

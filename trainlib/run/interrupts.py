@@ -23,11 +23,16 @@ _TRY_AGAIN_LATER = 75  # The exit status EX_TEMPFAIL.
 
 
 class Interrupts:
-    """While it is entered, a signal to stop raises `Interrupted` at the next safe moment.
+    """Inside its `with` block, a signal to stop raises `Interrupted` at the next safe moment.
 
     That is after a step, or after a batch of a validation. A process that hangs before it gets
-    there shows its stack and ends, and a second Ctrl-C ends it at once. Make this before adding
-    other jobs, so that a stop does not wait for them.
+    there shows its stack and ends, and a second Ctrl-C ends it at once. The signals are listed in
+    docs/resume.md.
+
+    Args:
+        hooks: The hooks that `train_one_epoch` and `evaluate` are given. Make this before you add
+            other jobs, so that a stop does not wait for them.
+        time_limit: Also stop this long after the launch. It must be a time, such as "90s" or "2h".
     """
 
     def __init__(self, hooks: Hooks, *, time_limit: Interval | None = None) -> None:
@@ -95,6 +100,7 @@ class Interrupts:
         self.stop_if_asked()
 
     def stop_if_asked(self) -> None:
+        """Raise `Interrupted` if a stop is due. It runs as a job, on all processes together."""
         # Only after a step, so that however short the limit is, each launch gets further.
         limit = self._limit
         is_late = self._has_stepped and limit and time.monotonic() - launcher.STARTED >= limit

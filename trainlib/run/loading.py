@@ -29,11 +29,14 @@ log = logging.getLogger("trainlib")
 def load_run(
     folder: str | Path, *, weights: str | Path | None = None, recipe: str | Path | None = None
 ) -> nn.Module:
-    """The model of a run of train.py, with its weights, on the CPU and in eval mode.
+    """Return the model of a run of train.py, with its weights, on the CPU and in eval mode.
 
-    `weights` is "best", "last" or a file; by default, the run's `eval.weights`. The run's recipe
-    is imported, and its `build_model` called, but no data is read. `recipe` says where the recipe
-    is, if it cannot be found.
+    The run's recipe is imported, and its `build_model` called, but no data is read.
+
+    Args:
+        folder: The run's folder.
+        weights: "best", "last" or a file. By default, the run's `eval.weights`.
+        recipe: Where the recipe is, if it has moved and cannot be found.
     """
     folder = Path(folder).expanduser().absolute()
     cfg, record = _read_settings(folder), read_record(folder)

@@ -19,10 +19,12 @@ log = logging.getLogger("trainlib")
 
 
 class Logger:
-    """Appends rows to a run's metrics.jsonl and shows them in TensorBoard. For process 0 only.
+    """Appends rows to metrics.jsonl and shows them in TensorBoard. Make it on process 0 only.
 
-    TensorBoard forgets what it has from `from_step` on, and is given those rows of the file again,
-    so that after a resume it shows each step once.
+    Args:
+        folder: The run's folder.
+        from_step: The step at which a run resumes. TensorBoard forgets what it has from there on,
+            and is given those rows of the file again, so that it shows each step once.
     """
 
     def __init__(self, folder: str | Path, *, from_step: int = 0) -> None:
@@ -53,12 +55,24 @@ class Logger:
         *,
         ids: dict[str, str] | None = None,
     ) -> None:
-        """`ids` gets the ids of the runs in W&B and MLflow. Pass it again, and those go on."""
+        """Send all later rows to Accelerate's trackers too.
+
+        Args:
+            accelerator: The `Accelerator` that starts them.
+            trackers: Names such as "wandb" and "mlflow", or tracker objects.
+            name: The run's name in the trackers.
+            settings: The settings for them to store with the run.
+            ids: Is filled with the run's ids in W&B and MLflow. Pass it again to go on with those.
+        """
         ids = {} if ids is None else ids
         self._trackers = Trackers(accelerator, trackers, self.folder, name, settings, ids)
 
     def log(self, row: Mapping[str, Any]) -> None:
-        """`row` holds "step", and any numbers."""
+        """Append a row.
+
+        Args:
+            row: The "step", and any numbers by name.
+        """
         self._keep_board_folder()
         with writing(self._file), self._file.open("ab") as stream:
             stream.write(to_json(row))
@@ -86,6 +100,12 @@ class Logger:
         self._board.file_writer.add_summary(summary, row["step"])
 
     def log_pictures(self, folder: Path, step: int) -> None:
+        """Show pictures in TensorBoard, under `analysis/`.
+
+        Args:
+            folder: All PNG files below it are shown.
+            step: The step that they belong to.
+        """
         from PIL import Image
 
         self._keep_board_folder()
@@ -102,7 +122,7 @@ class Logger:
             self._board.add_image(tag, pixels, step, dataformats="HWC")
 
     def flush(self) -> int:
-        """Put all rows on the disk, as they must be before a checkpoint. Returns their number."""
+        """Put all rows on the disk, as they must be before a checkpoint, and return how many."""
         self._keep_board_folder()
         with writing(self._file):
             self._file.touch()
@@ -111,7 +131,11 @@ class Logger:
         return self._rows
 
     def close(self, *, status: str = "finished") -> None:
-        """The trackers are told whether the run has "finished", "failed" or was "interrupted"."""
+        """Close TensorBoard's writer and the trackers.
+
+        Args:
+            status: What W&B and MLflow are told: "finished", "failed" or "interrupted".
+        """
         try:
             self._board.close()
         finally:

@@ -62,7 +62,20 @@ _FUNCTIONS: dict[str, tuple[tuple[str, ...], str | None]] = {
 
 
 class Recipe:
-    """The recipe's functions, ready to call. An optional one that is absent is None."""
+    """Imports the recipe, and binds its functions to their settings: see docs/recipes.md.
+
+    Its `compute_loss`, `count_items`, `predict`, `compute_metrics`, `analyze` and `export` are
+    ready to call. An optional one that the recipe lacks is None.
+
+    Args:
+        cfg: The settings. `cfg.recipe` says which recipe to import.
+        accelerator: The `Accelerator` of this process.
+
+    Attributes:
+        module: The recipe's module.
+        info: The facts that the recipe's `describe` returned.
+        progress: The run's `Progress`.
+    """
 
     def __init__(self, cfg: Config, accelerator: Accelerator) -> None:
         self.module, found = import_recipe(cfg.recipe, cfg.source.folders)
@@ -86,6 +99,11 @@ class Recipe:
         self.analyze, self.export = self._bind("analyze"), self._bind("export")
 
     def require(self, name: str) -> Callable[..., Any]:
+        """Return a function of the recipe with its settings bound, or raise `UserError`.
+
+        Args:
+            name: One of the names that a recipe can define, such as "predict".
+        """
         if (function := self._bind(name)) is None:
             own = [n for n, v in vars(self.module).items() if callable(v) and n not in _FUNCTIONS]
             near = get_close_matches(name, own, n=1)
@@ -156,7 +174,10 @@ class Recipe:
         }
 
     def build_data(self) -> dict[str, Any]:
-        """The splits, with "validation" named "val". In training, `info` is filled from them."""
+        """Return the splits by name, with "validation" also as "val".
+
+        In training, this also fills `info` from the recipe's `describe`.
+        """
         seed_everything(self._data_seed, purpose="data")
         with self._accelerator.main_process_first():  # So that a cache is filled only once.
             built = self._build_data()
@@ -173,9 +194,10 @@ class Recipe:
         return data
 
     def build_model(self, *, whole: bool = False) -> nn.Module:
-        """The model, on the device, with the same first weights on every process.
+        """Return the model, on the device, with the same first weights on every process.
 
-        Under FSDP it is sharded, or with `whole`, left on the host.
+        Args:
+            whole: Leave it on the CPU and in one piece. Otherwise, under FSDP, it is sharded.
         """
         seed_everything(self._cfg.seed, purpose="model")
         model = self._build_model()
@@ -212,7 +234,11 @@ class Recipe:
             )
 
     def build_optimizer(self, model: nn.Module) -> Optimizer:
-        """The config's optimizer, or those of the recipe's `build_optimizers`, acting as one."""
+        """Return the config's optimizer, or those of the recipe's `build_optimizers` as one.
+
+        Args:
+            model: The model from `build_model`.
+        """
         self._has_built_optimizer = True
         if (build := self._bind("build_optimizers")) is None:
             return build_optimizer(model, **self._cfg.optimizer)
@@ -227,7 +253,13 @@ class Recipe:
     def build_loader(
         self, data: Mapping[str, Any], split: str, *, training: bool = False
     ) -> Loader:
-        """`trainlib.build_loader` with the config's settings and the recipe's collate function."""
+        """Call `build_loader` with the config's settings and the recipe's collate function.
+
+        Args:
+            data: The splits from `build_data`.
+            split: The name of the split to load.
+            training: Whether it is for training, and not for validation or prediction.
+        """
         cfg, processes = self._cfg, self._accelerator.num_processes
         self._splits_loaded.add(split)
         split = "val" if split == "validation" and "val" in data else split
@@ -263,7 +295,13 @@ class Recipe:
     def step_fn(
         self, model: nn.Module, loader: Loader, *, default: Callable[..., Any] = train_step
     ) -> Callable[..., Any]:
-        """The recipe's own `train_step`, or else the model's, or else `default`."""
+        """Return the step function: the recipe's own `train_step`, the model's, or `default`.
+
+        Args:
+            model: The plain model.
+            loader: The training loader. A recipe's or a model's step cannot accumulate gradients.
+            default: The script's own step function.
+        """
         code = self._code()
         warn_of_uncalled(
             self.module, model, code["the recipe"], code.get(_SCRIPT, []), self._has_built_optimizer
@@ -294,7 +332,7 @@ class Recipe:
         return {name: [file for file in files if file.is_file()] for name, files in parts.items()}
 
     def code_hashes(self) -> dict[str, str]:
-        """Checksums of the recipe and the training script, to notice when they change."""
+        """Return checksums of the recipe and the training script, to notice when they change."""
         return {name: hash_code(files) for name, files in self._code().items()}
 
 

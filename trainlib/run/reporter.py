@@ -21,7 +21,14 @@ _TAKEN_PREFIXES = ("train", "train_epoch", "val", "time", "lr")
 
 
 class Reporter:
-    """Shows the header, and hooks in the timers, the progress bar and the rows of each epoch."""
+    """Shows a run's header and its progress bar, and logs the training figures and timings.
+
+    Args:
+        run: The run to log to, after its `resume`.
+        hooks: Hooks that were made with `model`, `optimizer`, `accelerator` and `progress`.
+        loader: The training loader.
+        settings: The section `cfg.log`.
+    """
 
     def __init__(self, run: Run, hooks: Hooks, loader: Loader, settings: Log) -> None:
         model, accelerator = hooks.shared["model"], hooks.shared["accelerator"]
@@ -53,7 +60,11 @@ class Reporter:
         run.closing.callback(self._display.close)
 
     def log_training(self, *, quietly: bool = False) -> None:
-        """A row for the steps since the last one."""
+        """Log a row for the steps since the last row. It runs as a job, at `log.every`.
+
+        Args:
+            quietly: Log the row without printing a line for it.
+        """
         if row := self._progress.meters.read_recent():
             self._run.log(row := row | self._timers.read())
             self._display.training(row, quietly=quietly)
@@ -88,7 +99,13 @@ class Reporter:
         is_best: bool,
         others: Mapping[str, Mapping[str, float]] | None = None,
     ) -> None:
-        """`others` holds the figures of further splits."""
+        """Log and show the figures of a validation.
+
+        Args:
+            metrics: What `evaluate` returned. They are logged as `val/...`.
+            is_best: Whether to mark them as the best so far.
+            others: The figures of further splits, by the split's name.
+        """
         for row in self._held or ():
             self._run.log(row)
         self._held = None

@@ -46,9 +46,15 @@ def _warn_of_other_settings(cfg: Config, folder: Path, weights: Path) -> None:
 
 
 class Results:
-    """The weights that `eval.weights` means, and the files that are written from them.
+    """Reads the weights for the modes eval and predict, and writes those modes' files.
 
-    The recipe gets the `info` and the `progress` that were stored with the weights.
+    Args:
+        cfg: The settings. `output_dir` and `eval.weights` choose the weights.
+        recipe: It gets the `info` and the `progress` that were stored with the weights.
+
+    Attributes:
+        folder: The run's folder, to which the files go.
+        weights: The chosen weights, to pass to `load_weights`.
     """
 
     def __init__(self, cfg: Config, recipe: Recipe) -> None:
@@ -70,7 +76,11 @@ class Results:
         return step
 
     def write_metrics(self, metrics: Mapping[str, float]) -> dict[str, Any]:
-        """Returns what it writes: the "weights", their "step", and the "metrics"."""
+        """Write `eval-<split>.json`, and return its "weights", their "step" and the "metrics".
+
+        Args:
+            metrics: What `evaluate` returned.
+        """
         named = {f"{self._split}/{name}": value for name, value in metrics.items()}
         log.info(figures(named))
         content = {"weights": str(self.weights), "step": self._step, "metrics": named}
@@ -86,7 +96,11 @@ class Results:
         return content
 
     def write_predictions(self, outputs: Mapping[Any, Any]) -> dict[str, Any]:
-        """Returns the "weights", their "step", and the "file" of the predictions."""
+        """Write `predictions-<split>.jsonl`, and return the "weights", "step" and "file".
+
+        Args:
+            outputs: What `predict` returned. Each sample becomes a line.
+        """
         name, keys = f"predictions-{self._split}.jsonl", [str(key) for key in outputs]
 
         def rows() -> Iterable[bytes]:

@@ -53,10 +53,22 @@ log = logging.getLogger("trainlib")
 
 
 class Run:
-    """A run's folder, as a context manager.
+    """A run's folder, as a context manager. Its files are described in docs/checkpoints.md.
 
     Entering it locks the folder and decides where to start; nothing is written until `resume`.
     Call its methods on all processes: process 0 does the writing.
+
+    Args:
+        cfg: The settings.
+        recipe: The run's `Recipe`.
+        data: The splits from `recipe.build_data()`, so that a resume notices changed data.
+        accelerator: The `Accelerator` of this process.
+
+    Attributes:
+        folder: The run's folder, once it is entered.
+        checkpoint: The checkpoint that it resumes from, or None, once it is entered.
+        best: Follows `eval.metric`. Its `out_of_patience` says when to stop early.
+        extra: A dict for you to fill. It is saved with each checkpoint, and restored by `resume`.
     """
 
     def __init__(
@@ -88,11 +100,16 @@ class Run:
         self._tracker_ids: dict[str, str] = {}
         self._ending = "finished"  # What the trackers are told.
         self._logged = Counter[int]()  # The rows of the present step.
-        self.extra: dict[str, Any] = {}  # Yours to fill. It is saved with each checkpoint.
+        self.extra: dict[str, Any] = {}
 
     @staticmethod
     def isolated(launch: Callable[[Config], dict[str, Any]], cfg: Config) -> dict[str, Any]:
-        """Call `launch(cfg)` as if in a process of its own, so that one can make many runs."""
+        """Return `launch(cfg)`, called as if in a new process, so that one can make many runs.
+
+        Args:
+            launch: A function that makes one run, from `build_accelerator` on.
+            cfg: The settings to call it with.
+        """
         with as_in_a_new_process(compiles=bool(cfg.train.compile)):
             return launch(cfg)
 
@@ -149,7 +166,12 @@ class Run:
     def resume(self, objects: Mapping[str, Any]) -> bool:
         """Load the objects if there is a checkpoint, and open the folder for writing.
 
-        They are what `save` will save. Returns False, with the results shown, if the run is over.
+        Args:
+            objects: What `save` is to save, by name: anything with a `state_dict`, or None. The
+                progress and the best weights are added to them.
+
+        Returns:
+            Whether there is anything left to train. If not, it has shown the run's results.
         """
         start = self._start
         self._objects = {name: thing for name, thing in objects.items() if thing is not None}
@@ -221,7 +243,12 @@ class Run:
         return resolved
 
     def log(self, values: Mapping[str, Any], *, prefix: str = "") -> None:
-        """Add a row to metrics.jsonl and the trackers, under the current step."""
+        """Add a row to metrics.jsonl and the trackers, under the current step.
+
+        Args:
+            values: Numbers by name.
+            prefix: Text to put before each name, such as "val/".
+        """
         self._writer.check()
         self._guards.check_optimizers()
         check_skipped(self._progress)
@@ -237,8 +264,10 @@ class Run:
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Inside, the model has the weights to score and to keep, where those are not the ones that
-        train: the average of the saved "ema", or that of a schedule-free optimizer.
+        """Give the model the weights to score and to keep, for the length of a `with` block.
+
+        Those are the average of the "ema" that `resume` was given, or that of a schedule-free
+        optimizer. With neither, the model stays as it is.
         """
         with ExitStack() as stack:
             for optimizer in with_modes(*self._objects.values()):
@@ -248,7 +277,12 @@ class Run:
             yield
 
     def keep_if_best(self, metrics: Mapping[str, float], model: nn.Module) -> bool:
-        """Note a validation and, if it is the best so far, write best.safetensors."""
+        """Note a validation, and return whether it is the best so far.
+
+        Args:
+            metrics: What `evaluate` returned. It must include `eval.metric`.
+            model: The model that was scored. If it is the best, it goes to best.safetensors.
+        """
 
         def replace_file(weights: dict[str, Any], facts: dict[str, Any]) -> None:
             keep_saved_best(self.folder)
@@ -268,9 +302,10 @@ class Run:
         return is_best
 
     def save(self) -> None:
-        """Copy the state, and write it while training goes on. Old checkpoints go once it is whole.
+        """Copy the state, and write it as a checkpoint while training goes on.
 
-        A failure is raised by the next `log`, `save` or `finish`.
+        Old checkpoints are removed once it is whole. If the writing fails, the next `log`, `save`
+        or `finish` raises the error.
         """
 
         def make_room() -> int:
@@ -309,7 +344,12 @@ class Run:
         on_main(lambda: self._writer.submit("checkpoint", write, snapshot.size))
 
     def analyze(self, model: nn.Module, data: Mapping[str, Any]) -> None:
-        """Call the recipe's `analyze`, if it has one, with this step's own folder."""
+        """Call the recipe's `analyze`, if it has one, with this step's own folder.
+
+        Args:
+            model: The plain model.
+            data: The splits from `recipe.build_data()`.
+        """
         folder = self.folder / "analysis" / store.checkpoint_name(self._progress.step)
         if self._recipe.analyze is None:
             return
@@ -323,7 +363,11 @@ class Run:
         on_main(write)
 
     def interrupted(self, stop: Interrupted) -> None:
-        """Save, and say how to continue."""
+        """Save a checkpoint, wait until it is written, and say how to continue.
+
+        Args:
+            stop: The `Interrupted` that was caught. Raise it again afterwards.
+        """
         self.save()
         on_main(self._writer.wait)
         log.warning(
@@ -333,7 +377,11 @@ class Run:
         on_main(lambda: self._write_summary("interrupted"))
 
     def finish(self, model: nn.Module) -> None:
-        """Write the final weights and the export, and show the results."""
+        """Write the final weights, the recipe's export and the summary, and show the results.
+
+        Args:
+            model: The plain model, whose weights go to model.safetensors.
+        """
         check_skipped(self._progress)
         last = gather_state(plain_state_dict(model))
 
@@ -362,7 +410,7 @@ class Run:
         on_main(write)
 
     def summary(self) -> dict[str, Any]:
-        """What summary.json holds now."""
+        """Return what summary.json holds now."""
         return on_main(lambda: read_summary(self.folder))
 
     def _write_summary(self, status: str, **more: Any) -> None:
