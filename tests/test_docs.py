@@ -89,7 +89,7 @@ def test_the_example_of_training_and_loading_from_python():
 
 def test_the_example_of_helpers_learns_and_saves():
     names = {}
-    exec(example("docs/api.md", "import"), names)
+    exec(example("docs/library.md", "import"), names)
     assert names["metrics"]["loss"] < 0.05 and tl.find_checkpoint("checkpoint")
 
 
