@@ -1,103 +1,26 @@
-"""`build_data`: target frames, each with the views that it is redrawn from."""
+"""`build_data`: from `data.path` to the views of each split."""
 
 import hashlib
 import json
 import logging
-import random
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from trainlib import UserError, hash_files
 
 from .folders import Recording, find_recordings, read_frame, true_depth
+from .kitti import Kitti, Target, find_drives
+from .kitti_views import KittiViews, for_scoring, for_training
+from .photos import Photos, find_photos
 from .scene import rendered_recording
+from .views import Views as Views
+from .views import zoom_in as zoom_in
 
 log = logging.getLogger("trainlib")
-
-
-@dataclass
-class Views:
-    """A dataset. A target's source frames come from its own recording, and so its own split."""
-
-    targets: list[tuple[Recording, int]]
-    size: tuple[int, int]
-    video: bool
-    stereo: bool
-    gap: int
-    flip: bool = False
-    zoom: float = 1.0
-    tint: float = 0.0
-    truth_size: tuple[int, ...] | None = None  # With None, true depth is never read.
-    disparity_scale: float = 1.0
-    content_hash: str | None = None  # None for the rendered scene.
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-    def _pixels(self, image: Any) -> Tensor:
-        return (read_frame(image, self.size) if isinstance(image, Path) else image) / 255
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        recording, at = self.targets[index]
-        frames, frame = recording.frames, recording.frames[at]
-        camera, baseline = torch.tensor(recording.camera), recording.baseline
-        images = {"image": self._pixels(frame.image)}
-        whole = {}
-        if self.video:  # At an end, the one neighbour serves twice.
-            near = [i for i in (at - self.gap, at + self.gap) if 0 <= i < len(frames)]
-            near = near or [0 if at else len(frames) - 1]
-            images["neighbours"] = torch.stack(
-                [self._pixels(frames[near[i]].image) for i in (0, -1)]
-            )
-        if self.stereo:
-            images["partner"] = self._pixels(frame.right)
-        if self.flip and random.random() < 0.5:
-            images = {name: pixels.flip(-1) for name, pixels in images.items()}
-            camera[2], baseline = 1 - camera[2], -baseline
-        if self.video:  # For the pose net: a zoom would hide from it how far things have moved.
-            whole["whole"] = torch.cat([images["image"][None], images["neighbours"]])
-        if self.zoom > 1:
-            images, camera = zoom_in(images, camera, random.uniform(1, self.zoom))
-        name = str(frame.image) if isinstance(frame.image, Path) else f"{recording.name}/{index}"
-        view = {
-            **images,
-            **whole,
-            "camera": camera,
-            "baseline": torch.tensor(baseline),
-            "file": name,
-        }
-        gains = 1 + self.tint * (torch.rand(3, 1, 1) + torch.rand(()) - 1)
-        view["input"] = (images["image"] * gains).clamp(0, 1)  # The loss compares the true colours.
-        if self.truth_size:
-            truth = true_depth(frame, recording, self.disparity_scale)
-            assert truth is not None
-            view["depth"] = F.interpolate(truth[None, None], self.truth_size, mode="nearest-exact")[
-                0, 0
-            ]
-        return view
-
-
-def zoom_in(
-    images: dict[str, Tensor], camera: Tensor, factor: float
-) -> tuple[dict[str, Tensor], Tensor]:
-    """The same random part of each image, enlarged, and the camera that would see just that."""
-    height, width = size = images["image"].shape[-2:]
-    h, w = round(height / factor), round(width / factor)
-    top, left = random.randint(0, height - h), random.randint(0, width - w)
-    parts = {
-        name: F.interpolate(
-            pixels[..., top : top + h, left : left + w].reshape(1, -1, h, w), size, mode="bilinear"
-        ).view(pixels.shape)
-        for name, pixels in images.items()
-    }
-    corner = torch.tensor([0, 0, left / width, top / height])
-    return parts, (camera - corner) * torch.tensor([width / w, height / h] * 2)
 
 
 def hold_out(recordings: list[Recording], block: int) -> tuple[list[Recording], list[Recording]]:
@@ -116,7 +39,9 @@ def hold_out(recordings: list[Recording], block: int) -> tuple[list[Recording], 
             (val if numbers[scenes[recording.name]] % 5 == 2 else train).append(recording)
             continue
         for is_held, run in groupby(range(len(frames)), lambda at: at // block % 5 == 2):
-            (val if is_held else train).append(replace(recording, frames=[frames[i] for i in run]))
+            places = list(run)
+            part = replace(recording, frames=frames[places[0] : places[-1] + 1])
+            (val if is_held else train).append(part)
     return train, val
 
 
@@ -133,7 +58,10 @@ def build_data(
     tint: float = 0.0,  # The depth net sees each colour scaled by up to this share.
     zoom: float = 1.0,  # Train on random parts, enlarged by up to this factor.
     disparity_scale: float = 1.0,  # A disparity file's value for one pixel.
-) -> dict[str, Views]:
+    train_list: str | None = None,  # KITTI's split files, with lines like: DATE/DRIVE_sync 5 l
+    val_list: str | None = None,
+    depth_path: str | None = None,  # KITTI's official depth maps. Default: score on its scans.
+) -> dict[str, Any]:
     if not (video or stereo):
         raise UserError("Turn on data.video, data.stereo or both.")
     if min(size) < 32 or zoom < 1 or min(gap, block - 1, disparity_scale) <= 0:
@@ -141,33 +69,129 @@ def build_data(
             "data needs size >= 32, gap and zoom >= 1, block >= 2, disparity_scale > 0."
         )
     read_frame.cache_clear()
-    recordings = _read(path) if path else [rendered_recording(size)]
-    if run_mode == "predict":  # Of every frame, from that frame alone.
-        targets = [(r, at) for r in recordings for at in range(len(r.frames))]
-        frames = Views(targets, size, False, False, gap)
-        return {"val": replace(frames, content_hash=_hash_content(frames))}
+    if run_mode == "predict":
+        return {"val": _frames_to_predict(path, val_list, size)}
+    blank = Views([], size, video, stereo, gap, disparity_scale=disparity_scale)
+    root = Path(path or "").expanduser()
+    needs_kitti = bool(train_list or val_list or depth_path)
+    if path and (needs_kitti or not find_recordings(root)) and (drives := find_drives(root)):
+        if val_path:
+            raise UserError("For KITTI, name the validation frames in data.val_list, not val_path.")
+        kitti = Kitti(root, drives, Path(depth_path).expanduser() if depth_path else None)
+        data = _kitti_splits(kitti, blank, train_list, val_list, block, run_mode == "train")
+    elif needs_kitti:
+        raise UserError(
+            "data.train_list, data.val_list and data.depth_path are for KITTI, but data.path "
+            f"({path}) holds no drive with image_02/ and no sequence with image_0/ or image_2/."
+        )
+    else:
+        data = _folder_splits(path, val_path, blank, block)
+    if "train" in data:
+        data["train"] = replace(data["train"], flip=flip, zoom=zoom, tint=tint)
+    log.info(f"{'frames':<11}" + ", ".join(f"{len(data[name]):,} {name}" for name in data))
+    return data
+
+
+def _every_frame(recordings: list[Recording]) -> list[Target]:
+    return [(recording, at) for recording in recordings for at in range(len(recording.frames))]
+
+
+def _folder_splits(
+    path: str | None, val_path: str | None, blank: Views, block: int
+) -> dict[str, Views]:
+    recordings = _read(path) if path else [rendered_recording(blank.size)]
     train, val = (recordings, _read(val_path)) if val_path else hold_out(recordings, block)
     if not val:
         raise UserError(f"{path} is too small to hold a part out. Set data.val_path or data.block.")
     for recording in (*recordings, *(val if val_path else ())):
-        _check(recording, size, video, stereo)
-
-    def views(part: list[Recording]) -> Views:
-        targets = [(r, at) for r in part for at in range(len(r.frames))]
-        return Views(targets, size, video, stereo, gap, disparity_scale=disparity_scale)
-
-    data = {"train": replace(views(train), flip=flip, zoom=zoom, tint=tint), "val": views(val)}
+        _check(recording, blank.size, blank.video, blank.stereo)
+    data = {
+        "train": replace(blank, targets=_every_frame(train)),
+        "val": replace(blank, targets=_every_frame(val)),
+    }
     _keep_scored(data["val"])
     for split in data.values():
         split.content_hash = _hash_content(split)
-    log.info(f"{'frames':<11}{len(data['train']):,} train, {len(data['val']):,} val")
     return data
+
+
+def _kitti_splits(
+    kitti: Kitti,
+    blank: Views,
+    train_list: str | None,
+    val_list: str | None,
+    block: int,
+    is_training: bool,
+) -> dict[str, Views]:
+    """With no lists, the left cameras' frames are split as those of any video are."""
+    train: list[Target] = []
+    val: list[Target] = []
+    if not (train_list or val_list):
+        train, val = map(_every_frame, hold_out(kitti.recordings(), block))
+        if not val:
+            raise UserError(
+                f"{kitti.root} is too small to hold a part out. Set data.train_list and "
+                "data.val_list, or data.block."
+            )
+    elif is_training and not train_list:
+        raise UserError("data.val_list is set, so name the training frames in data.train_list.")
+    if train_list and is_training:
+        train = kitti.read_list(Path(train_list).expanduser())
+    if val_list:
+        val = kitti.read_list(Path(val_list).expanduser())
+    if not (is_training or val):
+        raise UserError("Name the frames to score in data.val_list.")
+    views, data = KittiViews(**vars(blank)), dict[str, Views]()
+    if is_training:
+        data["train"] = for_training(replace(views, targets=train))
+    if val:
+        data["val"] = for_scoring(replace(views, targets=val))
+    return data
+
+
+def _frames_to_predict(path: str | None, val_list: str | None, size: tuple[int, int]) -> Any:
+    """KITTI's listed frames, or every frame of the videos and pairs, or else every photo."""
+    if not path:
+        frames = _every_frame([rendered_recording(size)])
+        return Views(frames, size, video=False, stereo=False, gap=1, root=Path())
+    root = Path(path).expanduser()
+    if not root.exists():
+        raise UserError(f"{root} does not exist.")
+    if val_list and (drives := find_drives(root)):
+        targets = Kitti(root, drives).read_list(Path(val_list).expanduser())
+        return Photos([recording.frames[at].image for recording, at in targets], root, size)
+    photos = find_photos(root)
+    if targets := _every_frame(_recordings_among(photos, root)):
+        views = Views(targets, size, video=False, stereo=False, gap=1, root=root)
+        return replace(views, content_hash=_hash_content(views))
+    if not photos:
+        raise UserError(f"There are no photos in {root}.")
+    return Photos(photos, root.parent if root.is_file() else root, size)
+
+
+def _recordings_among(photos: list[Path], root: Path) -> list[Recording]:
+    """The folder's videos and pairs, unless it also holds photos that belong to none of them."""
+    try:
+        recordings = find_recordings(root)
+    except UserError:  # Such as a folder `images` with no calibration, which photos do not need.
+        return []
+    frames = [frame for recording in recordings for frame in recording.frames]
+    used = {file for frame in frames for file in vars(frame).values()}
+    others = [photo for photo in photos if photo not in used]
+    is_calibrated = any(len(recording.frames) > 1 for recording in recordings)
+    has_truth = any(frame.depth or frame.disparity for frame in frames)
+    if others and not (is_calibrated or has_truth):
+        return []
+    if others and recordings:
+        log.warning(f"{len(others):,} images such as {others[0]} are no frames, and are left out.")
+    return recordings
 
 
 def _read(path: str) -> list[Recording]:
     if not (recordings := find_recordings(Path(path).expanduser())):
         raise UserError(
-            f"{path} holds no video (rgb/ and calib.json) and no stereo pair (left.png, right.png)."
+            f"{path} holds no video (rgb/ and calib.json), no stereo pair (left.png, right.png) "
+            "and no KITTI drive."
         )
     return recordings
 

@@ -16,7 +16,8 @@ def draw_depths(views: list[tuple[Tensor, Tensor, Tensor | None]], file: Path) -
     low, high = known[:: len(known) // 10**6 + 1].quantile(torch.tensor([0.02, 0.95])).tolist()
     titles = ["Input", "Prediction", "Truth"][: 3 if truths else 2]
     height, width = views[0][0].shape[1:]
-    size = 1.5 * len(views) + 0.8, 1.5 * len(titles) * height / width + 0.1
+    inches = 1.5 * max(1, width / height / 1.5)  # For each view. A wide one gets more.
+    size = inches * len(views) + 0.8, inches * len(titles) * height / width + 0.1
     figure = Figure(figsize=size, layout="compressed")
     panels = figure.subplots(len(titles), len(views), squeeze=False)
     colours = matplotlib.colormaps["magma_r"].with_extremes(bad="0.8")  # Grey is unknown.

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from trainlib import UserError, natural_sorted, read_image
 
-_IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 
 
 @dataclass
@@ -22,7 +23,7 @@ class Frame:
     """Files, or tensors for a rendered scene."""
 
     image: Path | Tensor
-    right: Path | Tensor | None = None
+    right: Path | Tensor | None = None  # The stereo partner. With a baseline below 0, it is left.
     depth: Path | Tensor | None = None
     disparity: Path | None = None
 
@@ -32,27 +33,32 @@ class Recording:
     """A video, or a lone stereo pair."""
 
     name: str
-    frames: list[Frame]
+    frames: Any  # A list of them, or KITTI's, which are made when they are asked for.
     camera: tuple[float, float, float, float] = (1.0, 1.0, 0.5, 0.5)  # See geometry.py.
     baseline: float = 0.1
     depth_unit: float = 1e-3
 
 
-def _in_order(paths: list[Path]) -> list[Path]:
+def in_order(paths: list[Path]) -> list[Path]:
     """2.png comes before 10.png. Hidden files and macOS's leftovers are left out."""
     shown = [path for path in paths if not path.name.startswith((".", "__MACOSX"))]
     return natural_sorted(shown)
 
 
+def is_run_folder(folder: Path) -> bool:
+    """A run may lie among the data, and its pictures are no frames."""
+    return all((folder / name).exists() for name in ("config.yaml", "summary.json", "train.log"))
+
+
 def _images(folder: Path | None) -> dict[str, Path]:
-    files = _in_order(list(folder.iterdir())) if folder and folder.is_dir() else []
-    return {file.stem: file for file in files if file.suffix.lower() in _IMAGES}
+    files = in_order(list(folder.iterdir())) if folder and folder.is_dir() else []
+    return {file.stem: file for file in files if file.suffix.lower() in IMAGE_SUFFIXES}
 
 
 def find_recordings(folder: Path) -> list[Recording]:
     if not folder.is_dir():
         raise UserError(f"There is no folder {folder}.")
-    entries = {entry.name.lower(): entry for entry in _in_order(list(folder.iterdir()))}
+    entries = {entry.name.lower(): entry for entry in in_order(list(folder.iterdir()))}
     named = {stem.lower(): file for stem, file in _images(folder).items()}
     home = next((entries[name] for name in ("rgb", "left", "images") if name in entries), None)
     if "left" in named:
@@ -64,7 +70,8 @@ def find_recordings(folder: Path) -> list[Recording]:
             for stem, file in _images(home or folder).items()
         ]
     else:
-        return [each for sub in entries.values() if sub.is_dir() for each in find_recordings(sub)]
+        below = [sub for sub in entries.values() if sub.is_dir() and not is_run_folder(sub)]
+        return [recording for sub in below for recording in find_recordings(sub)]
     if not frames:
         raise UserError(f"There are no frames in {home or folder}.")
     recording = Recording(folder.name, frames)
@@ -101,11 +108,15 @@ def _calibrate(recording: Recording, file: Path) -> None:
     recording.camera = fx / w, fy / h, (cx + 0.5) / w, (cy + 0.5) / h
 
 
+def as_pixels(image: Image.Image, size: tuple[int, int]) -> Tensor:
+    """(3, H, W), uint8."""
+    pixels = np.array(image.convert("RGB").resize(size[::-1], Image.Resampling.BICUBIC))
+    return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
+
+
 @lru_cache(maxsize=1024)
 def read_frame(file: Path, size: tuple[int, int]) -> Tensor:
-    """(3, H, W), uint8."""
-    pixels = np.array(read_image(file).convert("RGB").resize(size[::-1], Image.Resampling.BICUBIC))
-    return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
+    return as_pixels(read_image(file), size)
 
 
 def true_depth(frame: Frame, recording: Recording, disparity_scale: float) -> Tensor | None:

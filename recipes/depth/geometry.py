@@ -24,6 +24,24 @@ def rigid_motion(pose: Tensor) -> Tensor:
     return torch.cat([rotation, pose[..., 3:, None]], -1)
 
 
+def reversed_pose(pose: Tensor) -> Tensor:
+    """(..., 6): the rotation vector and the translation that undo these."""
+    motion = rigid_motion(pose)
+    return -torch.cat([pose[..., :3], (motion[..., :3] * motion[..., 3:]).sum(-2)], -1)
+
+
+def camera_path(poses: Tensor) -> Tensor:
+    """(B, N, 6) -> (B, 1 + N, 3): the camera's places, as seen from its first.
+
+    Each pose moves points from one frame's camera into the next one's.
+    """
+    places = poses.new_zeros(len(poses), 1, 3)
+    for back in rigid_motion(reversed_pose(poses)).flip(1).unbind(1):  # From the last frame.
+        moved = (back[:, None, :, :3] * places[:, :, None]).sum(-1) + back[:, None, :, 3]
+        places = F.pad(moved, (0, 0, 1, 0))
+    return places
+
+
 def pixel_rays(camera: Tensor, height: int, width: int) -> Tensor:
     """(B, 4) -> (B, 3, H, W): the point at depth 1 behind the centre of each pixel."""
     fx, fy, cx, cy = camera[:, :, None, None].unbind(1)

@@ -1,5 +1,7 @@
 """The terms of the loss. Images are (..., C, H, W), with values from 0 to 1."""
 
+import itertools
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -51,6 +53,17 @@ def _edge_aware_slope(x: Tensor, image: Tensor) -> Tensor:
 def smoothness(disparity: Tensor, image: Tensor) -> Tensor:
     """Disparity should change only where the image does. Its own scale is divided out."""
     return _edge_aware_slope(disparity / disparity.mean((2, 3), keepdim=True), image)
+
+
+def curvature(disparity: Tensor, image: Tensor) -> Tensor:
+    """The same for second derivatives, which a flat surface such as a road does not have."""
+    disparity = disparity / disparity.mean((2, 3), keepdim=True)
+    image = F.interpolate(image, disparity.shape[-2:], mode="area")
+    total = disparity.new_zeros(())
+    for first, second in itertools.product((-1, -2), repeat=2):
+        bend, edges = (x.diff(dim=first).diff(dim=second).abs() for x in (disparity, image))
+        total = total + (bend * (-edges.mean(1, keepdim=True)).exp()).mean()
+    return total
 
 
 def discriminative(features: Tensor, image: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
-"""The usual scores of a depth map (Eigen et al. 2014). A true depth of 0 means unknown."""
+"""The usual scores of a depth map (Eigen et al. 2014) and of a path. A depth of 0 is unknown."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from .scans import FARTHEST, NEAREST
 
 
 def _median(values: Tensor, known: Tensor) -> Tensor:
@@ -47,3 +49,38 @@ def score(disparity: Tensor, truths: Tensor, *, median_scaling: bool) -> dict[st
     wall = median_scaled(torch.ones_like(truths), truths)
     errors["constant"] = depth_errors(wall, truths)["abs_rel"]
     return {name: each.mean() for name, each in errors.items()}
+
+
+def score_kitti(
+    disparity: Tensor, truths: Tensor, sizes: Tensor, *, median_scaling: bool
+) -> dict[str, Tensor]:
+    """Eigen's protocol, for truths (B, H, W) that are padded beyond their own `sizes` (B, 2)."""
+    rows, columns = (torch.arange(n, device=truths.device) + 0.5 for n in truths.shape[1:])
+    centres = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1)  # (H, W, 2)
+    grid = 2 * centres / sizes.flip(1)[:, None, None] - 1  # It enlarges each to its own size.
+    depths = 1 / F.grid_sample(disparity, grid, padding_mode="border", align_corners=False)[:, 0]
+
+    def median(values: Tensor) -> Tensor:
+        """Halfway between the two middle values, as the published scores have it."""
+        return (_median(values, truths > 0) - _median(-values, truths > 0)) / 2
+
+    wall = median(truths)
+    if median_scaling:
+        depths = depths * wall / median(depths)
+    errors = depth_errors(depths.clamp(NEAREST, FARTHEST), truths)
+    errors["constant"] = depth_errors(wall, truths)["abs_rel"]
+    return {name: each.mean() for name, each in errors.items()}
+
+
+def trajectory_error(path: Tensor, truth: Tensor) -> Tensor:
+    """Places (B, N, 3) -> (B,): the root of the summed squares, over N, at the best scale."""
+    scale = (path * truth).sum((1, 2)) / path.square().sum((1, 2)).clamp(min=1e-30)
+    return (scale[:, None, None] * path - truth).square().sum((1, 2)).sqrt() / path.shape[1]
+
+
+def score_path(path: Tensor, truth: Tensor) -> dict[str, Tensor]:
+    """Beside two baselines: a camera that stands still, and one that goes evenly straight ahead."""
+    still = torch.zeros_like(truth)
+    ahead = F.pad(torch.arange(truth.shape[1], device=truth.device)[:, None], (2, 0)) + still
+    paths = {"pose_error": path, "standing_still": still, "straight_ahead": ahead}
+    return {name: trajectory_error(each, truth).mean() for name, each in paths.items()}

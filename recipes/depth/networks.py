@@ -9,6 +9,8 @@ from torch.nn import functional as F
 
 from trainlib import UserError
 
+from .geometry import reversed_pose
+
 
 def _block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
     convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
@@ -40,12 +42,15 @@ class TimmEncoder(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, pretrained: bool) -> None:
+    def __init__(self, name: str, pretrained: bool, images: int = 1) -> None:
+        """With several `images`, they come stacked as channels."""
         super().__init__()
         try:
             import timm
 
-            net: Any = timm.create_model(name, pretrained=pretrained, features_only=True)
+            net: Any = timm.create_model(
+                name, pretrained=pretrained, features_only=True, in_chans=3 * images
+            )
         except ModuleNotFoundError:
             raise UserError("This needs the extra 'vision'. Run: pip install timm") from None
         except Exception as error:  # A wrong name, no pyramid, or a failed download.
@@ -53,7 +58,8 @@ class TimmEncoder(nn.Module):
         self.net = net
         self.channels: list[int] = net.feature_info.channels()
         for key in ("mean", "std"):
-            self.register_buffer(key, torch.tensor(net.pretrained_cfg[key]).view(3, 1, 1))
+            values = torch.tensor(net.pretrained_cfg[key]).repeat(images)
+            self.register_buffer(key, values.view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return list(self.net((images - self.mean) / self.std))
@@ -99,7 +105,7 @@ class PoseNet(nn.Module):
 
     units: Tensor
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, step: float = 0.005) -> None:
         super().__init__()
         channels = [6, width, 2 * width, 4 * width, 8 * width]
         self.body = nn.Sequential(*(_block(a, b, 2) for a, b in pairwise(channels)))
@@ -107,7 +113,7 @@ class PoseNet(nn.Module):
         nn.init.zeros_(self.head.weight)
         # A turn and a step sideways look alike. If both were learnt equally fast, steps would
         # explain half of each turn, and the depth would come out flat.
-        self.register_buffer("units", torch.tensor([0.01] * 3 + [0.005] * 3), persistent=False)
+        self.register_buffer("units", torch.tensor([0.01] * 3 + [step] * 3), persistent=False)
 
     def forward(self, target: Tensor, sources: Tensor) -> Tensor:
         pairs = torch.cat([target[:, None].expand_as(sources), sources], 2).flatten(0, 1)
@@ -118,6 +124,38 @@ class PoseNet(nn.Module):
         # The way back is minus the way there. Else one source could win every pixel's minimum from
         # the start, and the other's pose would never be learnt.
         return torch.unflatten((there - back) * self.units, 0, sources.shape[:2])
+
+
+class OrderedPoseNet(nn.Module):
+    """The same on a timm encoder. As Monodepth2's, it is shown each pair in the order of time.
+
+    So it learns at once that a car mostly drives forward.
+    """
+
+    units: Tensor
+
+    def __init__(self, encoder: str, pretrained: bool, step: float) -> None:
+        super().__init__()
+        self.encoder = TimmEncoder(encoder, pretrained, images=2)
+        width = min(self.encoder.channels[-1], 256)
+        self.head = nn.Sequential(
+            nn.Conv2d(self.encoder.channels[-1], width, 1),
+            nn.ReLU(),
+            nn.Conv2d(width, width, 3, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(width, width, 3, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(width, 6, 1),
+        )
+        self.register_buffer("units", torch.tensor([0.01] * 3 + [step] * 3), persistent=False)
+
+    def forward(self, target: Tensor, sources: Tensor, is_later: Tensor) -> Tensor:
+        """`is_later` (B, S) says which sources come after the target."""
+        pairs = torch.cat([target[:, None].expand_as(sources), sources], 2)
+        pairs = pairs.where(is_later[..., None, None, None], pairs.roll(3, 2)).flatten(0, 1)
+        onward = self.head(self.encoder(pairs)[-1]).float().mean((2, 3)) * self.units
+        onward = onward.unflatten(0, sources.shape[:2])
+        return torch.where(is_later[..., None], onward, reversed_pose(onward))
 
 
 class Autoencoder(nn.Module):
@@ -143,11 +181,38 @@ class Autoencoder(nn.Module):
 
 
 class DepthModel(nn.Module):
-    """Only `depth` is needed after training."""
+    """Only `depth` is needed after training. It is None while the autoencoder trains alone."""
+
+    mirror = False  # Outside training, blend each disparity with that of the mirrored image.
+    trains_autoencoder = True
 
     def __init__(
-        self, depth: DepthNet, pose: PoseNet | None, autoencoder: Autoencoder | None
+        self,
+        depth: DepthNet | None,
+        pose: PoseNet | OrderedPoseNet | None,
+        autoencoder: Autoencoder | None,
     ) -> None:
         super().__init__()
         self.depth, self.pose, self.autoencoder = depth, pose, autoencoder
         self.to(memory_format=torch.channels_last)
+
+    def disparities(self, images: Tensor) -> list[Tensor]:
+        if self.depth is None:
+            raise UserError("This run has trained only an autoencoder, so it predicts no depth.")
+        disparities: list[Tensor] = self.depth(images)
+        if self.mirror and not self.training:
+            disparities[0] = blend_mirrored(disparities[0], self.depth(images.flip(-1))[0].flip(-1))
+        return disparities
+
+    def poses(self, target: Tensor, sources: Tensor, is_later: Tensor | None) -> Tensor:
+        assert self.pose is not None
+        order = [is_later] if isinstance(self.pose, OrderedPoseNet) else []
+        poses: Tensor = self.pose(target, sources, *order)
+        return poses.float()
+
+
+def blend_mirrored(disparity: Tensor, of_mirrored: Tensor) -> Tensor:
+    """Their mean, but at each side only the one that is sound there (Godard et al. 2017)."""
+    across = torch.linspace(0, 1, disparity.shape[-1], device=disparity.device)
+    at_left = 1 - (20 * (across - 0.05)).clamp(0, 1)
+    return disparity.lerp(of_mirrored, (1 + at_left - at_left.flip(0)) / 2)

@@ -7,6 +7,7 @@ from typing import Any
 from trainlib import UserError
 
 from .augment import Augment
+from .centre_crop import build_crop
 from .dataset import Images
 from .reading.cache import key_of
 from .reading.checking import Checked, check_images, native_size
@@ -46,6 +47,7 @@ def build_data(
     cutmix: float = 0.0,  # Likewise, such as 1.
     policy: str | None = None,  # randaugment, trivialaugment, ..., or timm's rand-m9-mstd0.5.
     cache: bool = False,  # Keep resized images on the disk, and decode no photo twice.
+    eval_crop: float | str | None = None,  # Score the middle 0.875, or as this timm model does.
 ) -> dict[str, Images]:
     """In modes eval and predict, `info` comes with the weights, and no training data is needed."""
     is_training = run_mode == "train"
@@ -69,6 +71,7 @@ def build_data(
     shape = (size, size) if isinstance(size, int) else (size[0], size[1])
     if min(shape) < 1:
         raise UserError(f"data.size must be at least 1, not {size}.")
+    centre_crop = None if eval_crop is None else build_crop(eval_crop, shape)
     copies = ResizedCopies(path or str(SAMPLE), shape, writes=is_training) if cache else None
     splits = _check_splits(listings, shape, keys, copies)
     if is_training:
@@ -97,10 +100,12 @@ def build_data(
     else:
         _find_validation(splits, holdout)
 
-    data = {
-        name: Images(split, info, augment if name == "train" else Augment(), copies)
-        for name, split in splits.items()
-    }
+    data = {}
+    for name, split in splits.items():
+        if is_training and name == "train":
+            data[name] = Images(split, info, augment, copies)
+        else:
+            data[name] = Images(split, info, Augment(), copies, centre_crop=centre_crop)
     if balance and is_training:
         data["train"].balance()
     counts = ", ".join(f"{len(images):,} {name}" for name, images in sorted(data.items()))

@@ -14,6 +14,7 @@ from trainlib import RunError, UserError
 
 from .augment import Augment
 from .batch import Batch, Pixels
+from .centre_crop import Crop
 from .reading.checking import Checked
 from .reading.pixels import as_image, open_cell
 from .reading.resized import ResizedCopies
@@ -23,7 +24,7 @@ from .reading.splits import hash_content
 class Images:
     """Small images are held in memory, and large ones are decoded when they are asked for.
 
-    With `copies`, all are read from those instead.
+    With `copies`, all are read from those instead. A `centre_crop` is always cut from the original.
 
     A batch has "image" (B, C, H, W) from 0 to 1, "file", "label" (-1 for none), and "target": the
     label, or probabilities if images were mixed.
@@ -35,10 +36,13 @@ class Images:
         info: dict[str, Any],
         augment: Augment,
         copies: ResizedCopies | None = None,
+        *,
+        centre_crop: Crop | None = None,
     ) -> None:
-        self.info, self.augment = info, augment
+        self.info, self.augment, self._centre_crop = info, augment, centre_crop
         self._listing, self._rows = split.listing, np.array(split.rows)
-        self._copies, self._checksums = copies, split.findings.checksums
+        self._copies = None if centre_crop else copies
+        self._checksums = split.findings.checksums
         self._size: tuple[int, int] = (info["size"][0], info["size"][1])
         ids = {name: index for index, name in enumerate(info["classes"])}
         self.labels = torch.tensor([ids.get(label, -1) for label in split.labels], dtype=torch.long)
@@ -46,7 +50,7 @@ class Images:
         self.content_hash = hash_content(split, info["classes"])
         self._has_labels = bool((self.labels >= 0).all())
         self._in_memory = None
-        if split.findings.pixels.size and split.rows:
+        if split.findings.pixels.size and split.rows and not centre_crop:
             pixels = split.findings.pixels[self._rows]
             has_the_channels = pixels.shape[3] == info["channels"]
             self._in_memory = torch.from_numpy(pixels) if has_the_channels else self._stack(pixels)
@@ -88,6 +92,9 @@ class Images:
             return open_cell(cell, 2 * max(self._size))
 
     def _cropped(self, index: int) -> np.ndarray:
+        if self._centre_crop:
+            with self._cell(index) as cell:
+                return self._centre_crop(open_cell(cell))
         if self._copies:
             return self.augment.one_copy(self._copy(self._copies, index), self._size)
         return np.asarray(self.augment.one_image(self.picture(index), self._size))

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from trainlib import GeneratedData, UserError
 
 from .arena import Arena, build_arena
+from .leaky import LeakyRNN
 from .network import Coordinates, Navigator, PlaceCells
 from .rate_maps import grid_scores, rate_maps
 from .walks import Walks, read_recorded
@@ -45,20 +46,26 @@ def describe(data: dict[str, Any]) -> dict[str, Any]:
 
 def build_model(
     info: dict[str, Any],
-    cell: Literal["rnn", "gru", "lstm"] = "rnn",
+    cell: Literal["rnn", "gru", "lstm", "leaky"] = "rnn",
     units: int = 128,
     output: Literal["position", "place_cells"] = "position",
     place_cells: int = 256,
     place_width: float = 0.06,  # Metres.
     surround: float | None = 2.0,  # The inhibitory surround's variance, over the centre's.
+    leak: float = 0.1,  # For the leaky cell: the share of its state that a step replaces,
+    noise: float = 0.05,  # the noise's deviation over the input's,
+    excitatory: float | None = None,  # and for Dale's law, the share of excitatory units.
 ) -> Navigator:
     if min(units, place_cells - 2, place_width) <= 0 or (surround is not None and surround <= 1):
         raise UserError("model needs units and place_width > 0, place_cells > 2 and surround > 1.")
+    if excitatory is not None and cell != "leaky":
+        raise UserError("model.excitatory needs model.cell: leaky.")
     arena = Arena(info["corners"])
+    recurrent = LeakyRNN(2, units, leak, noise, excitatory) if cell == "leaky" else cell
     if output == "position":
-        return Navigator(Coordinates(arena), cell, units, info["stride"])
+        return Navigator(Coordinates(arena), recurrent, units, info["stride"])
     code = PlaceCells(arena, place_cells, place_width, surround)
-    return Navigator(code, cell, units, info["stride"])
+    return Navigator(code, recurrent, units, info["stride"])
 
 
 def compute_loss(
@@ -100,6 +107,10 @@ def analyze(model: Navigator, data: dict[str, Any], folder: Path) -> None:
     )
     maps = rate_maps(visits, walks.arena)
     scores = grid_scores(maps)
-    draw_rate_maps(maps, scores, folder / "rate_maps.png")
+    groups = {"rate_maps": slice(None)}
+    if isinstance(model.rnn, LeakyRNN) and (count := model.rnn.excitatory_units):
+        groups = {"excitatory": slice(count), "inhibitory": slice(count, None)}
+    for name, units in groups.items():
+        draw_rate_maps(maps[units], scores[units], folder / f"{name}.png")
     rows = [f"{unit},{score:.4f}\n" for unit, score in enumerate(scores.tolist())]
     (folder / "grid_scores.csv").write_text("unit,grid_score\n" + "".join(rows))

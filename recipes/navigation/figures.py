@@ -29,13 +29,18 @@ def draw_paths(arena: Arena, paths: Tensor, decoded: Tensor, file: Path) -> None
 
 
 @matplotlib.rc_context({"font.size": 8})
-def draw_rate_maps(maps: Tensor, scores: Tensor, file: Path) -> None:
+def draw_rate_maps(maps: Tensor, scores: Tensor, file: Path, *, spread: bool = False) -> None:
+    """The 20 units with the best grid scores, or with `spread`, 20 from the best to the worst."""
     silent = maps.nan_to_num().flatten(1).abs().amax(1) == 0
-    best = scores.masked_fill(silent, -np.inf).argsort(descending=True, stable=True)[:20].tolist()
-    rows = -(-len(best) // 10)
+    ranked = scores.masked_fill(silent, -np.inf).argsort(descending=True, stable=True)
+    count = min(len(maps), 20)
+    ranks = np.linspace(0, len(maps) - 1, count).round() if spread else np.arange(count)
+    shown = ranked[ranks.astype(int)].tolist()
+    which = "from the best grid score to the worst" if spread else "with the best grid scores"
+    rows = -(-count // 10)
     figure = Figure(figsize=(8, 0.98 * rows + 0.3), layout="constrained")
-    figure.suptitle(f"Rate maps of the {len(best)} of {len(maps)} units with the best grid scores")
-    for place, unit in enumerate(best, 1):
+    figure.suptitle(f"Rate maps of {count} of the {len(maps)} units, {which}")
+    for place, unit in enumerate(shown, 1):
         axes = figure.add_subplot(rows, 10, place, xticks=[], yticks=[])
         axes.imshow(maps[unit].numpy(), origin="lower")
         axes.set_xlabel(f"{scores[unit]:.2f}", labelpad=2)

@@ -1,10 +1,13 @@
 """The recurrent net, and the two codes in which it can report a position."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .arena import Arena
+from .leaky import LeakyRNN
 
 
 class Coordinates(nn.Module):
@@ -61,15 +64,17 @@ class PlaceCells(nn.Module):
 
 class Navigator(nn.Module):
     def __init__(
-        self, code: Coordinates | PlaceCells, cell: str, units: int, stride: float
+        self, code: Coordinates | PlaceCells, cell: str | LeakyRNN, units: int, stride: float
     ) -> None:
         """`stride` is the length of a usual move, which the inputs are scaled by."""
         super().__init__()
         self.code, self.gain = code, 0.1 / stride
         self.start = nn.Linear(code.width, units)
         self.readout = nn.Linear(units, code.width)
-        self.rnn: nn.RNNBase
-        if cell == "rnn":
+        self.rnn: nn.RNNBase | LeakyRNN
+        if isinstance(cell, LeakyRNN):  # Its inputs have a deviation of 1 along each axis.
+            self.rnn, self.gain = cell, (math.pi / 2) ** 0.5 / stride
+        elif cell == "rnn":
             self.rnn = nn.RNN(2, units, nonlinearity="relu", bias=False, batch_first=True)
             with torch.no_grad():  # So that at first it remembers, as in Le et al. 2015.
                 nn.init.eye_(self.recurrent_weights)
@@ -78,6 +83,8 @@ class Navigator(nn.Module):
 
     @property
     def recurrent_weights(self) -> Tensor:
+        if isinstance(self.rnn, LeakyRNN):
+            return self.rnn.connections()
         return self.rnn.get_parameter("weight_hh_l0")
 
     def forward(self, start: Tensor, moves: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,9 @@ def new(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["blank", "depth", "navigation", "frame_order", "language"])
+@pytest.mark.parametrize(
+    "recipe", ["blank", "depth", "navigation", "frame_order", "anticipation", "language"]
+)
 def test_a_new_project_trains_from_its_own_copies(recipe, capsys, monkeypatch):
     assert new("my project", "--recipe", recipe) == 0
     assert "cd 'my project' && accelerate launch train.py" in capsys.readouterr().out

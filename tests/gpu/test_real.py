@@ -80,7 +80,10 @@ def test_cuda_graphs_give_the_eager_run_with_micro_batches():
     [
         ("default", "--data.mixup 0.2"),
         ("depth_mono", "--data.size [32,32] --model.width 4"),
+        ("depth_kitti", "--data.size [64,64] --model.pretrained false"),
         ("frame_order", "--data.clips 100"),
+        ("anticipation", "--data.videos 5"),
+        ("grid_cells", "--data.val_walks 64"),
         ("navigation", "--data.duration 1 --model.units 16 --model.output place_cells"),
         ("language", "--model.name null --data.length 40"),
     ],

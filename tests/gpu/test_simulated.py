@@ -178,7 +178,7 @@ def test_a_save_waits_once_and_not_for_each_tensor():
 
 
 RECIPES = ["default", "finetune", "depth_mono", "depth_stereo", "frame_order", "navigation"]
-RECIPES += ["language", "chat", "blank", "speedrun"]
+RECIPES += ["language", "chat", "blank", "speedrun", "depth_kitti", "anticipation", "grid_cells"]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -204,6 +204,9 @@ SMALLER = {
     "default": "--data.mixup 0.2 --data.cutmix 1 --data.erase 0.5",
     "finetune": "--model.name test_resnet",
     "navigation": "--model.output place_cells --data.val_walks 6",
+    "depth_kitti": "--eval.max_samples 6",
+    "anticipation": "--eval.batch_size 8",
+    "grid_cells": "--data.val_walks 6",
     "frame_order": "--eval.batch_size 8",
     "language": "--eval.batch_size 2",
     "chat": "--eval.batch_size 2",

@@ -25,15 +25,23 @@ SMALLER = {
     "images": "--model.pretrained false --data.class_names null --data.size 32 --data.path photos",
     "depth": "--data.size [32,32] --model.width 4",
     "navigation": "--data.duration 1 --model.units 16",
+    "grid_cells.py": "--model.units 16 --data.val_walks 64",
+    "anticipation": "--data.videos 5 --model.width 16 --model.layers 1",
     "blank.py": "",
     "frame_order": "--data.clips 100",
     "language": "--model.name null --data.length 40 --eval.batch_size 64",
+}
+STAND_INS = {
+    "depth_kitti": "--model.encoder test_resnet --model.pose_encoder test_resnet --model.features 2"
+    " --model.pretrained false --data.size [64,64] --train.num_workers 0 --eval.at_start false",
+    "imagenet": "--model.name test_resnet --train.num_workers 0",
 }
 
 
 def command(config):
     recipe = Path(yaml.safe_load(config.read_text())["recipe"]).name
-    return words("--config", config, SMALLER[recipe], "--train.max_steps 3 --train.threads 1")
+    options = SMALLER[recipe], STAND_INS.get(config.stem, "")
+    return words("--config", config, *options, "--train.max_steps 3 --train.threads 1")
 
 
 @pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda f: f.stem)
@@ -46,7 +54,9 @@ def test_each_config_runs(config):
     )
 
 
-@pytest.mark.parametrize("name", ["depth_mono", "navigation", "frame_order", "language", "chat"])
+@pytest.mark.parametrize(
+    "name", ["depth_mono", "navigation", "grid_cells", "frame_order", "language", "chat"]
+)
 def test_a_recipe_resumes_exactly_and_agrees_with_two_processes(name):
     options = command(ROOT / "configs" / f"{name}.yaml") + words(
         "--train.batch_size 4 --train.micro_batch_size 2 --log.every 1 --checkpoint.every 1",

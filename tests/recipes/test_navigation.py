@@ -8,6 +8,7 @@ import torch
 import trainlib as tl
 from recipes import navigation
 from recipes.navigation.arena import build_arena
+from recipes.navigation.leaky import LeakyRNN
 from recipes.navigation.network import PlaceCells
 from recipes.navigation.rate_maps import autocorrelograms, grid_scores, rate_maps
 from recipes.navigation.walks import Walks, read_recorded
@@ -118,3 +119,39 @@ def test_a_recording_is_known_by_its_content():
         return navigation.build_data(file)["val"].content_hash
 
     assert content_hash("a.npz", 0.5) == content_hash("b.npz", 0.5) != content_hash("b.npz", 0.6)
+
+
+def test_the_leaky_cell_by_hand():
+    cell = LeakyRNN(1, 2, leak=0.1, noise=0.05, excitatory=0.5).eval()
+    wiring = {"weights": torch.tensor([[7.0, 2], [-3, 7]]), "input.weight": torch.ones(2, 1)}
+    cell.load_state_dict(wiring | {"input.bias": torch.zeros(2)})
+    assert cell.connections().tolist() == [[0, -2], [3, 0]]
+    rates, _ = cell(torch.tensor([[[1.0], [-30]]]), torch.tensor([[[1.0, 2]]]))
+    first = [0.9 * 1 + 0.1 * (-2 * 2 + 1), 0.9 * 2 + 0.1 * (3 * 1 + 1)]
+    assert rates[0].tolist() == [pytest.approx(first), [0, 0]]
+
+
+def test_the_noise_is_a_twentieth_of_the_inputs_deviation():
+    tl.seed_everything(0)
+    data = navigation.build_data(size=100.0)
+    model = navigation.build_model(navigation.describe(data), cell="leaky", units=4, leak=1.0)
+    inputs = data["train"].generate(500).diff(dim=1) * model.gain
+    assert inputs.std() == pytest.approx(1, abs=0.03)
+    torch.nn.init.constant_(model.rnn.input.bias, 9)  # Far above ReLU's bend.
+    still = torch.zeros(5000, 1, 2), torch.zeros(1, 5000, 4)
+    assert model.rnn(*still)[0].std() == pytest.approx(0.05, rel=0.03)
+    assert model.rnn.eval()(*still)[0].std() == 0
+
+
+@pytest.mark.slow
+def test_dales_law_holds_after_training_and_each_kind_has_its_picture():
+    main(
+        "--recipe recipes/navigation --model.cell leaky --model.excitatory 0.8 --model.units 20",
+        "--data.duration 0.5 --train.max_steps 150 --optimizer.lr 1e-2 --output_dir run",
+    )
+    assert summary("run")["metrics"]["val/position_error"] < 0.2  # Guessing the middle: 0.33.
+    weights = tl.load_run("run").recurrent_weights
+    assert (weights[:, :16] >= 0).all() and (weights[:, 16:] <= 0).all()
+    assert (weights != 0).sum() == 20 * 19 and not weights.diagonal().any()
+    drawn = {file.name for file in Path("run/analysis/step-00000150").iterdir()}
+    assert {"excitatory.png", "inhibitory.png"} < drawn

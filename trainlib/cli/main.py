@@ -19,7 +19,7 @@ def _parser() -> argparse.ArgumentParser:
     new.add_argument(
         "--recipe",
         default="images",
-        help="images (the default), depth, navigation, frame_order, language, or blank",
+        help="images (the default), depth, navigation, frame_order, anticipation, language, blank",
     )
     check = commands.add_parser(
         "check",

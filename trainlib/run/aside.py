@@ -29,7 +29,9 @@ def final_results(folder: Path) -> list[Path]:
 def scores(folder: Path) -> list[Path]:
     """What modes eval and predict have made from the run's weights."""
     figures = [file for file in folder.glob("eval-*.json") if _begins_as_ours(file)]
-    return sorted([*figures, *folder.glob("predictions-*.jsonl")])
+    rows = list(folder.glob("predictions-*.jsonl"))
+    folders = [file.with_suffix("") for file in rows if file.with_suffix("").is_dir()]
+    return sorted([*figures, *rows, *folders])
 
 
 def _begins_as_ours(file: Path) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -33,7 +34,16 @@ def find_recipe(recipe: str, folder: Path) -> Path | None:
 
 def code_files(recipe: Path) -> list[Path]:
     """All files of the recipe that is imported through this one."""
-    return sorted(recipe.parent.rglob("*.py")) if recipe.name == "__init__.py" else [recipe]
+    if recipe.name == "__init__.py" or _is_part_of_a_package(recipe):
+        return sorted(recipe.parent.rglob("*.py"))
+    return [recipe]
+
+
+def _is_part_of_a_package(file: Path) -> bool:
+    """Whether it lies in a package and imports from it, as in `from .network import Net`."""
+    if file.name == "__init__.py" or not (file.parent / "__init__.py").is_file():
+        return False
+    return file.is_file() and bool(re.search(rb"^from \.", file.read_bytes(), re.MULTILINE))
 
 
 def hash_code(files: Iterable[Path]) -> str:
@@ -61,6 +71,9 @@ def import_recipe(recipe: str, folders: list[Path]) -> tuple[ModuleType, Path | 
 
 
 def _import_file(file: Path) -> ModuleType:
+    if _is_part_of_a_package(file):
+        package = _import_file(file.with_name("__init__.py"))
+        return _execute(f"{package.__name__}.{file.stem}", file)
     # Under its own name, with its folder on the path: so it can import its neighbours, and loader
     # workers that are spawned can import it. A name that is taken gets another.
     location = file.parent if file.name == "__init__.py" else file.with_suffix("")
@@ -75,6 +88,10 @@ def _import_file(file: Path) -> ModuleType:
         os.environ[f"TRAINLIB_{name.upper()}"] = str(file)  # Workers look it up there.
     _recipe_names.add(name)
     _recipe_folders.add(location.parent)
+    return _execute(name, file)
+
+
+def _execute(name: str, file: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -77,6 +77,7 @@ class Recipe:
         self.hooks_add_metrics = False  # Known once the model is built.
         self._data_seed = cfg.seed if cfg.data_seed is None else cfg.data_seed
         self._context = {"info": self.info, "progress": self.progress, "run_mode": cfg.mode}
+        self._for_predict = self._context | {"predictions_folder": None}
         self._build_data = self.require("build_data")
         self._build_model = self.require("build_model")
         self.compute_loss = self._find_loss()
@@ -94,6 +95,10 @@ class Recipe:
                 + (f"Did you mean to give that name to '{near[0]}'?" if near else "Add it.")
             )
         return function
+
+    def _offer_folder(self, folder: Path) -> None:
+        """Tell `predict` where it may write files of its own."""
+        self._for_predict["predictions_folder"] = folder
 
     def _find_loss(self) -> Callable[..., Any]:
         """A released recipe may have a helper named like one half of a joint loss."""
@@ -125,7 +130,7 @@ class Recipe:
         named = parameters(function)[0]
         positional = list(named)[: len(given)]
         options = self._options(function, section, positional) if section else {}
-        context = self._context
+        context = self._for_predict if name == "predict" else self._context
         if name == "analyze":  # It reads the splits itself, and not through a loader.
             context = context | {"max_eval_samples": self._cfg.eval.max_samples}
         injected = Injected(function, context, supplied=[*positional, *options], fill_kwargs=False)

@@ -61,6 +61,10 @@ class Results:
         _warn_of_other_settings(cfg, self.folder, self.weights)
         recipe.info.update(self.weights.facts.get("info", {}))
         vars(recipe.progress).update(self.weights.facts.get("progress", {}))
+        if cfg.mode == "predict":
+            is_read_only = self.folder.is_dir() and not os.access(self.folder, os.W_OK)
+            home = Path() if is_read_only else self.folder
+            recipe._offer_folder(home / f"predictions-{self._split}")
 
     def _read_weights(self) -> int | None:
         self.weights = choose_weights(self.folder, self._cfg.eval.weights)

@@ -1,0 +1,78 @@
+"""Mode predict: photos with no calibration, and the files that are written for each."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from trainlib import UserError, read_image
+
+from .folders import IMAGE_SUFFIXES, as_pixels, in_order, is_run_folder
+
+log = logging.getLogger("trainlib")
+
+_SUFFIXES = (*IMAGE_SUFFIXES, ".jfif", ".mpo", ".gif", ".avif", ".jp2")
+_UNREADABLE = (".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+
+
+@dataclass
+class Photos:
+    """A dataset. Each photo is scaled to `size`, whatever its proportions."""
+
+    files: list[Path]
+    root: Path  # A photo's "name" is its path from here.
+    size: tuple[int, int]
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        file = self.files[index]
+        image = as_pixels(read_image(file), self.size) / 255
+        name = file.absolute().relative_to(self.root.absolute())
+        return {"image": image, "file": str(file), "name": str(name)}
+
+
+def find_photos(path: Path) -> list[Path]:
+    """The file itself, or the photos at any depth in the folder."""
+    if path.is_file():
+        return [path]
+    files = list(_files_in(path))
+    if unreadable := [file for file in files if file.suffix.lower() in _UNREADABLE]:
+        log.warning(
+            f"{len(unreadable):,} photos such as {unreadable[0]} are in a format that cannot be "
+            "read, and are left out. Save them as JPEG."
+        )
+    return [file for file in files if file.suffix.lower() in _SUFFIXES]
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    for entry in in_order(list(folder.iterdir())):
+        if not entry.is_dir():
+            yield entry
+        elif not is_run_folder(entry):
+            yield from _files_in(entry)
+
+
+def write_depth(disparity: Tensor, photo: Path, stem: Path) -> tuple[Path, Path]:
+    """An inverse depth (h, w) becomes a depth map and a coloured picture, at the photo's size."""
+    from matplotlib import colormaps  # It is slow to import.
+
+    size = read_image(photo).size[::-1] if photo.is_file() else disparity.shape
+    nearness = F.interpolate(disparity[None, None], size, mode="bilinear")[0, 0].numpy()
+    low, high = np.percentile(disparity.numpy(), [0, 95])
+    colours = colormaps["magma"]((nearness - low) / max(high - low, 1e-9), bytes=True)
+    depth_file, picture_file = Path(f"{stem}.depth.npy"), Path(f"{stem}.depth.png")
+    try:
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        np.save(depth_file, 1 / nearness)
+        Image.fromarray(colours[..., :3]).save(picture_file)
+    except OSError as error:
+        raise UserError(f"Cannot write the depth of {photo} to {stem.parent}: {error}") from None
+    return depth_file, picture_file
