@@ -72,7 +72,7 @@ def heading(name: str, level: int) -> str:
 
 
 def build_environment() -> Environment:
-    environment = griffe2md.prepare_env()
+    environment: Environment = griffe2md.prepare_env()
     assert environment.loader is not None
     environment.loader = ChoiceLoader([DictLoader(TEMPLATES), environment.loader])
     environment.filters["heading"] = heading

@@ -53,13 +53,13 @@ def test_every_public_name_event_and_recipe_setting_is_documented():
 
 def test_links_lead_somewhere():
     for file in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
-        for target, anchor in re.findall(
-            r'(?:\]\(|src=")([^)#":]*)#?([^)":]*)[)"]', file.read_text()
-        ):
+        prose = re.sub(r"```.*?```", "", file.read_text(), flags=re.S)
+        for target, anchor in re.findall(r'(?:\]\(|src=")([^)#":]*)#?([^)":]*)[)"]', prose):
             path = file.parent / target if target else file
             assert path.exists(), (file.name, target)
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
-            assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings], anchor
+            anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert not anchor or anchor in anchors, (file.name, anchor)
 
 
 def example(name, start):

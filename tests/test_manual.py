@@ -69,7 +69,7 @@ def commands(page, start):
     for session in blocks(page, "console"):
         scripts += re.findall(r"^\$ (.*)", session, re.M)
     program = start.split()[0]
-    stand_in = f'{program}() {{ echo {program} "${{@@Q}}"; }}\n'
+    stand_in = f'{program}() {{ echo {program} "${{@@Q}}"; }}\ncd() {{ :; }}\n'
     found = []
     for script in scripts:
         if start in script and script.startswith((program, "for ")):
@@ -203,8 +203,7 @@ def test_a_gan_steps_its_two_optimizers_in_turn(clone):
 def test_the_joint_loss_learns_to_match_pairs(clone):
     save_files("how-to/contrastive")
     (command,) = commands("how-to/contrastive", "python train.py")
-    result = run(command, "--train.epochs", "5")
-    assert result["metrics"]["val/loss"] < 2  # Chance is log(512) = 6.2.
+    assert run(command)["metrics"]["val/loss"] < 2  # Chance is log(512) = 6.2.
 
 
 def test_lora_exports_an_adapter_that_loads_and_merges(clone):
