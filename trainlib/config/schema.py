@@ -31,7 +31,7 @@ STEPS = ("step", "ep", "%")
 class Train:
     epochs: int | float = setting(10, "The run's length in epochs.", above=0)
     max_steps: Interval | None = setting(
-        None, "The run's length in steps. If set, it replaces train.epochs.", units=("step", "ep")
+        None, "The run's length, as 500 or 2ep. It overrides train.epochs.", units=("step", "ep")
     )
     batch_size: int = setting(128, "Samples in one step, on all processes together.", at_least=1)
     micro_batch_size: int | None = setting(

@@ -43,7 +43,7 @@ class GlobalBatch:
         micro_batches: One for each forward pass, with the collated samples as its `data`. Every
             process has equally many: one that runs short gets a filler, whose `samples` is 0.
         samples: The number of samples on all processes together.
-        number: The place in the run of the step's first micro-batch.
+        number: The number of the step's first micro-batch, counted over the whole run.
         seed: The step's seeds are derived from it. None leaves the random generators alone.
         uses: The updates made from this batch so far, so that a second one draws other numbers.
         items: The sum of `count_items` over all processes, once a step has counted them.

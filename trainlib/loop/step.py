@@ -120,7 +120,7 @@ class Step:
         return all_items, passes
 
     def zero_grad(self) -> None:
-        """Do what `optimizer.zero_grad()` does, without the time it takes to tell profilers."""
+        """Clear the gradients like `optimizer.zero_grad()`, but without its profiler overhead."""
         if type(self._optimizer).zero_grad is not Optimizer.zero_grad:
             return self._optimizer.zero_grad()
         for group in self._optimizer.param_groups:
