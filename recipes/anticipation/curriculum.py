@@ -23,18 +23,18 @@ class Curriculum(nn.Module):
         super().__init__()
         self.register_buffer("easiness", torch.ones(samples))
         self.register_buffer("last_error", torch.zeros(samples))  # 0 before the first visit.
-        self.register_buffer("dice", torch.zeros(samples, gap), persistent=False)
+        self.register_buffer("dice", torch.zeros(samples, gap))
 
     def restart(self) -> None:
         self.easiness.fill_(1)
         self.last_error.zero_()
 
     def roll(self) -> None:
-        """For all samples at once, so that a sample's draw does not depend on its micro-batch."""
+        """For the whole epoch, so that a sample's draw does not depend on its micro-batch."""
         self.dice.uniform_()
 
     def shown(self, index: Tensor) -> Tensor:
-        """(B,) -> (B, gap): which frames of these samples' gaps are visible in this step."""
+        """(B,) -> (B, gap): which frames of these samples' gaps are visible in this epoch."""
         return self.dice[index] < self.easiness[index, None]
 
     def update(self, outputs: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """Frame features, in .npy files or in an LMDB. Only the frames that a sample needs are read."""
 
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +47,7 @@ class Lmdb:
 
     def frames_of(self, video: str) -> range:
         prefix = f"{video}_frame_".encode()
-        with _open(self._file).begin() as transaction:
-            cursor = transaction.cursor()
+        with _cursor(self._file) as cursor:
             if not (cursor.set_range(prefix) and cursor.key().startswith(prefix)):
                 return range(0)
             keys = cursor.key(), _at_or_before(cursor, _key(video, 10**10 - 1))[0]
@@ -59,8 +58,7 @@ class Lmdb:
 
     def read(self, video: str, frames: list[int]) -> np.ndarray:
         """A frame that is missing repeats the one before."""
-        with _open(self._file).begin() as transaction:
-            cursor = transaction.cursor()
+        with _cursor(self._file) as cursor:
             values = [_at_or_before(cursor, _key(video, frame))[1] for frame in frames]
         try:
             return np.stack([np.frombuffer(value, np.float32) for value in values])
@@ -85,16 +83,19 @@ def _at_or_before(cursor: Any, key: bytes) -> tuple[bytes, bytes]:
     return cursor.key(), cursor.value()
 
 
-@cache  # LMDB allows a process to open a database only once.
-def _open(file: Path) -> Any:
+@contextmanager
+def _cursor(file: Path) -> Iterator[Any]:
+    """The database is closed after each use, since a process may have it open only once."""
     try:
         import lmdb
     except ModuleNotFoundError:
         raise UserError(f"To read {file}, run: pip install lmdb") from None
     try:
-        return lmdb.open(str(file), subdir=False, readonly=True, lock=False, readahead=False)
+        database = lmdb.open(str(file), subdir=False, readonly=True, lock=False, readahead=False)
     except lmdb.Error as error:
         raise UserError(f"{file} is not an LMDB: {error}") from None
+    with database, database.begin() as transaction:
+        yield transaction.cursor()
 
 
 def open_features(path: Path) -> Arrays | Lmdb:

@@ -64,7 +64,7 @@ class Anticipator(nn.Module):
         action = redrawn[:, -self.action :]
         return redrawn, {name: each(action).sum(1) for name, each in self.classifiers.items()}
 
-    def on_step_before(self, progress: Progress) -> None:
+    def on_epoch_before(self, progress: Progress) -> None:
         if self.curriculum:
             if progress.step == 0:  # `init_from` may have brought another run's easiness.
                 self.curriculum.restart()

@@ -16,7 +16,7 @@ def test_walks_have_rayleigh_steps_von_mises_turns_and_stay_in_the_box():
     assert moves.norm(dim=-1).mean() == pytest.approx(0.15 * math.sqrt(math.pi / 2), rel=0.02)
     kappa = torch.tensor(4 * math.pi)
     straightness = torch.cosine_similarity(moves[:, 1:], moves[:, :-1], dim=-1).mean()
-    assert straightness == pytest.approx(torch.special.i1(kappa) / kappa.i0(), abs=0.003)
+    assert straightness == pytest.approx(float(torch.special.i1(kappa) / kappa.i0()), abs=0.003)
     walks = grid_cells.simulate_walks(1000, size=2.0, positions=10, step=0.15)
     assert walks.shape == (1000, 10, 2) and 0 <= walks.min() < 0.01 and 1.99 < walks.max() <= 2
 

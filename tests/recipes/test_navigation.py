@@ -139,7 +139,7 @@ def test_the_noise_is_a_twentieth_of_the_inputs_deviation():
     assert inputs.std() == pytest.approx(1, abs=0.03)
     torch.nn.init.constant_(model.rnn.input.bias, 9)  # Far above ReLU's bend.
     still = torch.zeros(5000, 1, 2), torch.zeros(1, 5000, 4)
-    assert model.rnn(*still)[0].std() == pytest.approx(0.05, rel=0.03)
+    assert model.rnn(*still)[0].std().item() == pytest.approx(0.05, rel=0.03)
     assert model.rnn.eval()(*still)[0].std() == 0
 
 
