@@ -9,7 +9,8 @@ import pytest
 from torch import nn
 
 import trainlib as tl
-from recipes import depth, frame_order, images, language, navigation
+from recipes import anticipation, depth, frame_order, images, language, navigation
+from recipes.navigation import grid_cells
 from tests.support import ROOT, column, main, summary, train, weights, write_recipe
 from trainlib.config.fields import show, walk
 from trainlib.loop.hooks import EVENTS
@@ -40,11 +41,13 @@ def test_the_config_reference_matches_the_dataclasses():
 
 def test_every_public_name_event_and_recipe_setting_is_documented():
     expected = {"api": tl.__all__, "recipes": EVENTS}
-    for recipe in (images, depth, navigation, frame_order, language):
-        functions = recipe.build_data, recipe.build_model, recipe.compute_loss
+    for recipe in (images, depth, navigation, grid_cells, frame_order, anticipation, language):
+        loss = getattr(recipe, "compute_loss", None) or recipe.compute_joint_loss
+        functions = recipe.build_data, recipe.build_model, loss
         names = {name for function in functions for name in inspect.signature(function).parameters}
         given = {"info", "run_mode", "model", "batch", "paths"}
-        expected[recipe.__name__.removeprefix("recipes.")] = names - given
+        given |= {"features"} if recipe is grid_cells else set()
+        expected.setdefault(recipe.__name__.split(".")[1], set()).update(names - given)
     for name, words in expected.items():
         assert [
             word for word in words if not re.search(rf"[`.]{word}`", page(f"docs/{name}.md"))

@@ -13,6 +13,7 @@ import torch
 
 from trainlib import UserError, natural_sorted
 
+from .augment import Augment
 from .features import Arrays, Lmdb, open_features
 from .simulation import simulate
 from .table import Segment, read_table
@@ -32,8 +33,7 @@ class Segments:
         info: dict[str, Any],
     ) -> None:
         self.segments, self.features, self.extents, self.info = segments, features, extents, info
-        steps = range(-info["observed"] - info["gap"], info["action"])
-        self.offsets = [math.floor(step * stride) for step in steps]
+        self.stride, self.augment = stride, Augment()
         self.content_hash: str | None = None  # None for simulated videos.
         self.ids = {}
         for name, classes in info["classes"].items():
@@ -47,8 +47,9 @@ class Segments:
         segment = self.segments[index]
         extent = self.extents[segment.video]
         last = min(segment.end, extent.stop) - 1  # Beyond the ends, the outermost frame repeats.
-        numbers = [min(max(segment.start + offset, extent.start), last) for offset in self.offsets]
-        frames = self.features.read(segment.video, numbers)
+        steps = self.augment.steps(self.info["observed"], self.info["gap"], self.info["action"])
+        numbers = (segment.start + np.floor(steps * self.stride)).clip(extent.start, last)
+        frames = self.features.read(segment.video, numbers.astype(int).tolist())
         if frames.shape[1] != self.info["features"]:
             raise UserError(
                 f"The video {segment.video} has {frames.shape[1]} features, and the model "
@@ -56,6 +57,7 @@ class Segments:
             )
         if not np.isfinite(frames).all():
             raise UserError(f"{segment.origin}: its frames hold NaN or infinite features.")
+        frames = self.augment.frames(frames, self.info["action"])
         labels = {name: ids[segment.labels.get(name)] for name, ids in self.ids.items()}
         place = {"index": index, "video": segment.video, "start": segment.start}
         return {"frames": torch.from_numpy(frames), **labels, **place}
@@ -72,9 +74,13 @@ def build_data(
     action: int = 4,  # and those of the action.
     stride: float = 1.0,  # Between them, in the table's frames: 7.5 takes 4 a second of 30.
     videos: int = 40,  # How many to simulate.
+    noise: float = 0.0,  # In training, the deviation of the noise on each frame's features,
+    bias: float = 0.0,  # that of an offset that all frames of a sample share,
+    stretch: float = 1.0,  # and the factor by which the observed frames may run faster or slower.
 ) -> dict[str, Segments]:
     if min(observed, gap + 1, action, stride, videos - 1) <= 0:
         raise UserError("data needs observed, action and stride above 0, gap >= 0 and videos >= 2.")
+    augment = Augment(noise, bias, stretch)
     features: Arrays | Lmdb
     if path is None:
         if segments or val_segments:
@@ -102,6 +108,8 @@ def build_data(
             split[index]  # So that a video with other features is named before training.
         if path is not None:
             split.content_hash = _hash_content(split)
+    if run_mode == "train":
+        data["train"].augment = augment
     counts = ", ".join(f"{len(split):,} {name}" for name, split in data.items())
     log.info(f"{'segments':<11}{counts}; {len(info['classes']['action']):,} actions")
     return data

@@ -52,7 +52,7 @@ class Anticipator(nn.Module):
     def visible(self, samples: int, in_gap: Tensor | None = None) -> Tensor:
         """(B, T): the observed frames, and those of the gap that `in_gap` (B, gap) shows."""
         places = torch.arange(len(self.position_codes), device=self.position_codes.device)
-        visible = (places < self.observed).repeat(samples, 1)
+        visible: Tensor = (places < self.observed).repeat(samples, 1)
         if in_gap is not None:
             visible[:, self.observed : self.observed + self.gap] = in_gap
         return visible

@@ -48,6 +48,19 @@ def test_a_sample_is_the_frames_before_its_start_and_then_its_own():
     assert frames(load("data/features", stride=1.5)["val"]) == [[0, 0, 0, 1, 3, 4, 6]]
 
 
+def test_only_training_samples_are_augmented_and_never_see_further_ahead():
+    np.random.seed(0)
+    data = load(videos(), stretch=2)
+    seen = {tuple(frames(data["train"])[1]) for _ in range(50)}
+    assert {clip[2:] for clip in seen} == {(6, 7, 8, 9, 9)}
+    assert {clip[0] for clip in seen} == {2, 3, 4, 5}
+    data = load("data", noise=0.5, bias=2)
+    added = np.array([frames(data["train"])[1] for _ in range(400)]) - [4, 5, 6, 7, 8, 9, 9]
+    assert added[:, -1].std() == pytest.approx(2, rel=0.15)
+    assert (added - added[:, -1:]).std(0) == pytest.approx([0.5] * 4 + [0] * 3, abs=0.07)
+    assert frames(data["val"]) == [[0, 0, 1, 2, 3, 4, 5]]
+
+
 def test_an_lmdb_repeats_the_frame_before_a_missing_one():
     with lmdb.open("db") as database, database.begin(write=True) as transaction:
         for video, numbers in {"P1_1": [1, 2, 3, 5, 6], "P1_10": [1, 2, 9], "P1": [1]}.items():
