@@ -35,6 +35,10 @@ def test_the_readmes_recipe_learns():
     assert summary("runs/my")["metrics"]["val/loss"] < 0.35  # A tenth of the targets' variance.
 
 
+def test_the_readme_shows_the_step_as_it_stands():
+    assert example("README.md", "def train_step(") in page("train.py")
+
+
 def test_the_config_reference_matches_the_dataclasses():
     assert settings_table() in page("docs/config.md")
 
