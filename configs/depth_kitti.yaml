@@ -5,8 +5,8 @@
 recipe: recipes/depth
 data: {size: [320, 1024], video: true, stereo: true, gap: 1, flip: true, tint: 0.4}
 model:
-  encoder: resnet50.tv_in1k
-  pose_encoder: resnet18.tv_in1k
+  encoder: resnet50.a1_in1k  # The paper starts from torchvision's weights: resnet50.tv_in1k
+  pose_encoder: resnet18.a1_in1k
   width: 32
   scales: 4
   features: 64
