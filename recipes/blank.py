@@ -46,9 +46,10 @@ def predict(model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor]:
 
 # Also optional:
 #   build_collate(split)               the split's collate function
-#   count_items(batch)                 what the means are over, if not samples
+#   count_items(batch)                 what the means are over, if not samples: mask.sum()
 #   compute_metrics(means, outputs)    figures from all of predict's outputs, such as F1
 #   compute_features(model, batch) and compute_joint_loss(model, features)
 #                                      in place of compute_loss, for in-batch negatives
 #   analyze(model, data, folder)       writes figures
 #   export(model, folder)              writes the weights in another format
+#   on_epoch_before(model, progress)   a hook; so are on_step_after and others

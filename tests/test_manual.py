@@ -223,8 +223,27 @@ def test_lora_exports_an_adapter_that_loads_and_merges(clone):
     assert not torch.allclose(load("base")(tokens).logits, tuned(tokens).logits)
 
 
+MASKED = """
+import torch
+TARGETS = torch.tensor([[1, 2], [torch.nan, torch.nan], [torch.nan, 9]])
+def build_data(): return dict.fromkeys(["train", "val"], [{"target": row} for row in TARGETS])
+def build_model(): return torch.nn.Linear(1, 1)
+def compute_loss(model, batch):
+    mean = batch["target"][batch["target"].isfinite()].mean()
+    return {"loss": model.bias.sum() + mean, "mean": mean}
+"""
+
+
+def test_a_mean_over_the_known_targets_does_not_depend_on_the_batches():
+    Path("masked.py").write_text(MASKED + block("how-to/metrics", "def count_items"))
+    options = "--recipe masked.py --train.epochs 1 --train.micro_batch_size 1"
+    result = run(["python", str(ROOT / "train.py")], *options.split())
+    assert result["metrics"]["val/mean"] == pytest.approx(4)
+    assert result["metrics"]["train/mean"] == pytest.approx(4)
+
+
 def test_gathered_and_streamed_metrics_match_a_direct_computation(spirals):
-    for code in blocks("how-to/metrics", "python"):
+    for code in blocks("how-to/metrics", "python")[1:]:
         append("spirals.py", code)
     append("spirals.py", "def analyze(model, data, folder): torch.save(data['val'].tensors, 'val')")
     (command,) = commands("how-to/metrics", "python train.py")

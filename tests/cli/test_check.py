@@ -1,10 +1,14 @@
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.support import ROOT, write_recipe
+from trainlib.cli.halves import compare_halves
 from trainlib.cli.main import main
+from trainlib.data.batches import GlobalBatch, MicroBatch
 
 pytestmark = pytest.mark.slow
 
@@ -146,3 +150,12 @@ def test_a_script_with_a_loop_of_its_own_is_refused_at_once(capsys, script):
     status, message = check(capsys, "", "--script", str(script))
     assert status == 2 and "has a loop of its own" in message
     assert set(os.listdir()) <= {"mine.py", "own.py", "__pycache__"}
+
+
+def test_uncounted_items_are_found_though_the_two_halves_hold_equally_many():
+    losses = torch.arange(16.0)
+    batch = GlobalBatch([MicroBatch([losses, (losses % 8) < 3], 16, 0)], 16)
+    recipe = SimpleNamespace(compute_loss=lambda _, b: b[0][b[1]].mean(), count_items=None)
+    assert compare_halves(torch.nn.Identity(), recipe, batch, torch.device("cpu"))["differ"]
+    recipe.count_items = lambda b: b[1].sum()
+    assert not compare_halves(torch.nn.Identity(), recipe, batch, torch.device("cpu"))["differ"]

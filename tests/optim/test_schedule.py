@@ -85,6 +85,15 @@ def test_a_torch_scheduler_by_name_equals_torchs_and_resumes():
         plain.step(), theirs.step(), ours.step()
 
 
+def test_one_cycle_peaks_at_the_optimizers_rate():
+    optimizer, scheduler = build(type="OneCycleLR")
+    rates = []
+    for _ in range(T):
+        rates.append(optimizer.param_groups[0]["lr"])
+        scheduler.step()
+    assert rates[0] == pytest.approx(B / 25) and max(rates) == pytest.approx(B, rel=0.02)
+
+
 def test_set_lr_and_scale_lr_survive_the_schedule_and_a_resume():
     optimizer, scheduler = build(type="exp", gamma=0.5)
     scheduler.step()

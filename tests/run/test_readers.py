@@ -72,6 +72,7 @@ def test_weights_that_are_replaced_while_the_data_is_built_are_scored_as_they_we
     main("--mode eval --output_dir run --eval.weights last")
     scored = json.loads(Path("run/eval-val.json").read_text())
     assert scored["step"] == 26 and scored["metrics"] == summary("run")["metrics"]
+    assert scored["settings"] == {"eval.weights": "last"}
 
 
 WAIT_FOR_THE_OTHER = """

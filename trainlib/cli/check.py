@@ -20,7 +20,7 @@ Report = dict[str, Any]  # What the probe wrote; or "error", the output of a tri
 
 _HALVES = "a batch against its halves"
 _COUPLED = (
-    "the loss is {whole:.5g}, but {halves:.5g} in halves, so micro-batches and processes change "
+    "the loss is {whole:.5g}, but {halves:.5g} in parts, so micro-batches and processes change "
     "it: it couples samples (use compute_joint_loss), or is a sum, or a mean over items that "
     "count_items does not count"
 )

@@ -23,7 +23,6 @@ def compare_halves(
     whole = batch.micro_batches[0]
     if whole.samples < 2:
         return {"untried": "a micro-batch has only one sample"}
-    halves = [_part(whole, 0, whole.samples // 2), _part(whole, whole.samples // 2, whole.samples)]
     for module in model.modules():
         # Batch statistics couple samples too, but that is the model's known way to train.
         if hasattr(module, "track_running_stats") or "Drop" in type(module).__name__:
@@ -40,15 +39,23 @@ def compare_halves(
         ]
         return sum(losses) / sum(items for _, items in counted)
 
+    def compare(cut: int, draws: int) -> dict[str, Any]:
+        parts = [_part(whole, 0, cut), _part(whole, cut, whole.samples)]
+        pairs = [(loss_of([whole], seed), loss_of(parts, seed)) for seed in range(draws)]
+        first, second = map(statistics.mean, zip(*pairs, strict=True))
+        noise = statistics.stdev(a - b for a, b in pairs) / draws**0.5 if draws > 1 else 0
+        differ = abs(first - second) > 1e-4 * abs(first) + 1e-7 + 6 * noise
+        return {"whole": first, "halves": second, "differ": differ}
+
+    # Two halves can agree by chance, such as when they hold equally many items.
+    uneven = {whole.samples * eighths // 8 for eighths in (1, 2, 6, 7)}
+    cuts = [whole.samples // 2, *sorted(cut for cut in uneven if 1 < cut < whole.samples - 1)]
     try:
         draws = 1 if loss_of([whole], 0) == loss_of([whole], 1) else _DRAWS
-        pairs = [(loss_of([whole], seed), loss_of(halves, seed)) for seed in range(draws)]
+        results = [compare(cut, draws) for cut in cuts]
     except Exception as error:  # Not every batch can be cut by its first dimension.
         return {"untried": f"the batch cannot be cut in two ({type(error).__name__})"}
-    first, second = map(statistics.mean, zip(*pairs, strict=True))
-    noise = statistics.stdev(a - b for a, b in pairs) / draws**0.5 if draws > 1 else 0
-    differ = abs(first - second) > 1e-4 * abs(first) + 1e-7 + 6 * noise
-    return {"whole": first, "halves": second, "differ": differ}
+    return next((result for result in results if result["differ"]), results[0])
 
 
 def _part(micro: MicroBatch, start: int, stop: int) -> MicroBatch:

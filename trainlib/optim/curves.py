@@ -136,6 +136,8 @@ class TorchCurve:
         named = parameters(cls)[0]
         for name in named.keys() & {"T_max", "total_steps"}:
             options.setdefault(name, frame.length)
+        if issubclass(cls, torch.optim.lr_scheduler.OneCycleLR):
+            options.setdefault("max_lr", frame.lr)
 
         def in_ticks(value: Any) -> Any:
             if isinstance(value, list):

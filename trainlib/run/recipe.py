@@ -269,7 +269,10 @@ class Recipe:
         self._splits_loaded.add(split)
         split = "val" if split == "validation" and "val" in data else split
         if split not in data:
-            raise UserError(f"build_data returned no '{split}' split. {did_you_mean(split, data)}")
+            hint = did_you_mean(split, data)
+            if not training and split == cfg.eval.split:
+                hint += " The setting eval.split names it."
+            raise UserError(f"build_data returned no '{split}' split. {hint}")
         if training and is_stream(data[split]):
             check_stream_settings(cfg)
         micro = fit_micro_batch_size(cfg.train.micro_batch_size, cfg.train.batch_size, processes)
@@ -348,7 +351,13 @@ def _lazy_names(model: nn.Module) -> list[str]:
 
 def _as_json(facts: Any) -> dict[str, Any]:
     """As it will be read back from the weights, so that training sees the same."""
+    stored, culprit = {}, ""
     try:
-        return dict(json.loads(json.dumps(dict(facts), allow_nan=False)))
+        for key, value in dict(facts).items():
+            culprit = f", but '{key}' does not fit"
+            stored |= json.loads(json.dumps({key: value}, allow_nan=False))
     except (TypeError, ValueError) as error:
-        raise UserError(f"describe must return a mapping that JSON can hold: {error}.") from None
+        raise UserError(
+            f"describe must return a mapping that JSON can hold{culprit}: {error}."
+        ) from None
+    return stored

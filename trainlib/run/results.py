@@ -88,10 +88,13 @@ class Results:
         named = {f"{self._split}/{name}": value for name, value in metrics.items()}
         log.info(figures(named))
         content = {"weights": str(self.weights), "step": self._step, "metrics": named}
+        typed = self._cfg.source.as_typed  # Such as other data, which the file's name cannot tell.
+        settings = {key: text for key, text in typed.items() if key not in ("mode", "output_dir")}
+        stored = to_json(content | ({"settings": settings} if settings else {}), 2)
         file = self.folder / f"eval-{self._split}.json"
 
         def write() -> Path:
-            return self._write(file, [to_json(content, 2)], may_replace=file in scores(self.folder))
+            return self._write(file, [stored], may_replace=file in scores(self.folder))
 
         try:
             log.info(f"Written to {on_main(write)}")

@@ -44,6 +44,28 @@ def test_a_poisoned_sample_comes_first_though_batchnorm_spreads_it(capsys):
     assert "The input already is not finite" in capsys.readouterr().out
 
 
+MISSING_TARGETS = """
+del on_epoch_before, on_epoch_after
+def build_data():
+    y = torch.randn(16, 3)
+    y[:, 0], y[5], y[9, 1] = torch.nan, torch.nan, 1e30
+    return {"train": torch.utils.data.TensorDataset(torch.randn(16, 2), y)}
+def build_model(): return nn.Linear(2, 3)
+def count_items(batch): return batch[1].isfinite().sum()
+def compute_loss(model, batch):
+    known = batch[1].isfinite()
+    return (model(batch[0])[known] - batch[1][known]).square().mean()
+"""
+
+
+def test_a_nan_that_marks_a_missing_value_is_not_blamed():
+    failed_run(write_recipe(MISSING_TARGETS), "--train.batch_size 16 --train.micro_batch_size 16")
+    report = replay()
+    faults = {sample["index"]: sample["fault"] for sample in report["samples"] if "fault" in sample}
+    assert faults == {9: "its loss is inf"} and report["samples"][0]["index"] == 9
+    assert report["first_nonfinite"]["what"] == "loss"
+
+
 def test_a_mislabelled_image_is_found_by_its_file():
     class_folders("photos/train", 16), class_folders("photos/val", 1)
     shutil.move("photos/train/bus/test_3.png", "photos/train/train/really a büs.png")

@@ -71,19 +71,29 @@ class Samples:
             note = "No part of the batch has a row for each sample, so none has a loss of its own."
         else:
             note = self._add_losses(seen, samples)
-        for row, sample in enumerate(samples if columns else ()):
-            # Where a sample's loss and gradient are finite, a NaN in it only marks what is missing.
-            is_suspect = "fault" in sample or (self._with_gradients and sample["loss"] is None)
-            if is_suspect and (parts := nonfinite_parts(one_sample(columns, seen.samples, row))):
-                sample["fault"] = f"its input is not finite ({', '.join(parts)})"
+        masked = self._blame_inputs(samples, columns) if columns else set()
         return {
             "number": seen.number,
             "samples": samples,
             "columns": columns,
             "rest": {name: value for name, value in everything.items() if name not in columns},
-            "nonfinite_parts": nonfinite_parts(seen.data),
+            "nonfinite_parts": [name for name in nonfinite_parts(seen.data) if name not in masked],
             "note": note,
         }
+
+    def _blame_inputs(self, samples: list[dict[str, Any]], columns: dict[str, Any]) -> set[str]:
+        """Returns the parts in which NaN only marks what is missing: sound samples have it too."""
+        suspects, masked = [], set()
+        for row, sample in enumerate(samples):
+            parts = nonfinite_parts(one_sample(columns, len(samples), row))
+            if "fault" in sample or (self._with_gradients and sample["loss"] is None):
+                suspects.append((sample, parts))
+            elif sample["loss"] is not None:
+                masked.update(parts)
+        for sample, parts in suspects:
+            if spoilt := [name for name in parts if name not in masked]:
+                sample["fault"] = f"its input is not finite ({', '.join(spoilt)})"
+        return masked
 
     def _add_losses(self, seen: Seen, samples: list[dict[str, Any]]) -> str | None:
         context, whole = BatchContext(self._model, seen.samples), math.nan
