@@ -239,7 +239,7 @@ def test_a_mean_over_the_known_targets_does_not_depend_on_the_batches():
     options = "--recipe masked.py --train.epochs 1 --train.micro_batch_size 1"
     result = run(["python", str(ROOT / "train.py")], *options.split())
     assert result["metrics"]["val/mean"] == pytest.approx(4)
-    assert result["metrics"]["train/mean"] == pytest.approx(4)
+    assert tl.read_history("runs/masked")[0]["train/mean"] == pytest.approx(4)
 
 
 def test_gathered_and_streamed_metrics_match_a_direct_computation(spirals):
