@@ -1,8 +1,8 @@
 """The table of segments: in which video each action lies, from which frame to which."""
 
 import csv
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 from trainlib import UserError, open_text
@@ -34,28 +34,34 @@ def read_table(file: Path) -> list[Segment]:
     if not file.is_file():
         raise UserError(f"There is no table of segments at {file}. Name it in data.segments.")
     with open_text(file) as stream:
-        first = next((line for line in stream if line.strip()), "")
-        rows = csv.reader(
-            chain([first], stream), delimiter=max(",;\t|", key=first.count), skipinitialspace=True
-        )
-        headers = [header.strip().lower().replace(" ", "_") for header in next(rows, [])]
+        lines = list(stream)
+    top, delimiter, columns = _find_header(lines, file)
+    rows, segments = csv.reader(lines[top:], delimiter=delimiter, skipinitialspace=True), []
+    for row in rows:
+        if any(cell.strip() for cell in row):
+            cells = {name: "".join(row[at : at + 1]).strip() for name, at in columns.items()}
+            segments.append(_segment(cells, f"{file}, line {top + rows.line_num}"))
+    if not segments:
+        raise UserError(f"{file} lists no segments.")
+    return segments
+
+
+def _find_header(lines: list[str], file: Path) -> tuple[int, str, dict[str, int]]:
+    """Its line's number, the delimiter, and each column's place. A title may stand above it."""
+    for number, line in enumerate(lines, 1):
+        delimiter = max(",;\t|", key=line.count)
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        headers = [cell.strip().lower().replace(" ", "_") for cell in cells]
         columns = {}
         for column, names in _HEADERS.items():
             if found := [headers.index(name) for name in names if name in headers]:
                 columns[column] = found[0]
-        if missing := [column for column in ("video", "start", "end") if column not in columns]:
-            raise UserError(
-                f"{file} needs a header with the columns video, start, end and action. It has no "
-                f"'{missing[0]}' among: {', '.join(headers)[:200]}."
-            )
-        segments = []
-        for row in rows:
-            if any(cell.strip() for cell in row):
-                cells = {name: "".join(row[at : at + 1]).strip() for name, at in columns.items()}
-                segments.append(_segment(cells, f"{file}, line {rows.line_num}"))
-    if not segments:
-        raise UserError(f"{file} lists no segments.")
-    return segments
+        missing = [column for column in ("video", "start", "end") if column not in columns]
+        if not missing:
+            return number, delimiter, columns
+        if len(missing) == 1:
+            raise UserError(f"{file}, line {number}: no '{missing[0]}' among: {line.strip()[:200]}")
+    raise UserError(f"{file} needs a header with the columns video, start, end and action.")
 
 
 def _segment(cells: dict[str, str], origin: str) -> Segment:
@@ -74,7 +80,7 @@ def _segment(cells: dict[str, str], origin: str) -> Segment:
 
 
 def _frame(cell: str, name: str, origin: str) -> int:
-    whole, _, fraction = cell.partition(".")
-    if not whole.isdecimal() or fraction.strip("0"):
-        raise UserError(f"{origin}: the {name} must be a frame's number, not '{cell}'.")
-    return int(whole)
+    with suppress(ValueError):
+        if (number := float(cell)).is_integer() and number >= 0:
+            return int(number)
+    raise UserError(f"{origin}: the {name} must be a frame's number, not '{cell}'.")

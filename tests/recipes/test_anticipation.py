@@ -87,6 +87,7 @@ def test_an_lmdb_repeats_the_frame_before_a_missing_one():
         (TABLE.replace(",", ";").replace("\n", "\r\n") + ";;;;\r\n", "utf-8-sig"),
         (TABLE.replace(",", "\t").replace("video", "Video").replace("val", "Validation"), "utf-16"),
         ("\n" + TABLE.replace(",", ", ").replace(" 5,", ' "5.0",'), "utf-8"),
+        ("sep=,\nSegments, by video\n\n" + TABLE.replace(",20,", ",2.0e+01,"), "utf-8"),
     ],
 )
 def test_a_table_is_read_as_people_save_it(table, encoding):
