@@ -171,3 +171,11 @@ def on_eval_after(metrics): metrics["images"] = len(SEEN)
     recipe = write_recipe(detector + example("docs/metrics.md", "def compute_loss"))
     train("run", recipe, "--eval.metric images --train.epochs 1")
     assert summary("run")["metrics"] == {"val/images": 2}
+
+
+@pytest.mark.slow
+def test_dcrs_own_settings_train():
+    Path("dcr.yaml").write_text(example("docs/anticipation.md", "# dcr.yaml"))
+    smaller = "--model.width 16 --model.layers 1 --data.videos 3 --train.num_workers 0"
+    main("--config dcr.yaml --train.epochs 6", smaller)
+    assert "val/recall5" in summary("runs/dcr")["metrics"]
