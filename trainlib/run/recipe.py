@@ -351,7 +351,8 @@ def _lazy_names(model: nn.Module) -> list[str]:
 
 def _as_json(facts: Any) -> dict[str, Any]:
     """As it will be read back from the weights, so that training sees the same."""
-    stored, culprit = {}, ""
+    stored: dict[str, Any] = {}
+    culprit = ""
     try:
         for key, value in dict(facts).items():
             culprit = f", but '{key}' does not fit"
