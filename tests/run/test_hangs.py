@@ -79,12 +79,14 @@ def test_a_first_validation_batch_is_not_judged_by_the_training_steps():
     assert statuses == [138] and summary("run")["step"] == 13, output
 
 
-def test_a_long_analysis_is_waited_for_and_so_is_the_step_after_it():
+@pytest.mark.parametrize(("every", "stopped_at"), [("10", 11), ("1ep", 13)])
+def test_a_long_analysis_is_waited_for_and_so_is_the_step_after_it(every, stopped_at):
+    """After an epoch's last step, the next safe moment comes before another step."""
     code = "def analyze(model, data, folder):\n    open('hanging', 'w').close(), time.sleep(3)\n"
-    code += "def on_step_before(progress): time.sleep(0.5 * (progress.step == 13))"
-    arguments = write_recipe(code), "--analyze.every 1ep"
+    code += "def on_step_before(progress): time.sleep(0.5 * (progress.step == 10))"
+    arguments = write_recipe(code), f"--analyze.every {every}"
     statuses, output, _ = fork(impatiently, signal.SIGTERM, *arguments)
-    assert statuses == [143] and summary("run")["step"] == 14, output
+    assert statuses == [143] and summary("run")["step"] == stopped_at, output
 
 
 def test_a_hang_between_the_signals_step_and_its_save_ends_too():
