@@ -90,7 +90,8 @@ class Recipe:
         self.hooks_add_metrics = False  # Known once the model is built.
         self._data_seed = cfg.seed if cfg.data_seed is None else cfg.data_seed
         self._context = {"info": self.info, "progress": self.progress, "run_mode": cfg.mode}
-        self._for_predict = self._context | {"predictions_folder": None}
+        # In mode predict, `Results` names the folder where `predict` may write files of its own.
+        self.predict_context = self._context | {"predictions_folder": None}
         self._build_data = self.require("build_data")
         self._build_model = self.require("build_model")
         self.compute_loss = self._find_loss()
@@ -113,10 +114,6 @@ class Recipe:
                 + (f"Did you mean to give that name to '{near[0]}'?" if near else "Add it.")
             )
         return function
-
-    def _offer_folder(self, folder: Path) -> None:
-        """Tell `predict` where it may write files of its own."""
-        self._for_predict["predictions_folder"] = folder
 
     def _find_loss(self) -> Callable[..., Any]:
         """A released recipe may have a helper named like one half of a joint loss."""
@@ -148,7 +145,7 @@ class Recipe:
         named = parameters(function)[0]
         positional = list(named)[: len(given)]
         options = self._options(function, section, positional) if section else {}
-        context = self._for_predict if name == "predict" else self._context
+        context = self.predict_context if name == "predict" else self._context
         if name == "analyze":  # It reads the splits itself, and not through a loader.
             context = context | {"max_eval_samples": self._cfg.eval.max_samples}
         injected = Injected(function, context, supplied=[*positional, *options], fill_kwargs=False)

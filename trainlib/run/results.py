@@ -70,7 +70,7 @@ class Results:
         if cfg.mode == "predict":
             is_read_only = self.folder.is_dir() and not os.access(self.folder, os.W_OK)
             home = Path() if is_read_only else self.folder
-            recipe._offer_folder(home / f"predictions-{self._split}")
+            recipe.predict_context["predictions_folder"] = home / f"predictions-{self._split}"
 
     def _read_weights(self) -> int | None:
         self.weights = choose_weights(self.folder, self._cfg.eval.weights)
@@ -80,21 +80,25 @@ class Results:
         return step
 
     def write_metrics(self, metrics: Mapping[str, float]) -> dict[str, Any]:
-        """Write `eval-<split>.json`, and return its "weights", their "step" and the "metrics".
+        """Write `eval-<split>.json`, and return what it holds.
+
+        That is the "weights", their "step", the "metrics", and any "settings" that were typed.
 
         Args:
             metrics: What `evaluate` returned.
         """
         named = {f"{self._split}/{name}": value for name, value in metrics.items()}
         log.info(figures(named))
-        content = {"weights": str(self.weights), "step": self._step, "metrics": named}
+        content: dict[str, Any] = {"weights": str(self.weights), "step": self._step}
+        content["metrics"] = named
         typed = self._cfg.source.as_typed  # Such as other data, which the file's name cannot tell.
         settings = {key: text for key, text in typed.items() if key not in ("mode", "output_dir")}
-        stored = to_json(content | ({"settings": settings} if settings else {}), 2)
+        if settings:
+            content["settings"] = settings
         file = self.folder / f"eval-{self._split}.json"
 
         def write() -> Path:
-            return self._write(file, [stored], may_replace=file in scores(self.folder))
+            return self._write(file, [to_json(content, 2)], may_replace=file in scores(self.folder))
 
         try:
             log.info(f"Written to {on_main(write)}")
