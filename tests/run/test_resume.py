@@ -264,6 +264,17 @@ def test_a_version_1_run_still_opens_and_goes_on():
     assert list(column("run", "val/loss")) == [13, 26, 39]
 
 
+def test_a_version_2_run_goes_on_with_its_frozen_layer_its_average_and_what_hooks_had_set():
+    """tests/fixtures/v2 was stopped by SIGTERM at step 6, after its thaw. Never make it again."""
+    shutil.copytree(ROOT / "tests/fixtures/v2", "run")
+    shutil.copy(ROOT / "tests/fixtures/v2-recipe.py", "thawing.py")
+    assert_equal(dict(tl.load_run("run").state_dict()), weights("run", "best"))
+    main("--config run/config.yaml")
+    assert "Resuming at step 6" in Path("run/train.log").read_text()
+    expected = weights(ROOT / "tests/fixtures", "v2-final") | {"2.weight": torch.eye(512)}
+    torch.testing.assert_close(weights("run"), expected, atol=1e-4, rtol=1e-4)
+
+
 def test_a_second_rewind_with_other_settings_starts_from_the_named_checkpoint_again():
     whole = train("whole")
     train(
