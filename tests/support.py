@@ -21,6 +21,28 @@ ROOT = Path(__file__).parent.parent
 TOY = str(ROOT / "tests" / "toy.py")
 BASE = ["--recipe", TOY, "--train.batch_size", "16", "--train.epochs", "3", "--log.every", "5"]
 FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}  # As launch/fsdp2.yaml sets them.
+RELEASED_SCRIPT = ROOT / "tests/fixtures/released_train.py"  # What users have copied.
+# The toy recipe has dropout, BatchNorm and noisy samples, and 203 samples leave a short last batch.
+EVERYTHING = (
+    "--train.micro_batch_size 5 --train.clip_grad_norm 0.5 --train.ema_decay 0.9 "
+    "--scheduler.type cosine --scheduler.warmup 4 --optimizer.lr 0.02"
+)
+DRAWING_HOOKS = """
+def on_step_before(model):
+    model[0].weight.data.add_(0.01 * torch.randn(()))
+def on_backward_after(model):
+    model[0].weight.grad.add_(0.01 * torch.randn(()))
+def on_step_after(model):
+    model[0].weight.data.add_(0.01 * random.random())
+"""
+OWN_STEP = """
+def train_step(model, batch, optimizer):
+    optimizer.zero_grad()
+    loss = compute_loss(model, batch)["loss"]
+    loss.backward()
+    optimizer.step()
+    return loss
+"""
 
 # Children of a server that has imported torch start in milliseconds, not seconds.
 _forks = multiprocessing.get_context("forkserver")

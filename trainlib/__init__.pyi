@@ -36,10 +36,10 @@ from .optim.schedule import scale_lr as scale_lr
 from .optim.schedule import set_lr as set_lr
 from .run.console import start_console as start_console
 from .run.exits import clean_exit as clean_exit
+from .run.history import read_history as read_history
 from .run.interrupts import Interrupts as Interrupts
 from .run.loading import load_run as load_run
 from .run.logger import Logger as Logger
-from .run.logger import read_history as read_history
 from .run.recipe import Recipe as Recipe
 from .run.reporter import Reporter as Reporter
 from .run.results import Results as Results

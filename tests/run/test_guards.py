@@ -3,7 +3,7 @@
 import pytest
 
 from tests.plain import write
-from tests.support import ROOT, summary, train, train_forked
+from tests.support import summary, train, train_forked
 
 
 def warnings_of(capsys, code, *options):
@@ -81,10 +81,6 @@ def build_optimizer(net): return tl.build_optimizer(net, type="SGD", lr=0.1)
 def build_optimizers(model): return {"all": build_optimizer(model)}
 """
     assert warnings_of(capsys, code) == []
-    released = ROOT / "tests/fixtures/release-1/train.py"
-    assert (
-        "build_optimizers is never called" in train_forked("old", write(code), script=released)[1]
-    )
 
 
 def test_dropout_that_is_off_in_a_part_that_trains_is_pointed_out(capsys):

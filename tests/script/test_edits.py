@@ -11,10 +11,13 @@ from torch.nn.functional import cross_entropy
 import trainlib as tl
 from tests import toy
 from tests.support import (
+    EVERYTHING,
+    RELEASED_SCRIPT,
     ROOT,
     assert_same_run,
     column,
     edit_script,
+    summary,
     train,
     train_forked,
     weights,
@@ -178,3 +181,15 @@ def test_one_step_enters_at_most_14_files():
     ours = {f for f in entered if f.is_relative_to(ROOT / "trainlib") or f == ROOT / "train.py"}
     assert {ROOT / "train.py", ROOT / "trainlib/data/loader.py"} < ours
     assert len(ours) <= 14, sorted(ours)
+
+
+@pytest.mark.slow
+def test_a_copy_of_the_released_script_trains_resumes_and_evaluates_as_todays_does():
+    options, released = f"{EVERYTHING} --checkpoint.every 4", {"script": RELEASED_SCRIPT}
+    train_forked("run", options, fault="SIGTERM train 30", **released)
+    assert summary("run")["status"] == "interrupted"
+    train_forked("run", options, **released)
+    assert_same_run("run", train("today", options))
+    for mode in ("eval", "predict"):
+        train_forked("run", "--mode", mode, **released)
+    assert Path("run/eval-val.json").exists() and Path("run/predictions-val.jsonl").exists()

@@ -10,7 +10,6 @@ import trainlib as tl
 from tests.plain import SGD, load, plain_loop, write
 from tests.support import (
     FSDP,
-    ROOT,
     assert_same_run,
     column,
     edit_script,
@@ -73,9 +72,8 @@ def test_the_weights_and_the_validation_are_those_of_a_plain_loop(processes, mic
     [
         ("", {"processes": 2, **FSDP}),
         ("--train.compile aot_eager", {"processes": 2}),
-        ("", {"processes": 2, "script": ROOT / "tests/fixtures/release-1/train.py"}),
     ],
-    ids=["FSDP", "compiled", "the released script"],
+    ids=["FSDP", "compiled"],
 )
 def test_so_they_are_in_other_ways_to_train(options, how):
     train_forked("run", write(JOINT), SGD, "--train.micro_batch_size 5", options, **how)

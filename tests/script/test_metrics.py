@@ -7,7 +7,6 @@ import trainlib as tl
 from tests import toy
 from tests.support import (
     FSDP,
-    ROOT,
     assert_equal,
     assert_same_run,
     column,
@@ -61,10 +60,9 @@ def test_a_metric_that_only_compute_metrics_feeds_does_not_wait_for_the_others()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [FSDP, {"script": ROOT / "tests/fixtures/release-1/train.py"}])
-def test_they_do_under_fsdp_and_the_released_script_too(how):
+def test_they_do_under_fsdp_too():
     options = "--eval.batch_size 4 --eval.metric seen --train.epochs 1"
-    train_forked("run", write_recipe(STREAMED + IN_THE_HOOK), options, processes=2, **how)
+    train_forked("run", write_recipe(STREAMED + IN_THE_HOOK), options, processes=2, **FSDP)
     assert summary("run")["best"]["value"] == 37
 
 
@@ -100,12 +98,9 @@ def test_a_stop_between_the_splits_logs_nothing_twice():
     assert sum("scored/test" in row for row in history("run")) == 3
 
 
-def test_an_extra_split_that_is_not_there_or_not_scored_is_named():
+def test_an_extra_split_that_is_not_there_is_named():
     with pytest.raises(tl.UserError, match="no 'tset' split. Did you mean 'test'"):
-        train("run", recipe := write_recipe(SPLITS), "--eval.extra_splits tset")
-    released = ROOT / "tests/fixtures/release-1/train.py"
-    _, output = train_forked("run", recipe, "--eval.extra_splits test", script=released)
-    assert "does not score eval.extra_splits" in output
+        train("run", write_recipe(SPLITS), "--eval.extra_splits tset")
 
 
 @pytest.mark.parametrize("nothing", ["None", "{}", "[{'boxes': batch['x']}]"])
@@ -116,11 +111,6 @@ def test_a_validation_needs_no_loss(nothing):
     with pytest.raises(tl.UserError, match="'loss' is not among the results.*found"):
         train("run", recipe := write_recipe(code))
     assert summary(train("run", recipe, "--eval.metric found"))["metrics"] == {"val/found": 37}
-
-
-def test_a_hooks_own_defaults_for_log_and_split_hold():
-    code = "def on_eval_after(metrics, log=5, split=2): metrics['own'] = log * split"
-    assert summary(train("run", write_recipe(code)))["metrics"]["val/own"] == 10
 
 
 @pytest.mark.parametrize(

@@ -155,12 +155,6 @@ def test_schedule_free_scores_and_saves_its_average(hooks):
     assert scored == summary("one")["best"]["metrics"]
 
 
-def test_a_script_that_scores_a_schedule_free_optimizers_training_weights_is_told():
-    released = ROOT / "tests/fixtures/release-1/train.py"
-    _, output = train_forked("run", write(""), SCHEDULE_FREE, script=released)
-    assert "with run.averaged():" in output
-
-
 def test_adafactor_takes_its_own_step_sizes():
     adafactor = pytest.importorskip("transformers.optimization").Adafactor
     options = "--optimizer.type transformers.optimization.Adafactor"

@@ -7,6 +7,8 @@ import torch
 
 import trainlib as tl
 from tests.support import (
+    EVERYTHING,
+    OWN_STEP,
     assert_equal,
     assert_same_run,
     column,
@@ -16,7 +18,6 @@ from tests.support import (
     weights,
     write_recipe,
 )
-from tests.test_release import EVERYTHING, OWN_STEP, RELEASE
 
 pytestmark = pytest.mark.slow
 
@@ -25,8 +26,8 @@ SHORT = "--train.max_steps 8 --checkpoint.every 1 --checkpoint.keep null"
 
 @pytest.mark.parametrize(
     ("code", "how"),
-    [("", {}), (OWN_STEP, {"processes": 2}), ("", {"script": RELEASE / "train.py"})],
-    ids=["train.py", "own step on 2 processes", "released train.py"],
+    [("", {}), (OWN_STEP, {"processes": 2})],
+    ids=["train.py", "own step on 2 processes"],
 )
 def test_a_skipped_step_leaves_weights_buffers_optimizer_and_average_alone(code, how):
     options = "--train.skip_steps 5 --train.ema_decay 0.5 --scheduler.type linear --log.every 1"

@@ -41,8 +41,6 @@ EVENTS = {
     "eval_step:before": ("batch", "split"),
     "eval_step:after": (*_RESULT, "split"),
 }
-# A hook may have had a parameter of its own under such a name, before that was on offer.
-_KEEP_THEIR_DEFAULT = ("log", "split")
 _STAGES = "|".join(event.partition(":")[0] for event in EVENTS)
 _LOOKS_LIKE_A_HOOK = re.compile(rf"on_(\w+_(before|after)|({_STAGES}|before|after)_\w+)")
 
@@ -71,9 +69,6 @@ class Injected:
                 title = getattr(function, "__name__", function)
                 raise UserError(f"{title} cannot be given '{name}'. {did_you_mean(name, offered)}")
         wanted = [name for name in offered if name in named or (takes_any and fill_kwargs)]
-        for name in set(_KEEP_THEIR_DEFAULT) & set(wanted) & set(named):
-            if all(named[name].default is not blank for blank in (named[name].empty, None)):
-                wanted.remove(name)
         self.function, self._shared = function, shared
         self._own_names = [name for name in wanted if name in own]
         self._shared_names = [name for name in wanted if name not in own]

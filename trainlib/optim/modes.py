@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch.optim import Optimizer
-
 from trainlib.distributed.fsdp import local_tensor
 from trainlib.distributed.unwrapping import optimizers_in
 
@@ -19,12 +17,6 @@ def with_modes(*given: Any) -> list[Any]:
     return [each for each in optimizers if hasattr(each, "train") and hasattr(each, "eval")]
 
 
-def is_in_train_mode(optimizer: Optimizer) -> bool | None:
-    """As the `schedulefree` package notes it. None if this optimizer does not say."""
-    mode: bool | None = optimizer.param_groups[0].get("train_mode")
-    return mode
-
-
 @contextmanager
 def in_eval_mode(optimizer: Any) -> Iterator[None]:
     """Afterwards the weights are as they were, exactly: the way there and back would round them."""
@@ -32,7 +24,7 @@ def in_eval_mode(optimizer: Any) -> Iterator[None]:
         local_tensor(p).detach() for group in optimizer.param_groups for p in group["params"]
     ]
     copies = [weight.to("cpu", copy=True) for weight in weights]
-    was_training = is_in_train_mode(optimizer) is not False
+    was_training = optimizer.param_groups[0].get("train_mode", True)  # As `schedulefree` notes it.
     optimizer.eval()
     try:
         yield

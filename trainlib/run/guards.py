@@ -16,7 +16,6 @@ from trainlib.distributed.launcher import world_size
 from trainlib.distributed.unwrapping import optimizers_in, plain_name, unwrap
 from trainlib.errors import RunError, name_some
 from trainlib.internals import ignored_by_ddp
-from trainlib.optim.modes import is_in_train_mode, with_modes
 from trainlib.optim.thawing import held_by_any_optimizer
 
 log = logging.getLogger("trainlib")
@@ -105,15 +104,6 @@ class Guards:
                 "Something changes them on each process in its own way, such as a hook or a "
                 "forward pass that uses the batch or the rank. Make that change alike on all."
             )
-
-
-def warn_of_train_mode(optimizer: Any) -> None:
-    """Call it as a validation starts."""
-    if any(map(is_in_train_mode, with_modes(optimizer))):
-        log.warning(
-            "The optimizer is in train mode, so these are not the weights that it means to be "
-            "scored. In train.py, validate and finish inside `with run.averaged():`."
-        )
 
 
 def warn_of_short_average(ema: Any, total_steps: int | None) -> None:

@@ -30,14 +30,13 @@ from trainlib.optim.build import build_optimizer
 from trainlib.optim.combined import Optimizers
 from trainlib.run.importing import code_files, hash_code, import_recipe, own_function
 from trainlib.run.recipe_checks import (
-    check_extra_splits,
     check_stream_settings,
     check_sync_batchnorm,
     has_eval_hooks,
     lengths_of,
     warn_of_uncalled,
 )
-from trainlib.seeding import derive_seed, seed_everything
+from trainlib.seeding import seed_everything
 
 log = logging.getLogger("trainlib")
 
@@ -85,8 +84,6 @@ class Recipe:
         self.progress.steps_to_skip = set(cfg.train.skip_steps)
         self._cfg, self._accelerator = cfg, accelerator
         self._loader: Loader | None = None  # That of training, once it is built.
-        self._has_built_optimizer = False
-        self._splits_loaded: set[str] = set()
         self.hooks_add_metrics = False  # Known once the model is built.
         self._data_seed = cfg.seed if cfg.data_seed is None else cfg.data_seed
         self._context = {"info": self.info, "progress": self.progress, "run_mode": cfg.mode}
@@ -224,8 +221,6 @@ class Recipe:
         """Give lazy layers their shapes from a training batch, and leave no other trace of it."""
         device = self._accelerator.device
         batch = next(loader.global_batches(purpose="eval"))
-        # The seed of a first validation, from which released runs drew their lazy weights.
-        batch.seed = derive_seed(derive_seed(self._cfg.seed, self._cfg.eval.split), "eval")
         batch.reseed("forward", device)
         with looking_at(model.to(device)), self._accelerator.autocast():
             self.compute_loss(model, batch.micro_batches[0].data_on(device))
@@ -241,7 +236,6 @@ class Recipe:
         Args:
             model: The model from `build_model`.
         """
-        self._has_built_optimizer = True
         if (build := self._bind("build_optimizers")) is None:
             return build_optimizer(model, **self._cfg.optimizer)
         built = build(model)
@@ -263,7 +257,6 @@ class Recipe:
             training: Whether it is for training, and not for validation or prediction.
         """
         cfg, processes = self._cfg, self._accelerator.num_processes
-        self._splits_loaded.add(split)
         split = "val" if split == "validation" and "val" in data else split
         if split not in data:
             hint = did_you_mean(split, data)
@@ -308,10 +301,7 @@ class Recipe:
             default: The script's own step function.
         """
         code = self._code()
-        warn_of_uncalled(
-            self.module, model, code["the recipe"], code.get(_SCRIPT, []), self._has_built_optimizer
-        )
-        check_extra_splits(self._cfg, self._splits_loaded)
+        warn_of_uncalled(self.module, model, code["the recipe"], code.get(_SCRIPT, []))
         own = self._bind("train_step")
         if own is None and callable(getattr(type(model), "train_step", None)):
             own = type(model).train_step  # type: ignore[attr-defined]

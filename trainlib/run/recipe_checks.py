@@ -36,12 +36,9 @@ def warn_of_uncalled(
     model: nn.Module,
     recipe_files: list[Path],
     script_files: list[Path],
-    has_built_optimizer: bool,
 ) -> None:
     """Name the functions that neither we, the recipe itself, nor the script will call."""
     advice = dict(_NOT_CALLED)
-    if not has_built_optimizer:
-        advice["build_optimizers"] = "In train.py, get it from recipe.build_optimizer(model)"
     if not own_function(recipe, "compute_loss"):
         del advice["compute_joint_loss"]
     code, script = (
@@ -93,11 +90,6 @@ def lengths_of(dataset: Any) -> Any:
             "one number for each sample. Set that attribute in build_data."
         )
     return lengths
-
-
-def check_extra_splits(cfg: Config, loaded: set[str]) -> None:
-    if not loaded.issuperset(cfg.eval.extra_splits):
-        log.warning("This script does not score eval.extra_splits. Today's train.py shows how.")
 
 
 def check_stream_settings(cfg: Config) -> None:

@@ -14,7 +14,6 @@ from trainlib.loop.meters import as_figures
 from trainlib.loop.timers import Timers, profile_steps
 from trainlib.run.console import show_table
 from trainlib.run.display import Display, show_header
-from trainlib.run.guards import warn_of_train_mode
 from trainlib.run.run import Run
 
 _TAKEN_PREFIXES = ("train", "train_epoch", "val", "time", "lr")
@@ -73,8 +72,7 @@ class Reporter:
         self.log_training(quietly=not (self._every and self._progress.is_due(self._every)))
         self._run.log(metrics, prefix="train_epoch/")
 
-    def _before_validation(self, model: nn.Module, optimizer: Any) -> None:
-        warn_of_train_mode(optimizer)
+    def _before_validation(self, model: nn.Module) -> None:
         if self._hooks.has("eval:after"):
             self._run.best.hold_scored(model)
         self.log_training(quietly=True)

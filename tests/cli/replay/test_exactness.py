@@ -16,7 +16,11 @@ from tests.cli.replay.replaying import (
     replay,
 )
 from tests.support import (
+    DRAWING_HOOKS,
+    EVERYTHING,
     FSDP,
+    OWN_STEP,
+    RELEASED_SCRIPT,
     ROOT,
     edit_script,
     summary,
@@ -25,7 +29,6 @@ from tests.support import (
     weights,
     write_recipe,
 )
-from tests.test_release import DRAWING_HOOKS, EVERYTHING, OWN_STEP, RELEASE
 from trainlib.run.folder import Claim
 
 pytestmark = pytest.mark.slow
@@ -110,7 +113,7 @@ def test_an_edited_script_is_found_from_another_directory(tmp_path, monkeypatch)
 
 
 def test_the_released_script_is_replayed():
-    train_forked("run", EVERY_STEP, "--train.max_steps 5", script=RELEASE / "train.py")
+    train_forked("run", EVERY_STEP, "--train.max_steps 5", script=RELEASED_SCRIPT)
     assert_is_the_runs_step(replay("--step 4"))
 
 
