@@ -7,6 +7,7 @@ import datasets
 import pytest
 import torch
 from accelerate import Accelerator
+from datasets.distributed import split_dataset_by_node
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -48,6 +49,11 @@ def test_a_renamed_stage_raises_and_is_not_overlooked(monkeypatch):
 def test_a_streams_format_is_seen():
     assert internals.has_format(stream().with_format("numpy"))
     assert not internals.has_format(stream())
+
+
+def test_a_stream_that_is_split_by_node_is_seen_under_later_stages():
+    assert internals.is_split_by_node(split_dataset_by_node(stream(), 0, 2).map(dict))
+    assert not internals.is_split_by_node(stream())
 
 
 def test_foreach_norm_gives_each_tensors_norm():

@@ -124,6 +124,11 @@ def has_format(stream: Any) -> bool:
     return bool(stream._formatting)
 
 
+def is_split_by_node(stream: Any) -> bool:
+    """Whether `split_dataset_by_node` has left only a part of a `datasets` stream."""
+    return bool(stream._distributed and stream._distributed.world_size > 1)
+
+
 def skips_or_takes(stream: Any) -> bool:
     """Whether `skip` or `take` is among the stages of a `datasets` stream."""
     return _has_stage(stream, "SkipExamplesIterable", "TakeExamplesIterable")

@@ -1,17 +1,21 @@
 import inspect
+import random
+from itertools import islice
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pytest
 import torch
-from torch.utils.data import IterableDataset
+from datasets.distributed import split_dataset_by_node
+from torch.utils.data import DataLoader, IterableDataset
 
 import trainlib as tl
 from tests.support import (
+    assert_equal,
     assert_same_run,
     column,
     on_processes,
-    summary,
     train,
     train_forked,
     weights,
@@ -53,9 +57,9 @@ def ids_of(batch):
     return [i for micro in batch.micro_batches for i in micro.data["id"].tolist()[: micro.samples]]
 
 
-def one_epoch(kind):
+def one_epoch(kind, **options):
     loader = tl.build_loader(
-        STREAMS[kind](), tl.build_accelerator(), batch_size=8, micro_batch_size=2
+        STREAMS[kind](), tl.build_accelerator(), batch_size=8, micro_batch_size=2, **options
     )
     return [(ids_of(batch), len(batch.micro_batches), batch.samples) for batch in loader]
 
@@ -127,19 +131,136 @@ def test_a_killed_run_on_a_stream_comes_out_the_same(kind, processes):
     )
 
 
+def stop_and_go_on(saved=None):
+    """On two processes: the ids of the first two steps, or those of the rest."""
+    accelerator = tl.build_accelerator()
+    loader = tl.build_loader(stream(), accelerator, batch_size=8, micro_batch_size=2)
+    if saved:
+        loader.load_state_dict(saved)
+    batches = islice(loader.global_batches(start=2 if saved else 0), None if saved else 2)
+    return [i for batch in batches for i in ids_of(batch)], loader.state_dict()
+
+
+def begin_and_resume():
+    begun, saved = stop_and_go_on()
+    loader = tl.build_loader(stream(), tl.build_accelerator(), batch_size=8, micro_batch_size=4)
+    loader.load_state_dict(saved)
+    return begun + [i for batch in loader.global_batches(start=2) for i in ids_of(batch)], saved
+
+
 @pytest.mark.slow
-def test_on_another_layout_a_divided_stream_says_what_is_lost_and_another_loses_nothing():
-    shards(50, 20)
-    for kind in ("parquet", "torch"):
-        options = (
-            f"{write_recipe(RECIPE)} --data.kind {kind} --train.max_steps 6 --model.norm false"
-        )
-        options += " --train.micro_batch_size 8 --checkpoint.every 2"
-        train_forked(kind, options, processes=2)
-        output = train_forked(f"{kind}-1", options, f"--resume {kind}/checkpoints/step-00000002")[1]
-        assert ("position cannot be kept" in output) == (kind == "parquet")
-        assert summary(f"{kind}-1")["status"] == "finished"
-    torch.testing.assert_close(weights("torch-1"), weights("torch"))
+def test_on_another_layout_a_pass_goes_on_with_each_sample_once_or_stops(accelerator):
+    shards(30, 11)
+    begun, saved = stop_and_go_on()
+    (first, _), (second, _) = on_processes(2, stop_and_go_on, saved)
+    assert sorted(begun + first + second) == list(range(41))
+    (first, divided), (second, _) = on_processes(2, begin_and_resume)
+    assert sorted(first + second) == list(range(41))
+
+    for state, batch_size, named in ((divided, 8, "on 2 processes"), (saved, 4, "batch_size 8")):
+        loader = tl.build_loader(stream(), accelerator, batch_size=batch_size)
+        loader.load_state_dict(state)
+        with pytest.raises(tl.UserError, match=named):
+            next(loader.global_batches(start=2))
+        assert [i for b in loader.global_batches(epoch=1) for i in ids_of(b)] == list(range(41))
+
+
+def drop_last_and_split_by_node():
+    accelerator = tl.build_accelerator()
+    with pytest.raises(tl.UserError, match="split_dataset_by_node"):
+        part = split_dataset_by_node(stream(), accelerator.process_index, 2)
+        tl.build_loader(part, accelerator, batch_size=8)
+    return [i for ids, *_ in one_epoch("plain", drop_last=True) for i in ids]
+
+
+@pytest.mark.slow
+def test_on_two_processes_no_shard_is_left_unread():
+    shards(38, 3)
+    first, second = on_processes(2, drop_last_and_split_by_node)
+    assert sorted(first + second) == list(range(40))
+
+
+def numbers():
+    return datasets.Dataset.from_dict({"x": [0.0] * 24}).to_iterable_dataset()
+
+
+def mapped(draw):
+    return numbers().map(lambda rows: {"x": [draw() for _ in rows["x"]]}, batched=True)
+
+
+class Stateful(IterableDataset):
+    """Its state leaves out its generator."""
+
+    def __init__(self):
+        self.position, self.rng = 0, random.Random()
+
+    def __iter__(self):
+        while self.position < 24:
+            self.position += 1
+            yield {"x": self.rng.random()}
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+@pytest.mark.parametrize(
+    ("build", "jumps"),
+    [
+        (lambda: mapped(random.random), False),
+        (lambda: mapped(np.random.default_rng().random), False),
+        (lambda: numbers().map(lambda r: {"x": r}, input_columns="x", batched=True), True),
+        (Stateful, True),
+    ],
+    ids=["global", "private", "no draws", "with a state"],
+)
+def test_a_stream_that_draws_resumes_exactly(accelerator, caplog, build, jumps):
+    first, second = (tl.build_loader(build(), accelerator, batch_size=4) for _ in "ab")
+    batches = first.global_batches()
+    next(batches), next(batches)
+    tl.save_state("saved", {"loader": first})
+    tl.load_state("saved", {"loader": second})
+    rest = [batch.micro_batches[0].data["x"] for batch in second.global_batches(start=2)]
+    assert_equal(rest, [batch.micro_batches[0].data["x"] for batch in batches])
+    assert len(rest) == 4 and ("again, to pass over them" not in caplog.text) == jumps
+
+
+class Sized(Counting):
+    def __init__(self, length):
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_stream_with_a_length_has_the_steps_of_a_dataloader(accelerator, drop_last):
+    loader = tl.build_loader(Sized(41), accelerator, batch_size=4, drop_last=drop_last)
+    plain = DataLoader(Sized(41), 4, drop_last=drop_last)
+    assert loader.steps_per_epoch == len(plain)
+    assert [*map(ids_of, loader)] == [batch["id"].tolist() for batch in plain]
+
+
+@pytest.mark.parametrize(("length", "steps", "message"), [(40, 9, "more"), (45, 11, "fewer")])
+def test_a_wrong_length_stops_before_the_epoch_ends(accelerator, length, steps, message):
+    batches = iter(tl.build_loader(Sized(length), accelerator, batch_size=4))
+    assert len(list(islice(batches, steps))) == steps
+    with pytest.raises(tl.UserError, match=f"{message} samples than the {length}"):
+        next(batches)
+
+
+@pytest.mark.slow
+def test_a_stream_with_a_length_trains_for_epochs_and_max_steps_needs_no_right_one():
+    options = f"{write_recipe(RECIPE + 'Noisy.__len__ = lambda self: 70')} --data.kind torch"
+    train("epochs", options, "--train.epochs 2 --checkpoint.every 1 --checkpoint.keep null")
+    assert list(column("epochs", "train_epoch/loss")) == [5, 10]
+    train("resumed", options, "--train.epochs 2 --resume epochs/checkpoints/step-00000007")
+    assert_equal(weights("resumed"), weights("epochs"))
+    guess = write_recipe(RECIPE + "Noisy.__len__ = lambda self: 7", "guess.py")
+    train("steps", guess, "--data.kind torch --train.max_steps 11")
+    assert list(column("steps", "val/loss")) == [5, 10, 11]
 
 
 def test_a_stream_needs_max_steps_and_samples():

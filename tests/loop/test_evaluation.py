@@ -1,10 +1,11 @@
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import trainlib as tl
 from tests.support import assert_equal, on_processes
+from trainlib.loop.joint import JointLoss
 
 
 def accuracy(model, batch):
@@ -31,6 +32,50 @@ def test_five_samples_on_two_processes_count_once_each(ordinary, per_process):
     for metrics, outputs in on_processes(2, five_samples, ordinary, per_process):
         assert metrics == pytest.approx({"loss": 2.0, "accuracy": 0.8})
         assert outputs == pytest.approx([0, 1, 2, 3, 4])
+
+
+def time_first(steps, samples):
+    """The losses and the predictions of batches of shape (time, samples), 4 on each process."""
+    accelerator = tl.build_accelerator()
+    rows = torch.arange(20.0)[:, None].expand(20, steps)
+    loader = DataLoader(rows, 4, sampler=range(samples), collate_fn=lambda r: torch.stack(r, 1))
+    loader, model = accelerator.prepare(loader), nn.Identity()
+    metrics = tl.evaluate(model, loader, accelerator, compute_loss=lambda m, b: b.sum(0).mean())
+    outputs = tl.predict(model, loader, accelerator, predict_fn=lambda m, b: b.sum(0))
+    return metrics["loss"], outputs["output"].tolist()
+
+
+def each_time_first():
+    return {(steps, n): time_first(steps, n) for steps in (20, 4, 3) for n in (10, 14)}
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_dataloaders_batch_may_have_time_first(processes):
+    for results in on_processes(processes, each_time_first):
+        for (steps, samples), (loss, sums) in results.items():
+            assert sums == [steps * number for number in range(samples)]
+            assert loss == pytest.approx(steps * (samples - 1) / 2)
+
+
+def with_samples_left_out(joint):
+    accelerator = tl.build_accelerator()
+    rows = [None if i in (1, 4, 5, 6, 7, 12) else float(i) for i in range(13)]
+    loader = tl.build_loader(
+        rows,
+        accelerator,
+        batch_size=4,
+        micro_batch_size=2,
+        collate_fn=lambda rows: default_collate([row for row in rows if row is not None]),
+    )
+    loss = JointLoss(lambda m, b: {"x": b}, lambda m, f: f["x"].mean()) if joint else lambda m, b: b
+    metrics = tl.evaluate(nn.Identity(), loader, accelerator, compute_loss=loss)
+    return metrics["loss"], tl.predict(nn.Identity(), loader, accelerator)["output"].tolist()
+
+
+@pytest.mark.parametrize(("processes", "joint"), [(1, False), (2, False), (2, True)])
+def test_samples_that_the_collate_function_leaves_out_do_not_count(processes, joint):
+    for loss, outputs in on_processes(processes, with_samples_left_out, joint):
+        assert outputs == [0, 2, 3, 8, 9, 10, 11] and loss == pytest.approx(43 / 7)
 
 
 def test_modes_and_generators_are_left_as_they_were(accelerator):

@@ -3,9 +3,11 @@
 import multiprocessing
 
 import pytest
+import torch
+from torch.utils.data import DataLoader
 
 import trainlib as tl
-from tests.plain import SGD, assert_trains_like, plain_loop, write
+from tests.plain import SGD, assert_trains_like, load, plain_loop, sgd, write
 from tests.support import (
     BASE,
     ROOT,
@@ -14,6 +16,7 @@ from tests.support import (
     fork,
     run_script,
     train,
+    train_forked,
     weights,
     words,
     write_recipe,
@@ -72,30 +75,45 @@ PRIVATE = """
 TRAIN.rng = np.random.default_rng(0)
 Shifted.noise = lambda self: self.rng.normal()
 """
-CURE = """
-def noise(self):
-    self.rng = np.random.default_rng(random.getrandbits(32))
-    return self.rng.normal()
-Shifted.noise = noise
+
+
+def test_a_private_generator_trains_alike_with_workers_on_two_processes_and_across_a_resume():
+    options = write(SHIFTED + PRIVATE), SGD, "--train.micro_batch_size 8"
+    train("one", *options)
+    train("resumed", *options, "--resume one/checkpoints/step-00000006 --train.num_workers 2")
+    assert_equal(weights("resumed"), weights("one"))
+    train_forked("two", *options, processes=2)
+    torch.testing.assert_close(weights("two"), weights("one"))
+
+
+# The third micro-batch of 4 loses all of its samples, and the first batch loses none.
+DROPPING = """
+ROWS = build_data()
+def build_data():
+    lost = {17, 18, 24, 25, 26, 27, 50}
+    return {"train": [None if i in lost else row for i, row in enumerate(ROWS["train"])]}
+
+def build_collate(split):
+    return lambda rows: torch.utils.data.default_collate([r for r in rows if r is not None])
 """
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_private_generator_gets_a_warning_whose_cure_works(capsys, workers):
-    train("private", write(SHIFTED + PRIVATE), f"--train.num_workers {workers}")
-    assert "a private generator (dataset.rng)" in capsys.readouterr().out
-    train("cured", write(SHIFTED + PRIVATE + CURE), f"--train.num_workers {workers}")
-    train("other", write(SHIFTED + PRIVATE + CURE), "--train.num_workers 1")
-    train(
-        "unused", write(SHIFTED + "TRAIN.rng = random.Random()"), f"--train.num_workers {workers}"
-    )
-    assert "warning" not in capsys.readouterr().out
-    assert_equal(weights("cured"), weights("other"))
-
-
-def test_looking_for_a_private_generator_does_not_draw_from_it():
-    expected = plain_loop(SHIFTED + PRIVATE)
-    assert_equal(weights(train("run", write(SHIFTED + PRIVATE), SGD)), dict(expected.state_dict()))
+def test_samples_that_the_collate_function_leaves_out_do_not_count():
+    recipe = load(DROPPING)
+    rows, model = recipe.build_data()["train"], recipe.build_model()
+    optimizer = sgd(model)
+    for batch in DataLoader(rows, 16, collate_fn=recipe.build_collate("train")):
+        optimizer.zero_grad()
+        recipe.compute_loss(model, batch).backward()
+        optimizer.step()
+    options = f"{SGD} --train.epochs 1 --train.micro_batch_size 4"
+    train("one", write(DROPPING), options)
+    torch.testing.assert_close(weights("one"), dict(model.state_dict()))
+    statuses, output = train_forked("stop", write(DROPPING), options, processes=2, succeeds=False)
+    assert 2 in statuses and "count_items" in output
+    counted = write(DROPPING + "def count_items(batch): return len(batch[0])")
+    train_forked("two", counted, options, processes=2)
+    torch.testing.assert_close(weights("two"), dict(model.state_dict()))
 
 
 def test_a_dataclass_batch_trains():
@@ -144,7 +162,13 @@ def with_spawned_workers(*arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["test.py", "net.v2.py"])
 def test_spawned_workers_import_a_recipe_whose_name_is_taken_or_no_modules(name):
-    options = words(write_recipe("", name), "--train.max_steps 3 --data.val_size 4")
+    code = """
+RNG = np.random.default_rng()
+def build_collate(split): return jitter
+def jitter(rows):
+    return torch.utils.data.default_collate([r | {"x": r["x"] + RNG.normal()} for r in rows])
+"""
+    options = words(write_recipe(code, name), "--train.max_steps 3 --data.val_size 4")
     spawned = [*options, "--train.num_workers", "1", "--output_dir", "run"]
     statuses, output, _ = fork(with_spawned_workers, *spawned)
     assert statuses == [0], output

@@ -8,10 +8,15 @@ import torch
 from torch import Tensor
 
 from trainlib.data.nests import to_device
+from trainlib.distributed.launcher import world_size
 from trainlib.errors import UserError
 from trainlib.seeding import derive_seed, is_cpu, seed_generators
 
 Samples = TypeVar("Samples", Tensor, list[Any])
+
+
+class NoData:
+    """The data of a micro-batch whose samples were all None, if they could not be collated."""
 
 
 @dataclass(slots=True)
@@ -21,12 +26,20 @@ class MicroBatch:
     data: Any  # What the collate function returned. Before they are fetched: the samples' indices.
     samples: int  # 0 for a filler, which only keeps this process in step with the others.
     number: int  # Its place in the run, whichever process gets it.
+    dropped: int = 0  # The samples that the collate function has left out.
 
     def data_on(self, device: torch.device) -> Any:
         return self.data if is_cpu(device) else to_device(self.data, device)
 
     def count(self, count_items: Callable[[Any], Any] | None) -> float:
         """How many items its means are over."""
+        if self.dropped and world_size() > 1 and (count_items is None or self.data is NoData):
+            raise UserError(
+                f"The collate function has left out {self.dropped} of a micro-batch's "
+                f"{self.dropped + self.samples} samples. On several processes, count_items(batch) "
+                "must then say how many it holds, and each process needs at least one. Add that "
+                "function, or take those samples out of the dataset."
+            )
         if count_items is None or not self.samples:
             return self.samples
         items = count_items(self.data)

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,7 @@ def build_loader(
 
     Returns:
         A loader that yields a `GlobalBatch` for each step, and goes through the next epoch each
-        time it is iterated. Its `steps_per_epoch` is None for a stream.
+        time it is iterated. Its `steps_per_epoch` is None for a stream without a length.
     """
     if batch_size < 1 or (micro_batch_size is not None and micro_batch_size < 1):
         raise UserError("batch_size and micro_batch_size must be at least 1.")
@@ -72,7 +73,7 @@ def build_loader(
         raise UserError(f"max_samples must be at least 1, not {max_samples}.")
     processes = accelerator.num_processes
     micro_batch_size = fit_micro_batch_size(micro_batch_size, batch_size, processes)
-    all_samples = 0 if is_stream(dataset) else _size(dataset, batch_size, name)
+    all_samples = _size(dataset, batch_size, name)
     size = min(all_samples, max_samples or all_samples)
     if max_samples and (is_stream(dataset) or size < all_samples):
         log.info(f"{'samples':<11}only the first {max_samples:,} of '{name}'")
@@ -100,16 +101,19 @@ def build_loader(
             f"drop_last leaves nothing of the {size} samples of '{name}' at batch_size "
             f"{batch_size}. Use a smaller batch, or turn drop_last off."
         )
-    common["lengths"] = None if lengths is None else _check_lengths(lengths, all_samples)[:size]
+    common["lengths"] = (
+        None if lengths is None else _per_sample("lengths", lengths, all_samples)[:size]
+    )
     if weights is None:
         return IndexedLoader(**common, shuffle=shuffle, read_weights=None)
     are_its_own = weights is getattr(dataset, "sample_weights", None)
 
     def read_weights() -> Tensor:
         given = dataset.sample_weights if are_its_own else weights
-        used = _check_weights(given, all_samples)[:size]
+        used = _per_sample("weights", given, all_samples)[:size]
         if not used.any():
-            raise UserError(f"The first {size} samples all have the weight 0. Raise max_samples.")
+            cure = "Raise max_samples." if size < all_samples else "Give some a larger one."
+            raise UserError(f"The first {size} samples all have the weight 0. {cure}")
         return used
 
     read_weights()  # So that a mistake is named now.
@@ -126,6 +130,11 @@ def is_stream(dataset: Any) -> bool:
 
 
 def _size(dataset: Any, batch_size: int, name: str) -> int:
+    """0 for a stream that does not know its length."""
+    if is_stream(dataset):
+        with suppress(TypeError, NotImplementedError):
+            return len(dataset)
+        return 0
     if not hasattr(dataset, "__len__"):
         raise UserError(
             f"The '{name}' split must be an IterableDataset, or have a length and an index."
@@ -147,20 +156,11 @@ def _as_tensors(dataset: Any) -> Any:
     return dataset
 
 
-def _check_lengths(lengths: Sequence[float] | Tensor, size: int) -> Tensor:
-    values = lengths if isinstance(lengths, Tensor) else np.array(lengths)
+def _per_sample(name: str, given: Sequence[float] | Tensor, size: int) -> Tensor:
+    values = given if isinstance(given, Tensor) else np.array(given)
     checked = torch.as_tensor(values, dtype=torch.float64, device="cpu")
     if checked.shape != (size,):
-        raise UserError(f"There are {size} samples, but lengths of shape {tuple(checked.shape)}.")
+        raise UserError(f"There are {size} samples, but {name} of shape {tuple(checked.shape)}.")
     if not (checked.isfinite().all() and checked.min() >= 0):
-        raise UserError("Sample lengths must be finite, and not negative.")
-    return checked
-
-
-def _check_weights(weights: Sequence[float] | Tensor, size: int) -> Tensor:
-    checked = torch.as_tensor(weights, dtype=torch.float64, device="cpu")
-    if checked.shape != (size,):
-        raise UserError(f"There are {size} samples, but weights of shape {tuple(checked.shape)}.")
-    if not (checked.isfinite().all() and checked.min() >= 0 and checked.sum() > 0):
-        raise UserError("Sample weights must be finite, not negative, and not all zero.")
+        raise UserError(f"Sample {name} must be finite, and not negative.")
     return checked

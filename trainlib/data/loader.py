@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -15,9 +15,10 @@ from torch.utils.data import TensorDataset, default_collate
 from trainlib.data.attributes import Counters
 from trainlib.data.batches import BatchSampler, GlobalBatch
 from trainlib.data.changes import Changes
+from trainlib.data.collating import collate_and_count
 from trainlib.data.generated import GeneratedData
-from trainlib.data.generators import find_generators, generators_in_use, warn_of_generators
-from trainlib.data.nests import to_device
+from trainlib.data.generators import PrivateGenerators
+from trainlib.data.nests import copy_nest, to_device
 from trainlib.data.order import epoch_order, grouped_by_length
 from trainlib.data.workers import fetch_in_workers
 from trainlib.errors import UserError
@@ -35,33 +36,43 @@ class Fetcher:
     collate_fn: Callable[[Any], Any] | None
     device: torch.device  # Whose generator is seeded too. Workers leave the GPU alone.
     progress: Counters | None  # A worker's copy, to be set to each batch's step.
+    generators: PrivateGenerators | None = None  # Each worker finds its own copies.
 
-    def __getitem__(self, task: Task) -> Any:
-        indices, seed, counters = task
+    def __getitem__(self, task: Task) -> tuple[Any, int]:
+        """The batch, and how many samples it holds."""
+        if self.generators is not None:
+            return self._fetch(task, self.generators)
+        at_first = PrivateGenerators(self.dataset, self.collate_fn)
+        fetched = self._fetch(task, at_first)
+        # A generator that is made at its first use was not seeded, so that fetch is repeated.
+        self.generators = PrivateGenerators(self.dataset, self.collate_fn)
+        return self[task] if self.generators.found.keys() - at_first.found.keys() else fetched
+
+    def _fetch(self, task: Task, generators: PrivateGenerators) -> tuple[Any, int]:
+        if not generators.found:
+            return self._collate(*task)
+        with generators.kept():
+            generators.seed(task[1])
+            return self._collate(*task)
+
+    def _collate(self, indices: list[Any], seed: int, counters: dict[str, Any]) -> tuple[Any, int]:
         seed_generators(seed, self.device)
         if counters:
             vars(self.progress).update(counters)
         if isinstance(self.dataset, GeneratedData):
             batch = self.dataset.generate(len(indices))
-            return batch if self.collate_fn is None else self.collate_fn(batch)
+            return batch if self.collate_fn is None else self.collate_fn(batch), len(indices)
         if self.dataset is None:
             samples = indices
         elif hasattr(self.dataset, "__getitems__"):
             samples = self.dataset.__getitems__(indices)
         else:
             samples = [self.dataset[index] for index in indices]
-        return (self.collate_fn or default_collate)(samples)
-
-
-@dataclass
-class _GeneratorTrial:
-    """In a fetcher's place, it gives the names of the private generators that a task draws on."""
-
-    fetcher: Fetcher
-
-    def __getitem__(self, task: Task) -> list[str]:
-        generators = find_generators(self.fetcher.dataset, self.fetcher.collate_fn)
-        return generators_in_use(generators, lambda: self.fetcher[task])
+        if self.collate_fn is None:
+            return default_collate(samples), len(samples)
+        if isinstance(samples, list):
+            return collate_and_count(self.collate_fn, samples, len(indices))
+        return self.collate_fn(samples), len(indices)  # `__getitems__` has made the whole batch.
 
 
 def read_twice(source: Iterator[T]) -> tuple[Iterator[T], Iterator[T]]:
@@ -81,7 +92,7 @@ def read_twice(source: Iterator[T]) -> tuple[Iterator[T], Iterator[T]]:
     return read(queues[0]), read(queues[1])
 
 
-def _on_one_thread(fetcher: Any, task: Task) -> Any:
+def _on_one_thread(fetcher: Fetcher, task: Task) -> Any:
     """Fetch as a worker would: the last bits of a large sum depend on the number of threads."""
     threads = torch.get_num_threads()
     if threads == 1:
@@ -110,12 +121,6 @@ class Loader(ABC):
     iteration: int = 0  # The epoch after the last one that was started.
     steps_per_epoch: int | None = field(default=None, init=False)
     changes: Changes = field(default_factory=Changes, init=False)
-    _has_tried_generators: bool = field(default=False, init=False)
-
-    @property
-    def split(self) -> BatchSampler:
-        """The name under which `sampler` was released."""
-        return self.sampler
 
     def __iter__(self) -> Iterator[GlobalBatch]:
         """The next epoch, for loops that call `train_step` themselves."""
@@ -147,7 +152,7 @@ class Loader(ABC):
     def _fetch(
         self, dataset: Any, batches: Iterable[GlobalBatch], seed: int, training: bool
     ) -> Iterator[Any]:
-        """The collated data of each micro-batch of these batches, in order."""
+        """For each micro-batch of these batches, in order, its data and the samples in that."""
         progress = self.progress if self.num_workers else None
         now = progress.counters() if progress else {}
         device = CPU if self.num_workers else self.device
@@ -168,19 +173,26 @@ class Loader(ABC):
                     number = micro.number % period if period else micro.number
                     yield indices, derive_seed(seed, "fetch", number), counters
 
-        pending = tasks()
-        if training and not self._has_tried_generators:
-            self._has_tried_generators = True
-            if find_generators(dataset, self.collate_fn) and (first := next(pending, None)):
-                warn_of_generators(*self._run(_GeneratorTrial(fetcher), [first]))
-                pending = chain([first], pending)
-        return self._run(fetcher, pending)
-
-    def _run(self, fetcher: Any, tasks: Iterable[Task]) -> Iterator[Any]:
         if not self.num_workers:
-            return (_on_one_thread(fetcher, task) for task in tasks)
+            return (_on_one_thread(fetcher, task) for task in tasks())
         pin_memory = self.device.type == "cuda"
-        return fetch_in_workers(fetcher, tasks, self.num_workers, pin_memory=pin_memory)
+        return fetch_in_workers(fetcher, tasks(), self.num_workers, pin_memory=pin_memory)
+
+    def _fill(self, batch: GlobalBatch, fetched: Iterator[tuple[Any, int]]) -> None:
+        """Give the micro-batches their data, and count only the samples that it holds."""
+        for micro in batch.micro_batches:
+            asked = len(micro.data)
+            micro.data, held = next(fetched)
+            if held < micro.samples or not held:
+                micro.samples, micro.dropped = held, asked - held
+                if self.sampler.processes == 1:  # Several must agree: see `MicroBatch.count`.
+                    batch.samples -= micro.dropped
+        if not all(micro.samples for micro in batch.micro_batches):
+            batch.micro_batches.sort(key=lambda micro: not micro.samples)
+            first, *others = batch.micro_batches
+            for micro in others:
+                if first.samples and not micro.samples:  # It serves as a filler.
+                    micro.data = copy_nest(first.data)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -224,8 +236,11 @@ class IndexedLoader(Loader):
             fetched = self._fetch(self.dataset, ahead, seed, training)
         for batch in batches:
             batch.seed = seed
-            for micro in batch.micro_batches:
-                micro.data = self._rows(micro.data) if indexes_tensors else next(fetched)
+            if indexes_tensors:
+                for micro in batch.micro_batches:
+                    micro.data = self._rows(micro.data)
+            else:
+                self._fill(batch, fetched)
             yield batch
 
     def _rows(self, indices: Tensor) -> list[Tensor]:

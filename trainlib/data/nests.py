@@ -56,6 +56,17 @@ def _fields(value: Any) -> list[str]:
     return list(attributes) if holds_tensors or isinstance(value, SimpleNamespace) else []
 
 
+def leaves(nest: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_nest(note, nest)
+    return found
+
+
 def copy_nest(nest: Any) -> Any:
     """A batch that can be changed in place, and leaves this one as it is."""
     return map_nest(lambda leaf: leaf.clone() if torch.is_tensor(leaf) else copy.copy(leaf), nest)

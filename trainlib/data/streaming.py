@@ -2,25 +2,35 @@
 
 import copy
 import logging
+import math
+import random
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any, NamedTuple
 
-from trainlib.data.batches import GlobalBatch, MicroBatch, ceil_div
+import numpy as np
+import torch
+
+from trainlib.data.batches import BatchSampler, GlobalBatch, MicroBatch, ceil_div
+from trainlib.data.generators import PrivateGenerators, states_of
 from trainlib.data.loader import Loader, read_twice
 from trainlib.distributed.collectives import gather
 from trainlib.errors import UserError
-from trainlib.internals import has_shuffle_buffer, skips_or_takes
+from trainlib.internals import has_shuffle_buffer, is_split_by_node, skips_or_takes
 from trainlib.seeding import derive_seed, seed_generators
 
 log = logging.getLogger("trainlib")
 
 
-class _Step(NamedTuple):
-    batch: GlobalBatch  # With lists of samples as its data, not yet collated.
-    state: Any  # The dataset's state after this step, if it has one.
+class _Position(NamedTuple):
+    """A place from which a training pass can be read on."""
+
+    epoch: int
+    step: int
+    state: Any  # The dataset's.
+    generators: dict[str, Any] | None = None  # The states of its own. Older checkpoints have none.
 
 
 def is_datasets_stream(dataset: Any) -> bool:
@@ -37,24 +47,32 @@ class StreamLoader(Loader):
     """
 
     def __post_init__(self) -> None:
-        self.is_divided = not self.max_samples and self._can_divide()
-        self._part = self.dataset
-        if self.is_divided:
-            self._part = self.dataset.shard(self.sampler.processes, self.rank, contiguous=False)
+        self.steps_per_epoch = self.sampler.steps or None
+        is_shared = self.sampler.processes > 1 and is_datasets_stream(self.dataset)
+        if is_shared and is_split_by_node(self.dataset):
+            raise UserError(
+                f"The '{self.name}' stream is split among the processes already, and each would "
+                "use only a part of its part. Remove the call of split_dataset_by_node."
+            )
+        self.is_divided = is_shared and self._can_divide()
         # A shuffle buffer's contents are not in the state: a jump would lose those samples.
         loses_samples = is_datasets_stream(self.dataset) and has_shuffle_buffer(self.dataset)
         self._can_jump = hasattr(self.dataset, "load_state_dict") and not loses_samples
         self._beginning = None
         if self.max_samples and self._can_jump:  # A pass that is cut short leaves it midway.
             self._beginning, self._can_jump = copy.deepcopy(self.dataset.state_dict()), False
-        self._position: tuple[int, int, Any] | None = None  # The epoch, its steps, and the state.
+        sampler = self.sampler
+        division = [sampler.processes, sampler.micro_batch_size] if self.is_divided else []
+        self._own_layout = [sampler.batch_size, *division]
+        self._layout = self._own_layout  # That of the pass under way, which a resume goes on with.
+        self._position: _Position | None = None
 
     def _can_divide(self) -> bool:
-        processes = self.sampler.processes
-        if not (is_datasets_stream(self.dataset) and 1 < processes <= self.sampler.micro_batches):
+        sampler, shards = self.sampler, self.dataset.num_shards
+        # With drop_last, the pass would end as soon as one process had read all of its shards.
+        if self.max_samples or sampler.drop_last or sampler.micro_batches < sampler.processes:
             return False
-        shards = self.dataset.num_shards
-        is_even_enough = shards % processes == 0 or shards > 4 * processes
+        is_even_enough = shards % sampler.processes == 0 or shards > 4 * sampler.processes
         # Divided, `skip` and `take` would pick other samples, and mix up training and validation.
         return is_even_enough and not skips_or_takes(self.dataset)
 
@@ -64,71 +82,98 @@ class StreamLoader(Loader):
         seed, training = derive_seed(self.seed, f"{purpose}/{epoch}"), purpose == "train"
         if training:
             self.iteration = epoch + 1
-        steps, ahead = read_twice(self._read(seed, epoch, start, purpose))
-        fetched = self._fetch(None, (step.batch for step in ahead), seed, training)
-        for steps_done, (batch, state) in enumerate(steps, start + 1):
-            for micro in batch.micro_batches:
-                micro.data = next(fetched)
+            if start:
+                self._check_layout()
+            else:
+                self._layout, self._position = self._own_layout, None
+        steps, ahead = read_twice(self._steps(seed, epoch, start, purpose))
+        fetched = self._fetch(None, (batch for batch, _ in ahead), seed, training)
+        for batch, position in steps:
+            self._fill(batch, fetched)
             if training:
-                self._position = epoch, steps_done, state
+                self._position = position
             yield batch
 
-    def _read(self, seed: int, epoch: int, start: int, purpose: str) -> Iterator[_Step]:
-        training = purpose == "train"
-        is_divided = training and self.is_divided
-        dataset = self._part if training else self.dataset
-        read_epoch = 0 if self.max_samples else epoch  # The first few samples stay the same.
-        read_seed = derive_seed(self.seed, f"{purpose}/{read_epoch}")
-        if hasattr(dataset, "set_epoch"):
-            dataset.set_epoch(read_epoch)
-        if self._beginning is not None:
-            dataset.load_state_dict(copy.deepcopy(self._beginning))
-        has_jumped = training and self._jump(epoch, start)
-        if start and not has_jumped:
-            log.info(f"Reading the stream's first {start:,} batches again, to pass over them.")
-        reader = f"read/{self.rank if is_divided else 0}"
-        seed_generators(derive_seed(read_seed, reader, -1))
-        source = islice(dataset, self.max_samples)
-        wanted = self._full_share(self.rank) if is_divided else self.sampler.batch_size
-        for step in count(start if has_jumped else 0):
-            seed_generators(derive_seed(read_seed, reader, step))
-            samples = list(islice(source, wanted))
-            if step < start:
-                continue
+    def _steps(
+        self, seed: int, epoch: int, start: int, purpose: str
+    ) -> Iterator[tuple[GlobalBatch, _Position | None]]:
+        """The batches, with lists of samples as their data, and where to read on after each."""
+        training, sampler = purpose == "train", self.sampler
+        is_divided = training and len(self._layout) > 1
+        fewest = sampler.batch_size if sampler.drop_last and not is_divided else 1
+        reads = self._read(epoch, start, purpose, is_divided)
+        for step, samples, position in reads:
             counts = gather(len(samples)) if is_divided else [len(samples)]
-            if self._has_ended(counts, step):
+            if sum(counts) < fewest:
+                if not step:
+                    raise UserError("The stream is empty, or with drop_last shorter than a batch.")
+                if training and self.steps_per_epoch not in (None, step):
+                    raise self._wrong_length("fewer")
                 return
-            first = step * self.sampler.micro_batches
+            # It looks ahead, since the epoch is over and saved before the next batch is asked for.
+            is_last = training and step + 1 >= (self.steps_per_epoch or math.inf)
+            if is_last and (step + 1 > sampler.steps or len(next(reads)[1]) >= fewest):
+                raise self._wrong_length("more")
+            first = step * sampler.micro_batches
             if is_divided:
                 micro_batches = self._cut_own(samples, counts, first)
             else:
-                micro_batches = self.sampler.share_of(samples, self.rank, first, training=training)
-            state = copy.deepcopy(dataset.state_dict()) if training and self._can_jump else None
-            yield _Step(GlobalBatch(micro_batches, sum(counts), first, seed), state)
+                micro_batches = sampler.share_of(samples, self.rank, first, training=training)
+            yield GlobalBatch(micro_batches, sum(counts), first, seed), position
+            if is_last:
+                return
 
-    def _jump(self, epoch: int, start: int) -> bool:
-        """Go to that step through the dataset's own state, if it is at hand."""
-        saved_epoch, saved_step, state = self._position or (0, 0, None)
-        if state is None or not self._can_jump or (saved_epoch, saved_step) != (epoch, start):
-            return False
-        self._part.load_state_dict(state)
-        return True
+    def _wrong_length(self, amount: str) -> UserError:
+        return UserError(
+            f"The '{self.name}' stream has {amount} samples than the {len(self.dataset):,} that "
+            "its __len__ gives, and the epochs were planned by that. Correct __len__, or remove it "
+            "and set train.max_steps."
+        )
 
-    def _full_share(self, rank: int) -> int:
-        """How many samples of a full step that process reads from a divided stream."""
-        cuts = self.sampler.cut(list(range(self.sampler.batch_size)), training=False)
-        return sum(map(len, cuts[rank :: self.sampler.processes]))
+    def _read(
+        self, epoch: int, start: int, purpose: str, is_divided: bool
+    ) -> Iterator[tuple[int, list[Any], _Position | None]]:
+        """Each step from `start` on, with its samples. After the stream's end, it has none."""
+        dataset, wanted, reader = self.dataset, self.sampler.batch_size, "read/0"
+        if is_divided:
+            dataset = dataset.shard(self.sampler.processes, self.rank, contiguous=False)
+            wanted, reader = _shares(*self._layout)[self.rank], f"read/{self.rank}"
+        read_epoch = 0 if self.max_samples else epoch  # The first few samples stay the same.
+        seed = derive_seed(self.seed, f"{purpose}/{read_epoch}")
 
-    def _has_ended(self, counts: list[int], step: int) -> bool:
-        """Whether these numbers of samples, one for each reader, are too few for a step."""
-        drop_last = self.sampler.drop_last
-        if sum(counts) >= (self.sampler.batch_size if drop_last else 1):
-            return False
-        if drop_last and len(counts) > 1 and max(counts) >= self._full_share(0):
-            log.warning("One process's shards have run dry: drop_last skips the others' rest.")
-        if not step:
-            raise UserError("The stream is empty, or with drop_last shorter than a batch.")
-        return True
+        can_jump = purpose == "train" and self._can_jump
+        position = self._position if can_jump else None
+        if not (position and position.epoch == epoch and position.step <= start):
+            position = None
+        first = position.step if position else 0
+        if first < start:
+            log.info(f"Reading {start - first:,} of the stream's batches again, to pass over them.")
+
+        # Its own generators are seeded only once, since it may seed them itself for a pass.
+        private = PrivateGenerators(dataset)
+        with private.kept():
+            private.seed(derive_seed(seed, reader))
+            if hasattr(dataset, "set_epoch"):
+                dataset.set_epoch(read_epoch)
+            if (state := position.state if position else self._beginning) is not None:
+                dataset.load_state_dict(copy.deepcopy(state))
+            seed_generators(derive_seed(seed, reader, -1))
+            source = islice(dataset, self.max_samples)
+            states = (position and position.generators) or private.states()
+        watched = random, np.random, torch.default_generator, *private.found.values()
+        for step in count(first):
+            with private.kept():
+                private.set_states(states)
+                seed_generators(derive_seed(seed, reader, step))
+                # From its state, `datasets` makes some rows anew, and those would draw otherwise.
+                before = states_of(*watched) if can_jump and is_datasets_stream(dataset) else None
+                samples, states = list(islice(source, wanted)), private.states()
+                can_jump = can_jump and (before is None or states_of(*watched) == before)
+                if can_jump:
+                    state = copy.deepcopy(dataset.state_dict())
+                    position = _Position(epoch, step + 1, state, states)
+            if step >= start:
+                yield step, samples, position
 
     def _cut_own(self, samples: list[Any], counts: list[int], first: int) -> list[MicroBatch]:
         """A process whose shards have run dry borrows a filler, so that none waits for it."""
@@ -141,23 +186,33 @@ class StreamLoader(Loader):
         missing = ceil_div(max(counts), size) - len(own)
         return own + [MicroBatch(filler, 0, first) for _ in range(missing)]
 
-    def _layout(self) -> list[int]:
-        sampler = self.sampler
-        if self.is_divided:
-            return [sampler.batch_size, sampler.processes, sampler.micro_batch_size]
-        return [sampler.batch_size]
+    def _check_layout(self) -> None:
+        """A pass can go on only if each reader takes as many samples for a step as before."""
+        batch_size, *division = self._layout
+        now = [self.sampler.processes, self.sampler.micro_batch_size] if division else []
+        if _shares(batch_size, *division) != _shares(self.sampler.batch_size, *now):
+            then = " on {} processes, with micro_batch_size {}".format(*division) if now else ""
+            raise UserError(
+                f"This pass over the stream began with batch_size {batch_size}{then}, and would "
+                "now repeat or miss samples. Resume it that way, or take only its weights with "
+                "init_from. A checkpoint from the end of a pass can be resumed in any way."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """Call it on all processes."""
-        positions = gather(self._position) if self.is_divided else [self._position]
-        return super().state_dict() | {"layout": self._layout(), "positions": positions}
+        positions = gather(self._position) if len(self._layout) > 1 else [self._position]
+        return super().state_dict() | {"layout": self._layout, "positions": positions}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        if state.get("layout") == self._layout():
-            self._position = state["positions"][self.rank if self.is_divided else 0]
-        else:
-            log.warning(
-                "The stream was divided differently (processes, batch or micro-batch size), so its "
-                "position cannot be kept: in this epoch, some samples may repeat or be missed."
-            )
+        self._layout, positions = state.get("layout", self._layout), state.get("positions", [None])
+        readers = self._layout[1] if len(self._layout) > 1 else 1
+        position = positions[self.rank % readers] if len(positions) == readers else None
+        self._position = _Position(*position) if position and position[2] is not None else None
+
+
+def _shares(batch_size: int, processes: int = 1, micro_batch_size: int = 1) -> list[int]:
+    """How many samples of a full step each reader of the stream takes."""
+    sampler = BatchSampler(0, batch_size, micro_batch_size, processes)
+    cuts = sampler.cut(list(range(batch_size)), training=False)
+    return [sum(map(len, cuts[rank::processes])) for rank in range(processes)]

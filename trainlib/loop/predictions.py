@@ -71,7 +71,10 @@ def _as_column(name: Any, value: Any, samples: int) -> Any:
         value = torch.from_numpy(value.copy()) if is_numeric else value.tolist()
     can_wait = hasattr(value, "tolist") and hasattr(value, "__len__") and not hasattr(value, "ndim")
     if not (is_column(value) or can_wait) or len(value) != samples:
-        raise UserError(f"predict's '{name}' must have an entry for each of {samples} samples.")
+        raise UserError(
+            f"predict's '{name}' must have an entry for each of {samples} samples. If the collate "
+            "function leaves some out, have the dataset return None for them."
+        )
     return value if isinstance(value, Tensor) or can_wait else list(value)
 
 

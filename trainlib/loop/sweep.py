@@ -15,7 +15,7 @@ from trainlib.data.batches import GlobalBatch, MicroBatch
 from trainlib.data.dataloader import global_batches
 from trainlib.data.nests import copy_nest
 from trainlib.distributed.collectives import broadcast_buffers, gather
-from trainlib.distributed.fsdp import bind
+from trainlib.distributed.fsdp import bind, is_sharded
 from trainlib.distributed.unwrapping import eval_mode
 from trainlib.errors import UserError
 from trainlib.loop.hooks import Hooks, Injected
@@ -68,11 +68,13 @@ class Sweep:
     def _sweep_batch(self, batch: GlobalBatch) -> None:
         """Fillers run too, since the model may need all processes. They count for nothing."""
         device, waiting = self.accelerator.device, []
-        for micro in batch.micro_batches:
+        first = batch.micro_batches[0]
+        has_no_data = first.dropped and not first.samples and not is_sharded(self.model)
+        for micro in () if has_no_data else batch.micro_batches:
             batch.reseed("forward", device, micro)
             data, predict_fn = micro.data_on(device), self.predict_fn
             if self.loss_fn is not None:
-                items = micro.count(self.count_items)
+                items = micro.count(self.count_items) if self.count_items else micro.samples
                 own = copy_nest(data) if self.predict_fn else data  # The loss may change it.
                 self.hooks.fire("eval_step:before", batch=own, split=self.split)
                 with self.accelerator.autocast():
@@ -99,14 +101,17 @@ class Sweep:
     def _score_jointly(self, joint: JointLoss, batch: GlobalBatch, waiting: list[Any]) -> None:
         device = self.accelerator.device
         parts = gather_parts({micro.number: features for micro, _, _, features in waiting}, device)
+        if not parts:
+            return
         whole = join_features(parts)
         batch.reseed("joint", device)
         with self.accelerator.autocast():
             result = bind(joint.loss, self.model)(dict(whole))
         loss, monitors, outputs = split_eval_result(result)
-        columns, start, starts = per_sample(whole | outputs, batch.samples), 0, {}
+        samples, starts = 0, {}
         for number, part in parts.items():
-            starts[number], start = start, start + len(next(iter(part.values())))
+            starts[number], samples = samples, samples + len(next(iter(part.values())))
+        columns = per_sample(whole | outputs, samples)
         for micro, data, items, _ in waiting:  # The hooks get each sample's outputs once.
             own = slice(starts[micro.number], starts[micro.number] + micro.samples)
             self._note(micro, data, items, loss, monitors, {k: v[own] for k, v in columns.items()})
