@@ -55,7 +55,7 @@ def train(
         evaluate = partial(score, recipe.build_loader(data, cfg.eval.split), accelerator)
         run.best.check(evaluate, recipe.compute_metrics)
     else:
-        log.warning(f"There is no 'val' among the splits ({', '.join(data)}): not validating.")
+        log.info(f"There is no 'val' among the splits ({', '.join(data)}): not validating.")
 
     optimizer = recipe.build_optimizer(model)
     scheduler = tl.build_scheduler(

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 _visits = Counter()
+loss_per_micro_batch = True  # The passes that check the loss would count as visits.
 
 
 def visit(where):

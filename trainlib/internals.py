@@ -38,6 +38,11 @@ BatchNorm = _BatchNorm
 COMPILED = "_orig_mod"
 
 
+def call_after_backward(function: Callable[[], Any]) -> None:
+    """From inside a backward pass: call this function as the pass ends, as DDP does its own."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
 def own_step_hooks(optimizer: torch.optim.Optimizer) -> list[Mapping[int, Any]]:
     """The tables that hold this optimizer's hooks, now and later."""
     return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
@@ -57,6 +62,16 @@ def uncompiled(module: Any) -> nn.Module | None:
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """A module's own buffers by name, also those that are None."""
     return module._buffers
+
+
+def module_tables(module: nn.Module) -> list[Mapping[str, Any]]:
+    """Where a module keeps its submodules, its buffers and its plain attributes."""
+    return [module._modules, module._buffers, vars(module)]
+
+
+def times_written(tensor: Tensor) -> int:
+    """A count that each change in place raises, unless that is made through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def ignored_by_ddp(model: nn.Module) -> list[str]:

@@ -236,3 +236,21 @@ def test_what_config_yaml_could_not_hold_is_refused(text, arguments, message, mo
     Path("b.json").write_text('{"data":\n{"path": "caf\\udce9"}}')
     with pytest.raises(tl.UserError, match=message):
         parse(text, *arguments)
+
+
+@pytest.mark.parametrize(
+    "name", ["loss", "val/loss", "loss/main", "position_error", "perplexity", "mae", "top1_error"]
+)
+def test_a_metric_that_is_named_like_a_loss_is_minimised_whatever_goal_another_had(name):
+    Path("a.yaml").write_text("eval: {metric: accuracy, goal: max}")
+    cfg = tl.parse_config(tl.Config, argv=["--config", "a.yaml", "--eval.metric", name])
+    assert cfg.eval.goal == "min"
+
+
+@pytest.mark.parametrize("name", ["accuracy", "neg_loss", "error_detection_f1", "gloss"])
+def test_any_other_metric_needs_a_goal_of_its_own(name):
+    Path("a.yaml").write_text("eval: {metric: mae, goal: min}")
+    arguments = ["--config", "a.yaml", "--eval.metric", name]
+    with pytest.raises(tl.UserError, match="eval.goal"):
+        tl.parse_config(tl.Config, argv=arguments)
+    assert tl.parse_config(tl.Config, argv=[*arguments, "eval.goal=max"]).eval.goal == "max"

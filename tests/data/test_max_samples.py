@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 import trainlib as tl
 from tests.recipes.test_configs import command
 from tests.support import (
+    RELEASED_SCRIPT,
     ROOT,
     assert_same_run,
     column,
@@ -166,7 +167,7 @@ def on_epoch_after(progress):
 @pytest.mark.slow
 def test_the_released_script_takes_the_limits_and_resumes_with_what_a_hook_has_set():
     options = write_recipe(SETTING_HOOK), "--train.max_samples 40 --eval.max_samples 9"
-    released = {"script": ROOT / "tests/fixtures/release-1/train.py"}
+    released = {"script": RELEASED_SCRIPT}
     train_forked("run", *options, fault="SIGTERM train 5", **released)
     assert summary("run")["step"] == 5
     train_forked("run", *options, **released)

@@ -94,8 +94,8 @@ def test_in_fp16_a_hook_may_train_something_else_unscaled(scaling_accelerator):
     assert not torch.equal(probe.weight, build()[0].weight)
 
 
-def test_accelerates_accumulation_gets_a_warning_that_names_ours():
-    with pytest.warns(UserWarning, match="gradient_accumulation_steps.*micro_batch_size"):
+def test_accelerates_accumulation_is_refused_and_ours_is_named():
+    with pytest.raises(tl.UserError, match="gradient_accumulation_steps.*micro_batch_size"):
         epoch(Accelerator(gradient_accumulation_steps=4))
 
 

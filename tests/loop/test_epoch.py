@@ -130,10 +130,10 @@ def test_a_second_precision_in_one_process_asks_for_a_restart(accelerator):
         tl.build_accelerator(precision="bf16")
 
 
-def test_training_past_the_end_says_so(accelerator):
+def test_training_past_the_end_says_so(accelerator, caplog):
     model, progress = torch.nn.Linear(1, 1), tl.Progress(1, epochs=1)
     given = model, [torch.ones(2, 1)], tl.build_optimizer(model, type="SGD", lr=0.1), accelerator
     options = {"progress": progress, "compute_loss": lambda model, x: model(x).mean()}
     tl.train_one_epoch(*given, **options)
-    with pytest.warns(UserWarning, match="Nothing to train: progress ended at step 1"):
-        tl.train_one_epoch(*given, **options)
+    tl.train_one_epoch(*given, **options)
+    assert "Nothing to train: progress ended at step 1" in caplog.text

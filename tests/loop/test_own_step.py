@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.plain import SGD, plain_loop, write
 from tests.support import column, train, train_forked, weights, write_recipe
 
 OPTIONS = (
@@ -25,3 +26,28 @@ def test_an_own_train_step_takes_over_and_equals_the_built_in_one(home, processe
     torch.testing.assert_close(weights("own"), weights("built-in"))
     assert set(column("own", "train/mine").values()) == {7}
     assert column("own", "train/loss") == pytest.approx(column("built-in", "train/loss"), abs=1e-5)
+
+
+BY_HAND = {
+    "clipped": "loss.backward(); nn.utils.clip_grad_norm_(model.parameters(), 0.1)",
+    "a backward for each sample": (
+        "for x, y in zip(*batch): (compute_loss(model, (x, y)) / len(batch[0])).backward()"
+    ),
+    "set": "for p in model.parameters(): p.grad = torch.autograd.grad(loss, p, None, True)[0]",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("work", BY_HAND.values(), ids=BY_HAND)
+def test_on_two_processes_it_can_work_on_its_gradients_as_in_a_plain_loop(work):
+    code = f"""
+def train_step(model, batch, optimizer):
+    optimizer.zero_grad()
+    loss = compute_loss(model, batch)
+    {work}
+    optimizer.step()
+    return loss
+"""
+    expected = plain_loop("", clip=0.1 if "clip" in work else None)
+    train_forked("run", write(code), SGD, "--train.micro_batch_size 10", processes=2)
+    torch.testing.assert_close(weights("run"), dict(expected.state_dict()))

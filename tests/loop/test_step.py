@@ -154,13 +154,18 @@ def test_monitors_are_logged_but_not_optimised_and_per_sample_losses_are_average
     assert_equal(seen, {"output": plain(batch[0])})
 
 
-def test_a_loss_with_no_gradient_skips_the_update(accelerator):
+def test_a_loss_with_no_gradient_stops_unless_a_plain_loop_would_pass_over_it(accelerator):
     model, batch = problem()
     optimizer, before = torch.optim.AdamW(model.parameters(), weight_decay=1), model.weight.clone()
-    with pytest.warns(UserWarning, match="no gradient"):
-        tl.train_step(
-            model, batch, optimizer, accelerator, compute_loss=lambda m, b: torch.ones(())
-        )
+
+    def step(optimizer, compute_loss):
+        tl.train_step(model, batch, optimizer, accelerator, compute_loss=compute_loss)
+
+    with pytest.raises(tl.UserError, match="detached"):
+        step(optimizer, lambda model, batch: torch.ones(()))
+    with pytest.raises(tl.UserError, match="another model"):
+        step(torch.optim.SGD(problem()[0].parameters()), regression)
+    step(optimizer, lambda model, batch: torch.zeros((), requires_grad=True))
     assert_equal(model.weight, before)
 
 
@@ -255,10 +260,3 @@ def test_ordinary_prepared_objects_give_the_plain_loops_result(processes):
         sgd(model, 0.1 * 0.5**step).step()
     for weight in on_processes(processes, with_everything_prepared, 4 // processes):
         torch.testing.assert_close(weight, model.weight)
-
-
-def test_accelerates_own_accumulation_setting_does_not_shrink_the_gradient(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")
-    with pytest.warns(UserWarning, match="gradient_accumulation_steps has no effect"):
-        ours, whole = token_step((3, 40))
-    torch.testing.assert_close(ours, whole, rtol=1e-5, atol=1e-6)

@@ -165,3 +165,31 @@ def test_scale_lr_and_set_lr_start_from_the_rate_that_a_torch_scheduler_has_left
     tl.set_lr(optimizer, 0.3)
     tl.scale_lr(optimizer, 2)
     assert group["lr"] == pytest.approx(0.6)
+
+
+@pytest.mark.parametrize("gamma", [1.0, 0.5])
+def test_a_rate_that_is_written_by_hand_lasts_as_under_torchs_scheduler_and_across_a_save(gamma):
+    plain = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=B)
+    theirs = torch.optim.lr_scheduler.ExponentialLR(plain, gamma)
+    optimizer, ours = build(type="exp", gamma=gamma)
+    for step in range(8):
+        if step in (1, 4, 5):
+            plain.param_groups[0]["lr"] *= 0.3
+            optimizer.param_groups[0]["lr"] *= 0.3
+        if step == 4:
+            tl.save_state("state", {"optimizer": optimizer, "scheduler": ours})
+            optimizer, ours = build(type="exp", gamma=gamma)
+            tl.load_state("state", {"optimizer": optimizer, "scheduler": ours})
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(plain.param_groups[0]["lr"])
+        plain.step(), theirs.step(), ours.step()
+
+
+def test_groups_keep_the_ratio_that_was_written_by_hand_also_from_a_rate_of_0():
+    groups = [{"params": torch.zeros(1), "lr": lr} for lr in (1.0, 1.0, 0.0)]
+    optimizer = torch.optim.SGD(groups)
+    scheduler = tl.build_scheduler(optimizer, type="constant", total_steps=9)
+    optimizer.param_groups[1]["lr"], optimizer.param_groups[2]["lr"] = 0.5, 0.25
+    scheduler.step()
+    tl.set_lr(optimizer, 2.0)
+    scheduler.step()
+    assert scheduler.get_last_lr() == [2.0, 1.0, 0.5]

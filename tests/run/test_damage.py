@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import SoftFileLock
 
 import trainlib as tl
 from tests.run.test_kills import assert_each_step_once_on_the_board
@@ -179,11 +180,13 @@ def train_without_locks(code, *arguments):
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
-def test_without_locks_a_killed_run_goes_on_with_a_warning(code):
+def test_without_locks_a_second_run_is_refused_and_a_killed_run_goes_on(code):
     assert fork(train_without_locks, code, TOY_FAULT="SIGKILL train 20")[0] == [-9]
     statuses, output, _ = fork(train_without_locks, code)
-    assert statuses == [0] and "cannot lock runs/toy/.lock" in output
-    assert "Resuming at step 13" in output
+    assert statuses == [0] and "Resuming at step 13" in output
+    with SoftFileLock("runs/toy/.writer"):
+        statuses, output, _ = fork(train_without_locks, code)
+    assert statuses == [2] and "Another run is writing" in output and ".writer" in output
 
 
 @pytest.mark.parametrize(

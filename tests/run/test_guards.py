@@ -1,9 +1,12 @@
-"""Warnings and stops for what would otherwise go wrong in silence."""
+"""Stops for what would otherwise go wrong in silence."""
+
+import re
 
 import pytest
 
+import trainlib as tl
 from tests.plain import write
-from tests.support import summary, train, train_forked
+from tests.support import column, summary, train, train_forked
 
 
 def warnings_of(capsys, code, *options):
@@ -30,22 +33,6 @@ def test_a_gradient_that_no_optimizer_takes_is_named_once(capsys):
     assert "no optimizer holds them, so they do not train: 0.weight, 0.bias." in warning
 
 
-SECOND_OPTIMIZER = """
-def on_run_before(model):
-    global second
-    second = torch.optim.{}(model[0].parameters())
-
-def on_backward_after():
-    second.step()
-"""
-
-
-@pytest.mark.parametrize("kind", ["Adam", "SGD"])
-def test_an_optimizer_that_is_not_saved_is_named_once(capsys, kind):
-    (warning,) = warnings_of(capsys, SECOND_OPTIMIZER.format(kind))
-    assert f"({kind}) steps but is not saved" in warning and "build_optimizers" in warning
-
-
 def test_an_optimizer_that_lives_for_one_step_is_no_fault(capsys):
     code = """
 def on_forward_before():
@@ -62,16 +49,19 @@ def on_forward_before():
         ("def configure_optimizers(): ...", "build_optimizers(model)"),
         ("def build_scheduler(optimizer): ...", "`scheduler` in the config"),
         ("def build_sampler(dataset): ...", "sample_weights"),
-        (
-            "class Net(nn.Linear):\n    def configure_optimizers(self): ...\n"
-            "def layers(): return Net(8, 1)",
-            "model's configure_optimizers",
-        ),
     ],
 )
-def test_a_function_that_is_never_called_gets_a_warning_that_names_the_way(capsys, code, way):
-    (warning,) = warnings_of(capsys, code)
-    assert "is never called" in warning and way in warning
+def test_a_function_that_is_never_called_stops_the_run_and_the_way_is_named(code, way):
+    with pytest.raises(tl.UserError, match=f"never called.*{re.escape(way)}"):
+        train("run", write(code))
+
+
+def test_a_models_own_optimizer_is_passed_over_only_if_another_is_chosen():
+    code = "class Net(nn.Linear):\n    def configure_optimizers(self): ...\n"
+    recipe = write(code + "def layers(): return Net(8, 1)")
+    with pytest.raises(tl.UserError, match="model's configure_optimizers.*optimizer.type"):
+        train("run", recipe)
+    assert summary(train("run", recipe, "--optimizer.type AdamW"))["status"] == "finished"
 
 
 def test_a_helper_that_the_recipe_calls_or_imports_gets_none(capsys):
@@ -83,34 +73,36 @@ def build_optimizers(model): return {"all": build_optimizer(model)}
     assert warnings_of(capsys, code) == []
 
 
-def test_dropout_that_is_off_in_a_part_that_trains_is_pointed_out(capsys):
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("def compute_loss(model, batch): return model(batch[0]).sum().detach()", "no gradient"),
+        ("def compute_loss(model, batch): return torch.ones((), requires_grad=True)", "No step"),
+        ("def train_step(model, batch, optimizer): return compute_loss(model, batch)", "No step"),
+    ],
+)
+def test_a_run_that_trains_nothing_does_not_finish(code, message):
+    with pytest.raises(tl.UserError, match=message):
+        train("run", write(code))
+    assert summary("run")["status"] == "failed"
+
+
+def test_a_part_that_trains_is_in_train_mode_and_frozen_parts_and_norms_keep_their_mode():
     code = """
 def layers():
-    base = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.1)).eval()
+    base = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.1), nn.BatchNorm1d(8)).eval()
     teacher = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.1)).eval().requires_grad_(False)
     return nn.Sequential(nn.Sequential(base, teacher, nn.BatchNorm1d(8).eval()), nn.Linear(8, 1))
+
+def on_epoch_before(model, progress, log):
+    base, teacher, norm = model[0]
+    log(dropout=base[1].training, inner=base[2].training)
+    log(teacher=teacher.training, norm=norm.training)
+    if progress.epoch == 1:
+        base.eval()
 """
-    (warning,) = warnings_of(capsys, code)
-    assert "dropout off" in warning and warning.endswith(": 0.0")
-
-
-def test_an_average_that_stays_untrained_is_pointed_out(capsys):
-    (warning,) = warnings_of(capsys, "", "--train.ema_decay 0.99")
-    assert "still 89% the first weights after all 12 steps" in warning
-    assert warnings_of(capsys, "", "--train.ema_decay 0.58 --resume never") == []
-
-
-def test_a_tensor_that_trains_outside_the_saved_modules_is_named_once(capsys):
-    code = """
-def on_run_before(optimizer):
-    optimizer.add_param_group({"params": torch.ones(2, 3, requires_grad=True)})
-"""
-    (warning,) = warnings_of(capsys, code)
-    assert "no saved module has" in warning and "(2, 3)" in warning
-
-
-def test_an_lr_that_is_set_by_hand_and_then_lost_is_pointed_out(capsys):
-    code = "def on_{}_before(optimizer): optimizer.param_groups[0]['lr'] = 0.5"
-    (warning,) = warnings_of(capsys, code.format("epoch"))
-    assert "replaced it after one step" in warning and "set_lr" in warning
-    assert warnings_of(capsys, code.format("step"), "--resume never") == []
+    train("run", write(code))
+    modes = {
+        name: [*column("run", name).values()] for name in ("dropout", "inner", "teacher", "norm")
+    }
+    assert modes == {"dropout": [1, 1, 0], "inner": [1, 1, 0], "teacher": [0] * 3, "norm": [0] * 3}

@@ -55,7 +55,7 @@ def test_auto_refuses_other_settings_and_lists_them():
         train("run", "--optimizer.lr 0.5 --model.dropout 0 --log.every 1")
     for part in (
         "optimizer.lr: 0.001 -> 0.5",
-        "model.dropout: null -> 0",
+        "model.dropout: not set -> 0",
         "--resume latest",
         "--resume never",
         "--output_dir",
@@ -142,9 +142,10 @@ def test_latest_goes_on_from_the_weights_whatever_has_changed(change):
     assert summary("run")["best"]["step"] == 27 or "eval.metric" not in change
 
 
-def test_latest_with_another_batch_size_finishes_the_same_epochs():
-    stopped("run", "--scheduler.type linear")
-    train("run", "--scheduler.type linear --resume latest --train.batch_size 29")
+@pytest.mark.parametrize("length", ["--train.epochs 3", "--train.max_steps 3ep"])
+def test_latest_with_another_batch_size_finishes_the_same_epochs(length):
+    stopped("run", length, "--scheduler.type linear")
+    train("run", length, "--scheduler.type linear --resume latest --train.batch_size 29")
     assert list(column("run", "val/loss")) == [13, 26, 33]
     assert column("run", "lr")[33] == pytest.approx(1e-3 / 21)
 
@@ -196,17 +197,38 @@ def test_with_no_output_dir_auto_finds_its_run_or_takes_the_next_number():
     assert [str(file) for file in Path("runs").glob("*/eval-*")] == ["runs/mine-4/eval-val.json"]
 
 
-def test_eval_names_the_settings_that_differ_from_the_runs_unless_they_were_typed(capsys):
+def test_eval_refuses_settings_that_differ_from_the_runs_unless_they_are_meant():
     numbered(recipe := write_recipe(""), "--seed 3 --data.noise 0.5 --train.epochs 1")
-    for options, expected in {
-        "": "other settings: seed 3, data.noise 0.5. To use those, pass --output_dir runs/mine,",
-        "--data.noise 0": "other settings: seed 3. To",
-        "--seed 3 --data.noise 0.5": None,
-    }.items():
-        capsys.readouterr()
-        numbered(recipe, "--mode eval", options)
-        output = "".join(capsys.readouterr())
-        assert expected in output if expected else "other settings" not in output
+    with pytest.raises(tl.UserError, match="seed: 3 -> 0, data.noise.*--output_dir runs/mine,"):
+        numbered(recipe, "--mode eval")
+    Path("other.yaml").write_text("data: {val_size: 5}")
+    other = "--mode eval --config other.yaml --output_dir runs/mine"
+    with pytest.raises(tl.UserError, match=r"settings: seed: 3 -> 0\."):
+        numbered(recipe, other)
+    for options in ("--mode eval --seed 1 --data.noise 0", f"{other} --seed 3"):
+        assert "val/loss" in main(*BASE, recipe, options)["metrics"]
+
+
+def test_null_infinity_and_an_absent_key_are_three_settings():
+    recipe = write_recipe("_loss = compute_loss\ndef compute_loss(m, b, cap=1): return _loss(m, b)")
+    for _ in range(2):
+        for cap in ("", "--loss.cap null", "--loss.cap .inf", "--loss.cap -.inf"):
+            runs = numbered(recipe, "--train.max_steps 1", cap)
+    assert len(runs) == 4
+
+
+def test_a_resume_keeps_as_many_checkpoints_as_the_run_did_unless_it_is_told_otherwise():
+    def kept(epochs, options=""):
+        train("run", f"--config a.yaml --resume latest --train.max_steps {epochs}", options)
+        return len(os.listdir("run/checkpoints"))
+
+    Path("a.yaml").write_text("checkpoint: {every: 1, keep: 5}")
+    assert kept(6) == 5
+    Path("a.yaml").write_text("checkpoint: {every: 1}")
+    assert kept(7) == 5
+    Path("a.yaml").write_text("checkpoint: {every: 1, keep: 2}")
+    assert [kept(8), kept(9, "--checkpoint.keep null"), kept(10), kept(11)] == [2, 3, 4, 5]
+    assert kept(12, "--checkpoint.keep 1") == 1
 
 
 def test_a_damaged_checkpoint_is_set_aside_and_the_run_comes_out_the_same(capsys):

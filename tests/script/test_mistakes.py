@@ -28,7 +28,8 @@ from tests.support import (
         ("--model.width wide", "", "model.width must be a whole number"),
         ("--data.size 0", "", "'train' split is empty"),
         ("--data.val_size 0", "", "'val' split is empty"),
-        ("--eval.metric acuracy", "", "Did you mean 'accuracy'"),
+        ("--eval.metric acuracy --eval.goal max", "", "Did you mean 'accuracy'"),
+        ("--eval.metric accuracy", "", "Set eval.goal"),
         ("--eval.split test", "", "no 'test' split"),
         (
             "--eval.patience 2",
@@ -76,11 +77,6 @@ def test_a_mistake_exits_with_2_and_the_users_own_exception_keeps_its_traceback(
     statuses, output = train_forked("run", fault="raise train 3")
     assert statuses == [1] and f'File "{TOY}"' in output and "the toy broke" in output
     assert summary("run")["status"] == "failed"
-
-
-def test_a_part_that_would_train_in_eval_mode_is_pointed_out(capsys):
-    train("run", write_recipe("def build_model(): return nn.Sequential(nn.Linear(6, 3).eval())"))
-    assert "train in eval mode" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("key", ["optimizer.lr", "scheduler.warmup_factor", "data.noise"])

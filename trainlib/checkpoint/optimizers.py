@@ -88,7 +88,8 @@ def _merge_settings(
         before = now | {key: value for key, value in saved.items() if key in settings}
     changed = {k: v for k, v in now.items() if k not in saved or repr(v) != repr(before.get(k))}
     if saved.get("initial_lr") and now.get("initial_lr"):  # A scheduler has moved on from there.
-        changed["lr"] = saved["lr"] * (now["initial_lr"] / saved["initial_lr"])
+        for key in saved.keys() & {"lr", "scheduled_lr"}:
+            changed[key] = saved[key] * (now["initial_lr"] / saved["initial_lr"])
     return saved | changed
 
 
@@ -122,7 +123,7 @@ def _follow_first_group(
 ) -> None:
     """A group that was gained during the run takes the new settings where it had the old ones."""
     for key in group.keys() & first_then.keys() - {"params", "name"}:
-        if key in ("lr", "initial_lr") and "lr_mult" in group and first_then[key]:
+        if key in ("lr", "initial_lr", "scheduled_lr") and "lr_mult" in group and first_then[key]:
             group[key] *= first_now[key] / first_then[key]
         elif repr(group[key]) == repr(first_then[key]):
             group[key] = first_now[key]

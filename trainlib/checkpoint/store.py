@@ -28,8 +28,8 @@ from trainlib.errors import RunError, UserError
 
 log = logging.getLogger("trainlib")
 
-# Version 2 adds checkpoints whose states refer to tensors in other files. All else is version 1.
-FORMAT_VERSION, BASIC_VERSION = 2, 1
+# Version 2 lets states refer to tensors in other files. Version 3 has "changes".
+FORMAT_VERSION, WEIGHTS_VERSION = 3, 1
 MANIFEST, STATE, SHARDS = "manifest.json", "state.json", "shards"
 # Object names start with a letter, so these never clash with one.
 EXTRA, _SHARED = "_extra", "_shared"
@@ -99,8 +99,7 @@ def write_checkpoint(
         written = sorted(file for file in scratch.rglob("*") if file.is_file())
         paths = [file.relative_to(scratch).as_posix() for file in written]
         files = {path: known.get(path) or fingerprint(scratch / path) for path in paths}
-        version = FORMAT_VERSION if shared.references else BASIC_VERSION
-        manifest = {"format_version": version, "files": files}
+        manifest = {"format_version": FORMAT_VERSION, "files": files}
         (scratch / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 

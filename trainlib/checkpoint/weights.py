@@ -53,7 +53,7 @@ def _file_content(
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tree, tensors = encode(state, "model")
     rest = {key: node for key, node in tree.items() if node != {"$tensor": key}}
-    metadata = {"format_version": store.BASIC_VERSION, **facts, "other_state": rest}
+    metadata = {"format_version": store.WEIGHTS_VERSION, **facts, "other_state": rest}
     return tensors, metadata | {"checksum": _checksum(tensors)}
 
 

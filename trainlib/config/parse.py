@@ -170,13 +170,16 @@ def _merge(merged: Any, layer: Any, defaults: Config) -> Any:
                 f"{example}, and in a file, leave a space after each colon.",
                 key,
             )
-        elif _changes_type(section, value):
+        elif key == "eval" and _changes("metric", section, value):
+            section.pop("goal", None)  # It was the goal of the other metric.
+        elif _changes("type", section, value):
             kept = rules.get(key, {}).get("outlive_type", ())
             current[key] = {name: item for name, item in section.items() if name in kept}
     return OmegaConf.merge(current, layer)
 
 
-def _changes_type(section: dict[str, Any], update: dict[str, Any]) -> bool:
-    if "type" not in section or "type" not in update:
+def _changes(key: str, section: dict[str, Any], update: dict[str, Any]) -> bool:
+    if key not in section or key not in update:
         return False
-    return str(section["type"]).lower() != str(update["type"]).lower()
+    old, new = (str(each[key]).lower().removeprefix("val/") for each in (section, update))
+    return old != new

@@ -1,5 +1,6 @@
 """Every setting, with its default and its meaning."""
 
+import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,13 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
 
 
 STEPS = ("step", "ep", "%")
+# Such as loss, loss/main, top1_error, word_error_rate and rmse_log, but not neg_loss.
+_LESS_IS_BETTER = re.compile(
+    r"(?!neg|minus)(.*[\W_])?"
+    r"(loss|error|err|perplexity|ppl|nll|cross_entropy|bpb|bpc|mae|mape|r?mse|[cw]er|abs_rel|sq_rel)"
+    r"(_rate|_log|_?\d+|[/@].*)?",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -94,7 +102,7 @@ class Eval:
     at_start: bool = setting(False, "Also validate before the first step.", free=True)
     metric: str = setting("loss", "The validation figure that chooses the best weights.")
     goal: Literal["min", "max"] = setting(
-        "min", "min if a lower eval.metric is better, or else max."
+        None, "min or max. It is needed unless eval.metric is named like a loss or an error."
     )
     patience: int | None = setting(
         None, "Stop after this many validations in a row with no new best.", at_least=1
@@ -117,6 +125,10 @@ class Eval:
     max_samples: int | None = setting(
         None, "Validate, evaluate or predict on only a split's first N samples.", at_least=1
     )
+
+    def __post_init__(self) -> None:
+        if not self.goal and _LESS_IS_BETTER.fullmatch(self.metric.removeprefix("val/")):
+            self.goal = "min"
 
 
 @dataclass
@@ -174,6 +186,10 @@ class Source:
     files: list[Path] = field(default_factory=list)
     began: float = field(default_factory=time.time)
 
+    def gives(self, key: str) -> bool:
+        """Whether the command line or a config file sets it."""
+        return key in self.as_typed or key in self.origins
+
 
 @dataclass
 class Config:
@@ -222,6 +238,12 @@ class Config:
 
     def __post_init__(self) -> None:
         self.source = Source()
+        if not self.eval.goal and self.mode == "train":
+            raise SettingError(
+                f"Is a higher or a lower '{self.eval.metric}' better? Set eval.goal to max or min, "
+                "where you set eval.metric.",
+                "eval.metric",
+            )
 
     @property
     def steered_by_validation(self) -> bool:

@@ -40,11 +40,11 @@ class PrivateGenerators:
                 generator.seed(own)
 
     def states(self) -> dict[str, Any]:
-        return {name: _accessors(generator)[0]() for name, generator in self.found.items()}
+        return {name: state_accessors(generator)[0]() for name, generator in self.found.items()}
 
     def set_states(self, states: dict[str, Any]) -> None:
         for name in states.keys() & self.found.keys():
-            _accessors(self.found[name])[1](states[name])
+            state_accessors(self.found[name])[1](states[name])
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -110,11 +110,11 @@ def _names_in(code: CodeType) -> list[str]:
 
 def states_of(*generators: Any) -> bytes:
     """It changes whenever one of them is drawn from."""
-    states = [_accessors(generator)[0]() for generator in generators]
+    states = [state_accessors(generator)[0]() for generator in generators]
     return pickle.dumps([state.numpy() if torch.is_tensor(state) else state for state in states])
 
 
-def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+def state_accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
     """The functions that get and set its state."""
     if hasattr(generator, "getstate"):
         return generator.getstate, generator.setstate

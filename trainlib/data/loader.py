@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeVar
@@ -14,7 +13,6 @@ from torch.utils.data import TensorDataset, default_collate
 
 from trainlib.data.attributes import Counters
 from trainlib.data.batches import BatchSampler, GlobalBatch
-from trainlib.data.changes import Changes
 from trainlib.data.collating import collate_and_count
 from trainlib.data.generated import GeneratedData
 from trainlib.data.generators import PrivateGenerators
@@ -120,7 +118,6 @@ class Loader(ABC):
     max_samples: int | None = None
     iteration: int = 0  # The epoch after the last one that was started.
     steps_per_epoch: int | None = field(default=None, init=False)
-    changes: Changes = field(default_factory=Changes, init=False)
 
     def __iter__(self) -> Iterator[GlobalBatch]:
         """The next epoch, for loops that call `train_step` themselves."""
@@ -135,19 +132,12 @@ class Loader(ABC):
     ) -> Iterator[GlobalBatch]:
         """An epoch from its step `start` on."""
 
-    def noting_changes(self) -> AbstractContextManager[None]:
-        """What is set inside on the dataset or the collate function is part of this state."""
-        return self.changes.noting(self._sources())
-
     def state_dict(self) -> dict[str, Any]:
         """An indexed loader has no position to save: the step says where it stands."""
-        return {"changes": dict(self.changes.values)} if self.changes.values else {}
+        return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.changes.apply(self._sources(), state.get("changes", {}))
-
-    def _sources(self) -> dict[str, Any]:
-        return {"dataset": self.dataset, "collate": self.collate_fn}
+        return None
 
     def _fetch(
         self, dataset: Any, batches: Iterable[GlobalBatch], seed: int, training: bool

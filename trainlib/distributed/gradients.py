@@ -1,7 +1,8 @@
 """Average the gradients over the processes."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from trainlib.distributed.collectives import gather, in_few_messages
 from trainlib.distributed.fsdp import is_shard, is_sharded
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
+from trainlib.internals import call_after_backward
 
 
 class GradientSync:
@@ -47,33 +49,72 @@ class GradientSync:
         else:
             yield
 
-    def finish(self, optimizer: Optimizer, *, share: float | None = None) -> None:
-        """Sync those of the optimizer's gradients that are still this process's own.
-
-        They are averaged, as DDP does, or else summed, each times its process's `share`. What no
-        process has a gradient for stays without one.
-        """
+    def finish(self, optimizer: Optimizer) -> None:
+        """Average those of the optimizer's gradients that are still this process's own."""
         rest = [p for group in optimizer.param_groups for p in group["params"] if not is_shard(p)]
         if self._went_through_ddp:
             seen_to = _ids_left_to_ddp(self._model)
             rest = [p for p in rest if p.requires_grad and id(p) not in seen_to]
-        if not rest:
-            return
-        if share == 0:  # A filler's gradients may be NaN.
-            for parameter in rest:
-                parameter.grad = None
-        layouts = gather([p.grad is not None and str(p.grad.layout) for p in rest])
-        dense = []
-        for parameter, by_process in zip(rest, zip(*layouts, strict=True), strict=True):
-            if any(by_process):
-                gradient = _gradient(parameter, is_sparse=str(torch.strided) not in by_process)
-                gradient.div_(len(layouts)) if share is None else gradient.mul_(share)
-                if gradient.is_sparse:
-                    dist.all_reduce(gradient)
-                else:
-                    dense.append(gradient)
-                parameter.grad = gradient
-        in_few_messages(dist.all_reduce, dense)
+        sync_gradients(rest)
+
+
+def sync_gradients(parameters: list[Tensor], *, share: float | None = None) -> None:
+    """Average the gradients, as DDP does, or else sum them, each times its process's `share`.
+
+    What no process has a gradient for stays without one.
+    """
+    if not parameters:
+        return
+    if share == 0:  # A filler's gradients may be NaN.
+        for parameter in parameters:
+            parameter.grad = None
+    layouts = gather([p.grad is not None and str(p.grad.layout) for p in parameters])
+    dense = []
+    for parameter, by_process in zip(parameters, zip(*layouts, strict=True), strict=True):
+        if any(by_process):
+            gradient = _gradient(parameter, is_sparse=str(torch.strided) not in by_process)
+            gradient.div_(len(layouts)) if share is None else gradient.mul_(share)
+            if gradient.is_sparse:
+                dist.all_reduce(gradient)
+            else:
+                dense.append(gradient)
+            parameter.grad = gradient
+    in_few_messages(dist.all_reduce, dense)
+
+
+@contextmanager
+def syncing_each_backward(parameters: list[Tensor], share: float) -> Iterator[Callable[[], None]]:
+    """Inside, these gradients are whole when `backward` returns, also with no DDP around it.
+
+    Processes may call `backward` unequally often. The function that this yields takes part in the
+    others' syncs until all have called it. To sync a gradient again does not change it.
+    """
+    reached: set[int] = set()
+
+    @torch.no_grad()
+    def sync() -> bool:
+        indices = sorted(set().union(*gather(reached)))
+        reached.clear()
+        sync_gradients([parameters[index] for index in indices], share=share)
+        return bool(indices)
+
+    def note(index: int, _: Tensor) -> None:
+        if not reached:
+            call_after_backward(sync)
+        reached.add(index)
+
+    def wait_for_the_others() -> None:
+        while sync():
+            pass
+
+    with ExitStack() as handles:
+        for index, parameter in enumerate(parameters):
+            was_trainable = parameter.requires_grad  # The step may thaw it, as a GAN's does.
+            hooked = parameter.requires_grad_()
+            handles.enter_context(hooked.register_post_accumulate_grad_hook(partial(note, index)))
+            parameter.requires_grad_(was_trainable)
+        yield wait_for_the_others
+    wait_for_the_others()
 
 
 def _ids_left_to_ddp(model: nn.Module) -> set[int]:

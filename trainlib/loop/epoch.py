@@ -1,7 +1,7 @@
 """The training loop."""
 
+import logging
 import time
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sized
 from contextlib import nullcontext
 from typing import Any
@@ -13,12 +13,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainlib.data.batches import GlobalBatch
 from trainlib.data.dataloader import global_batches
-from trainlib.data.loader import Loader
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
 from trainlib.loop.fp16 import refusing_scaled_gradients
 from trainlib.loop.hooks import Hooks
 from trainlib.loop.losses import split_scalars
+from trainlib.loop.prepare import wake_trained_parts
 from trainlib.loop.progress import Progress
 from trainlib.loop.samples import Columns, gather_parts, join
 from trainlib.loop.skipping import skip_step
@@ -27,6 +27,8 @@ from trainlib.optim.ema import ModelEma
 from trainlib.optim.modes import with_modes
 from trainlib.optim.schedule import read_rates
 from trainlib.seeding import derive_seed, seed_generators
+
+log = logging.getLogger("trainlib")
 
 
 def train_one_epoch(
@@ -66,24 +68,24 @@ def train_one_epoch(
         The epoch's means of the loss, the gradient norm and the loss function's other scalars.
     """
     hooks, device, plain = hooks or Hooks(), accelerator.device, unwrap(model)
-    steps = len(loader) if isinstance(loader, Sized) else None
+    steps = len(loader) if isinstance(loader, Sized) else getattr(loader, "steps_per_epoch", None)
     if progress is None:
         progress = _continue_counting(hooks, loader, steps)
     hooks.shared.update(
         model=plain, optimizer=optimizer, accelerator=accelerator, progress=progress
     )
     step_schedulers, plateau_schedulers = _sort_schedulers(scheduler)
-    if isinstance(plain, nn.Module) and not plain.training:  # Leave frozen submodules as they are.
-        plain.train()
+    if isinstance(plain, nn.Module):
+        wake_trained_parts(plain)
+        if not plain.training:  # Otherwise, what hooks have put in eval mode stays so.
+            plain.train()
     for each in with_modes(optimizer):
         each.train()
 
     def fire_epoch(event: str, **values: Any) -> None:
         if hasattr(loader, "seed"):
             seed_generators(derive_seed(loader.seed, event, progress.epoch), device)
-        if hooks.has(event):
-            with loader.noting_changes() if isinstance(loader, Loader) else nullcontext():
-                hooks.fire(event, **values)
+        hooks.fire(event, **values)
 
     def run_step(batch: GlobalBatch, waiting_since: float) -> None:
         began = time.perf_counter()
@@ -125,7 +127,7 @@ def train_one_epoch(
         return means
 
     if progress.done:
-        warnings.warn(f"Nothing to train: progress ended at step {progress.step}.", stacklevel=2)
+        log.info(f"Nothing to train: progress ended at step {progress.step}.")
     hooks.run_jobs(progress)  # Those for the start, or those that an interruption left.
     if progress.done:
         return progress.meters.read_epoch()

@@ -3,13 +3,11 @@
 import logging
 import re
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from operator import methodcaller
 from typing import Any, NoReturn, TypeVar
-from weakref import ref
-
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from trainlib.arguments import parameters
 from trainlib.distributed.collectives import Poll
@@ -117,6 +115,8 @@ class Hooks:
         self.between_eval_batches: Callable[[], None] = lambda: None
         self.implicit_progress: Progress | None = None  # Kept by a loop that was given none.
         self.resting: set[str] = set()  # Jobs that have nothing to do until they are taken out.
+        # A run sets it, to save what the user's hooks change. It is given the event.
+        self.noting: Callable[[str], AbstractContextManager[None]] = lambda _: nullcontext()
         self._hooks = _ByEvent({event: [] for event in EVENTS})
         self._jobs: dict[str, tuple[Injected, Callable[[Progress], bool] | None, bool]] = {}
 
@@ -130,6 +130,9 @@ class Hooks:
 
         def add(function: F) -> F:
             hooks.append(Injected(function, self.shared, EVENTS[event]))
+            is_ours = str(getattr(function, "__module__", "")).startswith("trainlib.")
+            if not (is_ours or event.startswith(("eval:before", "eval_step"))):
+                hooks[-1].function = partial(self._call_noting, event, function)
             if event == "step:after" and "outputs" in parameters(function)[0]:
                 self.wants_step_outputs = True
             if event == "step:after" and not hooks[-1].wants_results:
@@ -137,6 +140,10 @@ class Hooks:
             return function
 
         return add
+
+    def _call_noting(self, event: str, function: Callable[..., Any], /, **values: Any) -> None:
+        with self.noting(event):
+            function(**values)
 
     def every(self, interval: Interval | None, *, at_start: bool = False) -> Callable[[F], F]:
         """Return a decorator that adds a job, to run at an interval and at the end of the run.
@@ -214,13 +221,6 @@ class Hooks:
                     progress.jobs_done.remove(name)
                     raise
                 is_over = progress.done
-
-
-@contextmanager
-def noting_optimizers(stepped: set[ref[Optimizer]]) -> Iterator[None]:
-    """Inside, each optimizer that steps anywhere in this process is added to the set."""
-    with register_optimizer_step_post_hook(lambda optimizer, *_: stepped.add(ref(optimizer))):
-        yield
 
 
 def _periodic(interval: Interval) -> Callable[[Progress], bool]:

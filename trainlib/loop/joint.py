@@ -147,7 +147,7 @@ class JointPasses:
         loss, monitors, outputs = split_result(self._joint.loss(model, dict(whole)))
 
         if self._batch.outputs is not None and is_main():  # One process hands in all of them.
-            columns = per_sample(whole | outputs, self._batch.samples)
+            columns = per_sample(whole | outputs, len(next(iter(whole.values()))))
             self._batch.outputs[self._batch.number] = convert_to_fp32(columns)
         self._result = {"loss": loss.detach(), **monitors}
         if loss.requires_grad:

@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 
 from trainlib.data.batches import GlobalBatch
 from trainlib.distributed.collectives import all_reduce_sum, broadcast_buffers
-from trainlib.distributed.gradients import GradientSync
+from trainlib.distributed.gradients import sync_gradients, syncing_each_backward
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.loop.hooks import Hooks
 from trainlib.loop.losses import as_dict, monitors_to_keep, split_scalars
@@ -25,9 +25,10 @@ from trainlib.loop.step import clip_gradients
 def as_step_fn(own_step: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
     """Make a `step_fn` of `own_step(model, batch, optimizer)`, which is written as for one process.
 
-    It gets the plain model and an ordinary batch. Whenever it steps an optimizer, the gradients are
-    first averaged over the processes, shown to the "backward:after" hooks, and clipped. So are
-    those that a closure makes within that step.
+    It gets the plain model and an ordinary batch. Its gradients are averaged over the processes
+    when `backward` returns. Whenever it steps an optimizer, they are first averaged again, in case
+    it has set some by hand, shown to the "backward:after" hooks, and clipped. So are those that a
+    closure makes within that step.
     """
 
     def step_fn(
@@ -48,15 +49,17 @@ def as_step_fn(own_step: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
             return result
         batch.items = all_items if count_items else None
         data = micro.data_on(device)
-        sync = GradientSync(model, accelerator) if accelerator.num_processes > 1 else None
+        plain, share = unwrap(model), result["items"] / all_items
+        has_peers = accelerator.num_processes > 1
 
         depth = 0  # An optimizer may step through others inside it.
 
         def finish_gradients(stepping: Optimizer) -> None:
             if hasattr(stepping, "adopt_thawed"):
                 stepping.adopt_thawed()
-            if sync:
-                sync.finish(stepping, share=result["items"] / all_items)
+            if has_peers:
+                wait_for_the_others()
+                sync_gradients(_held_by(stepping), share=share)
             hooks.fire("backward:after", batch=data)
             if (norm := clip_gradients(stepping, clip_grad_norm, clip_norm_type)) is not None:
                 result["grad_norm"] = norm
@@ -65,7 +68,7 @@ def as_step_fn(own_step: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
             def finished_closure() -> Any:
                 loss = closure()
                 finish_gradients(stepping)
-                if sync is None or loss is None:
+                if not has_peers or loss is None:
                     return loss
                 own = float(loss.detach() if isinstance(loss, torch.Tensor) else loss)
                 mean = all_reduce_sum(own * result["items"] if result["items"] else 0) / all_items
@@ -87,15 +90,18 @@ def as_step_fn(own_step: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
             nonlocal depth
             depth -= 1
 
-        broadcast_buffers(unwrap(model))
+        broadcast_buffers(plain)
         batch.reseed("forward", device, micro)
         amp = accelerator.native_amp  # Uncached, as the weights change inside this autocast.
+        synced = dict.fromkeys([*plain.parameters(), *_held_by(optimizer)] if has_peers else ())
+        real = [each for each in synced if each.is_floating_point() or each.is_complex()]
         with (
+            syncing_each_backward(real, share) as wait_for_the_others,
             register_optimizer_step_pre_hook(before_update),
             register_optimizer_step_post_hook(after_update),
             torch.autocast(device.type, torch.bfloat16 if amp else None, amp, cache_enabled=False),
         ):
-            returned = own_step(unwrap(model), data, optimizer)
+            returned = own_step(plain, data, optimizer)
         batch.reseed("update", device)
         if batch.outputs is not None and micro.samples:
             outputs = {k: v for k, v in as_dict(returned, "loss").items() if k != "loss"}
@@ -103,6 +109,10 @@ def as_step_fn(own_step: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
         return _figures(returned) | result
 
     return step_fn
+
+
+def _held_by(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _figures(returned: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,9 @@ from trainlib.internals import have_ddp_ignore, ignored_by_ddp
 from trainlib.loop.compiling import compile_setting, compiled
 from trainlib.loop.joint import JointLoss
 from trainlib.loop.losses import LossModule
+from trainlib.optim.param_groups import is_norm
+
+_woken: WeakSet[nn.Module] = WeakSet()
 
 
 def prepare_model(
@@ -40,6 +44,7 @@ def prepare_model(
     Returns:
         A module for the step. Calling it with a batch computes `compute_loss(model, batch)`.
     """
+    wake_trained_parts(model)
     uses_ddp = accelerator.num_processes > 1 and not is_sharded(model)
     joint = copy.copy(compute_loss) if isinstance(compute_loss, JointLoss) else None
     module = LossModule(model, joint or compute_loss, return_dict=return_dict)
@@ -56,6 +61,23 @@ def prepare_model(
     with patch.object(accelerator.state, "dynamo_plugin", TorchDynamoPlugin(backend="no")):
         prepared: nn.Module = accelerator.prepare_model(module)  # It would compile a second time.
     return prepared
+
+
+def wake_trained_parts(model: nn.Module) -> None:
+    """Once for each model, put in train mode its parts that train and were left in eval mode, as
+    `from_pretrained` leaves them. A norm layer that was itself set to eval stays so.
+    """
+
+    def wake(module: nn.Module) -> None:
+        for part in module.children():
+            if part.training:
+                wake(part)
+            elif not is_norm(part) and any(p.requires_grad for p in part.parameters()):
+                part.train()
+
+    if model.training and model not in _woken:
+        wake(model)
+    _woken.add(model)
 
 
 def _set_up_for_ddp(module: LossModule, accelerator: Accelerator) -> None:

@@ -14,7 +14,7 @@ class Progress:
     """The counters and running means of a run. Save it, and `train_one_epoch` resumes mid-epoch.
 
     Args:
-        steps_per_epoch: The loader's `steps_per_epoch`, which is None for a stream.
+        steps_per_epoch: The loader's `steps_per_epoch`, which is None for a stream without a length.
         epochs: The run's length in epochs. It may be a fraction, and needs `steps_per_epoch`.
         max_steps: The run's length as steps (500) or epochs ("2ep"). It overrides `epochs`.
 
@@ -57,6 +57,8 @@ class Progress:
             epochs: The length in epochs.
             max_steps: The length as steps or epochs. It overrides `epochs`.
         """
+        if max_steps is not None and steps_per_epoch and parse_interval(max_steps)[1] == "ep":
+            epochs, max_steps = float(parse_interval(max_steps)[0]), None
         self.steps_per_epoch, self._epochs, self._max_steps = steps_per_epoch, epochs, max_steps
         self.total_steps: int | None = None
         self._intervals: dict[Interval, tuple[int, int, bool]] = {}

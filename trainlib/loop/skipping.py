@@ -16,7 +16,7 @@ def plan_skips(progress: Progress) -> None:
     progress.steps_to_skip = {step for step in progress.steps_to_skip if step > progress.step}
     last = progress.total_steps
     if last and (late := sorted(step for step in progress.steps_to_skip if step > last)):
-        log.warning(f"train.skip_steps has {name_some(late)}, but the run ends at step {last}.")
+        log.info(f"train.skip_steps has {name_some(late)}, but the run ends at step {last}.")
 
 
 def skip_step(

@@ -1,7 +1,6 @@
 """One optimizer step: the bookkeeping around forward, backward and update."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
@@ -22,7 +21,7 @@ from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
 from trainlib.internals import foreach_norm
 from trainlib.loop.closures import build_closure, may_need_closure
-from trainlib.loop.graph import muting_gradients
+from trainlib.loop.graph import leaves_of, muting_gradients
 from trainlib.loop.hooks import Hooks
 from trainlib.loop.joint import JointLoss, JointPasses
 from trainlib.loop.looking import remember_buffers
@@ -43,7 +42,7 @@ class Step:
         model: The module that the step calls, usually the result of `prepare_model`.
         batch: A `GlobalBatch`, or an ordinary batch, which counts as this process's equal share.
         optimizer: A torch optimizer, or a list or a mapping of them.
-        accelerator: The `Accelerator`. Its `gradient_accumulation_steps` has no effect.
+        accelerator: The `Accelerator`. Its `gradient_accumulation_steps` must be 1.
         count_items: `count_items(batch)` says how many items, such as tokens, a micro-batch's loss
             is a mean over. By default, the samples are counted.
         clip_grad_norm: The largest gradient norm. By default, nothing is clipped.
@@ -66,10 +65,9 @@ class Step:
         hooks: Hooks | None = None,
     ) -> None:
         if accelerator.gradient_accumulation_steps > 1:
-            warnings.warn(
-                "gradient_accumulation_steps has no effect: each batch makes one update. To "
-                "accumulate, set batch_size to that of an update, and micro_batch_size below it.",
-                stacklevel=2,
+            raise UserError(
+                "Each batch makes one update, so gradient_accumulation_steps must be 1. To "
+                "accumulate, set batch_size to that of an update, and micro_batch_size below it."
             )
         if isinstance(optimizer, (AcceleratedOptimizer, list, tuple, Mapping)):
             optimizer = as_one_optimizer(optimizer)
@@ -90,6 +88,7 @@ class Step:
         self._micro: MicroBatch | None = None  # That of this pass, unless it only looks ahead.
         self._last_pass: dict[str, Any] = {}  # What the hooks are shown of it.
         self._reports: list[tuple[dict[str, Any], float]] = []  # Each pass's figures and items.
+        self._losses: list[Tensor] = []
         self._has_all_gradients = False
 
     @property
@@ -134,7 +133,7 @@ class Step:
         not yet clipped. The generators are then seeded alike on all processes. With a joint loss
         and several micro-batches, all come twice: first without gradients, for their features.
         """
-        self._reports, self._has_all_gradients = [], False
+        self._reports, self._losses, self._has_all_gradients = [], [], False
         joint = None
         if self._joint and self._items:
             joint = JointPasses(self._joint, self._batch, self._device)
@@ -210,6 +209,7 @@ class Step:
         self._hooks.fire("forward:after", **self._last_pass)
         self._hooks.fire("backward:before", **self._last_pass)
         if loss.requires_grad:
+            self._losses.append(loss)
             weight = items / self._items * self._processes  # DDP divides by the processes.
             weighted = loss if weight == 1 else loss * weight
             if self._scaler is not None:
@@ -256,14 +256,22 @@ class Step:
         if (norm := clip_gradients(self._optimizer, *self._clipping)) is not None:
             result["grad_norm"] = norm
             self._step_or_skip(result, closure)
-        else:
-            warnings.warn(
-                "The optimizer's parameters got no gradient, so the update was skipped. "
-                "Is the loss detached, or was the optimizer built for another model?",
-                stacklevel=2,
+        elif not all_reduce_sum(self._is_idle_on_purpose()):
+            raise UserError(
+                "The optimizer's parameters got no gradient. Is the loss detached, or was the "
+                "optimizer built for another model? If a batch can have nothing to learn from, "
+                "let count_items return 0 for it."
             )
         self._batch.uses += 1
         return result
+
+    def _is_idle_on_purpose(self) -> bool:
+        """A plain loop passes over a loss such as `torch.zeros((), requires_grad=True)`."""
+        anchor = getattr(unwrap(self._model, keep_loss=True), "anchor", None)
+        leaves = leaves_of(*(loss.view_as(loss) for loss in self._losses))
+        held = {p for group in self._optimizer.param_groups for p in group["params"]}
+        is_attached = any(leaf is not anchor for leaf in leaves)
+        return is_attached and not held.isdisjoint(self.model.parameters())
 
     def _step_or_skip(self, result: dict[str, Any], closure: Callable[[], object] | None) -> None:
         loss, norm = result.get("loss", 0), result["grad_norm"]

@@ -157,7 +157,7 @@ def _hidden_matrices(model: nn.Module, entries: list[Entry]) -> set[int]:
     return {id(entry) for entry in matrices} - set(map(id, output))
 
 
-def _is_norm(module: nn.Module) -> bool:
+def is_norm(module: nn.Module) -> bool:
     # Not a layer that only has "Norm" in its name, such as Tacotron's ConvNorm.
     if isinstance(module, (nn.Linear, *_CONVOLUTIONS)):
         return False
@@ -171,7 +171,7 @@ def _entries(model: nn.Module) -> list[Entry]:
         entry.names.append(plain_name(name))
         path, _, leaf = name.rpartition(".")
         owner = model.get_submodule(path)
-        if _is_norm(owner):
+        if is_norm(owner):
             entry.kind = "norm"
         elif isinstance(owner, nn.Embedding | nn.EmbeddingBag):
             entry.kind = "embedding"

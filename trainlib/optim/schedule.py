@@ -41,7 +41,6 @@ class Schedule:
         self._bases = [(member, list[Any]()) for member in optimizers_in(optimizer).values()]
         self._best: float | None = None
         self._stale, self._step = 0, -1
-        self._factor, self._was_overridden, self._has_warned = 1.0, False, False
         self.step()
 
     def jump(self, step: int) -> None:
@@ -49,36 +48,18 @@ class Schedule:
         self._move_to(step, takes_new_groups=False)
 
     def step(self) -> None:
-        is_overridden = self._move_to(self._step + 1, takes_new_groups=True)
-        # What sets the rate at every step gets its way. What sets it once means it to last.
-        if self._was_overridden and not is_overridden and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "A group's lr was set by hand, and the schedule has replaced it after one step. "
-                "For a change that lasts, call trainlib.set_lr or trainlib.scale_lr."
-            )
-        self._was_overridden = is_overridden
+        self._move_to(self._step + 1, takes_new_groups=True)
 
-    def _move_to(self, step: int, *, takes_new_groups: bool) -> bool:
-        """Returns whether something else had written to a group's lr.
-
-        A group that was added keeps its own lr until a step has ended, also across a resume.
-        """
-        last_factor, is_overridden = self._factor, False
-        self._step, self._factor = step, self.factor(step)
+    def _move_to(self, step: int, *, takes_new_groups: bool) -> None:
+        """A group that was added keeps its own lr until a step has ended, also across a resume."""
+        self._step, factor = step, self.factor(step)
         for optimizer, bases in self._bases:
             for index, group in enumerate(optimizer.param_groups):
-                multiplier = group.get("lr_multiplier", 1.0)
                 if index == len(bases) and (takes_new_groups or "initial_lr" in group):
                     lr = None if group.get("lr") is None else float(group["lr"])
                     bases.append(group.setdefault("initial_lr", lr))
-                elif index < len(bases) and bases[index] is not None:
-                    expected = bases[index] * last_factor * multiplier
-                    is_overridden |= not math.isclose(group["lr"], expected)
-                if index < len(bases) and bases[index] is not None:
-                    group["scheduled_lr"] = bases[index] * self._factor
-                    group["lr"] = group["scheduled_lr"] * multiplier
-        return is_overridden
+                if index < len(bases) and bases[index]:  # A rate of 0 is left to whoever raises it.
+                    _schedule(group, bases[index] * factor)
 
     def get_last_lr(self) -> list[Any]:
         return [group.get("lr") for group in self.optimizer.param_groups]
@@ -105,18 +86,17 @@ class Schedule:
         self._best, self._stale = None, 0
 
     def state_dict(self) -> dict[str, Any]:
-        multiplier = self.optimizer.param_groups[0].get("lr_multiplier", 1.0)
         return {
             "step": self._step,
-            "multiplier": multiplier,
+            "multiplier": multiplier_of(self.optimizer.param_groups[0]),
             "best": self._best,
             "stale": self._stale,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._best, self._stale = state["best"], state["stale"]
-        if self.state_dict()["multiplier"] != state["multiplier"]:  # The optimizer is a new one.
-            _set_multiplier(self.optimizer, state["multiplier"])
+        if self.state_dict()["multiplier"] == 1 != state["multiplier"]:  # A new optimizer.
+            set_multiplier(self.optimizer, state["multiplier"])
         self.jump(state["step"])
 
 
@@ -188,6 +168,19 @@ def build_scheduler(
     return Schedule(optimizer, with_warmup(curve, frame.tick, warmup_steps, shape, start), plateau)
 
 
+def multiplier_of(group: dict[str, Any]) -> float:
+    """What a group's scheduled rate is multiplied by. A write to its "lr" is part of that."""
+    scheduled, multiplier = group.get("scheduled_lr"), float(group.get("lr_multiplier", 1.0))
+    is_written = scheduled and group["lr"] != scheduled * multiplier
+    return float(group["lr"] / scheduled) if is_written else multiplier
+
+
+def _schedule(group: dict[str, Any], rate: float) -> None:
+    if rate != group.get("scheduled_lr"):  # Otherwise a written rate stays, to its last bit.
+        multiplier = multiplier_of(group)
+        group.update(scheduled_lr=rate, lr_multiplier=multiplier, lr=rate * multiplier)
+
+
 def _groups_with_rates(optimizer: Any) -> list[dict[str, Any]]:
     return [group for group in optimizer.param_groups if group.get("lr") is not None]
 
@@ -244,7 +237,7 @@ def scale_lr(optimizer: Optimizer, factor: float) -> None:
     optimizer = as_one_optimizer(optimizer)
     _note_scheduled_rates(optimizer)
     for group in _groups_with_rates(optimizer):
-        group["lr_multiplier"] = group.get("lr_multiplier", 1.0) * factor
+        group["lr_multiplier"] *= factor
         group["lr"] = group["scheduled_lr"] * group["lr_multiplier"]
 
 
@@ -260,20 +253,24 @@ def set_lr(optimizer: Optimizer, lr: float) -> None:
     scheduled = base_rate(optimizer, "scheduled_lr")
     if not scheduled:
         raise UserError("set_lr scales the scheduled rate, which is 0 at this step.")
-    _set_multiplier(optimizer, lr / scheduled)
+    rate = base_rate(optimizer)
+    if rate:
+        scale_lr(optimizer, lr / rate)
+    else:
+        set_multiplier(optimizer, lr / scheduled)
 
 
 def _note_scheduled_rates(optimizer: Optimizer) -> None:
-    """Whatever else sets "lr", such as torch's schedulers, does not keep "scheduled_lr" in step."""
+    """With no schedule of ours, a group's rate as it is first seen stands for the scheduled one."""
     base_rate(optimizer)  # It refuses an optimizer that has none.
     for group in _groups_with_rates(optimizer):
-        lr, multiplier = float(group["lr"]), group.get("lr_multiplier", 1.0)
-        if lr != group.setdefault("scheduled_lr", lr) * multiplier:
-            group["lr_multiplier"] = multiplier or 1.0
-            group["scheduled_lr"] = lr / group["lr_multiplier"]
+        if group["lr"] and not group.get("scheduled_lr"):
+            group.update(scheduled_lr=float(group["lr"]), lr_multiplier=1.0)
+        group.setdefault("scheduled_lr", 0.0)
+        group["lr_multiplier"] = multiplier_of(group)
 
 
-def _set_multiplier(optimizer: Optimizer, multiplier: float) -> None:
+def set_multiplier(optimizer: Optimizer, multiplier: float) -> None:
     for group in _groups_with_rates(optimizer):
         group["lr_multiplier"] = multiplier
         group["lr"] = group.setdefault("scheduled_lr", group["lr"]) * multiplier

@@ -45,7 +45,7 @@ class Best:
         self.weights: dict[str, Any] = {}
         self.facts: dict[str, Any] = {}
         self.stale = 0  # Validations since the best one.
-        self._scored: tuple[nn.Module | None, dict[str, Any]] = None, {}
+        self._scored: tuple[nn.Module, dict[str, Any], dict[str, Any]] | None = None
 
     def value_in(self, metrics: Mapping[str, float]) -> float:
         if self.metric not in metrics:
@@ -75,13 +75,13 @@ class Best:
         self.record, self.stale = {"step": step, "value": value, "metrics": self.last}, 0
         return True
 
-    def hold_scored(self, model: nn.Module) -> None:
+    def hold_scored(self, model: nn.Module, facts: dict[str, Any]) -> None:
         """Copy the weights as a validation starts, since its last hooks may swap them again."""
-        self._scored = model, host_copy(gather_state(plain_state_dict(model)))
+        self._scored = model, host_copy(gather_state(plain_state_dict(model))), facts
 
-    def take_scored(self) -> tuple[nn.Module | None, dict[str, Any]]:
-        scored, self._scored = self._scored, (None, {})
-        return scored
+    def take_scored(self, model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        scored, self._scored = self._scored, None
+        return scored[1:] if scored and scored[0] is model else None
 
     def keep(self, state: Mapping[str, Any], facts: dict[str, Any]) -> None:
         self.weights, self.facts = host_copy(state), facts

@@ -17,6 +17,7 @@ from trainlib.run.summary import read_record, weight_faults
 
 log = logging.getLogger("trainlib")
 
+_FACTS = ("info", "progress", "changes")
 _FILES = {"best": "best.safetensors", "last": "model.safetensors"}
 
 
@@ -32,7 +33,7 @@ def choose_weights(folder: Path, choice: str) -> ReadWeights:
     if choice == "best" and not record.get("best") and not (folder / _FILES["best"]).exists():
         choice = "last"
         if record or (folder / _FILES["last"]).exists():
-            log.warning(f"{folder} has no best weights: using the last.")
+            log.info(f"{folder} has no best weights: using the last.")
     return _from_run(folder, _FILES[choice])
 
 
@@ -97,7 +98,7 @@ def _restore(file: Path, expected: dict[str, Any], fault: str) -> ReadWeights:
     """Only a state that gives the very same file again will do."""
     with suppress(UserError, RunError):
         for weights in _in_newest_checkpoint(file):
-            facts = {key: weights.facts[key] for key in ("info", "progress")}
+            facts = {key: weights.facts[key] for key in _FACTS if key in weights.facts}
             if content := rebuild_file(weights.state or {}, facts, expected):
                 log.warning(f"{fault} Using the same weights from {weights.parent}.")
                 if is_main():

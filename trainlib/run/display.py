@@ -69,11 +69,6 @@ def show_header(
         lines.append(("ddp", _ON_TORCHS_ADVICE))
     show_table(lines)
     log_details(str(model))
-    if model.training and (asleep := list(_asleep(model))):  # As from_pretrained leaves them.
-        log.warning(
-            "These train in eval mode, with their dropout off, unless you call train() on them in "
-            f"build_model: {name_some(asleep)}"
-        )
 
 
 def _describe_optimizers(optimizer: Optimizer, model: nn.Module) -> Iterator[tuple[str, str]]:
@@ -98,18 +93,6 @@ def _patterns(names: list[str]) -> list[str]:
     for name in names:
         alike.setdefault(re.sub(r"\.\d+\.", ".*.", name, count=1), []).append(name)
     return [pattern if len(each) > 1 else each[0] for pattern, each in alike.items()]
-
-
-def _asleep(module: nn.Module, prefix: str = "") -> Iterator[str]:
-    """The outermost parts that have something to train, and are in eval mode."""
-    for name, part in module.named_children():
-        if part.training:
-            yield from _asleep(part, f"{prefix}{name}.")
-        elif any(p.requires_grad for p in part.parameters()):
-            # Further in, a norm layer may be frozen on purpose. Dropout that is off gives it away.
-            drops = any(isinstance(each, nn.Dropout) and each.p for each in part.modules())
-            if drops or not prefix:
-                yield prefix + name
 
 
 class Display:

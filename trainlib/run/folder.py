@@ -1,7 +1,6 @@
 """A run's folder: its name and its lock."""
 
 import errno
-import logging
 import os
 import re
 import socket
@@ -10,15 +9,14 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from trainlib.distributed.collectives import on_each, on_main
 from trainlib.distributed.launcher import is_main, world_size
 from trainlib.errors import UserError
 from trainlib.run.summary import read_record
 
-log = logging.getLogger("trainlib")
-
+_LOCK, _MARK = ".lock", ".writer"
 _NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
 
 
@@ -26,36 +24,45 @@ class Claim:
     """The sole right to write to a folder. The system takes it back if the process dies."""
 
     def __init__(self, folder: Path, *, wait: float) -> None:
-        # In place of a real lock, filelock would leave a file that outlives a kill.
-        self._folder, self._lock = folder, FileLock(folder / ".lock", fallback_to_soft=False)
+        self._folder = folder
         try:
             self._made = [path for path in (folder, *folder.parents) if not path.exists()]
             folder.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(timeout=wait)
-        except Timeout:
-            raise Busy(
-                f"Another run is writing to {folder}. Stop it, or choose another --output_dir."
-            ) from None
+            self._lock = _lock(folder, wait)
+        except Timeout as busy:
+            message = f"Another run is writing to {folder}. Stop it, or use another --output_dir."
+            if busy.lock_file.endswith(_MARK):
+                message += f" If that run was killed, delete {busy.lock_file}."
+            raise Busy(message) from None
         except OSError as error:
-            if error.errno not in _NO_LOCKS_HERE:
-                raise UserError(
-                    f"Cannot write to {folder}: {error.strerror}. Choose another --output_dir."
-                ) from None
-            if not wait and not self._made:  # Another launch may have just taken this number.
-                raise Busy(f"Another run has made {folder}.") from None
-            log.warning(
-                f"This file system cannot lock {folder / '.lock'} ({error.strerror}). "
-                "See to it yourself that only one run writes to that folder."
-            )
+            raise UserError(
+                f"Cannot write to {folder}: {error.strerror}. Choose another --output_dir."
+            ) from None
 
     def release(self) -> None:
         """A folder that was made for the claim and never used goes too."""
         with suppress(OSError):
-            if self._made and {entry.name for entry in self._folder.iterdir()} <= {".lock"}:
-                (self._folder / ".lock").unlink(missing_ok=True)
+            if self._made and {entry.name for entry in self._folder.iterdir()} <= {_LOCK, _MARK}:
+                for name in (_LOCK, _MARK):
+                    (self._folder / name).unlink(missing_ok=True)
                 for path in self._made:
                     path.rmdir()
         self._lock.release()
+
+
+def _lock(folder: Path, wait: float) -> BaseFileLock:
+    """Where the file system has no locks, a file names the process that writes.
+
+    That file outlives a kill, and only a launch on the same machine can see that it is stale.
+    """
+    try:
+        lock: BaseFileLock = FileLock(folder / _LOCK, fallback_to_soft=False)
+        lock.acquire(timeout=wait)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS_HERE:
+            raise
+        (lock := SoftFileLock(folder / _MARK)).acquire(timeout=wait)
+    return lock
 
 
 class Busy(UserError):

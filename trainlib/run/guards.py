@@ -1,20 +1,22 @@
 """Checks for faults that nothing else foresaw. They run at log rows and saves, not at each step."""
 
+import gc
 import logging
 import math
 from collections.abc import Mapping
 from typing import Any
-from weakref import WeakSet, ref
+from weakref import ref
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
+from trainlib.checkpoint.encoding import take_apart
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.fsdp import is_shard
 from trainlib.distributed.launcher import world_size
-from trainlib.distributed.unwrapping import optimizers_in, plain_name, unwrap
-from trainlib.errors import RunError, name_some
+from trainlib.distributed.unwrapping import address, optimizers_in, plain_name, unwrap
+from trainlib.errors import RunError, UserError, name_some
 from trainlib.internals import ignored_by_ddp
 from trainlib.optim.thawing import held_by_any_optimizer
 
@@ -22,47 +24,72 @@ log = logging.getLogger("trainlib")
 
 
 class Guards:
-    """Watches the objects that a run saves. Keep `stepped` filled by `noting_optimizers`."""
+    """Watches the objects that a run saves. Give `note_step` each optimizer that steps."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._objects = objects
         self._models = [unwrap(thing) for thing in objects.values() if isinstance(thing, nn.Module)]
         self._saved = [each for thing in objects.values() for each in optimizers_in(thing).values()]
-        self.stepped: set[ref[Optimizer]] = set()
-        self._examined = WeakSet(self._saved)
+        self._stepped: set[ref[Optimizer]] = set()
         self._accounted_for: set[int] = set()  # The ids of parameters that need no more search.
+        self._at_first = self._measure()
 
-    def check_optimizers(self) -> None:
-        """Warn, once each, of what trains and is not saved, and of what does not train."""
-        self._check_unsaved_optimizers()
-        self._check_unsaved_parameters()
-        self._check_orphans()
+    def note_step(self, optimizer: Optimizer, *_: object) -> None:
+        self._stepped.add(ref(optimizer))
 
-    def _check_unsaved_optimizers(self) -> None:
-        alive = {optimizer for each in self.stepped if (optimizer := each()) is not None}
-        self.stepped.clear()
-        for optimizer in alive.difference(self._examined):
-            self._examined.add(optimizer)
-            if not isinstance(optimizer, Mapping) and not self._is_saved(optimizer):
-                log.warning(
-                    f"An optimizer ({type(optimizer).__name__}) steps but is not saved, so a "
-                    "resumed run would differ. Return it from the recipe's build_optimizers, or "
-                    "add it to `state` in train.py.",
-                    extra={"fault": "unsaved optimizer"},
-                )
-
-    def _check_unsaved_parameters(self) -> None:
+    def find_unsaved(self, extra: Any) -> list[str]:
+        """What trains and is in no checkpoint. Call it on all processes."""
+        in_models = {id(p) for model in self._models for p in model.parameters()}
         groups = [group for optimizer in self._saved for group in optimizer.param_groups]
-        new = {id(p): p for g in groups for p in g["params"] if id(p) not in self._accounted_for}
-        self._accounted_for.update(new)
-        in_models = {id(p) for model in self._models for p in model.parameters()} if new else set()
-        if shapes := [tuple(p.shape) for key, p in new.items() if key not in in_models]:
-            log.warning(
-                "An optimizer trains tensors that no saved module has, so a resumed run would "
-                f"differ. Make them parameters of the model. Their shapes: {name_some(shapes)}.",
-                extra={"fault": "unsaved optimizer"},
+        outside = [p for group in groups for p in group["params"] if id(p) not in in_models]
+        if not any(gather(bool(outside or self._other_optimizers()))):
+            return []
+        gc.collect()  # One that served a single hook is no state of the run.
+        states = [extra, *(thing.state_dict() for thing in self._objects.values())]
+        saved = set(map(address, take_apart(states, "state")[1].values()))
+        unsaved = [
+            f"a trained tensor of shape {tuple(p.shape)}"
+            for p in outside
+            if address(p) not in saved
+        ]
+        for optimizer in self._other_optimizers():
+            moments = [
+                v for s in optimizer.state.values() for v in s.values() if torch.is_tensor(v)
+            ]
+            if not moments or address(moments[-1]) not in saved:
+                unsaved.append(f"an optimizer ({type(optimizer).__name__})")
+        return unsaved
+
+    def _other_optimizers(self) -> list[Optimizer]:
+        """Those that have stepped, and are neither saved nor a part of a saved one."""
+        known = {id(part) for each in self._saved for part in (each, *vars(each).values())}
+        alive = [optimizer for each in self._stepped if (optimizer := each()) is not None]
+        self._stepped = set(map(ref, alive))
+        return [each for each in alive if id(each) not in known and not isinstance(each, Mapping)]
+
+    def _measure(self) -> dict[str, Any]:
+        """Some figures that change with the weights and with the learning rates."""
+        figures = {name: each for model in self._models for name, each in _measure(model).items()}
+        return figures | self._rates()
+
+    def _rates(self) -> dict[str, Any]:
+        groups = [group for optimizer in self._saved for group in optimizer.param_groups]
+        return {f"the lr of group {n}": group.get("lr") for n, group in enumerate(groups)}
+
+    def changed_since_the_launch(self) -> list[str]:
+        now = self._measure()
+        return [name for name, then in self._at_first.items() if repr(now.get(name)) != repr(then)]
+
+    def check_trained(self) -> None:
+        """Call it at the end of a run that was made in one launch."""
+        weights = self._at_first.keys() - self._rates().keys()
+        if weights and not self._stepped and weights.isdisjoint(self.changed_since_the_launch()):
+            raise UserError(
+                "No step has changed any weight. The loss must come from the model with its "
+                "gradient, and a train_step of your own must call backward and step."
             )
 
-    def _check_orphans(self) -> None:
+    def check_orphans(self) -> None:
         suspects = {
             plain_name(name): id(parameter)
             for model in self._models
@@ -77,14 +104,6 @@ class Guards:
                 f"{name_some(orphans)}. Give them to an optimizer, or freeze them.",
                 extra={"fault": "orphan"},
             )
-
-    def _is_saved(self, optimizer: Optimizer) -> bool:
-        """Whether it works inside a saved optimizer, or its state lies in some saved object's."""
-        moments = [v for s in optimizer.state.values() for v in s.values() if isinstance(v, Tensor)]
-        if not moments:
-            return any(part is optimizer for each in self._saved for part in vars(each).values())
-        holders = [*self._saved, *self._models]
-        return any(_holds(holder.state_dict(), moments[0]) for holder in holders)
 
     def check_replicas(self) -> None:
         """Stop if the processes' weights have drifted apart. Call it on all processes."""
@@ -104,23 +123,6 @@ class Guards:
                 "Something changes them on each process in its own way, such as a hook or a "
                 "forward pass that uses the batch or the rank. Make that change alike on all."
             )
-
-
-def warn_of_short_average(ema: Any, total_steps: int | None) -> None:
-    decay = getattr(ema, "decay", None)
-    if isinstance(decay, float) and total_steps and (untrained := decay**total_steps) > 0.1:
-        log.warning(
-            f"With ema_decay {decay}, the average is still {untrained:.0%} the first weights after "
-            f"all {total_steps:,} steps, and it is what is validated and kept. For this length, "
-            f"take at most {max(1 - 5 / total_steps, 0):.6g}."
-        )
-
-
-def _holds(state: Any, tensor: Tensor) -> bool:
-    if isinstance(state, Mapping | list | tuple):
-        parts = state.values() if isinstance(state, Mapping) else state
-        return any(_holds(part, tensor) for part in parts)
-    return state is tensor
 
 
 @torch.no_grad()

@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from trainlib.checkpoint.files import to_json
 from trainlib.config.fields import flatten, show, to_plain, walk
 from trainlib.config.schema import Config
 from trainlib.run.aside import is_a_path
 
 _SPLITS, _SIZE, _CONTENT = "splits", "samples in ", "content of "
+_UNSET = "not set"
 _NAMES_A_PLACE = re.compile(r"data\.(.*[._])?(path|dir|folder|file|root|list)s?")
 
 
@@ -44,6 +44,23 @@ def changes_the_validation(cfg: Config, changes: Mapping[str, str]) -> bool:
     return not keys.isdisjoint(changes)
 
 
+def _storable(settings: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no infinity, so that becomes the text "Infinity"."""
+    return dict(json.loads(json.dumps(settings, default=str), parse_constant=str))
+
+
+def _shown(settings: Mapping[str, Any], key: str) -> str:
+    return show(settings.get(key, _UNSET))[:80]
+
+
+def _different_keys(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Those whose value is another in the stored run's settings, or that only one side has."""
+    before = stored.get("settings", {})
+    if stored.get("format_version", 1) < 3:  # Those stored an infinity as null.
+        now = json.loads(re.sub(r'"(-?Infinity|NaN)"', "null", json.dumps(now)))
+    return [key for key in {**before, **now} if before.get(key, _UNSET) != now.get(key, _UNSET)]
+
+
 @dataclass
 class Identity:
     """It is stored in the summary and in every checkpoint."""
@@ -62,26 +79,22 @@ class Identity:
         if cfg.steered_by_validation:
             free -= {"eval.every", "eval.at_start"}
         defaults = flatten(to_plain(type(cfg)()))
-        return cls(json.loads(to_json(settings | dict(facts))), code, defaults, free)
+        return cls(_storable(settings | dict(facts)), code, _storable(defaults), free)
 
     def differences(self, stored: Mapping[str, Any]) -> dict[str, str]:
         """For each setting that affects the result and differs, "key: old -> new"."""
         before = self.defaults | stored.get("settings", {})
-        if stored.get("code", {}).get("the recipe") == self.code["the recipe"]:
+        if stored.get("code", {}).get("the recipe", "") == self.code.get("the recipe"):
             before["recipe"] = self.settings["recipe"]  # The same code, under whatever path.
         differing = [
             key
-            for key in {**before, **self.settings}
-            if before.get(key) != self.settings.get(key)
-            and not self._is_free(key)
-            and self._can_compare(key, before)
+            for key in _different_keys({**stored, "settings": before}, self.settings)
+            if not self._is_free(key) and self._can_compare(key, before)
         ]
         if self._has_the_content_of(before):  # The same data, under whatever path.
             differing = [key for key in differing if not self._names_a_place(key)]
-        return {
-            key: f"{key}: {show(before.get(key))[:80]} -> {show(self.settings.get(key))[:80]}"
-            for key in differing
-        }
+        now = self.settings
+        return {key: f"{key}: {_shown(before, key)} -> {_shown(now, key)}" for key in differing}
 
     def _is_free(self, key: str) -> bool:
         return key in self.free or key.rpartition(".")[0] in self.free
@@ -96,7 +109,7 @@ class Identity:
         return not is_of_the_data(key) or (key in before and key in self.settings)
 
     def _has_the_content_of(self, before: Mapping[str, Any]) -> bool:
-        keys = [_CONTENT + split for split in self.settings[_SPLITS]]
+        keys = [_CONTENT + split for split in self.settings.get(_SPLITS, ["train"])]
         return all(key in before and before[key] == self.settings.get(key) for key in keys)
 
     def changed_code(self, stored: Mapping[str, Any]) -> list[str]:

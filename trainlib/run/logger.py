@@ -113,7 +113,7 @@ class Logger:
                 with Image.open(file) as image:
                     pixels = np.asarray(image if image.mode == "I;16" else image.convert("RGBA"))
             except (OSError, SyntaxError):  # Pillow has both for a damaged file.
-                log.warning(f"{file} is not a whole picture: TensorBoard does not get it.")
+                log.info(f"{file} is not a whole picture: TensorBoard does not get it.")
                 continue
             if pixels.ndim == 2:  # 16 bits, which `convert` would clip at 255.
                 pixels = (pixels / max(pixels.max(), 1))[..., None]

@@ -23,24 +23,25 @@ from trainlib.errors import UserError, did_you_mean, name_some, naming_lines
 from trainlib.loop.hooks import Injected
 from trainlib.loop.joint import JointLoss
 from trainlib.loop.looking import looking_at
+from trainlib.loop.loss_check import check_loss
 from trainlib.loop.own_step import as_step_fn
 from trainlib.loop.progress import Progress
 from trainlib.loop.step import train_step
 from trainlib.optim.build import build_optimizer
 from trainlib.optim.combined import Optimizers
+from trainlib.run.changes import apply_to_model
 from trainlib.run.importing import code_files, hash_code, import_recipe, own_function
 from trainlib.run.recipe_checks import (
-    check_stream_settings,
     check_sync_batchnorm,
     has_eval_hooks,
     lengths_of,
-    warn_of_uncalled,
+    plan_for_a_stream,
+    refuse_uncalled,
 )
 from trainlib.seeding import seed_everything
 
 log = logging.getLogger("trainlib")
 
-_SCRIPT = "the training script"
 # For each function, the arguments that it is given by position, and the section that it takes.
 _FUNCTIONS: dict[str, tuple[tuple[str, ...], str | None]] = {
     "build_data": ((), "data"),
@@ -84,6 +85,7 @@ class Recipe:
         self.progress.steps_to_skip = set(cfg.train.skip_steps)
         self._cfg, self._accelerator = cfg, accelerator
         self._loader: Loader | None = None  # That of training, once it is built.
+        self._stored_changes: list[Any] = []
         self.hooks_add_metrics = False  # Known once the model is built.
         self._data_seed = cfg.seed if cfg.data_seed is None else cfg.data_seed
         self._context = {"info": self.info, "progress": self.progress, "run_mode": cfg.mode}
@@ -215,6 +217,7 @@ class Recipe:
             shard_model(model, self._accelerator.device, bf16=self._accelerator.native_amp)
         else:
             model.to(self._accelerator.device)
+        apply_to_model(model, self._stored_changes, self._accelerator.device)
         return model
 
     def _materialise(self, model: nn.Module, loader: Loader) -> None:
@@ -263,8 +266,6 @@ class Recipe:
             if not training and split == cfg.eval.split:
                 hint += " The setting eval.split names it."
             raise UserError(f"build_data returned no '{split}' split. {hint}")
-        if training and is_stream(data[split]):
-            check_stream_settings(cfg)
         micro = fit_micro_batch_size(cfg.train.micro_batch_size, cfg.train.batch_size, processes)
         if not training and cfg.eval.batch_size:
             micro = cfg.eval.batch_size
@@ -288,6 +289,8 @@ class Recipe:
         )
         if training:
             self._loader = loader
+        if training and is_stream(data[split]):
+            plan_for_a_stream(cfg, loader)
         return loader
 
     def step_fn(
@@ -300,8 +303,7 @@ class Recipe:
             loader: The training loader. A recipe's or a model's step cannot accumulate gradients.
             default: The script's own step function.
         """
-        code = self._code()
-        warn_of_uncalled(self.module, model, code["the recipe"], code.get(_SCRIPT, []))
+        refuse_uncalled(self.module, model, self._cfg, self._code())
         own = self._bind("train_step")
         if own is None and callable(getattr(type(model), "train_step", None)):
             own = type(model).train_step  # type: ignore[attr-defined]
@@ -320,10 +322,34 @@ class Recipe:
         log.info(f"{'step':<11}the recipe's own train_step, in place of the script's")
         return as_step_fn(own)
 
+    def _changeable(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        """All beside the model that hooks may change, by name."""
+        loader = self._loader
+        own = {"dataset": loader.dataset, "collate": loader.collate_fn} if loader else {}
+        return own | {"data": data, "recipe": vars(self.module)}
+
+    def _check_loss(self, model: nn.Module) -> None:
+        loader = self._loader
+        is_meant = any(
+            getattr(each, "loss_per_micro_batch", False) for each in (self.module, model)
+        )
+        if loader and loader.sampler.micro_batches > 1 and not is_meant:
+            obstacle = check_loss(
+                model, loader, self._accelerator, self.compute_loss, self.count_items
+            )
+            if obstacle:
+                log.warning(f"The loss cannot be compared with that of a batch's parts. {obstacle}")
+
+    def _take_facts(self, facts: Mapping[str, Any]) -> None:
+        """Those that were stored with the weights that are about to be loaded."""
+        self.info.update(facts.get("info", {}))
+        vars(self.progress).update(facts.get("progress", {}))
+        self._stored_changes = facts.get("changes", [])
+
     def _code(self) -> dict[str, list[Path]]:
         parts = {"the recipe": code_files(Path(self.module.__file__ or ""))}
         if script := self._cfg.source.script:
-            parts[_SCRIPT] = [script]
+            parts["the training script"] = [script]
         return {name: [file for file in files if file.is_file()] for name, files in parts.items()}
 
     def code_hashes(self) -> dict[str, str]:

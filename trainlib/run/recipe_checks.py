@@ -1,7 +1,8 @@
 """What a recipe and its settings must not combine, and what in it would be passed over."""
 
-import logging
 import re
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,46 +12,41 @@ from torch import nn
 
 from trainlib.config.schema import Config
 from trainlib.data.batches import BatchSampler, ceil_div
+from trainlib.data.loader import Loader
 from trainlib.errors import UserError
 from trainlib.intervals import parse_interval
 from trainlib.run.importing import own_function
 
-log = logging.getLogger("trainlib")
-
-# Functions that other trainers call, each with the way to do its work here.
-_OPTIMIZERS = "Set `optimizer` in the config, or return a dict of them from build_optimizers(model)"
+# Functions that other trainers call to set up the training, each with the way to do its work here.
+_OPTIMIZERS = "Set optimizer.type, or return a dict of optimizers from build_optimizers(model)"
 _NOT_CALLED = {
     "build_optimizer": _OPTIMIZERS,
     "configure_optimizers": _OPTIMIZERS,
     "build_scheduler": "Set `scheduler` in the config, or call set_lr from a hook",
     "build_sampler": "Give the training dataset `sample_weights`, or make it a stream",
     "build_loader": "Return datasets from build_data, and write build_collate(split)",
-    "compute_joint_loss": "It takes the place of compute_loss, so remove that",
-    "training_step": "Write compute_loss(model, batch), or train_step(model, batch, optimizer)",
-    "validation_step": "Write compute_loss(model, batch), and predict with compute_metrics",
+    "compute_joint_loss": "To use it, remove compute_loss instead",
 }
 
 
-def warn_of_uncalled(
-    recipe: ModuleType,
-    model: nn.Module,
-    recipe_files: list[Path],
-    script_files: list[Path],
+def refuse_uncalled(
+    recipe: ModuleType, model: nn.Module, cfg: Config, code: Mapping[str, list[Path]]
 ) -> None:
-    """Name the functions that neither we, the recipe itself, nor the script will call."""
-    advice = dict(_NOT_CALLED)
+    """Stop at a function that would set up the training otherwise, and that nothing calls."""
+    text = "".join(file.read_text(errors="replace") for files in code.values() for file in files)
+    text = re.sub(r"\b(def |tl\.|trainlib\.)\w+|\brecipe\.build_\w+", "", text)
+    unused = {
+        name: way for name, way in _NOT_CALLED.items() if not re.search(rf"\b{name}[(,)]", text)
+    }
     if not own_function(recipe, "compute_loss"):
-        del advice["compute_joint_loss"]
-    code, script = (
-        "".join(file.read_text(errors="replace") for file in files)
-        for files in (recipe_files, script_files)
-    )
-    for name, way in advice.items():
-        in_recipe = re.search(rf"(?<!def )(?<!tl\.)(?<!trainlib\.)\b{name}\(", code)
-        in_script = re.search(rf"\b(module|model)\.{name}\b", script)
-        for title, owner in (("recipe", recipe), ("model", type(model))):
-            if own_function(owner, name) and not (in_recipe or in_script):
-                log.warning(f"The {title}'s {name} is never called. {way}.")
+        unused.pop("compute_joint_loss", None)
+    for name in filter(partial(own_function, recipe), unused):
+        raise UserError(f"The recipe's {name} is never called, so remove it. {unused[name]}.")
+    # A model's class may be someone else's, so it is enough that the user has chosen an optimizer.
+    if not (cfg.source.gives("optimizer.type") or own_function(recipe, "build_optimizers")):
+        for name in unused.keys() & {"build_optimizer", "configure_optimizers"}:
+            if own_function(type(model), name):
+                raise UserError(f"The model's {name} is never called. {_OPTIMIZERS}.")
 
 
 def check_sync_batchnorm(model: nn.Module, sampler: BatchSampler, accelerator: Accelerator) -> None:
@@ -92,11 +88,12 @@ def lengths_of(dataset: Any) -> Any:
     return lengths
 
 
-def check_stream_settings(cfg: Config) -> None:
-    if cfg.train.max_steps is None:
+def plan_for_a_stream(cfg: Config, loader: Loader) -> None:
+    length = cfg.train.max_steps
+    if length is not None and parse_interval(length)[1] != "ep":
+        loader.steps_per_epoch = None  # Its length is not needed, and may be a guess.
+    if length is None and loader.steps_per_epoch is None:
         raise UserError("A stream has no known length. Set train.max_steps.")
-    for key, interval in (("checkpoint", cfg.checkpoint.every), ("eval", cfg.eval.every)):
-        if interval and parse_interval(interval)[1] == "ep" and not cfg.train.max_samples:
-            log.warning(
-                f"{key}.every waits for the stream's end. If that is far, give it in steps."
-            )
+    is_default = cfg.checkpoint.every == "1ep" and not cfg.source.gives("checkpoint.every")
+    if is_default and not loader.sampler.size and not cfg.train.max_samples:
+        cfg.checkpoint.every = "10min"  # The end of an epoch may never come.

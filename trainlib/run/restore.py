@@ -7,69 +7,17 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import nn
 from torch.optim import Optimizer
 
 from trainlib.checkpoint.optimizers import Rebuilt, group_settings, with_members
 from trainlib.checkpoint.state import load_verified
 from trainlib.checkpoint.store import read_state, stored_names
 from trainlib.errors import UserError
-from trainlib.optim.schedule import Schedule
+from trainlib.optim.schedule import Schedule, multiplier_of, set_multiplier
+from trainlib.run.changes import from_format_2
 from trainlib.run.resume import stored_facts
 
 log = logging.getLogger("trainlib")
-
-_LATER = "later "  # Marks a flag that was switched after the "run:before" hooks.
-
-
-class Switches:
-    """What hooks have frozen or thawed since the model was built. No state_dict holds that."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._as_built = self._read()
-        self._at_start: dict[tuple[str, str], bool] = {}
-        self._loaded: dict[tuple[str, str], bool] = {}
-
-    def _parts(self) -> dict[str, dict[str, Any]]:
-        model = self._model
-        return {
-            "training": dict(model.named_modules()),
-            "requires_grad": dict(model.named_parameters()),
-        }
-
-    def _read(self) -> dict[tuple[str, str], bool]:
-        return {
-            (flag, name): getattr(part, flag)
-            for flag, parts in self._parts().items()
-            for name, part in parts.items()
-        }
-
-    def state_dict(self) -> dict[tuple[str, str], bool]:
-        now = self._read()
-        state = {key: on for key, on in now.items() if self._as_built.get(key) != on}
-        for (flag, name), on in now.items():
-            if self._at_start.get((flag, name), on) != on:
-                state[_LATER + flag, name] = on
-        return state
-
-    def load_state_dict(self, state: dict[tuple[str, str], bool]) -> None:
-        self._loaded = state
-        self._set(state)
-
-    def settle(self) -> None:
-        """Call it after the "run:before" hooks. They run at each launch, so on resume they would
-        undo what later hooks have switched.
-        """
-        self._at_start = self._read()
-        self._set({key: on for key, on in self._loaded.items() if key[0].startswith(_LATER)})
-
-    def _set(self, state: dict[tuple[str, str], bool]) -> None:
-        parts = self._parts()
-        for (marked_flag, name), on in state.items():
-            flag = marked_flag.removeprefix(_LATER)
-            if name in parts[flag]:
-                setattr(parts[flag][name], flag, on)
 
 
 def optimizers_as_built(objects: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -97,12 +45,6 @@ def _has_other_moments(
     )
 
 
-def _keep_multiplier(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """What `set_lr` or a plateau has made of the rate holds for another type of optimizer too."""
-    for group in optimizer.param_groups:
-        group["lr_multiplier"] = saved["param_groups"][0].get("lr_multiplier", 1.0)
-
-
 def restore(
     checkpoint: Path,
     objects: Mapping[str, Any],
@@ -112,8 +54,10 @@ def restore(
     forget_best: bool,
 ) -> dict[str, Any]:
     """Returns the checkpoint's extra. What the changed settings make meaningless starts afresh."""
-    objects = with_members(objects)
-    afresh = objects.keys() - set(stored_names(checkpoint))
+    objects, stored = with_members(objects), stored_names(checkpoint)
+    is_older = "changes" in objects and "changes" not in stored
+    older_changes = objects.pop("changes") if is_older else None
+    afresh = objects.keys() - set(stored)
     if forget_best:
         afresh.add("best")
     as_built, rebuilt = stored_facts(checkpoint).get("optimizers", {}), {}
@@ -121,8 +65,9 @@ def restore(
         if isinstance(thing, Optimizer):
             before = as_built.get(name)
             if _has_other_moments(name, thing, before, changes):
-                if name not in afresh:
-                    _keep_multiplier(thing, read_state(checkpoint, name))
+                if name not in afresh:  # What hooks or a plateau have made of the rate stays.
+                    groups = read_state(checkpoint, name)["param_groups"]
+                    set_multiplier(thing, multiplier_of(groups[0]))
                 afresh.add(name)
             elif before or changes:
                 rebuilt[name] = Rebuilt(before and before["groups"], may_regroup=bool(changes))
@@ -131,6 +76,10 @@ def restore(
         extra = load_verified(checkpoint, kept, accelerator, rebuilt=rebuilt)
     except UserError as error:
         raise UserError(f"{error}\nTo start anew, add --resume never.") from None
+    if older_changes is not None:
+        switches = read_state(checkpoint, "switches") if "switches" in stored else {}
+        loader = read_state(checkpoint, "loader") if "loader" in stored else {}
+        older_changes.load_state_dict(from_format_2(switches, loader.get("changes", {})))
     for name in sorted(afresh):
         log.warning(f"'{name}' starts afresh.")
         getattr(objects.get(name), "reset", lambda: None)()

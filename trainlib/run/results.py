@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from trainlib.checkpoint.files import WriteError, beside, sync, to_json, writing
-from trainlib.config.fields import flatten, show
+from trainlib.config.fields import flatten
 from trainlib.config.schema import Config
 from trainlib.distributed.collectives import on_each, on_main
-from trainlib.errors import name_some
+from trainlib.errors import UserError, name_some
 from trainlib.run.aside import scores
 from trainlib.run.best import host_copy
 from trainlib.run.chosen_weights import choose_weights
@@ -27,21 +27,26 @@ from trainlib.run.summary import read_record
 log = logging.getLogger("trainlib")
 
 
-def _warn_of_other_settings(cfg: Config, folder: Path, weights: Path) -> None:
-    """Another seed, for one, can put training samples in `val`. What was typed is meant."""
+def _refuse_other_settings(cfg: Config, folder: Path, weights: Path) -> None:
+    """Another seed, for one, can put training samples in `val`.
+
+    What was typed is meant, and so is what another config than the run's sets or leaves out.
+    """
     run = folder if weights.is_relative_to(folder) else weights.parent
-    before, now = read_record(run).get("settings", {}), Identity.of(cfg, {}, {}).settings
+    record, identity = read_record(run), Identity.of(cfg, {}, {})
+    before, now, meant = record.get("settings", {}), identity.settings, [*cfg.source.as_typed]
+    if record.get("name") != cfg.source.name:
+        meant += [*(cfg.source.origins.keys() & now.keys()), *(before.keys() - now.keys())]
     changes = [
-        f"{key} {show(before.get(key))[:80]}"
-        for key in ({**before, **now} if before else ())
+        change
+        for key, change in (identity.differences(record) if before else {}).items()
         if key.partition(".")[0] in ("seed", "data_seed", "data", "model", "loss")
-        and before.get(key) != now.get(key)
-        and not any(f"{key}.".startswith(f"{typed}.") for typed in cfg.source.as_typed)
+        and not any(f"{key}.".startswith(f"{each}.") for each in meant)
     ]
     if changes:
-        log.warning(
-            f"These weights were trained with other settings: {name_some(changes)}. "
-            f"To use those, pass --output_dir {run}, and no --config or --recipe."
+        raise UserError(
+            f"These weights were trained with other settings: {name_some(changes)}. To use those, "
+            f"pass --output_dir {run}, and no --config or --recipe. To use others, type them."
         )
 
 
@@ -64,9 +69,8 @@ class Results:
         while len(steps := set(on_each(self._read_weights))) > 1:
             pass  # A live run has replaced them between the processes' reads.
         (self._step,) = steps
-        _warn_of_other_settings(cfg, self.folder, self.weights)
-        recipe.info.update(self.weights.facts.get("info", {}))
-        vars(recipe.progress).update(self.weights.facts.get("progress", {}))
+        _refuse_other_settings(cfg, self.folder, self.weights)
+        recipe._take_facts(self.weights.facts)
         if cfg.mode == "predict":
             is_read_only = self.folder.is_dir() and not os.access(self.folder, os.W_OK)
             home = Path() if is_read_only else self.folder
@@ -121,7 +125,7 @@ class Results:
         try:
             file = on_main(lambda: self._write(self.folder / name, rows()))
         except WriteError as error:
-            log.warning(f"{error} Trying the current folder.")
+            log.info(f"{error} Trying the current folder.")
             file = on_main(lambda: self._write(Path(name), rows(), may_replace=False))
         log.info(f"{len(next(iter(outputs.values()), ())):,} predictions written to {file}")
         return {"weights": str(self.weights), "step": self._step, "file": str(file)}

@@ -11,7 +11,7 @@ from typing import Any
 from trainlib.checkpoint.store import newest_whole, run_facts
 from trainlib.config.run_config import find_config
 from trainlib.config.schema import Config
-from trainlib.errors import UserError, did_you_mean
+from trainlib.errors import UserError, did_you_mean, name_some
 from trainlib.run.aside import (
     after_step,
     check_inputs,
@@ -27,6 +27,7 @@ from trainlib.run.recipe import Recipe
 from trainlib.run.summary import is_restart_of, read_record, weight_faults
 
 _MODES = ("auto", "latest", "never")
+GO_ON_ANYWAY = "To go on with a run that differs from an uninterrupted one, add --resume latest."
 
 
 @dataclass
@@ -39,6 +40,8 @@ class Start:
     is_own: bool = True  # Whether the checkpoint lies in `folder`.
     finished: bool = False
     mends: bool = False  # Whether it had finished, and ends again to restore its files.
+    must_be_exact: bool = False  # Whether it goes on without having been told to.
+    keep: tuple[int | None, bool] = None, False  # checkpoint.keep, and whether it was typed.
     tracker_ids: dict[str, str] = field(default_factory=dict)  # Those of the run that goes on.
     changes: dict[str, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
@@ -106,6 +109,16 @@ def decide(cfg: Config, identity: Identity, folder: Path, recipe: Recipe) -> Sta
         start.notices.append(f"There is no checkpoint in {folder}: starting from the beginning.")
     if start.finished and not start.changes:
         _look_for_damage(start, record, exports=bool(recipe.export))
+    start.keep = _inherit_keep(cfg, record if start.checkpoint and start.is_own else {})
+    if start.checkpoint and not (start.finished or start.mends):
+        start.must_be_exact = cfg.resume in ("auto", "never")
+        unsaved = stored_facts(start.checkpoint).get("unsaved")
+        if unsaved and start.must_be_exact:
+            raise UserError(
+                f"{start.checkpoint} lacks {name_some(unsaved)}. Return optimizers from the "
+                "recipe's build_optimizers, train only the model's parameters, and start anew "
+                f"with --resume never. {GO_ON_ANYWAY}"
+            )
     if not start.finished or start.changes:
         in_the_way = everything_of_a_run(folder)
         if start.checkpoint is not None and start.is_own:
@@ -113,6 +126,16 @@ def decide(cfg: Config, identity: Identity, folder: Path, recipe: Recipe) -> Sta
             in_the_way = [*final_results(folder), *scores(folder), *after_step(folder, step)]
         check_inputs(cfg, folder, in_the_way, is_new=start.checkpoint is None)
     return start
+
+
+def _inherit_keep(cfg: Config, record: dict[str, Any]) -> tuple[int | None, bool]:
+    """What was typed holds until another value is typed, so that no config file prunes it."""
+    key, was_typed = "checkpoint.keep", record.get("keep_was_typed", False)
+    is_typed = key in cfg.source.as_typed
+    is_given = cfg.source.gives(key) or cfg.checkpoint.keep != Config().checkpoint.keep
+    if is_typed or (is_given and not was_typed) or key not in record.get("settings", {}):
+        return cfg.checkpoint.keep, is_typed
+    return record["settings"][key], was_typed
 
 
 def _find_checkpoint(

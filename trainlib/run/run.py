@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from accelerate import Accelerator
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trainlib.checkpoint import store
 from trainlib.checkpoint.files import WriteError, fingerprint, to_json, write_file, writing
@@ -25,16 +26,17 @@ from trainlib.distributed.collectives import on_main
 from trainlib.distributed.fsdp import gather_state
 from trainlib.distributed.launcher import is_main
 from trainlib.distributed.unwrapping import plain_state_dict, unwrap
-from trainlib.errors import Interrupted, RunError, SettingError, naming_lines
+from trainlib.errors import Interrupted, RunError, SettingError, UserError, name_some, naming_lines
 from trainlib.loop.compiling import compile_setting
-from trainlib.loop.hooks import noting_optimizers
+from trainlib.loop.hooks import Hooks
 from trainlib.loop.skipping import check_skipped, plan_skips
 from trainlib.optim.modes import in_eval_mode, with_modes
 from trainlib.run import console
 from trainlib.run.aside import Aside, final_results
 from trainlib.run.best import Best
+from trainlib.run.changes import Changes
 from trainlib.run.folder import check_shared
-from trainlib.run.guards import Guards, warn_of_short_average
+from trainlib.run.guards import Guards
 from trainlib.run.history import read_history
 from trainlib.run.identity import Identity, changes_the_validation, facts_of_data
 from trainlib.run.isolation import as_in_a_new_process
@@ -43,8 +45,8 @@ from trainlib.run.logger import Logger
 from trainlib.run.mending import keep_saved_best, saved_best
 from trainlib.run.recipe import Recipe
 from trainlib.run.recipe_outputs import RecipeOutputs
-from trainlib.run.restore import Switches, optimizers_as_built, restore
-from trainlib.run.resume import Start, claim_folder, decide
+from trainlib.run.restore import optimizers_as_built, restore
+from trainlib.run.resume import GO_ON_ANYWAY, Start, claim_folder, decide
 from trainlib.run.rewind import is_intact, restore_best, rewind
 from trainlib.run.summary import current_job, diverged_at, provenance, read_record, read_summary
 from trainlib.run.trackers import find_trackers
@@ -94,7 +96,8 @@ class Run:
         self._objects: dict[str, Any] = {}
         self._optimizers_as_built: dict[str, Any] = {}
         self._guards = Guards({})
-        self.switches: Switches | None = None
+        self._data, self._changes = data, Changes({"model": nn.Module()})
+        self._unsaved: list[str] = []
         self._provenance: dict[str, Any] = {}
         self._launches: list[Launch] = []
         self._tracker_ids: dict[str, str] = {}
@@ -126,6 +129,7 @@ class Run:
             self.closing.close()
             raise
         self.folder, self.checkpoint = self._start.folder, self._start.checkpoint
+        self._cfg.checkpoint.keep = self._identity.settings["checkpoint.keep"] = self._start.keep[0]
         for notice in self._start.notices:
             log.warning(notice)
         return self
@@ -177,7 +181,8 @@ class Run:
         self._objects = {name: thing for name, thing in objects.items() if thing is not None}
         self._objects |= {"progress": self._progress, "best": self.best}
         if "model" in objects:
-            self._objects["switches"] = self.switches = Switches(objects["model"])
+            roots = {"model": unwrap(objects["model"])} | self._recipe._changeable(self._data)
+            self._objects["changes"] = self._changes = Changes(roots, self._accelerator.device)
         self._optimizers_as_built = optimizers_as_built(self._objects)
         if self._accelerator.is_main_process:
             self._sharing = Sharing(objects.get("model"))
@@ -198,11 +203,45 @@ class Run:
             console.show_results(read_summary(self.folder), self.folder)
             return False
         plan_skips(self._progress)
+        if "model" in objects:
+            self._recipe._check_loss(unwrap(objects["model"]))
         on_main(self._open)
         self._guards = Guards(self._objects)
-        self.closing.enter_context(noting_optimizers(self._guards.stepped))
-        warn_of_short_average(self._objects.get("ema"), self._progress.total_steps)
+        self.closing.enter_context(register_optimizer_step_post_hook(self._guards.note_step))
         return True
+
+    def _watch(self, hooks: Hooks) -> None:
+        """Save what the user's hooks change, and see that a resume brings it all back."""
+        hooks.noting = self._changes.noting
+        hooks.on("run:before")(self._changes.settle)
+
+        @hooks.on("eval:before")
+        def hold_scored(model: nn.Module) -> None:
+            if hooks.has("eval:after"):
+                self.best.hold_scored(model, self._facts())
+
+        if self._start.must_be_exact:
+            hooks.on("run:before")(self._check_start)
+        if self._start.must_be_exact and self._changes.lacking:
+            hooks.on("step:after")(self._check_lacking)
+            hooks.on("run:after")(self._check_lacking)
+        else:
+            self._changes.lacking.clear()
+
+    def _check_start(self) -> None:
+        if changed := self._guards.changed_since_the_launch():
+            raise UserError(
+                f"A run:before hook has changed {name_some(changed, 3)}. Such a hook runs at each "
+                f"launch, so let it do that only if progress.step is 0. {GO_ON_ANYWAY}"
+            )
+
+    def _check_lacking(self) -> None:
+        """A hook that sets an object at each launch, epoch or step has done so again by now."""
+        if self._changes.lacking:
+            raise UserError(
+                f"A hook had set {name_some(self._changes.lacking_names())}, which no checkpoint "
+                f"can hold. Set it in on_run_before too, from `progress`. {GO_ON_ANYWAY}"
+            )
 
     def _open(self) -> None:
         start, folder, step = self._start, self.folder, self._progress.step
@@ -250,7 +289,7 @@ class Run:
             prefix: Text to put before each name, such as "val/".
         """
         self._writer.check()
-        self._guards.check_optimizers()
+        self._guards.check_orphans()
         check_skipped(self._progress)
         if self._logger is not None and values:
             self._logged = Counter({self._progress.step: self._logged[self._progress.step] + 1})
@@ -260,7 +299,8 @@ class Run:
             )
 
     def _facts(self) -> dict[str, Any]:
-        return {"info": self._recipe.info, "progress": self._progress.counters()}
+        facts = {"info": self._recipe.info, "progress": self._progress.counters()}
+        return facts | ({"changes": changes} if (changes := self._changes.of_the_model()) else {})
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -289,15 +329,14 @@ class Run:
             write_weights(self.folder / "best.safetensors", weights, facts)
 
         def write() -> None:
-            self.best.keep(state, self._facts())
+            self.best.keep(state, facts)
             check_finite(self.best.weights, must_be_finite(model))
             job = partial(replace_file, self.best.weights, self.best.facts)
             self._writer.submit("best", job, sum(getattr(v, "nbytes", 0) for v in state.values()))
 
-        scored_model, state = self.best.take_scored()
+        scored = self.best.take_scored(unwrap(model))
         if is_best := self.best.update(metrics, self._progress.step):
-            if scored_model is not unwrap(model):
-                state = gather_state(plain_state_dict(model))
+            state, facts = scored or (gather_state(plain_state_dict(model)), self._facts())
             on_main(write)
         return is_best
 
@@ -312,8 +351,15 @@ class Run:
             self._writer.wait("checkpoint")
             return self._logger.flush() if self._logger else 0
 
-        self._guards.check_optimizers()
+        self._guards.check_orphans()
         self._guards.check_replicas()
+        if (unsaved := self._guards.find_unsaved(self.extra)) and unsaved != self._unsaved:
+            self._unsaved = unsaved
+            log.warning(
+                f"Checkpoints lack {name_some(unsaved)}, so this run cannot be resumed exactly. "
+                "Return optimizers from build_optimizers, and train only the model's parameters.",
+                extra={"fault": "unsaved optimizer"},
+            )
         check_skipped(self._progress)
         facts = {
             **self._facts(),
@@ -322,6 +368,7 @@ class Run:
             "rows_at_step": self._logged[self._progress.step],
             "best": self.best.record,
             "optimizers": self._optimizers_as_built,
+            "unsaved": unsaved,
         }
         folder = self.folder / "checkpoints" / store.checkpoint_name(self._progress.step)
         extra, summary = {**self.extra, "trainlib": facts}, self._summary("running")
@@ -383,6 +430,8 @@ class Run:
             model: The plain model, whose weights go to model.safetensors.
         """
         check_skipped(self._progress)
+        if self.checkpoint is None and not self._progress.meters.skipped:
+            self._guards.check_trained()
         last = gather_state(plain_state_dict(model))
 
         def write() -> None:
@@ -428,12 +477,14 @@ class Run:
     def _lineage(self) -> dict[str, Any]:
         """What tells this run from others. Checkpoints have it too, in case the summary is lost."""
         return {
+            "format_version": store.FORMAT_VERSION,
             "name": self._provenance.get("name"),
             "job": current_job(),
             "folder": str(self.folder.resolve()),
             "origin": self._start.origin,
             "trackers": self._tracker_ids,
             "settings": self._identity.settings,
+            "keep_was_typed": self._start.keep[1],
             "code": self._identity.code,
             "launches": self._launches,
         }

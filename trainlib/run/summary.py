@@ -78,5 +78,5 @@ def provenance(source: Source) -> dict[str, Any]:
             git, cwd=home, capture_output=True, text=True, timeout=10
         ).stdout.strip()
     command = shlex.join([source.script.name if source.script else "train.py", *source.arguments])
-    facts = {"format_version": store.BASIC_VERSION, "name": source.name, "versions": versions}
+    facts = {"name": source.name, "versions": versions}
     return facts | {"commit": commit or None, "command": command}

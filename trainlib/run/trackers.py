@@ -122,7 +122,7 @@ class _MLflow(tracking.MLflowTracker):  # type: ignore[misc]
                     raise
                 is_there = False
             if not is_there:
-                log.warning(f"MLflow no longer has the run {self.run_id}: starting another.")
+                log.info(f"MLflow no longer has the run {self.run_id}: starting another.")
                 self.run_id = None
         super().start()
         self._ids["mlflow"] = self.active_run.info.run_id

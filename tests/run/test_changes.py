@@ -1,0 +1,201 @@
+"""What hooks change is there again after a resume, or the resume stops."""
+
+import pytest
+import torch
+
+import trainlib as tl
+from tests.plain import SGD, assert_trains_like, plain_loop, write
+from tests.support import assert_equal, main, summary, train, train_forked, weights
+
+# Each thing that a hook may change has a part in the loss.
+STEERED = """
+import numpy as np, collections, random
+
+class Rows:
+    power = 1
+
+    def __init__(self, rows):
+        self.rows, self.transform, self.mild = rows, nn.Tanh(), nn.Identity()
+        self.order, self.offsets = list(range(len(rows))), np.zeros(8, "float32")
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        x, y = self.rows[self.order[index]]
+        return self.transform(x) ** self.power + torch.from_numpy(self.offsets), y
+
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+        self.penalty, self.options, self.scale = 0.0, {"gain": 1.0}, torch.ones(())
+        self.register_buffer("mask", torch.ones(1), persistent=False)
+
+    def forward(self, x):
+        return super().forward(x) * self.options["gain"] * self.scale * self.mask
+
+DATA, WEIGHT, RECENT, layers = build_data(), 1.0, collections.deque([0.0], 3), Net
+TRAIN = DATA["train"] = Rows(DATA["train"])
+
+def build_data():
+    return DATA
+
+def compute_loss(model, batch):
+    fit = nn.functional.mse_loss(model(batch[0]) + sum(RECENT), batch[1])
+    return WEIGHT * fit + model.penalty * model[0].weight.square().sum()
+
+def on_epoch_before(model, progress):
+    global WEIGHT
+    if progress.epoch == 1:
+        {}
+
+def on_step_before(model, progress):
+    global WEIGHT
+    if progress.step == 2:
+        {}
+"""
+
+
+def steered(at_epoch="pass", at_step="pass"):
+    return STEERED.replace("        {}", f"        {at_epoch}", 1).replace("{}", at_step)
+
+
+def resumed(code, *options, step=6):
+    train("whole", recipe := write(code), SGD)
+    train("run", recipe, SGD, "--train.max_steps", str(step))
+    return train("run", recipe, SGD, "--resume latest", *options)
+
+
+def stopped(code, step=6):
+    code += f"\ndef on_step_after(progress):\n    if progress.step == {step}: visit('step')"
+    train("whole", recipe := write(code), SGD)
+    train_forked("run", recipe, SGD, fault="SIGTERM step 1")
+    return f"{recipe} {SGD}"
+
+
+OF_THE_MODEL = [
+    "model.penalty = 0.1",
+    "model.options['gain'] = 2.0",
+    "model.scale = torch.tensor(2.0)",
+    "model.scale.mul_(2)",
+    "model.mask.fill_(2)",
+]
+OF_THE_REST = [
+    "WEIGHT = 0.5",
+    "RECENT.append(0.5)",
+    "Rows.power = 2",
+    "TRAIN.transform = TRAIN.mild",
+    "TRAIN.order.reverse()",
+    "TRAIN.offsets += 1",
+]
+
+
+@pytest.mark.parametrize("hook", ["at_epoch", "at_step"])
+@pytest.mark.parametrize("change", OF_THE_MODEL + OF_THE_REST)
+def test_a_change_outlasts_a_resume(change, hook):
+    expected = plain_loop(code := steered(**{hook: change}))
+    assert not torch.equal(expected[0].weight, plain_loop(steered())[0].weight)
+    train("run", write(code), SGD, "--train.max_steps 6")
+    train("run", write(code), SGD, "--resume latest")
+    assert_equal(weights("run"), dict(expected.state_dict()))
+
+
+@pytest.mark.slow
+def test_they_do_on_two_processes_and_across_a_kill():
+    code = steered("; ".join(OF_THE_REST), "; ".join(OF_THE_MODEL[:2]))
+    assert_trains_like(plain_loop(code), code, atol=1e-4, rtol=1e-4)
+
+
+def test_weights_are_scored_and_loaded_with_what_hooks_had_set_on_their_model():
+    train("run", write(steered("; ".join(OF_THE_MODEL))), SGD, "--optimizer.lr 1e-3")
+    for choice, expected in (("last", summary("run")), ("best", summary("run")["best"])):
+        scored = main("--mode eval --output_dir run --eval.weights", choice)
+        assert scored["metrics"] == expected["metrics"]
+    model = tl.load_run("run", weights="last")
+    assert (model.penalty, model.scale, model.mask) == (0.1, 4, 2)
+
+
+def test_a_counter_and_a_generator_of_the_model_go_on_and_a_cache_is_made_anew():
+    code = """
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 1)
+        self.calls, self.generator = 0, torch.Generator().manual_seed(0)
+        self.cache = nn.Module()
+        self.cache.length, self.cache.ones = 0, None
+
+    def forward(self, x):
+        if self.cache.length < len(x):
+            self.cache.length, self.cache.ones = len(x), torch.ones(len(x), 1)
+        if self.training:
+            self.calls += 1
+            x = x + torch.randn(x.shape, generator=self.generator) / self.calls
+        return super().forward(x) * self.cache.ones[: len(x)]
+
+layers = Net
+"""
+    assert_equal(weights(resumed(code)), dict(plain_loop(code).state_dict()))
+
+
+def test_what_a_hook_sets_at_each_launch_is_not_set_twice_and_later_changes_win():
+    code = steered("model.penalty = 0.1") + (
+        "def on_run_before(model, progress):\n"
+        "    model.options['gain'] *= 2\n"
+        "    model.penalty = 0.01\n"
+        "    if progress.step == 0: model.scale = torch.tensor(0.5)"
+    )
+    assert_equal(weights(resumed(code)), weights("whole"))
+
+
+@pytest.mark.slow
+def test_an_object_that_no_checkpoint_holds_stops_the_resume_until_a_hook_sets_it_again():
+    options = stopped(code := steered("TRAIN.transform = lambda x: 2 * x"))
+    with pytest.raises(tl.UserError, match=r"dataset\.transform.*on_run_before.*--resume latest"):
+        train("run", options)
+    cure = "def on_run_before(progress):\n    if progress.epoch: TRAIN.transform = lambda x: 2 * x"
+    assert_equal(weights(train("run", write(code + cure), SGD)), weights("whole"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("hook", "step"), [("step", 6), ("epoch", 8)])
+def test_an_object_that_a_hook_sets_again_in_time_stops_nothing(hook, step):
+    code = steered() + f"def on_{hook}_before(progress):\n"
+    code += "    TRAIN.transform = lambda x, by=progress.epoch + 1: by * x\n"
+    code += "on_run_before = on_step_before" if hook == "step" else ""
+    assert_equal(weights(train("run", stopped(code, step))), weights("whole"))
+
+
+def test_weights_are_not_scored_in_a_model_that_lacks_a_hooks_replacement():
+    train("run", write(steered("model[1] = nn.ReLU()")), SGD)
+    with pytest.raises(tl.UserError, match=r"replaced model\.1 .*build_model"):
+        main("--mode eval --output_dir run --eval.weights last")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [("nn.init.zeros_(model[2].bias)", "2.bias"), ("tl.scale_lr(optimizer, 0.5)", "the lr")],
+)
+def test_a_launch_hook_that_would_change_a_resumed_run_again_stops_it(change, named):
+    options = stopped(f"def on_run_before(model, optimizer): {change}")
+    with pytest.raises(tl.UserError, match=f"changed {named}.*progress.step is 0"):
+        train("run", options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("at_start", "named"),
+    [
+        ("SECOND.append(torch.optim.Adam(model[0].parameters()))", r"an optimizer \(Adam\)"),
+        ("SECOND.append(torch.optim.SGD(model[0].parameters()))", r"an optimizer \(SGD\)"),
+        ("optimizer.add_param_group({'params': torch.ones(2, 3).requires_grad_()})", r"\(2, 3\)"),
+    ],
+)
+def test_a_run_that_trains_something_unsaved_is_right_until_it_is_resumed(at_start, named):
+    code = f"SECOND = []\ndef on_run_before(model, optimizer): {at_start}\n"
+    options = stopped(code + "def on_backward_after(): [each.step() for each in SECOND]")
+    assert summary("whole")["status"] == "finished"
+    with pytest.raises(tl.UserError, match=f"lacks .*{named}.*build_optimizers"):
+        train("run", options)
+    if "SECOND" in at_start:
+        assert summary(train("run", options, "--resume latest"))["status"] == "finished"
