@@ -14,7 +14,7 @@ class Progress:
     """The counters and running means of a run. Save it, and `train_one_epoch` resumes mid-epoch.
 
     Args:
-        steps_per_epoch: The loader's `steps_per_epoch`, which is None for a stream without a length.
+        steps_per_epoch: The loader's `steps_per_epoch`, which a stream may lack.
         epochs: The run's length in epochs. It may be a fraction, and needs `steps_per_epoch`.
         max_steps: The run's length as steps (500) or epochs ("2ep"). It overrides `epochs`.
 
