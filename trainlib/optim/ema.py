@@ -1,5 +1,6 @@
 """An exponential moving average of a model's weights."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +18,7 @@ _POWER_ITERATIONS = 100
 
 
 class ModelEma:
-    """An exponential moving average of a model's weights.
+    """An exponential moving average of a model's trained weights. The initial ones have no part.
 
     It covers the parameters and the `running_*` statistics of norm layers. Spectral norms are
     worked out anew for the averaged weights, and other buffers are the model's own. There is no
@@ -48,18 +49,21 @@ class ModelEma:
         return [getattr(module, leaf) for module, leaf in self._homes]
 
     def reset(self) -> None:
-        """Start the average again from the model's weights."""
+        """Start the average again. Until the next update, it is the model's present weights."""
         self._average = [_precise_copy(tensor) for tensor in self._live()]
+        self._decay_product = 1.0  # decay ** updates, unless a resume has changed the decay.
 
     @torch.no_grad()
     def update(self) -> None:
-        """Set `average = decay * average + (1 - decay) * weights`. Call it after each step."""
+        """Call it after each step. Update t has the weight `(1 - decay) / (1 - decay**t)`."""
         live = []
         for index, tensor in enumerate(self._live()):
             if tensor.shape != self._average[index].shape:  # A buffer that took its shape late.
                 self._average[index] = _precise_copy(tensor)
             live.append(local_tensor(tensor.to(self._average[index].dtype)))
-        get_ema_multi_avg_fn(self.decay)([*map(local_tensor, self._average)], live, None)
+        self._decay_product *= self.decay
+        share = (1 - self.decay) / (1 - self._decay_product)
+        get_ema_multi_avg_fn(1 - share)([*map(local_tensor, self._average)], live, None)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -86,14 +90,19 @@ class ModelEma:
         averages.pop(None, None)
         state = plain_state_dict(self.model)
         state = {key: averages.get(address(value), value) for key, value in state.items()}
-        return state | dict(zip(self._names, self._average, strict=True))
+        state = OrderedDict(state | dict(zip(self._names, self._average, strict=True)))
+        # A model would refuse another key. torch.save keeps this, and so do our checkpoints.
+        vars(state)["notes"] = {"decay_product": self._decay_product}
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved average.
 
         Args:
-            state: What `state_dict` returned.
+            state: What `state_dict` returned. Bare weights count as an average of many updates.
         """
+        notes = getattr(state, "notes", state.get("#notes", {}))
+        self._decay_product = notes.get("decay_product", 0.0)
         for name, average in zip(self._names, self._average, strict=True):
             if not is_shard(average) and average.shape != state[name].shape:
                 average.resize_(state[name].shape)
