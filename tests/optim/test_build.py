@@ -109,6 +109,90 @@ def test_layer_decay_falls_from_the_head_to_the_stem():
     assert rates(layers=["stem", "blocks"]) == [0.5, 0.5, 0.5, 0.5, 1, 1, 0.25]
 
 
+def stack(count):
+    return nn.Sequential(*(nn.Linear(1, 1) for _ in range(count)))
+
+
+def parts(**modules):
+    return nn.ModuleDict({name: module or nn.Linear(1, 1) for name, module in modules.items()})
+
+
+def tower(count):
+    return parts(embed=None, blocks=stack(count), out=None)
+
+
+def frozen(module):
+    return module.requires_grad_(False)
+
+
+def layers_above(model, **options):
+    """For each weight that trains, in the model's order, how often its rate was halved."""
+    found = settings(model, layer_decay=0.5, **options)
+    names = [name for name, _ in model.named_parameters() if name in found and "weight" in name]
+    return [round(-np.log2(found[name][0])) for name in names]
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        (parts(image=tower(3), text=tower(1)), [4, 3, 2, 1, 0, 2, 1, 0]),
+        (parts(user=stack(3), item=stack(2), head=stack(2)), [3, 2, 1, 2, 1, 0, 0]),
+        (parts(towers=nn.ModuleList([stack(2), stack(2)])), [1, 0, 1, 0]),
+        (parts(stem=stack(2), layer1=stack(2), layer2=stack(1), fc=None), [4, 4, 3, 2, 1, 0]),
+        (parts(encoder=stack(2), decoder=stack(2)), [3, 2, 1, 0]),
+        (parts(student=tower(2), teacher=frozen(tower(5))), [3, 2, 1, 0]),
+        (parts(encoder=tower(1), decoder=frozen(stack(3))), [2, 1, 0]),
+        (parts(image=frozen(stack(2)), adapter=None, text=tower(1)), [0, 2, 1, 0]),
+        (nn.Sequential(*stack(1), *frozen(stack(2)), *stack(1)), [1, 0]),
+        (parts(first=None, second=None, teacher=frozen(nn.Linear(1, 1))), [1, 0]),
+        (parts(first=None, second=None, teacher=frozen(tower(2))), [1, 0]),
+    ],
+)
+def test_each_tower_has_its_own_depths_and_frozen_layers_do_not_count(model, expected):
+    assert layers_above(model) == expected
+
+
+def test_a_backbone_that_is_thawed_later_gets_its_depths():
+    model = parts(backbone=stack(3), head=None)
+    options = {"layer_decay": 0.5, "rules": [{"match": "backbone", "freeze": True}]}
+    optimizer = tl.build_optimizer(model, type="SGD", lr=1, paramwise_options=options)
+    model.requires_grad_(True)
+    optimizer.step()
+    assert sorted(group["lr"] for group in optimizer.param_groups) == [0.125, 0.25, 0.5, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["swin_tiny_patch4_window7_224", "test_resnet", "test_convnext"])
+def test_a_timm_model_has_timms_layers_also_beside_another(name):
+    timm, optim = pytest.importorskip("timm"), pytest.importorskip("timm.optim")
+    with torch.device("meta"):
+        model, other = timm.create_model(name), timm.create_model("test_vit")
+    groups = optim.param_groups_layer_decay(model, layer_decay=0.5)
+    expected = {p: group["lr_scale"] for group in groups for p in group["params"]}
+    found = settings(nn.ModuleList([model, other]), layer_decay=0.5)
+    assert {p: found[f"0.{name}"][0] for name, p in model.named_parameters()} == expected
+
+
+def test_a_run_that_was_stored_with_other_layers_resumes_with_its_moments():
+    def build(**options):
+        model = parts(base=frozen(stack(1)), left=stack(2), right=stack(2))
+        options["layer_decay"] = 0.5
+        optimizer = tl.build_optimizer(model, type="Adam", lr=1, paramwise_options=options)
+        return {"model": model, "optimizer": optimizer}
+
+    def moments(model, optimizer):
+        return [optimizer.state[parameter]["exp_avg"] for parameter in model.parameters()]
+
+    then, now = build(layers=["base", "left.0", "left.1", "right.0"]), build()
+    sum(p.square().sum() for p in then["model"].requires_grad_(True).parameters()).backward()
+    then["optimizer"].step()
+    tl.save_state("state", then)
+    tl.load_state("state", now)
+    torch.testing.assert_close(moments(**now), moments(**then), rtol=0, atol=0)
+    rates = {n: g["lr"] for g in now["optimizer"].param_groups for n in g["param_names"]}
+    assert [rates[f"{name}.bias"] for name in ("left.0", "left.1", "right.0")] == [0.5, 1, 0.5]
+
+
 def test_the_first_rule_that_matches_holds():
     model = net()
     rules = [

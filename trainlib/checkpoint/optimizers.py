@@ -1,5 +1,6 @@
 """Optimizer state by parameter name, so that it does not depend on the order of the groups."""
 
+import re
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -92,6 +93,30 @@ def _merge_settings(
     return saved | changed
 
 
+def _in_present_layers(optimizer: Optimizer, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The saved groups, sorted anew if `layer_decay` counted other layers when they were stored."""
+    groups = optimizer.param_groups
+    home = {name: group for group in saved for name in group["params"]}
+    own = [group.get("param_names", []) for group in groups]
+    held = {name for names in own for name in names}
+    is_layered = all(
+        re.search(r"layer\d", group.get("name", "")) for group in (groups[0], saved[0])
+    )
+    is_as_saved = own == [g["params"][: len(names)] for names, g in zip(own, saved, strict=False)]
+    if is_as_saved or not (is_layered and held and held <= home.keys()):
+        return saved
+    regrouped = []
+    for group, names in zip(groups, own, strict=True):
+        then = home[names[0]]
+        factor = group["lr_mult"] / then["lr_mult"] if then["lr_mult"] else 1
+        rates = {k: v * factor for k, v in then.items() if re.search(r"(^|_)lr$|^lr_mult$", k)}
+        regrouped.append(then | rates | {"name": group["name"], "params": names})
+    for group in saved:  # What was thawed during the run keeps its rate.
+        if thawed := [name for name in group["params"] if name not in held]:
+            regrouped.append(group | {"name": f"thawed.{group['name']}", "params": thawed})
+    return regrouped
+
+
 def _regrow(optimizer: Optimizer, saved: list[dict[str, Any]], objects: Mapping[str, Any]) -> None:
     """Give the optimizer the parameters and groups that the saved one gained during its run."""
     groups, names = optimizer.param_groups, _names(optimizer, objects)
@@ -136,6 +161,8 @@ def load_optimizer_state(
 ) -> None:
     """The groups get back their lr and the like, and must be the saved groups, unless `rebuilt`."""
     saved_groups, built = saved["param_groups"], len(optimizer.param_groups)
+    if not (rebuilt and rebuilt.may_regroup):
+        saved_groups = _in_present_layers(optimizer, saved_groups)
     _regrow(optimizer, saved_groups, objects)
     group_of = {name: i for i, group in enumerate(saved_groups) for name in group["params"]}
     same_group = {frozenset(g["params"]): i for i, g in reversed(list(enumerate(saved_groups)))}

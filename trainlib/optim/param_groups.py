@@ -1,9 +1,12 @@
 """Sort a model's parameters into groups with their own learning rate and weight decay."""
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import zip_longest
+from types import SimpleNamespace
 from typing import Any, Literal
 
 from torch import nn
@@ -17,6 +20,13 @@ _CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
+# Parts side by side are towers, unless the name shows a stem, a head, or a next stage.
+_ONE_LAYER = r"^embed|(^|_)(stem|patch_embed|head|classifier|proj\w*|predictor|fc)s?\d*$"
+_NEXT_STAGE = (
+    r"^(block|layer|stage|body|encoder$|neck|mid|up|down|fc|out)|decoder|(res|conv|enc|dec)_?\d"
+)
+
+Layer = set[nn.Parameter]
 
 
 @dataclass
@@ -82,11 +92,14 @@ def sort_parameters(
                 raise UserError(f"{_SECTION}: a rule's `optimizer` needs optimizer.rest to be set.")
     entries = _entries(model)
     chosen = _first_rules(entries, rules)
-    depths = _depths(entries, settings.layers) if settings.layer_decay else [0] * len(entries)
-    exempt, top = _exempt_from_decay(model), max(depths, default=0)
+    for entry, rule in zip(entries, chosen, strict=True):
+        if rule and rule.freeze:
+            entry.parameter.requires_grad_(False)
+    heights = _heights(model, entries, settings.layers) if settings.layer_decay else {}
+    exempt, deepest = _exempt_from_decay(model), max(heights.values(), default=0)
     hidden = _hidden_matrices(model, entries) if has_rest else set()
 
-    for entry, rule, depth in zip(entries, chosen, depths, strict=True):
+    for entry, rule in zip(entries, chosen, strict=True):
         entry.optimizer = "muon" if id(entry) in hidden else "rest"
         entry.lr_mult = settings.bias_lr_mult if entry.kind == "bias" else 1.0
         decay_mult = getattr(settings, f"{entry.kind}_decay_mult", None)
@@ -94,15 +107,13 @@ def sort_parameters(
         if any(map(entry.matches, exempt)):
             decay_mult, labels = 0.0, labels or ["no_decay"]
         if settings.layer_decay:
-            entry.lr_mult *= settings.layer_decay ** (top - depth)
-            labels.insert(0, f"layer{depth}")
+            entry.lr_mult *= settings.layer_decay ** heights[entry.parameter]
+            labels.insert(0, f"layer{deepest - heights[entry.parameter]}")
         if rule:
             entry.lr_mult *= rule.lr_mult
             entry.optimizer = rule.optimizer or entry.optimizer
             decay_mult = decay_mult if rule.decay_mult is None else rule.decay_mult
             labels.insert(0, rule.match)
-            if rule.freeze:
-                entry.parameter.requires_grad_(False)
         entry.decay_mult = 1.0 if decay_mult is None else decay_mult
         entry.label = ".".join(labels) or "default"
     return entries
@@ -200,27 +211,63 @@ def _first_rules(entries: list[Entry], rules: list[Rule]) -> list[Rule | None]:
     return chosen
 
 
-def _depths(entries: list[Entry], layers: Sequence[str] | None) -> list[int]:
-    """Each parameter's layer, counted from the input."""
-    if layers is not None:  # What no pattern matches lies on top.
-        for pattern in layers:
-            if not any(entry.matches(pattern) for entry in entries):
-                raise _no_match("layer", pattern, entries)
-        return [
-            next((i for i, p in enumerate(layers) if e.matches(p)), len(layers)) for e in entries
-        ]
-    # Each numbered block (blocks.3, layer2.0) is a layer, as are all before and all after them.
-    found = [re.match(r"(.*?\.)??\d+\.", entry.names[0]) for entry in entries]
-    blocks = [match[0] if match else None for match in found]
-    if not any(blocks):
-        blocks = [entry.names[0].partition(".")[0] for entry in entries]
-    last = max((index for index, block in enumerate(blocks) if block), default=0)
-    depths: dict[str, int] = {}
-    result, current = [], "(stem)"
-    for index, block in enumerate(blocks):
-        current = "(head)" if index > last else block or current
-        result.append(depths.setdefault(current, len(depths)))
-    return result
+def _heights(
+    model: nn.Module, entries: list[Entry], patterns: Sequence[str] | None
+) -> dict[nn.Parameter, int]:
+    """How many layers lie above each parameter. For one that trains, frozen layers do not count."""
+    everything = {entry.parameter for entry in entries}
+    heights: dict[nn.Parameter, int] = {}
+    for counted in (everything, {p for p in everything if p.requires_grad}):
+        if patterns is not None:  # What no pattern matches lies on top.
+            layers = [*(_matching(pattern, entries) for pattern in patterns), counted]
+        elif len(layers := _layers(model, counted)) <= 2:  # No numbered block counts.
+            layers = [set(model.parameters(recurse=False))]
+            layers += [set(child.parameters()) for child in model.children()]
+        first = {p: i for i, layer in reversed(list(enumerate(layers))) for p in layer & counted}
+        used = sorted(set(first.values()), reverse=True)
+        heights |= {parameter: used.index(index) for parameter, index in first.items()}
+    return heights
+
+
+def _matching(pattern: str, entries: list[Entry]) -> Layer:
+    if matching := {entry.parameter for entry in entries if entry.matches(pattern)}:
+        return matching
+    raise _no_match("layer", pattern, entries)
+
+
+def _layers(module: nn.Module, counted: Layer, title: str = "") -> list[Layer]:
+    """The stem, each counted block, and the head. A module with no blocks is one layer."""
+    if _is_from_timm(module):
+        return _timm_layers(module, counted)
+    layers = [set(module.parameters(recurse=False))]
+    for name, child in module.named_children():
+        whole, own = set(child.parameters()), _layers(child, counted, name)
+        follows = isinstance(module, nn.Sequential) or bool(re.search(_NEXT_STAGE, name))
+        is_network = any(map(_is_from_timm, child.modules())) or re.search("tower|branch", title)
+        if whole and name.isdigit() and not is_network:
+            own, follows = [set(), whole, set()] if whole & counted else [set(), set()], True
+        elif re.search(_ONE_LAYER, name):
+            own = [whole]
+        if len(layers) == 1 or len(own) == 1:
+            layers[-1:] = [layers[-1] | own[0], *own[1:]]
+        elif follows and len(own) > 2:  # What lies between two blocks belongs to the lower one.
+            layers[-2:] = [layers[-2] | layers[-1] | own[0], *own[1:]]
+        else:  # Towers are lined up at the top.
+            pairs = zip_longest(layers[::-1], own[::-1], fillvalue=Layer())
+            layers = [ours | theirs for ours, theirs in pairs][::-1]
+    return layers
+
+
+def _is_from_timm(module: nn.Module) -> bool:
+    return hasattr(type(module), "group_matcher") and "timm" in sys.modules
+
+
+def _timm_layers(model: Any, counted: Layer) -> list[Layer]:
+    # The blank name matches nothing, so the last group is the head's even if there is no head.
+    padded = SimpleNamespace(named_parameters=lambda: [*model.named_parameters(), ("", None)])
+    group = sys.modules["timm"].models.group_parameters
+    *below, head = map(set, group(padded, model.group_matcher(False), return_values=True).values())
+    return [set(), *(layer for layer in below if layer & counted), head]
 
 
 def _exempt_from_decay(model: nn.Module) -> list[str]:
