@@ -13,6 +13,11 @@ from trainlib.distributed.unwrapping import address, plain_name, plain_state_dic
 from trainlib.errors import UserError, name_some
 from trainlib.internals import own_buffers
 
+_LOAD_A_PART = (
+    "If only a part of them is meant, load it in build_model, under the name that it has in the "
+    'file: tl.load_weights(nn.ModuleDict({"encoder": model.backbone}), FILE, strict=False).'
+)
+
 
 @dataclass(frozen=True)
 class LoadReport:
@@ -33,10 +38,7 @@ def fit_weights(
 ) -> LoadReport:
     model = unwrap(model)
     own = plain_state_dict(model)
-    state = {plain_name(str(key)): value for key, value in state.items()}
-    bare = {key.removeprefix("module."): value for key, value in state.items()}
-    if len(bare.keys() & own.keys()) > len(state.keys() & own.keys()):
-        state = bare
+    state = _without_prefix({plain_name(str(key)): value for key, value in state.items()}, own)
     reshaped = _buffers_to_reshape(model, state, strict=strict)
     own |= {key: state[key] for key in reshaped}
     fitting = {k: v for k, v in state.items() if k in own and _shape(own[k]) in (None, _shape(v))}
@@ -49,12 +51,14 @@ def fit_weights(
         unexpected=[key for key in state if key not in own],
         misshaped=[key for key in state if key in own and key not in fitting],
     )
-    if (own and not fitting) or (strict and str(report)):
-        extent = "do not fit" if fitting else "have nothing in common with"
+    if strict and str(report):
         advice = ""
         if fitting and report.unexpected and not (report.missing or report.misshaped):
             advice = " If it makes a buffer as it runs, register that as None from the start."
-        raise UserError(f"The weights in {source} {extent} this model ({report}).{advice}")
+        raise UserError(f"The weights in {source} do not fit this model ({report}).{advice}")
+    if (report.missing or report.misshaped) and _is_mostly_unused(state, report):
+        extent = "are mostly of no use to" if fitting else "have nothing in common with"
+        raise UserError(f"The weights in {source} {extent} this model ({report}). {_LOAD_A_PART}")
     for key, (module, leaf) in reshaped.items():
         like = next(
             (t for t in (getattr(module, leaf), *model.parameters()) if t is not None), None
@@ -69,6 +73,22 @@ def fit_weights(
             del target[key]
     model.load_state_dict(target, strict=False)
     return report
+
+
+def _without_prefix(state: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop DDP's "module.", or a start that all keys share, if more of them are the model's so."""
+    first = next(iter(state), "")
+    starts = [first[: index + 1] for index, sign in enumerate(first) if sign == "."]
+    prefixes = ["", "module.", *(s for s in starts if all(key.startswith(s) for key in state))]
+    best = max(prefixes, key=lambda prefix: sum(key.removeprefix(prefix) in own for key in state))
+    return {key.removeprefix(best): value for key, value in state.items()}
+
+
+def _is_mostly_unused(state: Mapping[str, Any], report: LoadReport) -> bool:
+    """By tensors, or by numbers. Those leave out the mis-shaped, since a head can be very large."""
+    sizes = {key: value.numel() for key, value in state.items() if isinstance(value, Tensor)}
+    unknown = sum(sizes.get(key, 0) for key in report.unexpected)
+    return 2 * len(report.loaded) < max(len(state), 1) or 2 * unknown > sum(sizes.values())
 
 
 def _buffers_to_reshape(

@@ -25,6 +25,8 @@ from trainlib.errors import RunError, UserError, name_some
 log = logging.getLogger("trainlib")
 
 NOT_SAVING = "Not saving weights that are no longer finite"
+# What a run, or `save_pretrained`, writes to a folder. An index lists the shards of a large model.
+_USUAL_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def must_be_finite(model: nn.Module) -> list[str]:
@@ -100,8 +102,10 @@ def read_weights(path: str | Path) -> ReadWeights:
 def _locate(path: str | Path) -> Path:
     """A weights file, or a checkpoint's folder."""
     path = surviving(Path(path).expanduser())
-    if path.is_dir() and not store.is_checkpoint(path) and (path / "model.safetensors").is_file():
-        return path / "model.safetensors"
+    for name in _USUAL_FILES:
+        for file in (path / name, path / f"{name}.index.json"):
+            if file.is_file() and not store.is_checkpoint(path):
+                return file
     if found := path if path.is_file() else store.find_checkpoint(path):
         return found
     raise UserError(f"{path} holds no weights." if path.exists() else f"{path} does not exist.")
@@ -137,6 +141,8 @@ def _read(path: Path) -> ReadWeights:
         if "model" not in store.stored_names(path):
             raise UserError(f"{path} holds no 'model'. Name one of its .safetensors files.")
         weights.state, weights.facts = dict(store.read_state(path, "model")), store.run_facts(path)
+    elif path.name.endswith(".index.json"):
+        weights.state, weights.facts = _read_shards(path), {}
     elif path.suffix.lower() != ".safetensors":
         weights.state, weights.facts = _read_pickle(path), {}
     elif store.is_checkpoint(path.parent):
@@ -146,18 +152,38 @@ def _read(path: Path) -> ReadWeights:
     return weights
 
 
+def _read_shards(index: Path) -> dict[str, Any]:
+    try:
+        names = {Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()}
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{index} is damaged: it lists no shards under 'weight_map'.") from None
+    shards = [read_weights(index.with_name(name)).state or {} for name in sorted(names)]
+    return {key: value for shard in shards for key, value in shard.items()}
+
+
 def _read_part_of_checkpoint(file: Path, weights: ReadWeights) -> None:
     folder, state = file.parent, None
     try:
         store.verify(folder)
-    except store.DamagedCheckpoint as error:  # The files that are needed may still be of use.
+    except store.DamagedCheckpoint as error:
         weights.fault = str(error)
     with suppress(OSError, ValueError, KeyError, SafetensorError):
+        if weights.fault and _has_whole_sources(file):
+            weights.fault = None
         if facts := store.run_facts(folder):
             state = dict(store.read_state(folder, file.stem))
     if state is None:
         return _read_safetensors(file, weights)
     weights.state, weights.facts = state, state.pop("#notes", {}).get("facts", facts)
+
+
+def _has_whole_sources(file: Path) -> bool:
+    """Whether the damage to its checkpoint has spared all that this object is read from."""
+    folder, manifest = file.parent, store.read_manifest(file.parent)
+    references = store.read_sharing(folder).get("references", {}).get(file.stem, {})
+    needed = {store.STATE, file.name, *(f"{home}.safetensors" for home, _ in references.values())}
+    needed |= {name for name in manifest if name.startswith(f"{store.SHARDS}/")}
+    return not any(store.mismatch(folder / name, manifest[name]) for name in needed)
 
 
 def _read_safetensors(file: Path, weights: ReadWeights) -> None:
@@ -197,13 +223,14 @@ def _read_pickle(file: Path) -> dict[str, Any]:
 
 
 def load_weights(model: nn.Module, path: str | Path, *, strict: bool = True) -> LoadReport:
-    """Load weights into a model. It is always an error if none of them fits.
+    """Load weights into a model. A file that fails its checksum is an error.
 
     Args:
         model: The model to load them into.
-        path: A .safetensors, .pt or .pth file, a checkpoint, or a run's folder for its last
-            weights. Pickles are read with `weights_only=True`.
-        strict: If False, it loads what fits and warns of the rest, so a new head is fine.
+        path: A .safetensors, .pt or .pth file, a `save_pretrained` folder, a checkpoint, or a run's
+            folder for its last weights. Pickles are read with `weights_only=True`.
+        strict: If False, it loads what fits, so a new head is fine. It is still an error if most
+            of the file goes unused while a part of the model gets no weights.
 
     Returns:
         A report that lists the keys as `loaded`, `missing`, `unexpected` and `misshaped`.
@@ -211,8 +238,9 @@ def load_weights(model: nn.Module, path: str | Path, *, strict: bool = True) -> 
     found = path if isinstance(path, ReadWeights) and path.state else read_weights(path)
     state, found.state = found.state or {}, None
     if found.fault:
-        log.warning(found.fault)
+        raise UserError(f"{found.fault} Use an intact copy.")
     report = fit_weights(model, state, found, strict=strict)
-    level = logging.WARNING if str(report) else logging.INFO
+    # Nothing else tells the user that a part of the model starts untrained.
+    level = logging.WARNING if report.missing or report.misshaped else logging.INFO
     log.log(level, f"Loaded {len(report.loaded)} tensors from {found}. {report}".strip())
     return report
