@@ -1,4 +1,4 @@
-"""How good is the rate that `trainlib lr` suggests? Train with it, and with a sweep of others.
+"""Does the range that `trainlib lr` gives hold the best rate? Train with a sweep of rates.
 
 python -m benchmarks.lr [TASK]...
 """
@@ -42,11 +42,11 @@ def main() -> None:
         config, options = TASKS[task]
         arguments = ["--config", str(ROOT / "configs" / config), *options.split()]
         picture = given.pictures / f"{task}.png"
-        suggestion = find_lr(ROOT / "train.py", arguments, 1e-6, 10, 141, picture)
-        for lr in sorted({*RATES, suggestion or RATES[0]}):
+        low, high = find_lr(ROOT / "train.py", arguments, 1e-6, 10, 141, picture) or (0, 0)
+        for lr in RATES:
             began = time.process_time()
             line = f"{task}  lr {lr:<7g} {score(arguments, lr)}"
-            mark = "  suggested" if lr == suggestion else ""
+            mark = "  in the range" if low <= lr <= high else ""
             print(f"{line}  {time.process_time() - began:.0f} s of CPU{mark}", flush=True)
 
 

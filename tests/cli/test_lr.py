@@ -9,39 +9,31 @@ from PIL import Image
 
 from tests.support import ROOT, edit_script, fork, words, write_recipe
 from trainlib.cli import lr, lr_trial
-from trainlib.cli.lr_curve import Curve, NoSuggestion
+from trainlib.cli.lr_curve import Curve
 from trainlib.cli.main import main
 
 RATES = np.geomspace(1e-6, 10, 141)
 NOISE = np.random.default_rng(0).normal(0, 0.05, 141)
 
 
-def suggest(losses, has_diverged=False):
-    return Curve(list(RATES[: len(losses)]), list(losses)).suggest(has_diverged=has_diverged)
+def falling_range(losses):
+    return Curve(list(RATES[: len(losses)]), list(losses)).falling_range()
 
 
 @pytest.mark.parametrize("offset", [1, -50])
-def test_the_suggestion_is_half_the_rate_of_the_valley(offset):
-    assert suggest(offset - np.exp(-(np.log10(RATES / 0.01) ** 2))) == 0.005
+def test_the_range_runs_from_a_quarter_of_the_fall_to_a_quarter_of_the_rise(offset):
+    # The loss falls by 1 between the rates 1e-4 and 1e-2, and rises by 1 again until the rate 1.
+    losses = offset + np.interp(np.log10(RATES), [-4, -2, 0], [1, 0, 1])
+    assert np.log10(falling_range(losses)) == pytest.approx([-3.5, -1.5], abs=0.11)
 
 
-@pytest.mark.parametrize(
-    ("losses", "reason"),
-    [
-        (2 + NOISE, "never falls"),
-        (np.ones(141), "never falls"),
-        (RATES + NOISE, "never falls"),
-        (np.linspace(2, 1, 141), "still falling"),
-        ([3, 2, 1], "3 steps are too few"),
-    ],
-)
-def test_a_curve_with_no_valley_supports_no_suggestion(losses, reason):
-    with pytest.raises(NoSuggestion, match=reason):
-        suggest(losses)
+@pytest.mark.parametrize("losses", [2 + NOISE, np.ones(141), RATES + NOISE, [3, 2, 1]])
+def test_a_curve_that_does_not_fall_has_no_range(losses):
+    assert falling_range(losses) is None
 
 
-def test_a_loss_that_falls_until_it_overflows_has_its_valley_there():
-    assert suggest(np.linspace(2, 1, 81), has_diverged=True) == 0.005
+def test_a_loss_that_falls_to_the_last_step_has_its_range_end_there():
+    assert falling_range(np.linspace(2, 1, 81))[1] == pytest.approx(0.01)
 
 
 def command(capfd, *arguments, script=ROOT / "train.py"):
@@ -80,11 +72,12 @@ def on_backward_after(optimizer):
 
 
 @pytest.mark.slow
-def test_a_stable_rate_is_suggested_and_only_the_picture_is_left(capfd):
+def test_the_range_ends_where_descent_diverges_and_only_the_picture_is_left(capfd):
     tracked = "--log.trackers no.such.Tracker --output_dir run --resume latest"
     status, output = command(capfd, write_recipe(BOWL), "--optimizer.type SGD", tracked)
     assert status == 0 and "the loss diverged" in output
-    assert 0.002 < float(re.search(r"Pass --optimizer.lr (\S+)", output)[1]) < 0.02
+    low, high = map(float, re.search(r"rates from (\S+) to (\S+)\.", output).groups())
+    assert low < 0.002 and 0.02 <= high < 0.05 and "--optimizer.lr" not in output
     assert set(os.listdir()) - {"__pycache__"} == {"mine.py", "lr.png"}
     assert Image.open("lr.png").width > 500
 
@@ -105,27 +98,21 @@ GROUPS = "--optimizer.paramwise_options.bias_lr_mult 0.1 --scheduler.type cosine
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("code", "options", "script", "advice"),
+    ("code", "options"),
     [
-        ("", GROUPS, "tests/fixtures/release-1/train.py", r"Pass --optimizer.lr \S+\nThe"),
-        ("def on_step_before(optimizer): tl.set_lr(optimizer, 1)", GROUPS, "train.py", "Pass"),
-        (OWN_STEP, "", "train.py", "keep their ratios: a .*, b "),
-        (
-            "",
-            "--optimizer.type Muon --optimizer.lr 0.01 --optimizer.rest.type AdamW",
-            "train.py",
-            "Pass --optimizer.lr",
-        ),
+        ("", GROUPS),
+        ("def on_step_before(optimizer): tl.set_lr(optimizer, 1)", GROUPS),
+        (OWN_STEP, ""),
+        ("", "--optimizer.type Muon --optimizer.lr 0.01 --optimizer.rest.type AdamW"),
     ],
-    ids=["groups and the released script", "a hook that sets it", "own step", "Muon"],
+    ids=["groups", "a hook that sets it", "own step", "Muon"],
 )
-def test_the_rates_rise_evenly_and_keep_their_ratios(capfd, forked, code, options, script, advice):
+def test_the_rates_rise_evenly_and_keep_their_ratios(capfd, forked, code, options):
     options += " --optimizer.rest.lr 1e-3" * ("Muon" in options)
-    _, output = command(capfd, write_recipe(code + NOTING), options, script=ROOT / script)
+    command(capfd, write_recipe(code + NOTING), options)
     rates = np.unique(np.loadtxt("rates"), axis=0)[:100]
     np.testing.assert_allclose(rates.max(1), RATES[:100])
     np.testing.assert_allclose(rates.min(1), RATES[:100] / 10)
-    assert re.search(advice, output) and ("--optimizer.rest.lr" in output) == ("Muon" in options)
 
 
 @pytest.mark.slow
@@ -137,16 +124,8 @@ def test_a_copied_scripts_own_step_and_second_optimizer_are_followed(capfd, fork
         "    compute_gradients()\n": "    compute_gradients()\n    second.step()\n"
         "    print(second.param_groups[0]['lr'], file=open('rates', 'a'))\n",
     }
-    _, output = command(capfd, write_recipe(""), script=edit_script(changes))
+    command(capfd, write_recipe(""), script=edit_script(changes))
     np.testing.assert_allclose(np.loadtxt("rates")[:100], 2 * RATES[:100])
-    assert "Multiply the rates that do not follow from the config" in output
-
-
-@pytest.mark.slow
-def test_a_rate_that_the_recipe_has_fixed_gets_no_setting_to_pass(capfd, forked):
-    code = "def build_optimizers(model): return {'a': torch.optim.Adam(model.parameters(), 1e-3)}"
-    status, output = command(capfd, write_recipe(code))
-    assert status == 0 and "Multiply the rates" in output and "Pass" not in output
 
 
 STEP_SETS_IT = OWN_STEP.replace("    return loss", "    tl.set_lr(optimizers, 1)\n    return loss")
@@ -156,7 +135,7 @@ STEP_SETS_IT = OWN_STEP.replace("    return loss", "    tl.set_lr(optimizers, 1)
 @pytest.mark.parametrize(
     ("code", "options", "status", "message"),
     [
-        ("", "--max-lr 1e-5", 1, "supports no suggestion: the loss never falls"),
+        ("", "--max-lr 1e-5", 1, "never falls"),
         ("def on_step_after(progress): 1 / (progress.step - 5)", "", 1, "raised ZeroDivisionError"),
         ("def on_step_before(): 1 / 0", "", 1, "Traceback"),
         (STEP_SETS_IT, "", 2, "sets the learning rate itself"),
@@ -165,10 +144,11 @@ STEP_SETS_IT = OWN_STEP.replace("    return loss", "    tl.set_lr(optimizers, 1)
         ("", "--model.widht 3", 2, "Did you mean"),
         ("", "--min-lr 1 --max-lr 0.1", 2, "--min-lr must lie"),
         ("", "--steps 3", 2, "--steps must be at least"),
+        ("", "--script none.py", 2, "no none.py"),
         ("", "--plot lr.txt", 2, "--plot must name a picture"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
-def test_it_says_why_there_is_no_suggestion(capfd, forked, code, options, status, message):
+def test_it_says_why_there_is_no_range(capfd, forked, code, options, status, message):
     found, output = command(capfd, write_recipe(code), options)
-    assert found == status and message in output and "Suggested" not in output
+    assert found == status and message in output and "at rates from" not in output

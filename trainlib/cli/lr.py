@@ -1,4 +1,4 @@
-"""`trainlib lr`: train briefly while the learning rate rises, and suggest a rate from the loss."""
+"""`trainlib lr`: train briefly while the learning rate rises, and show where the loss falls."""
 
 import json
 import math
@@ -10,17 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from trainlib.cli.lr_curve import DIVERGED, WINDOW, Curve, NoSuggestion
+from trainlib.cli.lr_curve import WINDOW, Curve
 from trainlib.cli.pictures import check_picture, drawing, use_log_scale
 from trainlib.errors import UserError
 
 
 def find_lr(
     script: Path, arguments: list[str], low: float, high: float, steps: int, picture: Path
-) -> float | None:
-    """Print and return the suggestion, or say why there is none."""
-    if not script.is_file():
-        raise UserError(f"There is no {script}. Run this beside train.py, or pass --script FILE.")
+) -> tuple[float, float] | None:
+    """Print and return the rates over which the loss falls, if it does."""
     if not 0 < low < high < math.inf:
         raise UserError(f"--min-lr must lie above 0 and below --max-lr, not {low} and {high}.")
     if steps < 2 * WINDOW:
@@ -28,17 +26,15 @@ def find_lr(
     check_picture(picture)
     print(f"Raising the rate from {low:g} to {high:g} in {steps} steps...", flush=True)
     report = _run_trial(script, arguments, np.geomspace(low, high, steps).tolist())
-    curve, suggestion = Curve(report["rates"], report["losses"]), None
+    curve = Curve(report["rates"], report["losses"])
     print(f"Stopped after {len(curve.rates)} steps, at {curve.rates[-1]:.2g}: {report['ending']}.")
-    try:
-        suggestion = curve.suggest(has_diverged=report["ending"] == DIVERGED)
-    except NoSuggestion as reason:
-        print(f"The curve supports no suggestion: {reason}")
+    if falling := curve.falling_range():
+        print(f"The loss falls, or stays low, at rates from {falling[0]:.2g} to {falling[1]:.2g}.")
     else:
-        _show_suggestion(suggestion, report)
-    _draw(curve, report["base"], suggestion, picture)
-    print(f"The curve is in {picture}.")
-    return suggestion
+        print("The loss never falls by more than its noise. Try a larger batch, or another range.")
+    _draw(curve, report["base"], picture)
+    print(f"The present rate is {report['base']:g}. The curve is in {picture}.")
+    return falling
 
 
 def _run_trial(script: Path, arguments: list[str], rates: list[float]) -> dict[str, Any]:
@@ -54,27 +50,15 @@ def _run_trial(script: Path, arguments: list[str], rates: list[float]) -> dict[s
     raise UserError(f"{script} ended, with the status {status}, before the range test was over.")
 
 
-def _show_suggestion(rate: float, report: dict[str, Any]) -> None:
-    factor, settings = rate / report["base"], report["settings"]
-    print(f"Suggested rate: {rate:g}, which is {factor:.2g} times the present {report['base']:g}.")
-    if report["groups"]:
-        rates = (f"{name} {factor * lr:.2g}" for name, lr in report["groups"].items())
-        print(f"The groups keep their ratios: {', '.join(rates)}.")
-    if settings:
-        print("Pass", *(f"--{key} {factor * lr:.2g}" for key, lr in settings.items()))
-    if report["has_own_rates"]:
-        print(f"Multiply the rates that do not follow from the config by {factor:.2g}.")
-
-
-def _draw(curve: Curve, present: float, suggestion: float | None, picture: Path) -> None:
+def _draw(curve: Curve, present: float, picture: Path) -> None:
     smooth = curve.smoothed()
     with drawing(picture, 5.5, 3.4) as plot:
         axes = plot.subplots()
         axes.plot(curve.rates, curve.losses, color="C0", alpha=0.3, lw=0.8, label="each step")
         axes.plot(curve.rates, smooth, color="C0", label=f"mean of {WINDOW} steps")
         axes.axvline(present, color="0.5", linestyle=":", label=f"present: {present:g}")
-        if suggestion:
-            axes.axvline(suggestion, color="C3", linestyle="--", label=f"suggested: {suggestion:g}")
+        if falling := curve.falling_range():
+            axes.axvspan(*falling, color="C2", alpha=0.12, lw=0, label="range")
         # The losses after the valley can be so high that they would flatten it.
         before_the_valley = curve.losses[: max(int(smooth.argmin()), WINDOW)]
         bottom, top = min(curve.losses), max(before_the_valley)

@@ -1,4 +1,4 @@
-"""The losses of a range test, and the rate that they suggest."""
+"""The losses of a range test, and the rates over which they fall."""
 
 import math
 from dataclasses import dataclass
@@ -6,16 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-DIVERGED = "the loss diverged"
 _REACH = 5  # The smoothed loss is a mean over this many steps to either side.
 WINDOW = 2 * _REACH + 1
-# The rate of the lowest loss is close to where training breaks down, so the suggestion lies below.
-_MARGIN = 2.0
 _CLEAR_FALL = 5.0  # In standard errors. The lowest of many noisy means is some 3 below by chance.
-
-
-class NoSuggestion(Exception):
-    """Why the curve supports none."""
 
 
 @dataclass
@@ -24,10 +17,6 @@ class Curve:
 
     rates: list[float]
     losses: list[float]
-
-    def add(self, rate: float, loss: float) -> None:
-        self.rates.append(rate)
-        self.losses.append(loss)
 
     @property
     def has_blown_up(self) -> bool:
@@ -43,21 +32,19 @@ class Curve:
         steps = range(len(self.losses))
         return np.array([np.mean(self.losses[max(i - _REACH, 0) : i + _REACH + 1]) for i in steps])
 
-    def suggest(self, *, has_diverged: bool) -> float:
-        """Half the rate at which the smoothed loss is lowest."""
+    def falling_range(self) -> tuple[float, float] | None:
+        """From where the loss has made a quarter of its fall, until it has lost a quarter again."""
         if len(self.losses) < 2 * WINDOW:
-            raise NoSuggestion(f"{len(self.losses)} steps are too few. Try a lower --min-lr.")
+            return None
         smooth = self.smoothed()
         lowest = int(smooth.argmin())
         # How batches scatter, from the differences between neighbours, which a slow fall leaves be.
         scatter = np.diff(self.losses[: max(lowest, 2 * WINDOW)]).std() / math.sqrt(2)
         start = self.losses[: max(lowest // 4, WINDOW)]
         error = scatter * math.sqrt(1 / len(start) + 1 / WINDOW)
-        if np.mean(start) - smooth[lowest] <= _CLEAR_FALL * error:
-            raise NoSuggestion(
-                "the loss never falls by more than its noise. Try a larger train.batch_size, more "
-                "--steps or another range, or see whether the model can overfit one batch."
-            )
-        if lowest >= len(smooth) - _REACH - 1 and not has_diverged:
-            raise NoSuggestion("the loss is still falling at the end. Try a higher --max-lr.")
-        return float(f"{self.rates[lowest] / _MARGIN:.2g}")
+        if (fall := np.mean(start) - smooth[lowest]) <= _CLEAR_FALL * error:
+            return None
+        height = (smooth - smooth[lowest]) / fall
+        first = max(step for step in range(lowest) if height[step] > 0.75)
+        last = next((step - 1 for step in range(lowest, len(smooth)) if height[step] > 0.25), -1)
+        return self.rates[first], self.rates[last]

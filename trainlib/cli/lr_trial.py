@@ -3,38 +3,18 @@
 import json
 import math
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
 from torch.optim import Optimizer
 
 import trainlib
-from trainlib.arguments import parameters
-from trainlib.cli.lr_curve import DIVERGED, Curve
+from trainlib.cli.lr_curve import Curve
 from trainlib.cli.probe import refuse, refuse_other_loops, replace, run_script
-from trainlib.config.fields import flatten
 from trainlib.distributed.unwrapping import optimizers_in
 from trainlib.errors import RunError, UserError
 from trainlib.optim.combined import as_one_optimizer
 from trainlib.optim.schedule import base_rate, read_rates, set_lr
-from trainlib.run.importing import own_function
-
-
-def _is_among(rate: float, rates: Iterable[float]) -> bool:
-    return any(math.isclose(rate, other) for other in rates)
-
-
-def _rates_in_config(settings: dict[str, Any], recipe: Any, bases: list[float]) -> dict[str, float]:
-    """Those that are in use. An optimizer that is built by hand may ignore them."""
-    flat = flatten(settings)
-    rates = {key: flat[key] for key in ("lr", "rest.lr") if isinstance(flat.get(key), int | float)}
-    if build := own_function(recipe, "build_optimizers"):
-        named, takes_any = parameters(build)
-        used = [key for key in rates if takes_any or key.partition(".")[0] in named]
-    else:
-        used = [key for key in rates if _is_among(rates[key], bases)]
-    return {f"optimizer.{key}": rates[key] for key in used}
 
 
 class RangeTest:
@@ -44,29 +24,18 @@ class RangeTest:
         self._trial, self._curve = trial, Curve([], [])
         self._bases: dict[Optimizer, float] = {}  # Each optimizer's own rate, as it was built.
         self._base = 0.0  # That of the first.
-        self._report: dict[str, Any] = {}
-        self.recipe: Any = None  # The recipe's module, where the script has a Run.
-        self.saved: list[Any] = []  # What that saves. More optimizers may be among it.
+        self.saved: list[Any] = []  # What the script's Run saves. Optimizers may be among it.
 
-    def start(self, optimizer: Any, settings: dict[str, Any]) -> None:
+    def start(self, optimizer: Any) -> None:
         """The rate that is swept is `optimizer`'s. All others keep their ratio to it."""
         optimizer = as_one_optimizer(optimizer)
         for thing in (optimizer, *self.saved):
             for each in optimizers_in(thing).values():
                 if any(group.get("lr") for group in each.param_groups):
                     self._bases[each] = base_rate(each, "initial_lr")
-        groups = read_rates(optimizer)
-        if not groups.pop("lr", None):
+        if not read_rates(optimizer).get("lr"):
             raise UserError("The optimizer has no rate above 0 to vary. Set optimizer.lr.")
         self._base = base_rate(optimizer, "initial_lr")
-        bases = list(self._bases.values())
-        given = _rates_in_config(settings, self.recipe, bases)
-        self._report = {
-            "base": self._base,
-            "groups": {name.removeprefix("lr/"): rate for name, rate in groups.items()},
-            "settings": given,
-            "has_own_rates": not all(_is_among(base, given.values()) for base in bases),
-        }
 
     @property
     def _rate(self) -> float:
@@ -84,9 +53,10 @@ class RangeTest:
         loss = self._curve.losses[-1] if loss is None else float(loss)  # It may have had no items.
         if not math.isfinite(loss):
             raise RunError(f"Step {progress.step}: the loss is {loss}.")
-        self._curve.add(self._rate, loss)
+        self._curve.rates.append(self._rate)
+        self._curve.losses.append(loss)
         if self._curve.has_blown_up:
-            self.finish(DIVERGED)
+            self.finish("the loss diverged")
         if len(self._curve.rates) == len(self._trial["rates"]):
             self.finish("the range ended")
         if progress.done:
@@ -95,12 +65,10 @@ class RangeTest:
     def fail(self, error: Exception) -> None:
         """Weights that have blown up can make a step raise anything. That ends the curve."""
         if self._curve.rates and not isinstance(error, UserError):
-            is_nonfinite = isinstance(error, RunError) and str(error).startswith("Step ")
-            cause = f"the next step raised {type(error).__name__}: {error}"
-            self.finish(DIVERGED if is_nonfinite else cause)
+            self.finish(f"the next step raised {type(error).__name__}: {error}".rstrip("."))
 
     def finish(self, ending: str) -> NoReturn:
-        report = self._report | vars(self._curve) | {"ending": ending}
+        report = vars(self._curve) | {"base": self._base, "ending": ending}
         Path(self._trial["report"]).write_text(json.dumps(report))
         raise SystemExit(0)  # Before the final validation, analysis and export.
 
@@ -108,11 +76,11 @@ class RangeTest:
 def main(trial: dict[str, Any]) -> None:
     parse_config, train_one_epoch = trainlib.parse_config, trainlib.train_one_epoch
     test, guard = RangeTest(trial), refuse_other_loops(trial["script"])
-    configs: list[Any] = []
-    is_watched = False
+    is_parsed = is_watched = False
 
     def parse_for_trial(*args: Any, **kwargs: Any) -> Any:
-        configs.append(cfg := parse_config(*args, **kwargs))
+        nonlocal is_parsed
+        cfg, is_parsed = parse_config(*args, **kwargs), True
         cfg.mode, cfg.resume, cfg.output_dir = "train", "auto", trial["folder"]
         cfg.train.skip_steps = []
         # So long that whatever follows the run's progress stays as it is at the start.
@@ -124,10 +92,6 @@ def main(trial: dict[str, Any]) -> None:
         return cfg
 
     class NotingRun(trainlib.Run):
-        def __init__(self, cfg: Any, recipe: Any, *args: Any, **kwargs: Any) -> None:
-            test.recipe = recipe.module
-            super().__init__(cfg, recipe, *args, **kwargs)
-
         def resume(self, objects: Any) -> bool:
             test.saved.extend(objects.values())
             return super().resume(objects)
@@ -135,10 +99,10 @@ def main(trial: dict[str, Any]) -> None:
     def train_watched(model: Any, loader: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal is_watched
         if not is_watched:
-            if not configs or (hooks := kwargs.get("hooks")) is None:
+            if not is_parsed or (hooks := kwargs.get("hooks")) is None:
                 refuse(trial["script"])
             guard.close()
-            test.start(optimizer, configs[-1].optimizer)
+            test.start(optimizer)
             hooks.on("step:before")(test.before_step)
             hooks.on("step:after")(test.after_step)
             is_watched = True

@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from trainlib.errors import UserError
 from trainlib.run.exits import clean_exit
 
 
@@ -31,9 +32,9 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--script", type=_path, default="train.py", help="default: train.py")
     lr = commands.add_parser(
         "lr",
-        help="suggest a learning rate",
-        description="Train briefly in a scratch folder while the rate rises, draw the loss, and "
-        "suggest a rate. All other arguments go to train.py, such as --config and --recipe.",
+        help="find the learning rates over which the loss falls",
+        description="Train briefly in a scratch folder while the rate rises, and draw the loss. "
+        "All other arguments go to train.py, such as --config and --recipe.",
         allow_abbrev=False,
     )
     lr.add_argument("--script", type=_path, default="train.py", help="default: train.py")
@@ -69,6 +70,8 @@ def main(argv: list[str] | None = None) -> None:
         parser.parse_args(argv)  # It refuses the rest.
     is_sound = True
     with clean_exit():
+        if arguments.command in ("check", "lr") and not (script := arguments.script).is_file():
+            raise UserError(f"There is no {script}. Run this beside train.py, or pass --script.")
         if arguments.command == "new":
             from trainlib.cli.new import new
 
