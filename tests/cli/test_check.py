@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -5,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.support import ROOT, write_recipe
+from tests.support import ROOT, fork, write_recipe
+from trainlib.cli import probe
 from trainlib.cli.halves import compare_halves
 from trainlib.cli.main import main
 from trainlib.data.batches import GlobalBatch, MicroBatch
@@ -31,6 +33,21 @@ def check(capsys, code, *arguments):
     return caught.value.code, rows or output.err
 
 
+@pytest.fixture
+def forked(monkeypatch):
+    """The trials' processes are forks, which need not import torch again."""
+
+    def run_trial(trial, processes, environment):
+        report = Path(trial["folder"] + ".json")
+        trial = trial | {"report": str(report)}
+        statuses, output, _ = fork(probe.main, trial, processes=processes, **environment)
+        if report.exists():
+            return json.loads(report.read_text())
+        return {"error": output, "status": statuses[0]}
+
+    monkeypatch.setattr("trainlib.cli.check._run_trial", run_trial)
+
+
 def failures(rows):
     return {title: verdict for title, verdict in rows.items() if verdict != "holds"}
 
@@ -50,26 +67,69 @@ def test_a_sound_recipe_that_thaws_a_layer_passes_and_nothing_is_left_behind(cap
     assert set(os.listdir()) <= {"mine.py", "__pycache__"}
 
 
-def test_a_private_generator_is_named(capsys):
-    code = """
-class Points(Points):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.rng = np.random.default_rng(len(self))
+CARRIED = """
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+        self.register_buffer("carried", torch.zeros(16, 6))
 
-    def __getitem__(self, index):
-        return {"x": self.x[index] + self.rng.normal(), "y": self.y[index]}
+    def on_epoch_before(self):
+        self.carried.zero_()
+
+    on_eval_before = on_epoch_before
+
+def build_model():
+    return Net()
+
+def compute_loss(model, batch):
+    places = [int(name[2:]) % 16 for name in batch["id"]]
+    logits = model(batch["x"] + model.carried[places])
+    model.carried[places] = batch["x"]
+    return nn.functional.cross_entropy(logits, batch["y"])
+
+del on_epoch_before, on_epoch_after
 """
-    status, rows = check(capsys, code)
-    assert status == 1 and set(failures(rows)) == {
-        RESUMED,
-        "with 2 loader workers",
-        "on 2 processes",
-    }
-    assert all("a private generator (dataset.rng)" in row for row in failures(rows).values())
 
 
-def test_state_outside_the_state_dict_and_an_idle_parameter_are_named(capsys):
+def test_state_that_is_carried_from_step_to_step_names_its_buffer_and_its_hook(capsys, forked):
+    status, rows = check(capsys, CARRIED, "--train.shuffle", "false")
+    assert status == 1 and set(failures(rows)) == {"validating less often", "on 2 processes"}
+    assert "on_eval_before" in rows["validating less often"]
+    assert "FAILS" in rows["on 2 processes"] and "(carried)" in rows["on 2 processes"]
+
+
+def test_rounding_that_adam_amplifies_is_no_fault_and_no_validation_is_not_tried(capsys, forked):
+    code = """
+def build_data():
+    return {"train": Points(203, 1, 0.1)}
+
+def build_model():  # The first bias has no gradient but for rounding, which Adam makes a full step.
+    return nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 3))
+"""
+    status, rows = check(capsys, code, "--train.micro_batch_size", "4")
+    assert status == 0 and list(failures(rows)) == ["validating less often"]
+    assert rows["validating less often"].startswith("not tried")
+
+
+def test_trials_that_could_not_have_failed_are_not_tried(capsys, forked):
+    code = """
+def train_step(model, batch, optimizer):
+    optimizer.zero_grad()
+    (loss := compute_loss(model, batch)["loss"]).backward()
+    optimizer.step()
+    return loss
+"""
+    status, rows = check(capsys, code, "--scheduler.type", "plateau")
+    assert status == 0 and set(failures(rows)) == {"validating less often", "on 2 processes"}
+    assert all(row.startswith("not tried") for row in failures(rows).values())
+
+
+def test_nothing_holds_of_weights_that_never_change(capsys, forked):
+    status, rows = check(capsys, "del on_epoch_before, on_epoch_after", "--optimizer.lr", "0")
+    assert status == 1 and "holds" not in rows.values()
+
+
+def test_state_outside_the_state_dict_and_an_idle_parameter_are_named(capsys, forked):
     code = """
 class Net(nn.Module):
     def __init__(self):
@@ -95,7 +155,7 @@ del on_epoch_before, on_epoch_after
     assert "no gradient for spare.bias, spare.weight" in gradients
 
 
-def test_faults_of_optimizers_of_validation_and_of_the_loss_are_each_named(capsys):
+def test_faults_of_optimizers_of_validation_and_of_the_loss_are_each_named(capsys, forked):
     code = """
 def build_model():
     model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 3))

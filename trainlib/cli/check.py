@@ -1,13 +1,17 @@
 """`trainlib check`: does this recipe keep the promises, and if not, why?"""
 
 import json
+import math
 import os
 import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -24,29 +28,18 @@ _COUPLED = (
     "it: it couples samples (use compute_joint_loss), or is a sum, or a mean over items that "
     "count_items does not count"
 )
-_VALIDATION_WRITES = (
-    "validation changes the training, through an eval hook, or through state outside the model "
-    "that compute_loss or the dataset changes"
-)
+_NOT_TRIED = "not tried: "
 
 
 def _run_trial(trial: dict[str, Any], processes: int, environment: dict[str, str]) -> Report:
     command = [sys.executable, "-m", "trainlib.cli.probe"]
     if processes > 1:
         with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        torchrun = [
-            "torch.distributed.run",
-            f"--nproc_per_node={processes}",
-            f"--master_port={port}",
-        ]
-        command[2:2] = [*torchrun, "-m"]
+            port = f"--master_port={free.getsockname()[1]}"
+        command[2:2] = ["torch.distributed.run", f"--nproc_per_node={processes}", port, "-m"]
     report = Path(trial["folder"] + ".json")
-    environment = {
-        **os.environ,
-        **environment,
-        "TRAINLIB_TRIAL": json.dumps(trial | {"report": str(report)}),
-    }
+    plan = json.dumps(trial | {"report": str(report)})
+    environment = {**os.environ, **environment, "TRAINLIB_TRIAL": plan}
     done = subprocess.run(
         command, env=environment, capture_output=True, text=True, errors="replace"
     )
@@ -59,9 +52,7 @@ def _run_trial(trial: dict[str, Any], processes: int, environment: dict[str, str
 
 
 def check(script: Path, arguments: list[str]) -> bool:
-    """Print a table of what holds. Returns whether all of it does."""
-    if not script.is_file():
-        raise UserError(f"There is no {script}. Run this beside train.py, or pass --script FILE.")
+    """Print a table of what holds. Returns whether nothing fails."""
     devices = torch.accelerator.device_count()
     print(f"Running {STEPS} steps in several ways...", flush=True)
     with tempfile.TemporaryDirectory(prefix="trainlib-check-") as scratch:
@@ -69,7 +60,6 @@ def check(script: Path, arguments: list[str]) -> bool:
         def run(name: str, processes: int = 1, **changes: Any) -> Report:
             trial: dict[str, Any] = {"script": str(script), "arguments": arguments}
             trial["folder"] = f"{scratch}/{name}"
-            trial |= dict.fromkeys(("kill", "halve", "no_validation", "compare_halves"), False)
             trial |= {"workers": 0, "threads": max(1, usable_cores() // 2)}
             on_cpu = changes.get("halve") and devices == 1  # Two processes cannot share a GPU.
             environment = {"ACCELERATE_USE_CPU": "1"} if on_cpu else {}
@@ -87,15 +77,20 @@ def check(script: Path, arguments: list[str]) -> bool:
                 raise UserError(first["error"].rpartition("error: ")[2])
             print(f"The recipe does not train:\n{first['error']}")
             return False
+        if not any(map(any, first["moves"].values())):  # Then all trials would agree.
+            print(f"Nothing was tried: no weight changed in {STEPS} steps.")
+            return False
         with ThreadPoolExecutor(1 if devices else 2) as pool:
             resumed = pool.submit(kill_and_resume)
             workers = pool.submit(run, "workers", workers=2)
-            unvalidated = pool.submit(run, "unvalidated", no_validation=True)
+            rarer = pool.submit(run, "rarer", validate_less=True)
             two = pool.submit(run, "two", 2, halve=True)
             one = pool.submit(run, "one", halve=True)
         # A whole trial that has the first one's bits shows that the command repeats itself.
-        is_repeated = not all(_compare(first, each.result()) for each in (workers, unvalidated))
+        is_repeated = not all(_compare(first, each.result()) for each in (workers, rarer))
         repeated = None if is_repeated else _compare(first, run("again"))
+        nudged = partial(run, "nudged", halve=True, nudge=True)
+        layouts = _compare_layouts(one.result(), two.result(), nudged)
 
     unsaved, halves = first["faults"].get("unsaved optimizer"), first["halves"]
     faults = {
@@ -103,23 +98,32 @@ def check(script: Path, arguments: list[str]) -> bool:
         f"killed at step {KILL_AT}, resumed from {SAVE_AT}": _compare(
             first, resumed.result(), "an optimizer that is not saved" if unsaved else None
         ),
-        "with 2 loader workers": _compare(first, workers.result()),
-        "validating less often": _compare(
-            first, unvalidated.result(), None if repeated else _VALIDATION_WRITES
-        ),
-        "on 2 processes": _compare_layouts(one.result(), two.result()),
+        "with 2 loader workers": _compare(first, workers.result())
+        or (not workers.result()["workers"] and f"{_NOT_TRIED}the script's loader has no workers"),
+        "validating less often": _compare_validations(first, rarer.result(), repeats=not repeated),
+        "on 2 processes": layouts,
         _HALVES: halves.get("differ") and _COUPLED.format(**halves),
         "every optimizer is saved": unsaved,
         "every gradient has an optimizer": first["faults"].get("orphan"),
-        "every parameter gets a gradient": first["idle"]
-        and f"no gradient for {name_some(first['idle'])}: use them in the loss, or freeze them",
+        "every parameter gets a gradient": _find_idle(first),
     }
     for title, fault in faults.items():
-        verdict = f"FAILS  {fault}" if fault else "holds"
+        verdict = f"FAILS  {fault}" if _fails(fault) else fault or "holds"
         if title == _HALVES and "untried" in halves:
             verdict = f"not tried: {halves['untried']}"
         print(f"{title:<34}{verdict}")
-    return not any(faults.values())
+    return not any(map(_fails, faults.values()))
+
+
+def _fails(finding: str | None) -> bool:
+    return bool(finding and not finding.startswith(_NOT_TRIED))
+
+
+def _find_idle(first: Report) -> str | None:
+    if "gradient" not in first:
+        return f'{_NOT_TRIED}the step fires no "backward:after"'
+    names = name_some(first["idle"])
+    return names and f"no gradient for {names}: use them in the loss, or freeze them"
 
 
 def _failure(report: Report) -> str:
@@ -137,31 +141,62 @@ def _compare(first: Report, other: Report, cause: str | None = None) -> str | No
     return f"differs from step {steps[0]} on: {cause or _likely_cause(first, other)}"
 
 
-def _compare_layouts(one: Report, two: Report) -> str | None:
+def _compare_validations(first: Report, rarer: Report, *, repeats: bool) -> str | None:
+    ways = " or ".join([*first["eval_hooks"], "state outside the model"])
+    cause = f"validation changes the training, through {ways}" if repeats else None
+    if (fault := _compare(first, rarer, cause)) or first["validated"] != rarer["validated"]:
+        return fault
+    if any(first["validated"]):
+        return f"{_NOT_TRIED}the schedule follows validation, or the script ignores eval.every"
+    return f"{_NOT_TRIED}the run does not validate"
+
+
+def _compare_layouts(one: Report, two: Report, run_nudged: Callable[[], Report]) -> str | None:
     if "error" in two:
         return _failure(two)
     if not two["in_step"]:
         return f"their weights drift apart: {_likely_cause(two, two)}"
-    if "error" in one:  # A train_step of the recipe's own cannot take micro-batches in turn.
-        return None if one["status"] == 2 else _failure(one)
-    if two["divided"]:  # Each process reads its own shards, so a step has other samples.
-        return None
-    ours, theirs = one.get("gradient", {}), two.get("gradient", {})
-    a, b = (torch.tensor([x for name in sorted(g) for x in g[name]]) for g in (ours, theirs))
-    if a.shape != b.shape or (a - b).norm() > 1e-4 * a.norm():
+    if one.get("status") == 2:  # As when the recipe has a train_step of its own.
+        return f"{_NOT_TRIED}they stay in step, but one process cannot take their shares in turn"
+    if "error" in one:
+        return _failure(one)
+    if two["divided"]:
+        return f"{_NOT_TRIED}they stay in step, but each reads its own part of the stream"
+    if _distance(one.get("gradient", []), two.get("gradient", [])) > 1e-4:
         return f"the first gradient differs: {_likely_cause(one, two)}"
-    return None
+    if max((gaps := _gaps(one, two)).values()) <= 1e-3:
+        return None
+    # Adam and low precision can amplify rounding a great deal. A nudged run shows how much.
+    if "error" in (nudged := run_nudged()):
+        return _failure(nudged)
+    noise = _gaps(one, nudged)
+    if all(gaps[key] <= 1e-3 + 5 * noise[key] for key in gaps):
+        is_clear = median(gaps.values()) <= 1e-2
+        return None if is_clear else f"{_NOT_TRIED}the weights differ, but rounding does as much"
+    carried = name_some(name for name, own in one["buffers"].items() if own != two["buffers"][name])
+    cause = carried and f"a buffer that the passes write ({carried}). DDP keeps that of process 0"
+    return f"the weights differ after {STEPS} steps: {cause or _likely_cause(one, two)}"
+
+
+def _gaps(one: Report, other: Report) -> dict[tuple[str, str], float]:
+    """For each parameter, how far apart its movements are, and the sums of its gradients."""
+    keys = [(kind, name) for kind in ("moves", "gradients") for name in one[kind]]
+    return {(k, name): _distance(one[k][name], other[k].get(name, [])) for k, name in keys}
+
+
+def _distance(ours: list[float], theirs: list[float]) -> float:
+    """Relative to the larger of the two."""
+    if len(ours) != len(theirs):
+        return float(any(ours) or any(theirs))
+    return math.dist(ours, theirs) / (max(math.hypot(*ours), math.hypot(*theirs)) or 1)
 
 
 def _likely_cause(first: Report, other: Report) -> str:
     """Name what is in no checkpoint, and differs between the runs or changes as they go."""
     start = min(other["state"], key=int)
     before, after = first["state"]["0"], first["state"][str(STEPS - 1)]
-    between = [
-        key
-        for key, value in first["state"][start].items()
-        if other["state"][start].get(key) != value
-    ]
+    ours, theirs = first["state"][start], other["state"][start]
+    between = [key for key, value in ours.items() if theirs.get(key) != value]
     moving = [key for key, value in after.items() if before.get(key) != value]
     suspects = [key.split(" ", 1) for key in between or moving]
     if generators := [name for kind, name in suspects if kind == "generator"]:

@@ -5,10 +5,12 @@ import inspect
 import json
 import logging
 import os
+import re
 import runpy
 import signal
 import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
@@ -19,6 +21,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 import trainlib
 from trainlib.checkpoint import writer
@@ -31,6 +34,9 @@ from trainlib.internals import ignored_by_ddp
 
 STEPS, STEPS_PER_EPOCH = 8, 2  # Epochs are cut short, so that the hooks at their ends act.
 SAVE_AT, KILL_AT = 3, 5
+_NORM = re.compile("running_(mean|var)$|num_batches_tracked$")  # They steer no training step.
+
+report: dict[str, Any] = {"steps": {}, "state": {}, "faults": {}, "validated": []}
 
 
 def _loose_state(name: str, root: Any) -> Iterator[tuple[str, str]]:
@@ -60,10 +66,12 @@ def _snapshot(model: nn.Module, recipe: Any, loader: Any) -> dict[str, str]:
 
 
 def _watch(model: nn.Module, recipe: Any, loader: Any, hooks: Any, trial: dict[str, Any]) -> None:
-    report: dict[str, Any] = {"steps": {}, "state": {}, "faults": {}}
     report["divided"] = getattr(loader, "is_divided", False)
+    report["workers"] = getattr(loader, "num_workers", 0)
+    report["eval_hooks"] = [n for n in (*dir(recipe.module), *dir(model)) if n[:8] == "on_eval_"]
+    initial = {name: _sample(p) for name, p in model.named_parameters() if not is_lazy(p)}
     trainable: set[str] = set()
-    used: set[str] = set()
+    sums: dict[str, Any] = defaultdict(float)  # Of each parameter's gradients.
 
     def note_fault(record: logging.LogRecord) -> bool:
         if hasattr(record, "fault"):
@@ -72,25 +80,34 @@ def _watch(model: nn.Module, recipe: Any, loader: Any, hooks: Any, trial: dict[s
 
     def before_step(progress: Any) -> None:
         report["state"][progress.step] = _snapshot(model, recipe.module, loader)
+        if trial.get("nudge"):
+            _nudge(model)
 
     def after_backward() -> None:
-        trainable.update(name for name, p in model.named_parameters() if p.requires_grad)
-        found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-        used.update(found)
-        if "gradient" not in report:
-            report["gradient"] = {name: _sample(gradient) for name, gradient in found.items()}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                trainable.add(name)
+            if parameter.grad is not None:
+                sums[name] = sums[name] + _sample(parameter.grad)
+        report.setdefault("gradient", [x for name in sorted(sums) for x in sums[name].tolist()])
 
     def after_step(progress: Any, batch: trainlib.GlobalBatch, accelerator: Any) -> None:
         gradients = [p.grad for p in model.parameters() if p.requires_grad]
         report["steps"][progress.step] = digest(*plain_state_dict(model).values(), *gradients)
-        if trial["kill"] and progress.step == KILL_AT:
+        if trial.get("kill") and progress.step == KILL_AT:
             os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
         if progress.step == STEPS:
-            report["idle"] = sorted(trainable - used)
+            report["idle"] = sorted(trainable - sums.keys())
+            moves = {n: _sample(model.get_parameter(n)) - start for n, start in initial.items()}
+            report["moves"] = {name: move.tolist() for name, move in moves.items()}
+            report["gradients"] = {name: total.tolist() for name, total in sums.items()}
+            report["buffers"] = {
+                n: digest(b) for n, b in model.named_buffers() if not _NORM.search(n)
+            }
             ignored = ignored_by_ddp(model)
             shared = [p for name, p in model.named_parameters() if name not in ignored]
             report["in_step"] = len(set(gather(digest(*shared)))) == 1
-            if trial["compare_halves"]:
+            if trial.get("compare_halves"):
                 report["halves"] = compare_halves(model, recipe, batch, accelerator.device)
             if is_main():
                 Path(trial["report"]).write_text(json.dumps(report))
@@ -103,10 +120,18 @@ def _watch(model: nn.Module, recipe: Any, loader: Any, hooks: Any, trial: dict[s
     hooks.on("step:after")(after_step)
 
 
-def _sample(gradient: Tensor) -> list[float]:
-    flat = gradient.to_dense().flatten()
+def _sample(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().to_dense().flatten()
     flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
-    return flat[:: len(flat) // 1000 + 1].float().tolist()
+    return flat[:: len(flat) // 1000 + 1].double().nan_to_num(0, 0, 0)
+
+
+@torch.no_grad()
+def _nudge(model: nn.Module) -> None:
+    """Disturb the weights by somewhat more than rounding does, with no random draw."""
+    for p in filter(lambda p: p.requires_grad, model.parameters()):
+        pattern = torch.arange(p.numel()).cos().view(p.shape).to(p)
+        p.add_(p * pattern, alpha=max(1e-5, torch.finfo(p.dtype).eps))
 
 
 def _shorten_epochs(loader: Any) -> None:
@@ -178,12 +203,12 @@ def main(trial: dict[str, Any]) -> None:
         cfg.mode, cfg.resume, cfg.output_dir = "train", "auto", trial["folder"]
         cfg.train.max_steps, cfg.train.time_limit, cfg.train.deterministic = 10**6, None, True
         cfg.train.num_workers, cfg.train.threads = trial["workers"], trial["threads"]
-        if trial["halve"]:
+        if trial.get("halve"):
             half = -(-cfg.train.batch_size // 2)
             cfg.train.micro_batch_size = min(cfg.train.micro_batch_size or half, half)
         cfg.eval.every, cfg.eval.metric, cfg.eval.patience = 2, "loss", None
-        if trial["no_validation"] and not cfg.steered_by_validation:
-            cfg.eval.every, cfg.eval.at_start = None, False
+        if trial.get("validate_less") and not cfg.steered_by_validation:
+            cfg.eval.every, cfg.eval.at_start = 3, False  # The first falls inside an epoch.
         cfg.train.skip_steps = []
         cfg.log.level = "warning"  # The run's own guards report through warnings.
         cfg.checkpoint.every, cfg.checkpoint.at_start = SAVE_AT, False
@@ -204,6 +229,7 @@ def main(trial: dict[str, Any]) -> None:
         return recipe
 
     def evaluate_briefly(*args: Any, **kwargs: Any) -> Any:
+        report["validated"].append(len(report["steps"]))
         kwargs.update(max_batches=2, compute_metrics=None)
         return {"loss": 0.0} | evaluate(*args, **kwargs)  # A validation may have no loss.
 
