@@ -11,7 +11,13 @@ import pytest
 import trainlib as tl
 from tests.support import ROOT
 
-ROWS = [["cli"], ["run"], ["loop"], ["optim", "checkpoint", "data"], ["distributed", "config"]]
+ROWS = [
+    ["cli", "readers"],
+    ["run"],
+    ["loop"],
+    ["optim", "checkpoint", "data"],
+    ["distributed", "config"],
+]
 DEPTHS = {package: depth for depth, row in enumerate(ROWS) for package in row}
 GROUND = {"arguments", "errors", "internals", "intervals", "seeding", "text", "transfers"}
 ENTRY_POINTS = {"trainlib.__init__", "trainlib.__main__"}
@@ -40,7 +46,7 @@ def wrong_imports(source, module):
         elif top == "trainlib" and other != own and other not in GROUND:
             # What is no package, such as `trainlib` itself or an old path, can lead anywhere.
             is_below = DEPTHS.get(other, -1) > DEPTHS.get(own, len(ROWS))
-            if not is_below and own != "cli":
+            if not is_below and (own != "cli" or other == "readers"):
                 yield name
 
 
@@ -62,6 +68,8 @@ def test_imports_run_down_the_layers():
         ("trainlib.loop.step", "import trainlib"),
         ("trainlib.loop.step", "import recipes.blank"),
         ("trainlib.data.loader", "from trainlib.optim import schedule"),
+        ("trainlib.run.recipe", "from trainlib.readers import tables"),
+        ("trainlib.cli.new", "from trainlib.readers.tables import read_table"),
         ("trainlib.errors", "from trainlib.config.schema import Config"),
     ],
 )
@@ -83,7 +91,8 @@ def test_recipes_and_examples_use_only_public_names():
     for file in [*(ROOT / "recipes").rglob("*.py"), *(ROOT / "examples").glob("*.py")]:
         # Under another name, so that only an absolute import of `recipes` counts as one.
         names = imports(file.read_text(), f"own.{module_name(file)}")
-        assert {name for name in names if name.startswith(("trainlib", "recipes"))} <= public, file
+        ours = {name for name in names if name.startswith(("trainlib", "recipes"))}
+        assert {name for name in ours if not name.startswith("trainlib.readers.")} <= public, file
 
 
 def loaded_after(code):

@@ -15,8 +15,8 @@ from trainlib import UserError, natural_sorted
 
 from .augment import Augment
 from .features import Arrays, Lmdb, open_features
+from .segments import Segment, read_segments
 from .simulation import simulate
-from .table import Segment, read_table
 
 log = logging.getLogger("trainlib")
 
@@ -118,12 +118,12 @@ def build_data(
 def _read_tables(root: Path, segments: str | None, val_segments: str | None) -> list[Segment]:
     usual = [folder / "segments.csv" for folder in (root, root.absolute().parent)]
     found = next((file for file in usual if file.is_file()), usual[0])
-    table = read_table(Path(segments).expanduser() if segments else found)
+    table = read_segments(Path(segments).expanduser() if segments else found)
     if val_segments is None:
         return table
     if any(segment.split == "val" for segment in table):
         raise UserError("The table has a split 'val' of its own, so leave out data.val_segments.")
-    val = read_table(Path(val_segments).expanduser())
+    val = read_segments(Path(val_segments).expanduser())
     for segment in table:
         segment.split = segment.split or "train"
     for segment in val:
@@ -158,7 +158,9 @@ def _usable(
                 f"{segment.video} end at {extent[-1]}. The table must count in their frames."
             )
         if missing := needed - segment.labels.keys():
-            raise UserError(f"{segment.origin}: it gives no {min(missing)}.")
+            raise UserError(
+                f"{segment.origin}: it gives no {min(missing)}, or only a mark for none."
+            )
     usable = [each for each in segments if each.start - lead >= extents[each.video].start]
     if not usable:
         raise UserError(f"All segments of {name} start too early to have a frame before the gap.")
@@ -171,6 +173,10 @@ def _classes(train: list[Segment]) -> dict[str, Any]:
     classes, counts = {}, {}
     for name in train[0].labels:
         found = Counter(segment.labels[name] for segment in train)
+        usual = {label.casefold(): label for label, _ in reversed(found.most_common())}
+        for segment in train:
+            if (label := segment.labels[name]) != (other := usual[label.casefold()]):
+                raise UserError(f"{segment.origin}: '{label}' is '{other}' elsewhere. Choose one.")
         classes[name] = natural_sorted(found)
         counts[name] = [found[label] for label in classes[name]]
     return {"classes": classes, "counts": counts}

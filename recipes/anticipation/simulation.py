@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .table import Segment
+from .segments import Segment
 
 ACTIONS = ("wash", "peel", "cut", "pour", "stir", "fry", "season", "serve")
 FEATURES = 16

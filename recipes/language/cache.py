@@ -8,6 +8,7 @@ import datasets
 from datasets.fingerprint import Hasher
 
 from trainlib import UserError, hash_files
+from trainlib.readers import tables
 
 
 def cached(
@@ -17,8 +18,8 @@ def cached(
     key: Sequence[str | int],
     rows_in_memory: int,
 ) -> datasets.Dataset:
-    """`key` must hold all that the rows depend on. The recipe's own code is added to it."""
-    code = hash_files(*sorted(Path(__file__).parent.glob("*.py")))
+    """`key` must hold all that the rows depend on. The code that reads them is added to it."""
+    code = hash_files(*sorted(Path(__file__).parent.glob("*.py")), tables.__file__)
     datasets.disable_progress_bars()
     try:
         return datasets.Dataset.from_generator(

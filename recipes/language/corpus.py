@@ -13,11 +13,11 @@ from typing import Any, TextIO
 import datasets
 
 from trainlib import UserError, hash_files, open_text
+from trainlib.readers.tables import read_table
 
 from .cache import cached
 from .conversations import Conversation, chat_columns, conversation_in
 from .json_files import json_rows
-from .tables import table_rows
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _PIECE = 2**13  # Characters. A longer row is kept as several pieces with the same row number.
@@ -97,13 +97,23 @@ def _pieces_of(file: Path, column: str) -> Iterator[dict[str, Any]]:
         if file.suffix.lower() in _JSON:
             pieces = _pieces_of_rows(json_rows(stream, file), file, column)
         elif file.suffix.lower() in _TABLES:
-            pieces = _pieces_of_rows(table_rows(stream, file, chat_columns(column)), file, column)
+            pieces = _pieces_of_rows(_table_rows(file, column), file, column)
         else:
             pieces = _pieces_of_lines(stream)
         if (first := next(pieces, None)) is None:
             raise UserError(f"{file} has no rows.")
         yield first
         yield from pieces
+
+
+def _table_rows(file: Path, column: str) -> Iterator[tuple[str, Any]]:
+    line = None
+    for line, cells in read_table(file, chat_columns(column), has_texts=True):
+        yield f"line {line}", cells
+    if line is None:
+        raise UserError(
+            f"{file} has no rows below a header that names '{column}': see data.column."
+        )
 
 
 def _pieces_of_lines(stream: TextIO) -> Iterator[dict[str, Any]]:

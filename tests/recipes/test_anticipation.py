@@ -105,12 +105,26 @@ def test_a_table_is_read_as_people_save_it(table, encoding):
         ("a,8,20", "a,10,20", "line 4: it starts at frame 10, but the features of a end at 9"),
         ("b,3", "c,3", "line 5: data.path has no video 'c'"),
         ("007", "", "line 2: it gives no action"),
+        ("007", "NA", "line 2: it gives no action"),
         ("9,new,val", "9,new", "line 5: the split is empty"),
+        ("007,train", "007,trian", "line 2: .*'trian' .* 'train'"),
+        ("007,train", "007,tr", "line 2: .*'tr' .* 'train'"),
+        ("007,train", "Cut,train\na,5,7,cut,train\na,6,7,cut,train", "line 2: 'Cut' is 'cut'"),
+        ("007", '"cut', "line 2: .*quote"),
+        ("007,train\na,1,4,7", '"cut,train\na,1,4,mix"', "line 2: .*quote"),
+        ("007", "cut, then mix", "line 2 has more cells"),
     ],
 )
 def test_a_mistake_in_the_table_is_named(before, after, message):
     with pytest.raises(tl.UserError, match=message):
         load(videos(TABLE.replace(before, after)))
+
+
+def test_a_table_may_have_notes_of_several_lines_and_splits_of_its_own():
+    rows = 'a,5,7,"cut, mix",train,"first, slowly\nthen fast"\nb,3,9,None,unseen\n'
+    data = load(videos("video,start,end,action,split,note\n" + rows))
+    found = {name: [each.labels["action"] for each in data[name].segments] for name in data}
+    assert found == {"train": ["cut, mix"], "unseen": ["None"]}
 
 
 def test_hidden_frames_never_reach_the_model():

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from trainlib import UserError
 
+from .columns import FILE_COLUMNS, LABEL_COLUMNS, SPLIT_COLUMNS, Line, find_column, header_and_rows
 from .finding import Finder
 from .listing import Labels, Listing, Row, is_image_name, split_named
-from .tables import FILE_COLUMNS, LABEL_COLUMNS, SPLIT_COLUMNS, Line, find_column, read_table
 
 log = logging.getLogger("trainlib")
 
@@ -110,7 +110,7 @@ def read_label_files(files: dict[str, Path], labels: Labels) -> dict[str, Listin
     repeats = 0
     for usual_split, file in files.items():
         finder = Finder(file.parent)
-        header, rows = read_table(file, finder.names_image)
+        header, rows = header_and_rows(file, finder.names_image)
         rows = [row for row in rows if row[1] != header] or rows  # Joined files repeat it.
         at_file, at_split = _file_column(file, header, rows, finder), _split_column(header, rows)
         row_labels = _row_labels(file, header, rows, labels, {at_file, at_split})

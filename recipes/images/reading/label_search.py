@@ -8,10 +8,10 @@ from pathlib import Path
 
 from trainlib import UserError
 
+from .columns import header_and_rows, spreadsheet_error
 from .finding import Finder
 from .label_files import read_label_files
 from .listing import SPREADSHEETS, Labels, Listing, split_mentioned, split_named
-from .tables import read_table, spreadsheet_error
 
 log = logging.getLogger("trainlib")
 
@@ -89,7 +89,7 @@ def _that_list_images(tables: list[Path]) -> list[Path]:
     for file in tables:
         names_image = finders[file.parent].names_image
         with suppress(UserError, OSError):
-            _, rows = read_table(file, names_image, most_lines=200)
+            _, rows = header_and_rows(file, names_image, most_rows=200)
             if sum(any(map(names_image, cells)) for _, cells in rows) > len(rows) / 2:
                 found.append(file)
     return found

@@ -17,8 +17,8 @@ import pyarrow.parquet
 
 from trainlib import UserError
 
+from .columns import FILE_COLUMNS, LABEL_COLUMNS, SPLIT_COLUMNS, find_column
 from .listing import Labels, Listing, clean, split_mentioned, split_named
-from .tables import FILE_COLUMNS, LABEL_COLUMNS, SPLIT_COLUMNS, find_column
 
 IDX_IMAGES = re.compile(r"images[-.]idx3-ubyte(\.gz)?$", re.IGNORECASE)
 

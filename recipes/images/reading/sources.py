@@ -10,12 +10,12 @@ import datasets
 
 from trainlib import UserError
 
+from .columns import spreadsheet_error
 from .folders import read_folders, walk, without_notes
 from .label_files import read_label_files
 from .label_search import TABLES, label_the_rest, read_tables
 from .listing import SPREADSHEETS, SUFFIXES, Labels, Listing, split_mentioned
 from .packed import IDX_IMAGES, from_datasets, read_hub, read_idx, read_parquet
-from .tables import spreadsheet_error
 
 log = logging.getLogger("trainlib")
 

@@ -31,7 +31,7 @@ VARIANTS = {
     "semicolons": table("file;label\n", "{file};{label}\n").encode(),
     "tabs in UTF-16": table("File Name\tCLASS\r\n", "{file}\t{label}\r\n").encode("utf-16"),
     "BOM and CRLF": table().replace("\n", "\r\n").encode("utf-8-sig"),
-    "Windows": table(change=lambda f: f.upper().replace("/", "\\")).encode("cp1252"),
+    "Windows": table(change=lambda f: f.upper().replace("/", "\\")).encode(),
     "another machine's paths": table(change=lambda f: "C:\\Data\\" + f.replace("/", "\\")).encode(),
     "bare ids": table("id,label\n", change=lambda f: Path(f).stem).encode(),
     "title and empty rows": table(

@@ -43,10 +43,10 @@ def test_text_and_json_lines_as_people_save_them(encoding):
     assert text_of(packed["train"]) == ["café</s></s>a\u2028b</s>"]
 
 
-def test_a_windows_encoding_is_read_with_a_warning(caplog):
-    Path("a.txt").write_text("“café”\nend\n", "cp1252")
-    assert text_of(language.build_data("a.txt")["train"]) == ["“café”\n"]
-    assert "Windows-1252" in caplog.text
+def test_a_windows_encoding_is_refused():
+    Path("a.txt").write_text("plain\n“café”\nend\n", "cp1252")
+    with pytest.raises(tl.UserError, match="a.txt, line 2 .*UTF-8"):
+        language.build_data("a.txt")
 
 
 @pytest.mark.parametrize(
@@ -107,10 +107,10 @@ def test_a_cell_may_be_long():
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("a.csv", "id,body\n1,a\n", "no column 'text'.*'id,body'"),
+        ("a.csv", "id,body\n1,a\n", "names 'text': see data.column"),
         ("a.csv", "id,text\n", "has no rows"),
-        ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4 has 3 cells"),
-        ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: .*must end with a quotation mark"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4 has more cells"),
+        ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: .*quotes"),
         ("a.csv", "id,text\n1,a\n2\n", "line 3 has no text"),
         ("a.json", '[{"text": "a"}, {"text": 1}]', "row 2 has no text"),
         ("a.json", '[{"text": "a"}, {"text": "b', "row 2 is not valid JSON"),

@@ -1,0 +1,85 @@
+"""Read a CSV or TSV file as people and spreadsheets save it, one row at a time."""
+
+import csv
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+from trainlib.errors import UserError
+from trainlib.text import open_text
+
+_CURE = "Put quotes around a cell that holds a delimiter or a quote, and double a quote inside it."
+
+
+def read_table(
+    file: Path, columns: Sequence[str], *, at_least: int = 1, has_texts: bool = False
+) -> Iterator[tuple[int, dict[str, str | None]]]:
+    """Each row's line and its cells by name, below a header with `at_least` of the `columns`."""
+
+    def named(cells: list[str]) -> list[str]:
+        names = [cell.strip() for cell in cells]  # Beside a 'text', a 'Text' stays another column.
+        missing = {name.casefold().replace(" ", "_"): name for name in columns if name not in names}
+        return [missing.get(name.casefold().replace(" ", "_"), name) for name in names]
+
+    def is_header(cells: list[str]) -> bool:
+        return len(set(columns) & set(named(cells))) >= at_least
+
+    rows = read_rows(file, is_header, has_texts=has_texts)
+    header = next((named(cells) for _, cells in rows if is_header(cells)), [])
+    for line, cells in rows:
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise UserError(f"{file}, line {line} has more cells than the header. {_CURE}")
+        yield line, dict(zip_longest(header, cells[: len(header)]))
+
+
+def read_rows(
+    file: Path,
+    is_known: Callable[[list[str]], bool],
+    delimiters: str = "\0\t,;|",  # No text holds the first, so it leaves a single column uncut.
+    *,
+    has_texts: bool = False,  # Then cells keep their spaces, and a TSV file need not use quotes.
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line and cells, titles too. There are none unless one of the first is known."""
+    csv.field_size_limit(2**31 - 1)  # By default, a cell may have 128 KB.
+    with open_text(file) as stream:
+        titles: list[str] = []
+        for top in islice(stream, 50):
+            if fitting := [each for each in delimiters if is_known(_cut(top, each))]:
+                break
+            titles.append(top)
+        else:
+            return
+        delimiter = max(fitting, key=lambda each: len(_cut(top, each)))
+        yield from enumerate((_cut(title, delimiter) for title in titles), 1)
+
+        is_spaced = not has_texts or top.count(f"{delimiter} ") == top.count(delimiter) > 0
+        form: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced}
+        if has_texts and file.suffix.lower() == ".tsv":
+            with open_text(file) as trial:
+                try:
+                    deque(csv.reader(islice(trial, len(titles), None), strict=True, **form), 0)
+                except csv.Error:
+                    form["quoting"] = csv.QUOTE_NONE
+        reader, line = csv.reader(chain([top], stream), strict=True, **form), len(titles) + 1
+        try:
+            for cells in reader:
+                if not has_texts and any(_holds_rows(c, delimiter, len(cells)) for c in cells):
+                    raise csv.Error
+                if any(cell.strip() for cell in cells):
+                    yield line, cells
+                line = len(titles) + reader.line_num + 1
+        except csv.Error:
+            fault = "a quote is not closed at the end of its cell"
+            raise UserError(f"{file}, line {line}: {fault}. {_CURE}") from None
+
+
+def _cut(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _holds_rows(cell: str, delimiter: str, width: int) -> bool:
+    """Two stray quotes make one sound cell of all that lies between them."""
+    breaks = sum(map(bool, cell.split("\n")[1:]))
+    return breaks > 0 and cell.count(delimiter) >= breaks * (width - 1)
