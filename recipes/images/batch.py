@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 
@@ -16,25 +15,14 @@ class Pixels(NamedTuple):
 
     def as_floats(self) -> Tensor:
         """(B, C, H, W) from 0 to 1, and channels-last in memory."""
-        convert = _as_floats_unfused if torch.compiler.is_compiling() else _as_floats
-        images: Tensor = convert(self.own, self.partners, self.shares)
-        return images
-
-
-def _as_floats(own: Tensor, partners: Tensor | None, shares: Tensor | None) -> Tensor:
-    images = own.permute(0, 3, 1, 2) / 255
-    if partners is None or shares is None:
-        return images
-    return blend(images, partners.permute(0, 3, 1, 2) / 255, shares)
+        images = self.own.permute(0, 3, 1, 2) / 255
+        if self.partners is None or self.shares is None:
+            return images
+        return blend(images, self.partners.permute(0, 3, 1, 2) / 255, self.shares)
 
 
 def blend(images: Tensor, partners: Tensor, shares: Tensor) -> Tensor:
     return images.lerp(partners, shares[:, None].float())
-
-
-# Inductor would round the mix differently. As an operator of its own, it is left as it is.
-_as_floats_unfused = torch.library.custom_op("images::as_floats", _as_floats, mutates_args=())
-_as_floats_unfused.register_fake(_as_floats)
 
 
 class Batch(dict[str, Any]):
