@@ -114,7 +114,9 @@ def analyze(
 ) -> None:
     from .figures import draw_confusion, draw_mistakes  # matplotlib is slow to import.
 
-    val, classes, device = data["val"], info["classes"], next(model.parameters()).device
+    splits = (data[name] for name in ("val", "test", "train") if name in data)
+    val = next(split for split in splits if split.labels.min() >= 0)
+    classes, device = info["classes"], next(model.parameters()).device
     labels = val.labels[:max_eval_samples]
     batches = (val.__getitems__(part.tolist()) for part in torch.arange(len(labels)).split(32))
     best = [model(batch["image"].to(device)).softmax(1).max(1) for batch in batches]

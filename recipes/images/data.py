@@ -10,16 +10,16 @@ from .augment import Augment
 from .centre_crop import build_crop
 from .dataset import Images
 from .reading.cache import key_of
-from .reading.checking import Checked, check_images, native_size
+from .reading.checking import Checked, check_images, native_size, refuse_blank
+from .reading.holdout import fingerprint, remember, split_for_scoring, split_for_training
 from .reading.listing import Labels, Listing
 from .reading.resized import ResizedCopies
 from .reading.sources import read_source
 from .reading.splits import (
+    drop_odd_labels,
     drop_unknown,
     find_classes,
-    fingerprint,
-    hold_out,
-    is_training_data,
+    mark_misspelt_splits,
     report_faults,
 )
 
@@ -33,7 +33,7 @@ def build_data(
     run_mode: str,
     path: str | None = None,  # Default: the bundled sample of Fashion-MNIST.
     size: int | tuple[int, int] | None = None,  # Default: their own up to 64 pixels, or else 64.
-    holdout: float | None = None,  # With no val split, the share of train to validate on.
+    holdout: float | None = None,  # With no val split, the share of train to validate on: 0.1.
     split_folders: bool | None = None,  # Whether train/ is a split. Default: by what it holds.
     label_column: str | None = None,
     class_names: list[str] | None = None,  # For labels that are the numbers 0, 1, ...
@@ -52,8 +52,8 @@ def build_data(
     """In modes eval and predict, `info` comes with the weights, and no training data is needed."""
     is_training = run_mode == "train"
     augment = Augment(crop, shift, flip, erase, mixup, cutmix, policy) if is_training else Augment()
-    if holdout is not None and not 0 < holdout < 1:
-        raise UserError(f"data.holdout must lie between 0 and 1, not {holdout}.")
+    if holdout is not None and not 0 <= holdout < 1:
+        raise UserError(f"data.holdout must be at least 0 and below 1, not {holdout}.")
     if not is_training and "classes" not in info:
         raise UserError("These weights do not name their classes. Use those of a trainlib run.")
     listings = read_source(
@@ -65,6 +65,8 @@ def build_data(
         raise UserError(f"{path} has no training split, only: {', '.join(listings)}.")
     for listing in listings.values() if class_names and run_mode != "predict" else ():
         _name_classes(listing, class_names or [])
+    if run_mode != "predict":
+        mark_misspelt_splits(listings)
 
     keys = {name: key_of(listing) for name, listing in listings.items()}
     size = info.get("size") or size or native_size(listings["train"], keys["train"])
@@ -75,6 +77,8 @@ def build_data(
     copies = ResizedCopies(path or str(SAMPLE), shape, writes=is_training) if cache else None
     splits = _check_splits(listings, shape, keys, copies)
     if is_training:
+        refuse_blank(splits["train"])
+        splits["train"] = drop_odd_labels(splits["train"])
         channels = 3 if splits["train"].has_colour else 1
         info = {"classes": find_classes(splits["train"]), "size": list(shape), "channels": channels}
     for name, split in splits.items() if run_mode != "predict" and info["classes"] else ():
@@ -91,14 +95,15 @@ def build_data(
                 "Put each class's images in a folder of its own, or pass a CSV of file and label."
             )
         info["training_data"] = fingerprint(splits["train"])
-    elif "all" in splits:  # The data that the model trained on is split as it was then.
-        is_same = run_mode == "eval" and is_training_data(splits["all"], info["training_data"])
-        splits = {"train" if is_same else "val": splits["all"]}
-    if run_mode == "predict":  # Nothing is held out.
-        if len(splits) == 1:
-            splits["val"] = next(iter(splits.values()))
-    else:
-        _find_validation(splits, holdout)
+    splits = {name: split for name, split in splits.items() if split.rows}
+    refusals: dict[str, str] = {}
+    if is_training:
+        refusals = split_for_training(splits, holdout)
+        info["_trained_images"] = remember(splits["train"])
+    elif run_mode == "eval":
+        refusals = split_for_scoring(splits, holdout, info)
+    elif len(splits) == 1:  # In mode predict, nothing is held out.
+        splits["val"] = splits.pop("all", None) or next(iter(splits.values()))
 
     data = {}
     for name, split in splits.items():
@@ -106,6 +111,7 @@ def build_data(
             data[name] = Images(split, info, augment, copies)
         else:
             data[name] = Images(split, info, Augment(), copies, centre_crop=centre_crop)
+        data[name].refusal = refusals.get(name)
     if balance and is_training:
         data["train"].balance()
     counts = ", ".join(f"{len(images):,} {name}" for name, images in sorted(data.items()))
@@ -135,19 +141,3 @@ def _name_classes(listing: Listing, names: list[str]) -> None:
     if unnamed := set(listing.labels) - {None, *names}:
         raise UserError(f"data.class_names has no name for the label '{min(map(str, unnamed))}'.")
     listing.order = names
-
-
-def _find_validation(splits: dict[str, Checked], holdout: float | None) -> None:
-    if "val" in splits:
-        if holdout and "train" in splits:
-            log.warning("There is a validation split, so data.holdout is not used.")
-    elif "test" in splits and (
-        "train" not in splits or (any(splits["test"].labels) and not holdout)
-    ):
-        log.warning(
-            "There is no validation split: using test. To keep it unseen, set data.holdout."
-        )
-        splits["val"] = splits["test"]
-    elif "train" in splits:
-        splits["train"], splits["val"] = hold_out(splits["train"], holdout or 0.1)
-        log.info(f"There is no validation split: holding out {holdout or 0.1:.0%} of each class.")

@@ -47,6 +47,7 @@ class Images:
         ids = {name: index for index, name in enumerate(info["classes"])}
         self.labels = torch.tensor([ids.get(label, -1) for label in split.labels], dtype=torch.long)
         self.sample_weights: Tensor | None = None  # train.py draws samples by these.
+        self.refusal: str | None = None  # Why it must not be scored, if that is tried.
         self.content_hash = hash_content(split, info["classes"])
         self._has_labels = bool((self.labels >= 0).all())
         self._in_memory = None
@@ -70,6 +71,8 @@ class Images:
         return vars(self) | {"_listing": listing}
 
     def __getitems__(self, indices: Sequence[int]) -> dict[str, Any]:
+        if self.refusal:
+            raise UserError(self.refusal)
         if self._in_memory is not None and not self.augment.is_by_image:
             pixels = self._in_memory[indices]
         else:

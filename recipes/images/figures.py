@@ -30,14 +30,14 @@ def _save(figure: Figure, file: Path) -> None:
         figure.savefig(file.with_suffix(".pdf"), metadata={"CreationDate": None})
     for warning in caught:
         if str(warning.message).startswith(("Glyph ", "Matplotlib currently does not support")):
-            _warn_of_font()
+            _tell_of_font()
         else:
             warnings.warn(warning.message, stacklevel=2)
 
 
 @cache  # Once is enough.
-def _warn_of_font() -> None:
-    log.warning(
+def _tell_of_font() -> None:
+    log.info(
         "The figures' font lacks letters of the class names, and shows boxes for them. Name a font "
         "that has them in a file called matplotlibrc, in the current folder: for Chinese, "
         "'font.family: DejaVu Sans, Noto Sans CJK SC'."

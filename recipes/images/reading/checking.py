@@ -1,6 +1,6 @@
 """Open every image of a listing once, or recall what an earlier launch found in the same files."""
 
-import logging
+import hashlib
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,20 +15,19 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from trainlib import UserError
+from trainlib import UserError, read_image
 
 from . import cache
 from .listing import Listing
 from .pixels import as_image, checksum_of, fit, open_cell, to_pixels
 from .resized import ResizedCopies
 
-log = logging.getLogger("trainlib")
-
 SMALL = 64  # Up to this many pixels a side, images are decoded once and kept,
 CACHE_BYTES = 4e9  # as long as a split takes no more than this.
 
-# From a cell to the pixels, or a thumbnail if they are not kept, and a checksum. Or else the fault.
-Found = tuple[np.ndarray, bytes] | str
+# From a cell to the pixels, or a thumbnail if they are not kept, and the checksums of its bytes and
+# of its pixels. Or else the fault.
+Found = tuple[np.ndarray, bytes, bytes] | str
 Opener = Callable[[dict[str, Any]], Found]
 
 
@@ -40,6 +39,7 @@ class Findings:
     contrasts: np.ndarray  # From the darkest value to the brightest.
     lengths: np.ndarray  # In bytes.
     checksums: np.ndarray  # (N, 16): of those bytes.
+    looks: np.ndarray  # (N, 16): a checksum of the pixels, in whatever format they are stored.
     pixels: np.ndarray  # (N, H, W, C), or empty if the images are too large to keep.
 
     def sound_checksums(self) -> list[bytes]:
@@ -60,6 +60,11 @@ class Checked:
     @property
     def labels(self) -> list[str | None]:
         return [self.listing.labels[row] for row in self.rows]
+
+    @property
+    def looks(self) -> list[bytes]:
+        """Identical images have equal ones."""
+        return [look.tobytes() for look in self.findings.looks[self.rows]]
 
     @property
     def has_colour(self) -> bool:
@@ -107,13 +112,20 @@ def check_images(
             cache.save(key, entry, vars(findings))
     listing.faults.update(faults)
 
-    sound = [row for row in range(count) if row not in listing.faults]
-    if sound and findings.contrasts.max() < 32:
-        log.warning(
-            f"{listing.files[sound[0]]} and all others of its split are nearly blank. Are they "
-            "12-bit values in 16-bit files, or white on a transparent ground?"
-        )
-    return Checked(listing, sound, findings)
+    return Checked(listing, [row for row in range(count) if row not in listing.faults], findings)
+
+
+def refuse_blank(split: Checked) -> None:
+    """Stop if all the images have lost their content in being turned into 8 bits on white."""
+    if not split.rows or split.findings.contrasts.max() >= 32:
+        return
+    (cell,) = split.listing.cells(split.rows[:1])
+    stored = read_image(cell.get("bytes") or os.fsdecode(cell["path"]), raw=True)
+    blank = f"{split.listing.files[split.rows[0]]} and all other training images are nearly blank"
+    if stored.mode.startswith("I"):
+        raise UserError(f"{blank}. If they hold 12-bit values, scale those to all 16 bits.")
+    if stored.has_transparency_data and len(set(split.looks)) == 1:
+        raise UserError(f"{blank}: what is transparent becomes white. Give them a dark ground.")
 
 
 def _recall(
@@ -139,7 +151,7 @@ def _open_all(
     count = len(listing.files)
     channels, contrasts = np.zeros(count, np.uint8), np.zeros(count, np.uint8)
     lengths, checksums = np.zeros(count, np.int64), np.zeros((count, 16), np.uint8)
-    kept, faults = {}, {}
+    looks, kept, faults = np.zeros((count, 16), np.uint8), {}, {}
     wanted = [row for row in range(count) if row not in listing.faults]
     # The machine's other processes wait for this one, so it takes their threads too.
     threads = torch.get_num_threads() * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -155,15 +167,16 @@ def _open_all(
                 if isinstance(found, str):
                     faults[row] = found
                     continue
-                picture, checksum = found
+                picture, checksum, look = found
                 channels[row], contrasts[row] = picture.shape[2], np.ptp(picture)
                 checksums[row] = np.frombuffer(checksum, np.uint8)
+                looks[row] = np.frombuffer(look, np.uint8)
                 if kept_size:
                     kept[row] = picture
     pixels = np.zeros((count, *(kept_size or (0, 0)), channels.max(initial=1)), np.uint8)
     for row, picture in kept.items():
         pixels[row] = picture  # Among colour images, a grey one gets three equal channels.
-    return Findings(channels, contrasts, lengths, checksums, pixels), faults
+    return Findings(channels, contrasts, lengths, checksums, looks, pixels), faults
 
 
 def _open(cell: dict[str, Any], kept_size: tuple[int, int] | None) -> Found:
@@ -172,7 +185,8 @@ def _open(cell: dict[str, Any], kept_size: tuple[int, int] | None) -> Found:
         checksum = checksum_of(cell)
     except UserError as error:
         return str(error.__cause__)
-    return to_pixels(fit(image, kept_size)) if kept_size else _thumbnail(image), checksum
+    picture = to_pixels(fit(image, kept_size)) if kept_size else _thumbnail(image)
+    return picture, checksum, _look(image)
 
 
 def _open_copy(cell: dict[str, Any], copies: ResizedCopies) -> Found:
@@ -185,7 +199,12 @@ def _open_copy(cell: dict[str, Any], copies: ResizedCopies) -> Found:
         return str(error.__cause__)
     if stored is None:
         copies.write(checksum, pixels)  # If this fails, that is no fault of the image.
-    return _thumbnail(as_image(pixels)), checksum
+    image = as_image(pixels)
+    return _thumbnail(image), checksum, _look(image)
+
+
+def _look(image: Image.Image) -> bytes:
+    return hashlib.sha256(str(image.size).encode() + image.convert("RGB").tobytes()).digest()[:16]
 
 
 def _thumbnail(image: Image.Image) -> np.ndarray:

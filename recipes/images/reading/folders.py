@@ -126,4 +126,4 @@ def read_folders(root: Path, files: list[Path], split_folders: bool | None) -> d
 def _name_empty_folders(parent: Path, used: set[str]) -> None:
     for folder in sorted(parent.glob("[!.]*")):
         if folder.name not in used and folder.name.lower() not in _JUNK and folder.is_dir():
-            log.warning(f"The folder {folder} holds no images, so it is no class.")
+            log.info(f"The folder {folder} holds no images, so it is no class.")

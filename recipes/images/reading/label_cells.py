@@ -1,35 +1,35 @@
-"""Warn of cells in a label column that are probably not the name of one class."""
+"""Find the labels that are probably not the name of one class."""
 
-import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
-log = logging.getLogger("trainlib")
+from .listing import NO_VALUE
 
-# What R, pandas, SQL, spreadsheets and people write where there is no value.
-_NO_VALUE = re.compile(r"(?i:#?n/?a|<na>|nan|null|\\n|#(value|ref|div/0)!|#name\?)|None|[-?]+|\[\]")
 _LIST_SIGNS = r"[,;|]"
 _ANY_SIGNS = r"\sand\s|[,;|/+&\s]"  # These also occur in the names of single classes.
 
 
-def warn_of_odd_labels(labels: Iterable[str | None]) -> None:
+def odd_labels(labels: Iterable[str | None], *, are_cells: bool) -> dict[str, str]:
+    """What is wrong with each. A folder's name can only be another spelling of a class."""
     counts = Counter(label for label in labels if label is not None)
-    if blanks := [label for label in counts if _NO_VALUE.fullmatch(label)]:
-        log.warning(
-            f"{_count(blanks, counts)} may mean 'no label', and is trained as a class. If it is "
-            "none, empty those cells and set --data.skip_bad true."
-        )
-    if lists := _lists(list(counts)):
-        log.warning(
-            f"{_count(lists, counts)} seems to hold several labels. This recipe gives each image "
-            "one class, so every combination is trained as a class of its own."
-        )
+    odd, spellings = {}, dict[str, str]()
+    for label, _ in counts.most_common():
+        if (usual := spellings.setdefault(_plain(label), label)) != label:
+            odd[label] = f"looks like another spelling of '{usual}'"
+    if are_cells:
+        odd |= dict.fromkeys(_lists(list(counts)), "seems to hold several labels")
+        odd |= dict.fromkeys(filter(NO_VALUE.fullmatch, counts), "stands for no label")
+    if "+" in counts:
+        odd.pop("-", None)
+    return odd
 
 
-def _count(labels: list[str], counts: Counter[str]) -> str:
-    examples = ", ".join(map(repr, labels[:3])) + (", ..." if len(labels) > 3 else "")
-    return f"The label cell of {sum(counts[label] for label in labels)} image(s) ({examples})"
+def _plain(label: str) -> str:
+    if len(label) == 1:  # In character recognition, a and A are two classes.
+        return label
+    return re.sub(r"(?<=\d)\.0+$|[.,;]+$", "", unicodedata.normalize("NFKC", label).casefold())
 
 
 def _parts(label: str, signs: str) -> frozenset[str]:

@@ -133,5 +133,5 @@ def read_label_files(files: dict[str, Path], labels: Labels) -> dict[str, Listin
             fault = fault and f"{fault} ({file.name}, line {line})"
             found.setdefault(split or "train", []).append((path, name, label or None, fault))
     if repeats:
-        log.warning(f"{repeats} row(s) repeat an earlier one, and count once.")
+        log.info(f"{repeats} row(s) repeat an earlier one, and count once.")
     return {split: Listing.of_files(rows, has_label_cells=True) for split, rows in found.items()}

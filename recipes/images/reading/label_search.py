@@ -30,7 +30,7 @@ def read_tables(
         return None
     homes = {file.parent for file in images}
     has_classes = sum(not split_named(home.name) for home in homes) > 1
-    chosen = _choose(root, tables, has_classes)
+    chosen = _choose(root, tables, labels, has_classes)
     if not chosen:
         return None
     try:
@@ -47,16 +47,16 @@ def read_tables(
     if has_classes and len(unlisted) > len(images) / 2:
         return None
     log.info(f"Taking the labels from {', '.join(map(str, chosen.values()))}.")
-    _warn_of_unlisted(unlisted)
+    _tell_of_unlisted(unlisted)
     return listings
 
 
-def _warn_of_unlisted(images: list[Path]) -> None:
+def _tell_of_unlisted(images: list[Path]) -> None:
     if images:
-        log.warning(f"{len(images)} image(s) are not listed there, and not used: {images[0]}, ...")
+        log.info(f"{len(images)} image(s) are not listed there, and not used: {images[0]}, ...")
 
 
-def _choose(root: Path, tables: list[Path], has_classes: bool) -> dict[str, Path]:
+def _choose(root: Path, tables: list[Path], labels: Labels, has_classes: bool) -> dict[str, Path]:
     """A table for each split, or one for "all", or none."""
     at_root = [file for file in tables if file.parent == root]
     by_name = {split: file for file in at_root if (split := split_named(file.stem))}
@@ -69,11 +69,10 @@ def _choose(root: Path, tables: list[Path], has_classes: bool) -> dict[str, Path
     candidates = [file for file in at_root if not _TEMPLATE.search(file.name)]
     if len(at_root) > 1:
         candidates = _that_list_images(candidates)
-        if candidates and has_classes:
-            log.warning(
-                f"The classes are taken from the folders, though {candidates[0]} lists images "
-                "too. If it holds the labels, point data.path at it."
-            )
+        if has_classes:
+            for file in candidates:
+                if _contradicts_the_folders(file, labels):
+                    raise UserError(_two_sources(root, file, "point data.path at it"))
             return {}
     if len(candidates) > 1:
         raise UserError(
@@ -81,6 +80,26 @@ def _choose(root: Path, tables: list[Path], has_classes: bool) -> dict[str, Path
             "Point data.path at the one with the labels."
         )
     return {"all": candidates[0]} if candidates else {}
+
+
+def _contradicts_the_folders(table: Path, labels: Labels) -> bool:
+    """Whether it gives the images of one folder different labels."""
+    with suppress(UserError):
+        pairs = {
+            (path.parent, label)
+            for listing in read_label_files({"all": table}, labels).values()
+            for path, label in zip(listing.paths, listing.labels, strict=True)
+            if label
+        }
+        return len(pairs) > len({folder for folder, _ in pairs})
+    return False
+
+
+def _two_sources(root: Path, table: Path, cure: str) -> str:
+    return (
+        f"Are the labels in {table}, or do the folders give them? If the table has them, {cure}. "
+        f"Otherwise move it out of {root}."
+    )
 
 
 def _that_list_images(tables: list[Path]) -> list[Path]:
@@ -117,7 +136,7 @@ def label_the_rest(
                 {"val": tables[0]}, replace(labels, classes=frozenset(classes))
             )
             if listed.keys() == {"val"}:
-                _warn_of_unlisted(sorted(set(listings["val"].paths) - set(listed["val"].paths)))
+                _tell_of_unlisted(sorted(set(listings["val"].paths) - set(listed["val"].paths)))
                 listings["val"] = listed["val"]
                 return [file for file in notes if file != tables[0]]
         _name_likely_labels("The validation images", own or notes)
@@ -125,8 +144,8 @@ def label_the_rest(
         _name_likely_labels(f"The images in {root}", notes)
 
     for file in notes:
-        if file.suffix.lower() in SPREADSHEETS:
-            log.warning(f"{file} is not read. If it holds the labels, save it as CSV.")
+        if file.suffix.lower() in SPREADSHEETS and "label" in file.name.lower():
+            raise UserError(_two_sources(root, file, "save it as CSV in its place"))
     return notes
 
 

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ _SPLITS = {
     "val": ("val", "valid", "validation", "validate", "dev", "eval"),
     "test": ("test", "testing", "t10k"),
 }
+# What R, pandas, SQL, spreadsheets and people write where there is no value.
+NO_VALUE = re.compile(r"(?i:#?n/?a|<na>|nan|null|\\n|#(value|ref|div/0)!|#name\?)|None|[-?]+|\[\]")
 
 
 Row = tuple[Path, str, str | None, str]  # A file's path, name, label and fault.
@@ -93,6 +96,16 @@ def split_named(name: str) -> str | None:
     ]
     word = words[0].removesuffix("set") if len(words) == 1 else None
     return next((split for split, names in _SPLITS.items() if word in names), None)
+
+
+def is_misspelt_split(name: str) -> bool:
+    """True for trian, tr or NA, and False for a split of the user's own, such as test_night."""
+    usual, word = [each for names in _SPLITS.values() for each in names], name.lower()
+    if word == "all" or split_mentioned(word):
+        return False
+    similar = [each for each in usual if len(word) <= len(each) + 1]
+    is_cut = any(each.startswith(word) for each in usual)
+    return is_cut or bool(NO_VALUE.fullmatch(name) or get_close_matches(word, similar, cutoff=0.66))
 
 
 def split_mentioned(name: str) -> str | None:

@@ -63,6 +63,8 @@ def from_datasets(
         at = find_column(rows.column_names, SPLIT_COLUMNS)
         values = [] if at is None else [str(value) for value in rows[rows.column_names[at]][:]]
         if any(map(split_named, set(values))):
+            usual = {value: split_named(value) or value for value in set(values)}
+            values = [usual[value] for value in values]
             places = {
                 name: [i for i, v in enumerate(values) if v == name] for name in sorted(set(values))
             }

@@ -11,6 +11,7 @@ COLOURS = {"bus": (200, 30, 30), "test_tube": (30, 200, 30), "train": (30, 30, 2
 
 
 def photo(path, colour=(9, 9, 90), size=(8, 8)):
+    """Its noise follows from the digits of its name."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     noise = np.random.default_rng(int("0" + "".join(filter(str.isdigit, Path(path).stem))))
     pixels = noise.integers(0, 30, (*size[::-1], 3)) + colour
@@ -18,9 +19,12 @@ def photo(path, colour=(9, 9, 90), size=(8, 8)):
 
 
 def class_folders(root, count=4, classes=COLOURS, size=(8, 8)):
+    """No two images are identical, unless their classes and their splits have the same names."""
+    shade = {"val": 1, "tes": 2}.get(Path(root).name[:3].lower(), 0)
     for name in classes:
+        colour = np.add(COLOURS.get(name, (9, 9 + 3 * (ord(name[-1]) % 50), 90)), shade)
         for number in range(count):
-            photo(f"{root}/{name}/test_{number}.png", COLOURS.get(name, (9, 9, 90)), size)
+            photo(f"{root}/{name}/test_{number}.png", colour, size)
     return str(root)
 
 
@@ -30,6 +34,10 @@ def load(path, **options):
 
 def everything(images):
     return images.__getitems__(list(range(len(images))))
+
+
+def files(images):
+    return everything(images)["file"]
 
 
 def content(data):

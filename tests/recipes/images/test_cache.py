@@ -136,16 +136,15 @@ def test_a_second_launch_opens_no_image_and_gives_the_same(size, opened):
     assert load("photos", size=5)["train"].info["size"] == [5, 5]
 
 
-def test_faults_and_warnings_come_again_and_only_faulty_files_are_opened(opened, caplog):
+def test_faults_come_again_and_only_faulty_files_are_opened(opened):
     for number in range(4):
-        photo(f"photos/{'ab'[number % 2]}/{number}.png", (9, 9, 9))
+        photo(f"photos/{'ab'[number % 2]}/{number}.png")
     Path("photos/a/cut.png").write_text("no image")
     Path("photos/a/link.png").symlink_to("gone.png")
     for _ in range(2):
-        opened.clear(), caplog.clear()
+        opened.clear()
         with pytest.raises(tl.UserError, match="cut.png is not an image.*\n.*link.png is missing"):
             load("photos")
-        assert "nearly blank" in caplog.text
     assert opened.of(".png") in ({"cut.png": 1, name: 1} for name in ("link.png", "gone.png"))
 
 

@@ -3,7 +3,9 @@ import shutil
 import unicodedata
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import trainlib as tl
 from recipes.images import build_data
@@ -79,19 +81,6 @@ def test_the_held_out_split_is_stratified_and_stable():
     assert not set(everything(data["val"])["file"]) & set(everything(data["train"])["file"])
 
 
-def test_test_serves_as_validation_and_says_so_unless_it_has_no_labels(caplog):
-    class_folders("photos/train"), class_folders("photos/test", 2)
-    assert len(load("photos")["val"]) == 6 and "using test" in caplog.text
-    assert len(load("photos", holdout=0.25)["val"]) == 3
-    shutil.rmtree("photos/test")
-    photo("photos/test/1.png")
-    assert {name: len(images) for name, images in load("photos").items()} == {
-        "train": 9,
-        "val": 3,
-        "test": 1,
-    }
-
-
 def test_all_faults_are_named_at_once_and_skip_bad_counts_them(caplog):
     class_folders("photos/train"), class_folders("photos/val", 1)
     clean = content(load("photos"))
@@ -162,11 +151,25 @@ def test_where_train_could_be_a_split_or_a_class_the_user_is_asked():
         load("project")
 
 
-def test_eval_knows_its_training_data_after_a_change_and_other_data_of_the_same_names(caplog):
-    info = load(class_folders("photos", 10))["train"].info
-    photo("photos/bus/new.png")
-    assert len(build_data(info, "eval", "photos")["val"]) == 3 and "overlaps" in caplog.text
-    assert len(build_data(info, "eval", class_folders("other", 10, size=(9, 9)))["val"]) == 30
+def test_folders_that_spell_one_class_in_two_ways_stop_unless_they_are_letters():
+    with pytest.raises(tl.UserError, match="'cat', which looks like another spelling of 'Cat'"):
+        load(class_folders("pets", classes=["Cat", "cat", "dog"]))
+    classes = ["A", "a", "None"]
+    assert load(class_folders("letters", classes=classes))["val"].info["classes"] == classes
+
+
+def test_images_that_lose_their_content_in_8_bits_stop_and_dark_ones_do_not():
+    for number in range(4):
+        values = np.random.default_rng(number).integers(0, 4096, (8, 8), np.uint16)
+        white = np.dstack([np.full((8, 8), 255), values // 16]).astype(np.uint8)
+        for kind, pixels in (("deep", values), ("white", white)):
+            Path(f"{kind}/{number % 2}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(f"{kind}/{number % 2}/{number}.png")
+        photo(f"dark/{number % 2}/{number}.png", (0, 0, 0))
+    for kind, cause in (("deep", "12-bit"), ("white", "transparent")):
+        with pytest.raises(tl.UserError, match=cause):
+            load(kind)
+    assert len(load("dark")["train"]) == 2
 
 
 def test_predict_takes_every_photo_whatever_the_folders_and_tables_say():

@@ -12,7 +12,7 @@ from recipes.images.reading.label_files import read_label_files
 from recipes.images.reading.listing import Labels
 from tests.recipes.images.photos import class_folders, content, everything, load, photo
 
-ROWS = [(f"img/é {n}.png", label) for n, label in enumerate(["007", "NA", "café, noir"] * 2)]
+ROWS = [(f"img/é {n}.png", label) for n, label in enumerate(["007", "NB", "café, noir"] * 2)]
 
 
 @pytest.fixture
@@ -66,13 +66,13 @@ def test_splits_come_from_a_column_or_from_the_files_names(expected):
 
 
 def test_faults_name_their_line(expected):
-    rest = "other/é 0.png,NA\nimg/é 1.png,007\nimg/é 2.png,café, noir\n"
+    rest = "other/é 0.png,NB\nimg/é 1.png,007\nimg/é 2.png,café, noir\n"
     Path("set/labels.csv").write_text(table() + rest)
     with pytest.raises(tl.UserError) as caught:
         load("set/labels.csv")
     for fault in (
         "is missing (labels.csv, line 8)",
-        "both 'NA' and '007' (labels.csv, line 9)",
+        "both 'NB' and '007' (labels.csv, line 9)",
         "more cells",
     ):
         assert fault in str(caught.value)
@@ -84,12 +84,6 @@ def test_an_unclear_label_column_is_asked_for(expected):
     with pytest.raises(tl.UserError, match="data.label_column to one of: file, age, Breed"):
         load("set/labels.csv")
     assert content(load("set/labels.csv", label_column="breed")) == expected
-
-
-def test_classes_that_look_alike_are_pointed_out(expected, caplog):
-    Path("set/labels.csv").write_text(table().replace('"NA"', "na.", 1))
-    assert len(load("set/labels.csv")["val"].info["classes"]) == 4
-    assert "look alike, and are kept apart: ['NA', 'na.']" in caplog.text
 
 
 def test_a_label_file_in_a_folder_beats_folders_that_are_no_classes(caplog):
@@ -150,27 +144,39 @@ def labels_by_stem(data):
         *((cell, "several labels") for cell in ("cat,dog", "dog|cat", "cat; bird", "dog cat")),
         *((cell, "several labels") for cell in ("['cat', 'dog']", "cat/dog", "Cat and dog")),
         *((cell, "no label") for cell in ("NA", "n/a", "#N/A", "NaN", "NULL", "None", "?")),
+        *((cell, "another spelling of 'cat'") for cell in ("Cat", "cat.")),
     ],
 )
-def test_a_cell_with_several_labels_or_none_is_pointed_out(cell, cause, caplog):
+def test_a_label_that_is_not_one_class_is_a_fault_unless_it_is_declared(cell, cause):
     labelled(["cat", "cat", "dog", "dog", cell])
-    assert cell in load("set")["train"].info["classes"]
-    (warning,) = (r.message for r in caplog.records if r.levelname == "WARNING")
-    assert cause in warning and f"1 image(s) ({cell!r})" in warning
+    with pytest.raises(tl.UserError, match=f"1 of 5 files.*\n  4.png .*{cause}.*class_names"):
+        load("set")
+    assert load("set", skip_bad=True)["train"].info["classes"] == ["cat", "dog"]
+    declared = ["cat", "dog", cell]
+    assert load("set", class_names=declared)["train"].info["classes"] == declared
 
 
-def test_ordinary_names_of_several_words_are_not(caplog):
-    labelled(["hot dog", "dog", "tench, Tinca tinca", "T-shirt/top", "R&B", "nano", "none"] * 2)
-    load("set")
-    assert "WARNING" not in caplog.text
+def test_ordinary_names_of_several_words_are_classes():
+    names = ["hot dog", "dog", "tench, Tinca tinca", "T-shirt/top", "R&B", "nano", "none", "+", "-"]
+    labelled(names * 2)
+    assert sorted(load("set")["train"].info["classes"]) == sorted(names)
 
 
-def test_a_parquet_column_of_text_gets_the_same_warning(caplog):
+def test_a_parquet_column_of_text_has_the_same_faults():
     labelled(labels := ["cat", "cat", "dog", "cat|dog"])
     columns = {"file": [f"{number}.png" for number in range(4)], "label": labels}
     datasets.Dataset.from_dict(columns).to_parquet("set/all.parquet")
-    load("set/all.parquet")
-    assert "several labels" in caplog.text
+    with pytest.raises(tl.UserError, match="3.png .*several labels"):
+        load("set/all.parquet")
+
+
+@pytest.mark.parametrize("split", ["trian", "vla", "tset", "tr", "NA"])
+def test_a_misspelt_split_is_a_fault_and_one_of_the_users_own_is_not(split):
+    rows = ["a,train", "b,train", "a,val", "a,test_night", "b,extra", f"b,{split}"]
+    labelled(rows, "file,label,split", "{number}.png,{label}")
+    with pytest.raises(tl.UserError, match=f"1 of 6 files.*\n  5.png is in the split '{split}'"):
+        load("set")
+    assert load("set", skip_bad=True).keys() == {"train", "val", "test_night", "extra"}
 
 
 @pytest.mark.parametrize(
@@ -211,12 +217,14 @@ def test_the_label_file_is_the_table_that_lists_the_images():
         load("set")
 
 
-def test_class_folders_beat_several_tables_with_a_warning(caplog):
+def test_class_folders_beat_several_tables_unless_one_labels_their_images_otherwise():
     class_folders("set", classes="ab")
     Path("set/sizes.csv").write_text("file,width\na/test_0.png,8\n")
     Path("set/shops.csv").write_text("shop,town\nx,y\n")
     assert load("set")["train"].info["classes"] == ["a", "b"]
-    assert "though set/sizes.csv lists images too" in caplog.text
+    Path("set/breeds.csv").write_text("file,breed\na/test_0.png,Akita\na/test_1.png,Beagle\n")
+    with pytest.raises(tl.UserError, match="labels in set/breeds.csv, or do the folders"):
+        load("set")
 
 
 def test_one_hot_columns():
@@ -255,7 +263,7 @@ def test_a_test_table_may_list_bare_ids_alone():
     assert everything(load("set")["test"])["file"] == ["test_images/8.png", "test_images/9.png"]
 
 
-def test_a_spreadsheet_is_named_as_the_cause(caplog):
+def test_a_spreadsheet_is_named_as_the_cause():
     photo("set/images/1.png"), photo("set/images/2.png")
     with zipfile.ZipFile("set/labels.xlsx", "w") as archive:
         archive.writestr("xl/workbook.xml", "<workbook/>")
@@ -263,7 +271,10 @@ def test_a_spreadsheet_is_named_as_the_cause(caplog):
         with pytest.raises(tl.UserError, match="(xlsx|csv) is a spreadsheet.* Save it as CSV"):
             load(path)
     shutil.copy("set/labels.xlsx", class_folders("photos"))
-    assert len(load("photos")["train"]) == 9 and "labels.xlsx is not read" in caplog.text
+    with pytest.raises(tl.UserError, match="labels in photos/labels.xlsx, or do the folders"):
+        load("photos")
+    Path("photos/labels.xlsx").rename("photos/prices.xlsx")
+    assert len(load("photos")["train"]) == 9
 
 
 def test_labels_in_another_format_are_named():

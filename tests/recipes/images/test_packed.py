@@ -51,15 +51,17 @@ def test_a_name_that_the_hub_does_not_have_is_a_mistake(monkeypatch):
 def test_idx_files_plain_or_gzipped():
     Path("idx").mkdir()
     for prefix, pack, suffix in (("train", gzip.compress, ".gz"), ("t10k", bytes, "")):
+        pixels = bytes(range(12) if prefix == "train" else range(12, 24))
         Path(f"idx/{prefix}-images-idx3-ubyte{suffix}").write_bytes(
-            pack(struct.pack(">4I", 2051, 2, 2, 3) + bytes(range(12)))
+            pack(struct.pack(">4I", 2051, 2, 2, 3) + pixels)
         )
         Path(f"idx/{prefix}-labels-idx1-ubyte{suffix}").write_bytes(
             pack(struct.pack(">2I", 2049, 2) + b"\1\0")
         )
     data = load("idx", class_names=["zero", "one"])
-    for batch in map(everything, (data["train"], data["val"])):
-        torch.testing.assert_close(batch["image"], torch.arange(12).view(2, 1, 2, 3) / 255)
+    for split, pixels in zip(("train", "test"), torch.arange(24).view(2, 2, 1, 2, 3), strict=True):
+        batch = everything(data[split])
+        torch.testing.assert_close(batch["image"], pixels / 255)
         assert batch["label"].tolist() == [1, 0] and data["val"].info["classes"] == ["zero", "one"]
     Path("idx/t10k-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 2049, 2))
     with pytest.raises(tl.UserError, match="t10k-labels-idx1-ubyte is cut short"):
@@ -80,7 +82,7 @@ def test_the_bundled_sample_is_small_and_balanced():
 def test_a_split_column_counts_and_a_labels_name_beats_another_columns_type():
     rows = as_dataset(class_folders("photos")).rename_column("class", "camera")
     rows = rows.add_column("label", list("xy") * 6).add_column(
-        "split", ["train"] * 8 + ["valid"] * 4
+        "split", ["train", "Train"] * 4 + ["valid"] * 4
     )
     rows.to_parquet("all.parquet")
     data = load("all.parquet")

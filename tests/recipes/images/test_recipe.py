@@ -180,7 +180,7 @@ def test_mirror_makes_evaluation_symmetric_and_statistics_can_be_frozen_alone():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_class_names_that_the_font_lacks_give_one_message(caplog):
-    figures._warn_of_font.cache_clear()
+    figures._tell_of_font.cache_clear()
     labels = torch.tensor([0, 1]).numpy()
     with matplotlib.rc_context({"font.family": "DejaVu Sans"}):
         figures.draw_confusion(labels, labels, ["café", "кот"], Path("plain"))
