@@ -183,7 +183,7 @@ def _recordings_among(photos: list[Path], root: Path) -> list[Recording]:
     if others and not (is_calibrated or has_truth):
         return []
     if others and recordings:
-        log.warning(f"{len(others):,} images such as {others[0]} are no frames, and are left out.")
+        log.info(f"{len(others):,} images such as {others[0]} are no frames, and are left out.")
     return recordings
 
 

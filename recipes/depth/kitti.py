@@ -1,6 +1,6 @@
 """KITTI's raw and odometry layouts: its folders, calibrations, poses and split files.
 
-Only folders are listed and small text files read here, so the whole dataset is ready in seconds.
+Only folders are listed and small text files read here.
 """
 
 import os

@@ -4,14 +4,13 @@ import hashlib
 import json
 import logging
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from trainlib import UserError
+from trainlib import UserError, hash_files
 
 from .folders import Recording, true_depth
 from .kitti import Target
@@ -69,7 +68,7 @@ def for_training(views: KittiViews) -> KittiViews:
             "data.video to false and data.stereo to true."
         )
     if lone := len(views) - len(targets):
-        log.warning(f"{lone:,} training frames have no neighbour in time, and are left out.")
+        log.info(f"{lone:,} training frames have no neighbour in time, and are left out.")
     return _with_hash(replace(views, targets=targets))
 
 
@@ -81,7 +80,7 @@ def for_scoring(views: KittiViews) -> KittiViews:
         heights, widths = zip(*(_truth(*target).shape for target in one_of_each), strict=True)
         views = replace(views, canvas=(max(heights), max(widths)))
         if without := len(views) - len(kept):
-            log.warning(f"{without:,} validation frames have no true depth, and are left out.")
+            log.info(f"{without:,} validation frames have no true depth, and are left out.")
     elif views.targets[0][0].frames.camera.depth_maps:
         raise UserError("data.depth_path holds no depth map for any of the validation frames.")
     else:
@@ -96,18 +95,26 @@ def _begins_a_snippet(target: Target) -> bool:
 
 
 def _with_hash(views: KittiViews) -> KittiViews:
-    """The checksum takes each file's size for its content: to read them all would take hours."""
+    """Of each file that the split reads. `hash_files` reads one again only if it has changed."""
     digest = hashlib.sha256()
+    files: dict[str, None] = {}  # In their order, and each only once.
     for recording, at in views.targets:
         frames, frame = recording.frames, recording.frames[at]
+        camera = frames.camera
         if views.stereo and frame.right is None:
             raise UserError(f"data.stereo is on, but the other camera has no {frame.image}.")
-        files: list[Path] = [frame.image]
-        files += [frame.right] if views.stereo else []
-        files += [frame.depth] if views.canvas else []
-        facts = [recording.name, frames.camera.number, frames.numbers[at], len(frames)]
-        facts += [recording.camera, recording.baseline, [file.stat().st_size for file in files]]
+        places = [at, *views.neighbours(recording, at)] if views.video else [at]
+        facts = [recording.name, camera.number, frames.numbers[at], len(frames)]
+        facts += [recording.camera, recording.baseline]
         if views.scores_poses:
-            facts.append(frames.camera.poses[frames.numbers[at : at + SNIPPET]].tolist())
+            places += range(at, at + SNIPPET)
+            facts.append(camera.poses[frames.numbers[at : at + SNIPPET]].tolist())
         digest.update(json.dumps(facts).encode())
+        read = [frames[place].image for place in places]
+        read += [frame.right] if views.stereo else []
+        read += [frame.depth] if views.canvas else []
+        if views.canvas and not camera.depth_maps:  # These say where a scan's points fall.
+            read += [camera.drive.parent / f"calib_{each}_to_cam.txt" for each in ("velo", "cam")]
+        files |= dict.fromkeys(map(str, read))
+    digest.update(hash_files(*files).encode())
     return replace(views, content_hash=digest.hexdigest()[:32])

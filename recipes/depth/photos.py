@@ -45,7 +45,7 @@ def find_photos(path: Path) -> list[Path]:
         return [path]
     files = list(_files_in(path))
     if unreadable := [file for file in files if file.suffix.lower() in _UNREADABLE]:
-        log.warning(
+        log.info(
             f"{len(unreadable):,} photos such as {unreadable[0]} are in a format that cannot be "
             "read, and are left out. Save them as JPEG."
         )

@@ -43,6 +43,12 @@ class Views:
             return read_frame(image, self.size) / 255
         return as_pixels(read_image(image), self.size) / 255
 
+    def neighbours(self, recording: Recording, at: int) -> list[int]:
+        """The places of the one or two frames that this one is redrawn from."""
+        count = len(recording.frames)
+        near = [i for i in (at - self.gap, at + self.gap) if 0 <= i < count]
+        return near or [0 if at else count - 1]
+
     def __getitem__(self, index: int) -> dict[str, Any]:
         recording, at = self.targets[index]
         frames, frame = recording.frames, recording.frames[at]
@@ -50,8 +56,7 @@ class Views:
         images = {"image": self._pixels(frame.image)}
         for_pose = {}
         if self.video:  # At an end, the one neighbour serves twice.
-            near = [i for i in (at - self.gap, at + self.gap) if 0 <= i < len(frames)]
-            near = near or [0 if at else len(frames) - 1]
+            near = self.neighbours(recording, at)
             images["neighbours"] = torch.stack(
                 [self._pixels(frames[near[i]].image) for i in (0, -1)]
             )

@@ -92,7 +92,7 @@ def build_data(
                 "data.stride or data.frames, or choose another data.holdout."
             )
         if short := sum(len(video) < split.span for video in split.videos):
-            log.warning(f"{short} of the videos in {name} are shorter than a clip, and left out.")
+            log.info(f"{short} of the videos in {name} are shorter than a clip, and left out.")
     held = f"; holding out: {holdout}" if path else ", simulated"
     log.info(f"{'clips':<11}{len(data['train']):,} train, {len(data['val']):,} val{held}")
     return data

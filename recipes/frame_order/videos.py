@@ -25,7 +25,7 @@ def find_videos(root: Path) -> list[list[Path]]:
     homes = {parent for parent in parents if parent.name.lower() in ("rgb", "left", "images")}
     above = {home.parent for home in homes}
     if beside := {parent for parent in parents - homes if parent.parent in above}:
-        log.warning(
+        log.info(
             f"Left out, as it lies beside a folder of frames: {', '.join(map(str, sorted(beside)))}"
         )
     images = [file for file in images if file.parent not in beside]

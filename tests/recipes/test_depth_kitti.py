@@ -125,10 +125,31 @@ def test_a_mistake_is_named_before_training(line, damage, message):
         listed(line)
 
 
-def test_the_start_opens_no_image_and_the_hash_follows_the_list_and_not_the_place(monkeypatch):
+@pytest.mark.parametrize(
+    ("file", "changed"),
+    [
+        (f"{DRIVE}/image_02/data/0000000001.png", {"train", "val"}),
+        (f"{DRIVE}/image_02/data/0000000002.png", {"train", "val"}),
+        (f"{DRIVE}/image_02/data/0000000003.png", set()),
+        (f"{DRIVE}/velodyne_points/data/0000000001.bin", {"val"}),
+        ("2011_09_26/calib_velo_to_cam.txt", {"val"}),
+    ],
+)
+def test_the_hash_follows_each_file_that_is_read_though_its_size_stays(file, changed):
+    path = Path(raw(), file)
+    before, content = hashes(listed(f"{DRIVE} 1 l")), bytearray(path.read_bytes())
+    content[-2] ^= 1
+    path.write_bytes(content)
+    after = hashes(listed(f"{DRIVE} 1 l"))
+    assert {split for split in before if after[split] != before[split]} == changed
+
+
+def test_a_second_start_opens_no_image_and_the_hash_follows_the_list_not_the_place(monkeypatch):
     raw()
     opened = watch_opens(monkeypatch)
     before = hashes(listed(f"{DRIVE} 1 l", f"{DRIVE} 2 l"))
+    opened.clear()
+    assert hashes(listed(f"{DRIVE} 1 l", f"{DRIVE} 2 l")) == before
     assert opened.of(".txt") and not opened.of(".png")
     assert hashes(listed(f"{DRIVE} 1 l", f"{DRIVE} 2 l", path=moved_copy("raw"))) == before
     assert not set(hashes(listed(f"{DRIVE} 1 l", f"{DRIVE} 2 r")).values()) & set(before.values())
