@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import datasets
@@ -16,24 +16,17 @@ from .tokens import encode_documents
 
 log = logging.getLogger("trainlib")
 
-# A row that gives no sample is kept too, with its fault, so that each launch can report it.
+# A row with no answer is kept too, with the size 0, so that each launch can report it.
 FEATURES = datasets.Features(
     tokens=datasets.List(datasets.Value("int32")),
     size=datasets.Value("int32"),
     is_target=datasets.List(datasets.Value("bool")),
     place=datasets.Value("string"),
-    fault=datasets.Value("int8"),
 )
-_SOUND, _CUT, _NO_ROOM, _NO_ANSWER = range(4)
-_FAULTS = {
-    _CUT: "lose their end, since they are longer than data.length",
-    _NO_ROOM: "are left out, since their prompt alone fills data.length",
-    _NO_ANSWER: "are left out, since they have no answer with the role 'assistant'",
-}
 
 
-def chat_rows(corpus: Corpus, tokenizer: Any, length: int) -> Iterator[dict[str, Any]]:
-    """A conversation is never packed or split, since an answer would lose its prompt."""
+def chat_rows(corpus: Corpus, tokenizer: Any) -> Iterator[dict[str, Any]]:
+    """A conversation is never packed, split or cut, since an answer would lose its prompt."""
     template = Template(tokenizer)
     for place, conversation in corpus.conversations():
         try:
@@ -41,16 +34,15 @@ def chat_rows(corpus: Corpus, tokenizer: Any, length: int) -> Iterator[dict[str,
         except UserError as error:
             raise UserError(f"{corpus.name}, {place}: {error}") from None
         if not transcripts:
-            yield {"tokens": [], "size": 0, "is_target": [], "place": place, "fault": _NO_ANSWER}
+            yield {"tokens": [], "size": 0, "is_target": [], "place": place}
         for transcript in transcripts:
-            yield _row(transcript, tokenizer, template.start, length) | {"place": place}
+            yield _row(transcript, tokenizer, template.start) | {"place": place}
 
 
-def _row(transcript: Transcript, tokenizer: Any, start: list[int], length: int) -> dict[str, Any]:
+def _row(transcript: Transcript, tokenizer: Any, start: list[int]) -> dict[str, Any]:
     def encode_up_to(end: int) -> list[int]:
-        """One token more than a sample has shows that it was cut."""
         parts = encode_documents(tokenizer, [(0, [transcript.text[:end]])])
-        return list(islice(chain(start, chain.from_iterable(t for _, t in parts)), length + 2))
+        return list(chain(start, *(tokens for _, tokens in parts)))
 
     def tokens_before(end: int) -> int:
         """A token that reaches from a prompt into its answer counts as the answer's."""
@@ -60,38 +52,30 @@ def _row(transcript: Transcript, tokenizer: Any, start: list[int], length: int) 
         return len(before)
 
     tokens = encode_up_to(len(transcript.text))
-    is_target = np.zeros(min(len(tokens), length + 1), bool)
-    for begin, end in transcript.answers:
-        if (first := tokens_before(begin)) > length:
-            break
-        is_target[max(1, first) : tokens_before(end)] = True  # Nothing predicts the first token.
-
-    is_cut = len(tokens) > length + 1
-    if not is_target.any():
-        fault = _NO_ROOM if is_cut else _NO_ANSWER
-        return {"tokens": [], "size": 0, "is_target": [], "fault": fault}
-    size = int(is_target.nonzero()[0][-1]) + 1  # What follows the last target would teach nothing.
-    return {
-        "tokens": tokens[:size],
-        "size": size,
-        "is_target": is_target[:size].tolist(),
-        "fault": _CUT if is_cut else _SOUND,
-    }
+    is_target = np.zeros(len(tokens), bool)
+    for begin, end in transcript.answers:  # Nothing predicts the first token.
+        is_target[max(1, tokens_before(begin)) : tokens_before(end)] = True
+    size = len(np.trim_zeros(is_target, "b"))  # What follows the last target would teach nothing.
+    return {"tokens": tokens[:size], "size": size, "is_target": is_target[:size].tolist()}
 
 
-def usable_rows(rows: datasets.Dataset, name: str, split: str) -> datasets.Dataset:
-    """Those with a target. The others, and those that were cut, are reported."""
-    faults = rows.with_format("numpy")["fault"][:]
-    reports = []
-    for fault, meaning in _FAULTS.items():
-        if len(indices := np.flatnonzero(faults == fault)):
-            reports.append(
-                f"{len(indices):,} of {len(rows):,} samples in '{split}' {meaning}. "
-                f"The first is in {name}, {rows[int(indices[0])]['place']}."
-            )
-    usable = np.flatnonzero(np.isin(faults, (_SOUND, _CUT)))
-    if not len(usable):
-        raise UserError(" ".join(reports))
-    for report in reports:
-        log.warning(report)
-    return rows if len(usable) == len(rows) else rows.select(usable)
+def usable_rows(rows: datasets.Dataset, name: str, split: str, length: int) -> datasets.Dataset:
+    """Those with a target. It stops if one has more than `length` inputs."""
+    sizes = rows.with_format("numpy")["size"][:]
+    if too_long := int((sizes > length + 1).sum()):
+        raise UserError(
+            f"{too_long:,} of {len(rows):,} samples in '{split}' are longer than data.length. The "
+            f"longest is in {name}, {rows[int(sizes.argmax())]['place']}. Set data.length to "
+            f"{sizes.max() - 1}, or shorten those conversations."
+        )
+    if sizes.all():
+        return rows
+    first = rows[int(sizes.argmin())]["place"]
+    report = (
+        f"{(sizes == 0).sum():,} of {len(rows):,} samples in '{split}' are left out, since they "
+        f"have no answer with the role 'assistant'. The first is in {name}, {first}."
+    )
+    if not sizes.any():
+        raise UserError(report)
+    log.info(report)
+    return rows.select(np.flatnonzero(sizes))

@@ -79,7 +79,7 @@ def build_data(
     encoder_hash = Hasher.hash(encoder)  # Now, since using a tokenizer changes its state.
     for split, part in {"train": train, "val": val}.items():
         if part.is_chat:
-            generate, features = partial(chat.chat_rows, part, encoder, length), chat.FEATURES
+            generate, features = partial(chat.chat_rows, part, encoder), chat.FEATURES
         else:
             generate, features = partial(_text_rows, part, split, encoder, length, pack), _FEATURES
         if part.content_hash is None:
@@ -88,7 +88,7 @@ def build_data(
             key = *part.key, encoder_hash, length, pack
             rows = cached(generate, features, key=key, rows_in_memory=1 + _BUFFER // length)
         if part.is_chat:
-            rows = chat.usable_rows(rows, part.name, split)
+            rows = chat.usable_rows(rows, part.name, split, length)
         data[split] = Blocks(rows, tokenizer, length, part.content_hash)
     counts = ", ".join(f"{len(blocks):,} {split}" for split, blocks in data.items())
     log.info(f"{'chats' if train.is_chat else 'blocks':<11}{counts}; up to {length} tokens each")

@@ -162,20 +162,20 @@ def test_without_a_template_a_prompt_and_its_completion_are_joined_and_messages_
         build({"messages": turns("a", "b")})
 
 
-def test_what_is_cut_or_left_out_is_reported_at_each_launch(caplog):
+def test_a_conversation_that_is_too_long_stops_and_one_without_an_answer_is_left_out(caplog):
     save_tokenizer(template=UNENDED.replace("m.role + ':' + ", "").replace("assistant:", ""))
-    rows = [turns("a", "b"), turns("x" * 9, "b"), turns("a"), turns("a", "y" * 9), []]
+    chats = [turns("a", "b", "z" * 30), turns("x" * 9, "b"), turns("a"), turns("a", "y" * 11), []]
+    rows = [{"messages": messages} for messages in chats]
+    with pytest.raises(tl.UserError, match="2 of 5 .* line 4. Set data.length to 13"):
+        build(*rows, length=8)
     for _ in range(2):
         caplog.clear()
-        blocks = build(*({"messages": messages} for messages in rows), length=8)
-        assert marked(blocks) == ["a\n[b</s>]", "a\n[yyyyyyy]"]
-        assert list(blocks.sample_lengths) == [4, 9]
-        cut, no_room, no_answer = (line for line in caplog.messages if "in 'train'" in line)
-        assert cut.startswith("1 of 5 samples") and "lose their end" in cut and "line 4" in cut
-        assert "prompt alone fills data.length" in no_room and "line 2" in no_room
-        assert no_answer.startswith("2 of 5") and "line 3" in no_answer
-    with pytest.raises(tl.UserError, match="prompt alone fills data.length"):
-        build({"messages": rows[1]}, length=8)
+        blocks = build(*rows, length=13)
+        assert marked(blocks) == ["a\n[b</s>]", "x" * 9 + "\n[b</s>]", f"a\n[{'y' * 11}</s>]"]
+        assert list(blocks.sample_lengths) == [4, 12, 14]
+        assert "2 of 5 samples in 'train' are left out" in caplog.text and "line 3" in caplog.text
+    with pytest.raises(tl.UserError, match="no answer"):
+        build(rows[2])
 
 
 def test_blocks_of_text_have_their_lengths_too():
