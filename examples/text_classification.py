@@ -3,7 +3,6 @@
 accelerate launch train.py --recipe examples/text_classification.py --train.group_by_length
 """
 
-import csv
 import random
 from collections.abc import Callable
 from pathlib import Path
@@ -14,8 +13,10 @@ from torch import Tensor, nn, tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import trainlib as tl
+from trainlib.readers.tables import read_table
 
 Sample = tuple[list[int], int]
+NO_LABEL = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "?"}
 
 
 class Texts(list[Sample]):
@@ -27,20 +28,17 @@ class Texts(list[Sample]):
 
 
 def read_rows(path: str, text: str, label: str) -> list[tuple[str, str]]:
-    with tl.open_text(path) as stream:
-        header = stream.readline()
-        stream.seek(0)
-        reader = csv.DictReader(stream, delimiter=max(",;\t", key=header.count))
-        if missing := {text, label} - set(reader.fieldnames or ()):
-            raise tl.UserError(
-                f"{path} has no column '{min(missing)}', only {reader.fieldnames}. "
-                "Set data.text and data.label."
-            )
-        rows = []
-        for row in reader:
-            if any(row.values()) and (None in row or not row[text] or not row[label]):
-                raise tl.UserError(f"{path}, line {reader.line_num}: a cell is missing or extra.")
-            rows += [(row[text], row[label].strip())] if row[text] else []
+    rows = []
+    for line, row in read_table(Path(path), [text, label], at_least=2, has_texts=True):
+        words, name = row[text], (row[label] or "").strip()
+        if not words or name in NO_LABEL or "\n" in name:
+            raise tl.UserError(f"{path}, line {line} needs a text and a class: {row!r:.200}")
+        rows.append((words, name))
+    if not rows:
+        raise tl.UserError(
+            f"{path} has no rows below the columns '{text}' and '{label}'. "
+            "Set data.text and data.label."
+        )
     return rows
 
 
@@ -51,16 +49,23 @@ def build_data(
     label: str = "category",
     pretrained: str | None = None,  # An encoder's name. Default: a tiny, new one that reads bytes.
     length: int = 128,  # Longer texts are cut to this many tokens.
+    info: dict[str, Any] | None = None,  # In mode eval, what was stored with the weights.
 ) -> dict[str, Texts]:
     rows = read_rows(path, text, label)
-    classes = tl.natural_sorted({name for _, name in rows})
+    classes = info["classes"] if info else tl.natural_sorted({name for _, name in rows})
+    if not info and len({name.casefold() for name in classes}) < len(classes):
+        raise tl.UserError(f"{path} spells a class with and without capitals: {classes}.")
     if val_path:
         splits = {"train": rows, "val": read_rows(val_path, text, label)}
     else:
         random.shuffle(rows)
-        splits = {"train": rows[len(rows) // 10 + 1 :], "val": rows[: len(rows) // 10 + 1]}
-    if unknown := {name for _, name in splits["val"]} - set(classes):
-        raise tl.UserError(f"{val_path} has the class '{min(unknown)}', and {path} does not.")
+        held = {words for words, _ in rows[: len(rows) // 10 + 1]}  # Their copies go with them.
+        splits = {
+            "train": [row for row in rows if row[0] not in held],
+            "val": [row for row in rows if row[0] in held],
+        }
+    if unknown := {name for _, name in rows + splits["val"]} - set(classes):
+        raise tl.UserError(f"Training has no class '{min(unknown)}'. Leave out its rows.")
 
     tokenizer: Any = transformers.ByT5Tokenizer(extra_ids=0)
     if pretrained:

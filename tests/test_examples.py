@@ -1,11 +1,13 @@
 import os
 import re
+import runpy
 import shutil
 from pathlib import Path
 
 import optuna
 import pytest
 
+import trainlib as tl
 from tests.support import ROOT, assert_equal, column, fork, main, run_script, summary, weights
 from trainlib.cli.check import check
 
@@ -79,6 +81,36 @@ def test_an_example_recipe_learns(name):
 def test_an_example_recipe_passes_the_check(name):
     recipe = str(ROOT / f"examples/{name}.py")
     assert check(ROOT / "train.py", ["--recipe", recipe, "--train.batch_size", "16"])
+
+
+def texts_of(rows, **options):
+    """The splits that the text classification example makes of these rows."""
+    Path("a.csv").write_text("\n".join(["text,category", *rows]))
+    build_data = runpy.run_path(str(ROOT / "examples/text_classification.py"))["build_data"]
+    return build_data("a.csv", **options)
+
+
+def test_texts_are_scored_with_the_class_ids_of_training():
+    info = texts_of(["x,billing", "y,delivery", "z,returns"])["train"].info
+    val = texts_of(["y,delivery", "z,returns"], val_path="a.csv", info=info)["val"]
+    assert [label for _, label in val] == [1, 2]
+    with pytest.raises(tl.UserError, match="no class 'other'"):
+        texts_of(["y,delivery", "z,other"], info=info)
+
+
+def test_copies_of_a_text_stay_on_one_side_of_the_holdout():
+    data = texts_of([f"text {number},{'ab'[number % 2]}" for number in range(20)] * 3)
+    train, val = ({tuple(ids) for ids, _ in data[split]} for split in ("train", "val"))
+    assert val and not train & val and len(train | val) == 20
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [("y,NA", "line 3"), ('"y,a', "line 3"), ("y, z,a", "line 3"), ("y,A", "'A', 'a'")],
+)
+def test_a_faulty_row_of_texts_is_named(row, message):
+    with pytest.raises(tl.UserError, match=message):
+        texts_of(["x,a", row, "z,b"])
 
 
 def read_study(folder):

@@ -103,7 +103,7 @@ def build_data(
     elif run_mode == "eval":
         refusals = split_for_scoring(splits, holdout, info)
     elif len(splits) == 1:  # In mode predict, nothing is held out.
-        splits["val"] = splits.pop("all", None) or next(iter(splits.values()))
+        splits["val"] = splits.pop("all") if "all" in splits else next(iter(splits.values()))
 
     data = {}
     for name, split in splits.items():
