@@ -53,8 +53,8 @@ def build_data(
 ) -> dict[str, Texts]:
     rows = read_rows(path, text, label)
     classes = info["classes"] if info else tl.natural_sorted({name for _, name in rows})
-    if not info and len({name.casefold() for name in classes}) < len(classes):
-        raise tl.UserError(f"{path} spells a class with and without capitals: {classes}.")
+    if not info and len({name.casefold().rstrip(".") for name in classes}) < len(classes):
+        raise tl.UserError(f"{path} spells a class in two ways. Choose one: {classes}")
     if val_path:
         splits = {"train": rows, "val": read_rows(val_path, text, label)}
     else:

@@ -173,9 +173,9 @@ def _classes(train: list[Segment]) -> dict[str, Any]:
     classes, counts = {}, {}
     for name in train[0].labels:
         found = Counter(segment.labels[name] for segment in train)
-        usual = {label.casefold(): label for label, _ in reversed(found.most_common())}
+        usual = {label.casefold().rstrip("."): label for label, _ in reversed(found.most_common())}
         for segment in train:
-            if (label := segment.labels[name]) != (other := usual[label.casefold()]):
+            if (label := segment.labels[name]) != (other := usual[label.casefold().rstrip(".")]):
                 raise UserError(f"{segment.origin}: '{label}' is '{other}' elsewhere. Choose one.")
         classes[name] = natural_sorted(found)
         counts[name] = [found[label] for label in classes[name]]

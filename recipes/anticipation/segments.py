@@ -1,6 +1,7 @@
 """The table of segments: in which video each action lies, from which frame to which."""
 
 import re
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -69,7 +70,7 @@ def _segment(cells: dict[str, str], origin: str) -> Segment:
 
 def _split(cell: str, origin: str) -> str:
     """A name of the user's own, such as test_unseen, makes a split of its own."""
-    if (name := cell.lower()) in _SPLITS:
+    if (name := unicodedata.normalize("NFKC", cell).lower().rstrip(".")) in _SPLITS:
         return _SPLITS[name]
     if _NO_VALUE.fullmatch(cell):
         raise UserError(f"{origin}: the split is empty.")

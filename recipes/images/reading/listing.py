@@ -89,6 +89,7 @@ def is_image_name(name: str) -> bool:
 def split_named(name: str) -> str | None:
     """ "val" for Valid, validation_set or val2017, and None for test_tube."""
     fillers = ("", "set", "data", "images", "imgs", "split", "seg", "labels", "list")
+    name = unicodedata.normalize("NFKC", name)
     words = [
         word
         for word in re.split(r"[\W_]+", re.sub(r"\d+$", "", name.lower()))
