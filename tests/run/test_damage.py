@@ -111,17 +111,16 @@ def test_a_fork_that_has_lost_its_summary_continues_its_own_work():
     assert "Resuming at step 26, from fork" in train_forked("fork", options)[1]
 
 
-@pytest.mark.parametrize("how", DAMAGE)
 @pytest.mark.parametrize(("choice", "name"), [("best", "best"), ("last", "model")])
-def test_damaged_weights_are_named_and_restored_before_they_are_scored(how, choice, name, capsys):
+def test_damaged_weights_are_named_and_the_checkpoints_copy_is_scored(choice, name, capsys):
     train("run", "--eval.goal max --train.ema_decay 0.5")
     file = Path(f"run/{name}.safetensors")
     content, right = file.read_bytes(), scored("run", "--eval.weights", choice)
-    DAMAGE[how](file)
-    capsys.readouterr()
-    assert scored("run", "--eval.weights", choice) == right
-    assert f"warning: In run, {file.name}" in capsys.readouterr().out
-    assert file.read_bytes() == content
+    for damage in DAMAGE.values():
+        file.write_bytes(content), damage(file), capsys.readouterr()
+        assert scored("run", "--eval.weights", choice) == right
+        assert f"warning: In run, {file.name}" in capsys.readouterr().out
+        assert not (file.exists() and file.read_bytes() == content)
 
 
 def test_damaged_best_weights_of_an_unfinished_run_give_way_to_its_checkpoints(capsys):
@@ -131,15 +130,15 @@ def test_damaged_best_weights_of_an_unfinished_run_give_way_to_its_checkpoints(c
     assert "best.safetensors fails its checksum" in capsys.readouterr().out
 
 
-def test_damaged_weights_that_no_checkpoint_has_are_not_scored(capsys):
+def test_damaged_weights_that_no_checkpoint_has_are_not_scored():
     shutil.rmtree(train("run") / "checkpoints")
     zero_the_end("run/best.safetensors")
     shutil.copy("run/best.safetensors", "alone.safetensors")
     for options in ("", "--eval.weights run/best.safetensors", "--eval.weights alone.safetensors"):
         with pytest.raises(tl.RunError, match="safetensors fails its checksum"):
             scored("run", options)
-    train("tuned", "--init_from alone.safetensors")
-    assert "warning: alone.safetensors fails its checksum" in capsys.readouterr().out
+    with pytest.raises(tl.UserError, match="alone.safetensors fails its checksum"):
+        train("tuned", "--init_from alone.safetensors")
 
 
 def test_eval_does_not_fall_back_on_the_default_config():

@@ -4,14 +4,16 @@ import json
 import os
 import runpy
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
 
 import trainlib as tl
-from tests.run.test_damage import DAMAGE, zero_the_end
+from tests.run.test_damage import zero_the_end
 from tests.support import (
+    ROOT,
     assert_equal,
     assert_same_run,
     main,
@@ -47,14 +49,27 @@ def last_checkpoint(folder):
     return list(store.by_step(Path(folder, "checkpoints")).values())[-1]
 
 
-@pytest.mark.parametrize("options", ["", "--train.ema_decay 0.5", "--init_from base"])
-def test_a_frozen_base_costs_its_size_once_also_across_a_resume(options):
-    train("base", recipe := write_recipe(WIDE), "--seed 5 --train.max_steps 1")
+def inodes(folder, name="_frozen"):
+    files = sorted(Path(folder).glob(f"checkpoints/*/{name}.safetensors"))
+    return [file.stat().st_ino for file in files]
+
+
+def flip_a_bit(file):
+    """As a failing disk does it: in place, and with the file's time left as it is."""
+    content, facts = bytearray(Path(file).read_bytes()), Path(file).stat()
+    content[-9] ^= 1
+    Path(file).write_bytes(content)
+    os.utime(file, ns=(facts.st_atime_ns, facts.st_mtime_ns))
+
+
+def test_a_frozen_base_is_stored_twice_and_neighbours_never_share_it():
+    recipe, options = write_recipe(WIDE), "--train.ema_decay 0.5"
     train_forked("run", recipe, TWELVE, options, fault="SIGKILL train 7")
     train("run", recipe, TWELVE, options)
     size = Path("run/model.safetensors").stat().st_size
     assert len(os.listdir("run/checkpoints")) == 12
-    assert space("run") - space("run/replaced") <= 3.3 * size
+    assert space("run") - space("run/replaced") <= 4.3 * size
+    assert all(one != other for one, other in pairwise(inodes("run")))
     assert_same_run("run", train("whole", recipe, TWELVE, options))
 
 
@@ -72,40 +87,51 @@ def test_a_copied_checkpoint_loads_without_its_run():
     assert summary(train("on", recipe, options))["step"] == 13
 
 
-def test_tied_and_unchanged_best_weights_cost_their_size_once():
+def test_tied_weights_are_stored_once_and_unchanged_best_weights_twice():
     options = "--model.frozen false --model.tied true --optimizer.type SGD --eval.every 12"
     train("run", write_recipe(WIDE), TWELVE, options, "--eval.at_start --eval.goal max")
     assert summary("run")["best"]["step"] == 0
-    assert space("run/checkpoints") < (12 + 1) * MATRIX * 1.05
+    assert space("run/checkpoints") < (12 + 2) * MATRIX * 1.05
+    assert all(one != other for one, other in pairwise(inodes("run", "best")))
     assert_equal(weights("run")["0.4.weight"], weights("run")["0.2.weight"])
 
 
-@pytest.mark.parametrize("how", DAMAGE)
-def test_damage_to_the_frozen_file_is_mended_from_the_best_weights(how, capsys):
-    train_forked("run", recipe := write_recipe(WIDE), TWELVE, fault="SIGKILL train 7")
-    DAMAGE[how](last_checkpoint("run") / "_frozen.safetensors")
-    assert_same_run(train("run", recipe, TWELVE), train("whole", recipe, TWELVE))
-    assert "It is restored from best.safetensors" in capsys.readouterr().out
+def test_a_flipped_bit_costs_one_checkpoint_after_a_thaw_and_without_init_from():
+    code = "def on_step_after(model, progress):\n"
+    code += "    if progress.step == 3: model[0][0].requires_grad_(True)"
+    train("base", recipe := write_recipe(WIDE + code), "--seed 5 --train.max_steps 1")
+    options = [recipe, TWELVE, "--init_from base --checkpoint.keep 2"]
+    train("whole", *options)
+    train_forked("run", *options, fault="SIGTERM train 7")
+    shutil.rmtree("base")
+    flip_a_bit(last_checkpoint("run") / "_frozen.safetensors")
+    assert_same_run(train("run", *options), "whole")
+    assert "Resuming at step 6" in Path("run/train.log").read_text()
     for checkpoint in Path("run/checkpoints").iterdir():
         store.verify(checkpoint)
 
 
-def test_without_best_weights_it_is_mended_from_the_recipe_and_init_from(capsys):
-    train("base", recipe := write_recipe(WIDE), "--seed 5 --train.max_steps 1")
-    options = [recipe, TWELVE, "--init_from base --eval.every 12"]
-    train_forked("run", *options, fault="SIGKILL train 7")
-    zero_the_end(last_checkpoint("run") / "_frozen.safetensors")
-    assert_same_run(train("run", *options), train("whole", *options))
-    assert "restored from the model as it is built" in capsys.readouterr().out
+def test_a_format_2_run_whose_checkpoints_link_one_file_gets_a_second_at_its_next_save():
+    shutil.copytree(ROOT / "tests/fixtures/v2", "run")
+    shutil.copy(ROOT / "tests/fixtures/v2-recipe.py", "thawing.py")
+    older, newer = sorted(Path("run").glob("checkpoints/*/_frozen.safetensors"))
+    newer.unlink(), newer.hardlink_to(older)
+    main("--config run/config.yaml --recipe thawing.py --checkpoint.every 1 --checkpoint.keep null")
+    assert summary("run")["status"] == "finished" and len(inodes("run")) > 4
+    assert all(one != other for one, other in pairwise(inodes("run")[1:]))
 
 
-def test_shared_best_weights_are_mended_also_once_there_are_better_ones():
-    options = [write_recipe(WIDE), TWELVE, "--model.frozen false --optimizer.lr 1e-5"]
-    options.append("--checkpoint.every 3 --eval.every 7 --eval.at_start")
-    train_forked("run", *options, fault="SIGTERM train 6")
-    train_forked("run", *options, "--train.threads 1", fault="SIGKILL train 3")
-    zero_the_end(last_checkpoint("run") / "best.safetensors")
-    assert_same_run(train("run", *options), train("whole", *options))
+def test_an_only_checkpoint_hands_its_file_on_until_that_is_damaged():
+    code = "def on_step_after(progress):\n    if progress.step == 4:\n"
+    code += "        file = 'run/checkpoints/step-00000003/_frozen.safetensors'\n"
+    code += "        assert os.path.samefile(file, 'first')\n"
+    code += "        from tests.run.test_sharing import flip_a_bit; flip_a_bit(file)\n"
+    code += "    if progress.step == 2:\n"
+    code += "        os.link('run/checkpoints/step-00000001/_frozen.safetensors', 'first')"
+    options = "--train.max_steps 4 --checkpoint.every 1 --checkpoint.keep 1"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trainlib.checkpoint.writer.SMALL", 2**60)  # Each save waits for the disk.
+        store.verify(last_checkpoint(train("run", write_recipe(WIDE + code), options)))
 
 
 def test_what_was_trained_and_then_frozen_has_two_copies():
@@ -113,8 +139,7 @@ def test_what_was_trained_and_then_frozen_has_two_copies():
     code += "    if progress.step == 1: model[0].requires_grad_(False)"
     options = [write_recipe(WIDE + code), TWELVE, "--model.frozen false --eval.every 12"]
     train_forked("run", *options, fault="SIGTERM train 9")
-    copies = {file.stat().st_ino for file in Path("run").rglob("_frozen.safetensors")}
-    assert len(copies) == 2
+    assert len(set(inodes("run"))) == 2
     zero_the_end(last_checkpoint("run") / "_frozen.safetensors")
     assert_same_run(train("run", *options), train("whole", *options))
 
@@ -133,7 +158,7 @@ def test_a_frozen_weight_that_is_written_through_data_or_thawed_is_saved_anew(pr
 
 def test_a_file_that_is_damaged_during_the_run_is_not_handed_on():
     code = "def on_step_after(progress):\n    if progress.step == 12:\n"
-    code += "        open('run/checkpoints/step-00000001/_frozen.safetensors', 'r+b').write(b'0')"
+    code += "        open('run/checkpoints/step-00000002/_frozen.safetensors', 'r+b').write(b'0')"
     store.verify(last_checkpoint(train("run", write_recipe(WIDE + code), TWELVE)))
 
 
@@ -142,19 +167,9 @@ def test_without_hard_links_each_checkpoint_gets_a_copy(monkeypatch):
         raise OSError(1, "Operation not permitted")
 
     monkeypatch.setattr(os, "link", refuse)
-    train("run", write_recipe(WIDE), "--train.max_steps 2 --checkpoint.every 1")
-    main("--mode eval --output_dir run --eval.weights run/checkpoints/step-00000002")
+    train("run", write_recipe(WIDE), "--train.max_steps 3 --checkpoint.every 1")
+    main("--mode eval --output_dir run --eval.weights run/checkpoints/step-00000003")
     assert json.loads(Path("run/eval-val.json").read_text())["metrics"] == summary("run")["metrics"]
-
-
-def test_a_checkpoint_that_refers_to_nothing_stays_in_format_version_1():
-    def version(folder):
-        return json.loads((last_checkpoint(folder) / "manifest.json").read_text())["format_version"]
-
-    assert version(train("frozen", write_recipe(WIDE), "--train.max_steps 1")) == 2
-    assert (
-        version(train("all", write_recipe(WIDE), "--train.max_steps 1 --model.frozen false")) == 1
-    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
@@ -185,15 +200,8 @@ def test_a_buffer_that_changes_now_and_then_does_not_cost_the_base_again(first):
     code += "def on_step_before(model, progress):\n"
     code += f"    if progress.step % 3 == {first}: model.means += 1"
     train("run", write_recipe(WIDE + code), TWELVE)
-    assert len({file.stat().st_ino for file in Path("run").rglob("_frozen.safetensors")}) == 1
+    assert len(set(inodes("run"))) == 2
     assert weights(last_checkpoint("run"))["means"][0] == 4
-
-
-@pytest.mark.parametrize("named", ["run", "run/checkpoints/step-00000006"])
-def test_a_checkpoint_that_resume_names_is_mended_too(named):
-    train_forked("run", recipe := write_recipe(WIDE), TWELVE, fault="SIGKILL train 7")
-    zero_the_end(last_checkpoint("run") / "_frozen.safetensors")
-    assert_same_run(train("on", recipe, TWELVE, "--resume", named), train("whole", recipe, TWELVE))
 
 
 def test_a_checkpoints_model_file_loads_whole_or_not_at_all():

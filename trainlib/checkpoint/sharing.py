@@ -1,12 +1,11 @@
 """Store once what does not change: frozen weights, tied weights and the best weights.
 
-A file that several checkpoints have in common is a hard link in each, so each folder is whole by
-itself. Damage to such a file reaches all of them, so there is always a second source: the model as
-it is built, the run's best.safetensors, or a second copy, which every other checkpoint has.
+An unchanged file is a hard link to that of the checkpoint before the last, so each folder is whole
+by itself. Neighbours never share a file: if one checkpoint is damaged, the one before it is not.
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,7 @@ from torch import Tensor, nn
 
 from trainlib.checkpoint import store
 from trainlib.checkpoint.encoding import as_bytes
-from trainlib.checkpoint.files import fingerprint
-from trainlib.distributed.unwrapping import plain_name, plain_state_dict, unwrap
+from trainlib.distributed.unwrapping import plain_name, unwrap
 
 FROZEN = "_frozen"
 WORTH_SHARING = 2**20  # Bytes. With less to gain, a checkpoint keeps the plain layout.
@@ -66,46 +64,26 @@ def _take_out_ties(tensors: Tensors, references: store.References) -> None:
 
 
 class Sharing:
-    """Plans the checkpoints of one run. Make it on process 0, before a checkpoint is loaded."""
+    """Plans the checkpoints of one run, on process 0. `keep` is how many of them the run keeps."""
 
-    def __init__(self, model: nn.Module | None) -> None:
-        self._model = model
-        state = {} if model is None else plain_state_dict(model)
-        large = {key: value for key, value in state.items() if _can_share(value)}
-        is_large = sum(tensor.nbytes for tensor in large.values()) >= WORTH_SHARING
-        self._as_built = {key: signature(value) for key, value in large.items() if is_large}
+    def __init__(self, model: nn.Module | None, keep: int | None) -> None:
+        self._model, self._keep = model, keep
         self._last_seen: dict[str, str] = {}
         self._restless: set[str] = set()  # They do not train, but have been seen to change.
         self._of_best: tuple[str, dict[str, str]] = "", {}  # Its id, and its signatures.
-        self._sound: set[tuple[int, int, int]] = set()  # Files that have been read or written.
+        self._verified: set[tuple[int, int, int]] = set()
 
     def take_out(self, folder: Path, tensors: Tensors, best_id: str) -> store.Shared:
         """Remove from `tensors` what need not be written for the checkpoint `folder`.
 
-        If no earlier checkpoint has the frozen tensors, they become an object of their own.
-        `best_id` changes whenever the best weights do.
+        The frozen tensors become an object of their own. `best_id` changes with the best weights.
         """
-        shared = store.Shared()
-        earlier = [path for path in store.by_step(folder.parent).values() if path != folder][-2:]
+        shared, stored = store.Shared(), list(store.by_step(folder.parent).values())[-2:]
         _take_out_ties(tensors, shared.references)
-        self._take_out_frozen(tensors, shared, earlier, best_id)
-        best = tensors.get("best", {})
-        if sum(tensor.nbytes for tensor in best.values()) >= WORTH_SHARING:
-            shared.contents["best"] = {"id": best_id, "keys": sorted(best)}
-            if earlier:
-                self._link(shared, "best", shared.contents["best"], earlier[-1])
-        for name in shared.links:
-            del tensors[name]
-        return shared
-
-    def _take_out_frozen(
-        self, tensors: Tensors, shared: store.Shared, earlier: list[Path], best_id: str
-    ) -> None:
-        last = _contents(earlier[-1]).get(FROZEN, {}) if earlier else {}
-        frozen, as_built = self._find_frozen(tensors.get("model", {}), last)
-        if sum(tensors["model"][key].nbytes for key in frozen) < WORTH_SHARING:
-            return
-        tensors[FROZEN] = {key: tensors["model"][key] for key in frozen}
+        last = _content(stored[-1], FROZEN) if stored else {}
+        if frozen := self._find_frozen(tensors.get("model", {}), last):
+            tensors[FROZEN] = {key: tensors["model"][key] for key in frozen}
+            shared.contents[FROZEN] = frozen
         if self._of_best[0] != best_id:
             self._of_best = best_id, {}
         for name, known in {"model": dict(frozen), "ema": {}, "best": self._of_best[1]}.items():
@@ -115,62 +93,55 @@ class Sharing:
                 if known[key] == frozen[key]:
                     del own[key]
                     shared.references.setdefault(name, {})[key] = [FROZEN, key]
+        if _size(best := tensors.get("best", {}), best) >= WORTH_SHARING:
+            shared.contents["best"] = {"id": best_id, "keys": sorted(best)}
 
-        content = {"keys": sorted(frozen), "signatures": frozen, "as_built": as_built}
-        shared.contents[FROZEN] = content
-        if last.get("as_built") and frozen.items() <= last["signatures"].items():
-            self._link(shared, FROZEN, last, earlier[-1])  # Also if some have since been thawed.
-        elif len(earlier) == 2 and _edition(earlier[0], FROZEN) != _edition(earlier[1], FROZEN):
-            self._link(shared, FROZEN, content, earlier[0])
+        neighbour = [] if self._keep == 1 else [each for each in stored if each != folder][-1:]
+        for name in shared.contents:
+            if any(self._link(shared, name, each, neighbour) for each in stored):
+                del tensors[name]
+        return shared
 
-    def _find_frozen(
-        self, own: dict[str, Tensor], last: Mapping[str, Any]
-    ) -> tuple[dict[str, str], bool]:
-        """The signatures of the tensors that do not train, and that nothing else changes; and
-        whether all of them are as the run began.
-        """
-        if self._model is None or not self._as_built:
-            return {}, True
+    def _find_frozen(self, own: dict[str, Tensor], last: dict[str, str]) -> dict[str, str]:
+        """The signatures of the tensors that do not train, and that nothing else changes."""
+        own = {key: tensor for key, tensor in own.items() if _can_share(tensor)}
+        if self._model is None or _size(own, own) < WORTH_SHARING:
+            return {}
         parameters = unwrap(self._model).named_parameters(remove_duplicate=False)
         training = {plain_name(name) for name, parameter in parameters if parameter.requires_grad}
-        now = {k: signature(t) for k, t in own.items() if k not in training and _can_share(t)}
-        saved = last.get("signatures", {})
-        before, self._last_seen = saved | self._last_seen, now
-        self._restless |= {key for key in now if before.get(key, now[key]) != now[key]}
+        now = {key: signature(tensor) for key, tensor in own.items() if key not in training}
+        self._restless |= {key for key in now if self._last_seen.get(key, now[key]) != now[key]}
+        self._last_seen = now
+        steady = {key: now[key] for key in now if key not in self._restless}
+        as_stored = {key: now[key] for key in steady if now[key] == last.get(key)}
+        # To add tensors costs the whole file again, so they have to be a large part of it.
+        frozen = steady if _size(own, steady) > 1.25 * _size(own, as_stored) else as_stored
+        return frozen if _size(own, frozen) >= WORTH_SHARING else {}
 
-        # A resumed run does not load init_from, so only its checkpoint knows what that gave.
-        at_first = self._as_built | (saved if last.get("as_built") else {})
-        as_built = {key: now[key] for key in now if now[key] == at_first.get(key)}
-        left_out = as_built.keys() | self._restless
-        later = [key for key in now if key in before and key not in left_out]
-        # Those cost a second copy of the whole file, so they have to be a large part of it.
-        if sum(own[key].nbytes for key in later) <= sum(own[key].nbytes for key in as_built) / 4:
-            return as_built, True
-        return as_built | {key: now[key] for key in later}, False
-
-    def _link(self, shared: store.Shared, name: str, content: Any, folder: Path) -> None:
-        """Take the file from that checkpoint, if it has this content and is whole."""
-        file, edition = folder / f"{name}.safetensors", _edition(folder, name)
-        if edition is None or _contents(folder).get(name) != content:
-            return
+    def _link(self, shared: store.Shared, name: str, source: Path, neighbour: list[Path]) -> bool:
+        """Take the file from `source`, if it has all that is needed, is whole and is not the
+        neighbour's. It may have more than that, such as tensors that have since been thawed.
+        """
+        file, content = source / f"{name}.safetensors", _content(source, name)
         with suppress(OSError, ValueError, KeyError):
-            expected = store.read_manifest(folder)[file.name]
-            if edition in self._sound or fingerprint(file) == expected:
-                self._sound.add(edition)
+            is_taken = any(file.samefile(each / file.name) for each in neighbour)
+            if is_taken or not shared.contents[name].items() <= content.items():
+                return False
+            expected, facts = store.read_manifest(source)[file.name], file.stat()
+            edition = facts.st_ino, facts.st_size, facts.st_mtime_ns
+            # A failing disk leaves the time as it is, so an only copy is verified at each save.
+            if (neighbour and edition in self._verified) or not store.mismatch(file, expected):
+                self._verified.add(edition)
                 shared.links[name], shared.contents[name] = (file, expected), content
-
-    def note_written(self, folder: Path) -> None:
-        self._sound |= {e for name in (FROZEN, "best") if (e := _edition(folder, name))}
+        return name in shared.links
 
 
-def _contents(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        return dict(store.read_sharing(folder).get("contents", {}))
+def _size(tensors: dict[str, Tensor], keys: Iterable[str]) -> int:
+    return sum(tensors[key].nbytes for key in keys)
+
+
+def _content(folder: Path, name: str) -> dict[str, Any]:
+    """What the checkpoint has noted of that object's file, for later ones to compare with."""
+    with suppress(OSError, ValueError, KeyError):
+        return dict(store.read_sharing(folder)["contents"][name])
     return {}
-
-
-def _edition(folder: Path, name: str) -> tuple[int, int, int] | None:
-    with suppress(OSError):
-        facts = (folder / f"{name}.safetensors").stat()
-        return facts.st_ino, facts.st_size, facts.st_mtime_ns
-    return None

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -198,23 +197,18 @@ def find_checkpoint(folder: str | Path) -> Path | None:
     Args:
         folder: A run's folder, a folder of `step-N` checkpoints, or a checkpoint itself.
     """
-    return newest_whole(Path(folder).expanduser())
-
-
-def newest_whole(folder: Path, mend: Callable[[Path], None] | None = None) -> Path | None:
-    """`find_checkpoint`. A damaged one is first given to `mend`."""
-    folder = surviving(folder)
+    folder = surviving(Path(folder).expanduser())
     candidates = [*(by_step(folder / "checkpoints") or by_step(folder)).values()]
     if not candidates and is_checkpoint(folder):
-        _verify_or_mend(folder, mend)
+        verify(folder)
         return folder
     for candidate in reversed(candidates):
         try:
-            _verify_or_mend(candidate, mend)
+            verify(candidate)
             return candidate
         except DamagedCheckpoint as error:
             if not candidate.exists() and not candidate.is_symlink():  # A live run has pruned it.
-                return newest_whole(folder, mend)
+                return find_checkpoint(folder)
             log.warning(error)
     if candidates:
         raise RunError(
@@ -222,16 +216,6 @@ def newest_whole(folder: Path, mend: Callable[[Path], None] | None = None) -> Pa
             "or start anew with --resume never."
         )
     return None
-
-
-def _verify_or_mend(checkpoint: Path, mend: Callable[[Path], None] | None) -> None:
-    try:
-        verify(checkpoint)
-    except DamagedCheckpoint:
-        if mend is None:
-            raise
-        mend(checkpoint)
-        verify(checkpoint)
 
 
 def prune(parent: Path, keep: int | None) -> None:

@@ -67,17 +67,12 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def rebuild_file(
-    state: Mapping[str, Any], facts: Mapping[str, Any], expected: Mapping[str, Any]
-) -> bytes | None:
-    """The file that has this fingerprint, if it was written from this state."""
+def would_write(state: Mapping[str, Any], facts: Mapping[str, Any], sha256: str) -> bool:
+    """Whether the file with this digest was written from this state. Format 1 had no checksum."""
     tensors, metadata = _file_content(state, facts)
-    as_first_released = {key: value for key, value in metadata.items() if key != "checksum"}
-    for each in (metadata, as_first_released):
-        content = save(tensors, {"trainlib": json.dumps(each)})
-        if hashlib.sha256(content).hexdigest() == expected["sha256"]:
-            return content
-    return None
+    in_format_1 = {key: value for key, value in metadata.items() if key != "checksum"}
+    files = (save(tensors, {"trainlib": json.dumps(each)}) for each in (metadata, in_format_1))
+    return any(hashlib.sha256(content).hexdigest() == sha256 for content in files)
 
 
 class ReadWeights(type(Path())):  # type: ignore[misc]

@@ -1,18 +1,14 @@
-"""The weights that `eval.weights` means: read once, verified, and recovered where possible."""
+"""The weights that `eval.weights` means: read once, and verified."""
 
 import logging
-import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from trainlib.checkpoint import store
-from trainlib.checkpoint.files import beside, fingerprint, write_file
-from trainlib.checkpoint.weights import ReadWeights, read_weights, rebuild_file
-from trainlib.distributed.launcher import is_main
+from trainlib.checkpoint.files import fingerprint
+from trainlib.checkpoint.weights import ReadWeights, read_weights, would_write
 from trainlib.errors import RunError, UserError
-from trainlib.run.aside import Aside
 from trainlib.run.summary import read_record, weight_faults
 
 log = logging.getLogger("trainlib")
@@ -58,7 +54,7 @@ def _from_run(folder: Path, name: str) -> ReadWeights:
                 raise
             fault = str(error).rstrip(".")
     if record.get("status") == "finished" and name in record.get("files", {}):
-        return _restore(file, record["files"][name], f"In {folder}, {fault}.")
+        return _same_in_checkpoint(file, record["files"][name]["sha256"], f"In {folder}, {fault}.")
     if (saved := next(_in_newest_checkpoint(file), None)) is None:
         raise UserError(
             f"There are no weights in {folder}. Train first, or pass --output_dir RUN "
@@ -73,7 +69,7 @@ def _compare_with_checkpoint(weights: ReadWeights) -> None:
     saved = next(_in_newest_checkpoint(Path(weights)), None)
     if saved is None or saved.facts.get("progress") != weights.facts.get("progress"):
         return
-    if not rebuild_file(saved.state or {}, saved.facts, fingerprint(weights)):
+    if not would_write(saved.state or {}, saved.facts, fingerprint(weights)["sha256"]):
         raise RunError(f"{weights} differs from its checkpoint's copy.")
 
 
@@ -94,28 +90,15 @@ def _in_newest_checkpoint(file: Path) -> Iterator[ReadWeights]:
             return
 
 
-def _restore(file: Path, expected: dict[str, Any], fault: str) -> ReadWeights:
+def _same_in_checkpoint(file: Path, sha256: str, fault: str) -> ReadWeights:
     """Only a state that gives the very same file again will do."""
     with suppress(UserError, RunError):
         for weights in _in_newest_checkpoint(file):
             facts = {key: weights.facts[key] for key in _FACTS if key in weights.facts}
-            if content := rebuild_file(weights.state or {}, facts, expected):
+            if would_write(weights.state or {}, facts, sha256):
                 log.warning(f"{fault} Using the same weights from {weights.parent}.")
-                if is_main():
-                    _put_back(file, content)
                 return weights
     raise RunError(
         f"{fault} No checkpoint has these very weights. Run the training command again: it makes "
         "them anew from its last checkpoint, if it has one."
     )
-
-
-def _put_back(file: Path, content: bytes) -> None:
-    """Readers hold no lock, so each writes under a name of its own. The folder may be read-only."""
-    with suppress(RunError, OSError):
-        write_file(restored := beside(file, uuid.uuid4().hex), content)
-        aside = Aside(file.parent)
-        with suppress(FileNotFoundError):  # Another reader was quicker.
-            aside.move(file)
-        restored.replace(file)
-        aside.tell()

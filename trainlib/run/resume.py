@@ -1,14 +1,12 @@
 """Decide, from `resume` and what is on the disk, where a run writes and where it starts."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from trainlib.checkpoint.store import newest_whole, run_facts
+from trainlib.checkpoint.store import find_checkpoint, run_facts
 from trainlib.config.run_config import find_config
 from trainlib.config.schema import Config
 from trainlib.errors import UserError, did_you_mean, name_some
@@ -22,8 +20,6 @@ from trainlib.run.aside import (
 )
 from trainlib.run.folder import Busy, Claim, is_used, numbered, runs_named
 from trainlib.run.identity import Identity
-from trainlib.run.mending import mend
-from trainlib.run.recipe import Recipe
 from trainlib.run.summary import is_restart_of, read_record, weight_faults
 
 _MODES = ("auto", "latest", "never")
@@ -98,17 +94,17 @@ def _origin(cfg: Config, folder: Path) -> str:
     return os.path.relpath(Path(cfg.resume).expanduser().resolve(), folder.resolve())
 
 
-def decide(cfg: Config, identity: Identity, folder: Path, recipe: Recipe) -> Start:
+def decide(cfg: Config, identity: Identity, folder: Path, *, exports: bool) -> Start:
     start, record = Start(folder), read_record(folder)
     check_links(folder, record)
     if cfg.resume != "never" or _is_requeued(record, identity):
-        _find_checkpoint(start, cfg, identity, record, recipe)
+        _find_checkpoint(start, cfg, identity, record)
     if start.checkpoint is not None or start.finished:
         _compare(start, cfg, identity, record)
     elif cfg.resume == "latest":
         start.notices.append(f"There is no checkpoint in {folder}: starting from the beginning.")
     if start.finished and not start.changes:
-        _look_for_damage(start, record, exports=bool(recipe.export))
+        _look_for_damage(start, record, exports)
     start.keep = _inherit_keep(cfg, record if start.checkpoint and start.is_own else {})
     if start.checkpoint and not (start.finished or start.mends):
         start.must_be_exact = cfg.resume in ("auto", "never")
@@ -138,10 +134,8 @@ def _inherit_keep(cfg: Config, record: dict[str, Any]) -> tuple[int | None, bool
     return record["settings"][key], was_typed
 
 
-def _find_checkpoint(
-    start: Start, cfg: Config, identity: Identity, record: dict[str, Any], recipe: Recipe
-) -> None:
-    folder, mender = start.folder, partial(mend, cfg=cfg, recipe=recipe)
+def _find_checkpoint(start: Start, cfg: Config, identity: Identity, record: dict[str, Any]) -> None:
+    folder = start.folder
     origin = None if cfg.resume in _MODES else _origin(cfg, folder)
     # Seen from a run that has moved, its origin lies elsewhere, but is still written alike.
     is_written_alike = origin and record.get("settings", {}).get("resume") == cfg.resume
@@ -150,12 +144,12 @@ def _find_checkpoint(
     own_checkpoints = os.path.relpath((folder / "checkpoints").resolve(), folder.resolve())
     if origin in (None, ".", own_checkpoints) or is_same_command:
         start.origin = record.get("origin")
-        start.checkpoint = newest_whole(folder, mender)
+        start.checkpoint = find_checkpoint(folder)
         start.finished = record.get("status") == "finished"
         if start.checkpoint or is_same_command:
             start.tracker_ids = record.get("trackers", {})
     if start.checkpoint is None and origin is not None and not start.finished:
-        start.origin, start.checkpoint = origin, _named_checkpoint(cfg.resume, mender)
+        start.origin, start.checkpoint = origin, _named_checkpoint(cfg.resume)
         start.is_own = start.checkpoint.resolve().parent == (folder / "checkpoints").resolve()
 
 
@@ -209,7 +203,7 @@ def _look_for_damage(start: Start, summary: dict[str, Any], exports: bool) -> No
         start.notices.append(f"In {start.folder}, {'; '.join(faults)}. {remedy}")
 
 
-def _named_checkpoint(resume: str, mender: Callable[[Path], None]) -> Path:
+def _named_checkpoint(resume: str) -> Path:
     path = Path(resume).expanduser()
     if path.is_file():
         raise UserError(
@@ -218,6 +212,6 @@ def _named_checkpoint(resume: str, mender: Callable[[Path], None]) -> Path:
     if not path.exists():
         hint = did_you_mean(resume, _MODES)
         raise UserError(f"resume: there is no folder {path}. {hint}")
-    if (checkpoint := newest_whole(path, mender)) is None:
+    if (checkpoint := find_checkpoint(path)) is None:
         raise UserError(f"resume: there is no checkpoint in {path}.")
     return checkpoint

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainlib.checkpoint.files import beside, fingerprint, to_json, write_file, writing
-from trainlib.checkpoint.weights import read_weights, rebuild_file, write_weights
+from trainlib.checkpoint.weights import read_weights, write_weights
 from trainlib.config.run_config import CONFIG_NAMES, is_as_written
 from trainlib.errors import UserError
 from trainlib.run.aside import Aside, after_step, everything_of_a_run, final_results, scores
@@ -76,9 +76,7 @@ def restore_best(file: Path, best: Best, aside: Aside) -> None:
     if best.record is None:
         return aside.move(file)
     write_weights(restored := beside(file, "restored"), best.weights, best.facts)
-    if file.is_file() and (found := fingerprint(file)) != fingerprint(restored):
-        is_as_first_released = rebuild_file(best.weights, best.facts, found) is not None
-        if not is_as_first_released:
-            aside.move(file)
+    if file.is_file() and fingerprint(file) != fingerprint(restored):
+        aside.move(file)
     with writing(file):
         restored.replace(file)

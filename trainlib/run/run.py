@@ -42,7 +42,6 @@ from trainlib.run.identity import Identity, changes_the_validation, facts_of_dat
 from trainlib.run.isolation import as_in_a_new_process
 from trainlib.run.launches import Launch, note_launch
 from trainlib.run.logger import Logger
-from trainlib.run.mending import keep_saved_best, saved_best
 from trainlib.run.recipe import Recipe
 from trainlib.run.recipe_outputs import RecipeOutputs
 from trainlib.run.restore import optimizers_as_built, restore
@@ -91,7 +90,7 @@ class Run:
         self._identity = Identity.of(cfg, facts | facts_of_data(data), recipe.code_hashes())
         self.closing = ExitStack()  # What to undo when the run ends, however it does.
         self._logger: Logger | None = None
-        self._writer, self._sharing = Writer(), Sharing(None)
+        self._writer, self._sharing = Writer(), Sharing(None, None)
         self._outputs = RecipeOutputs(recipe, cfg.seed, accelerator.device)
         self._objects: dict[str, Any] = {}
         self._optimizers_as_built: dict[str, Any] = {}
@@ -120,7 +119,7 @@ class Run:
         def begin() -> Start:
             folder, claim = claim_folder(self._cfg, self._identity)
             self.closing.callback(claim.release)
-            return decide(self._cfg, self._identity, folder, self._recipe)
+            return decide(self._cfg, self._identity, folder, exports=bool(self._recipe.export))
 
         try:
             self._start = on_main(begin)
@@ -184,8 +183,7 @@ class Run:
             roots = {"model": unwrap(objects["model"])} | self._recipe._changeable(self._data)
             self._objects["changes"] = self._changes = Changes(roots, self._accelerator.device)
         self._optimizers_as_built = optimizers_as_built(self._objects)
-        if self._accelerator.is_main_process:
-            self._sharing = Sharing(objects.get("model"))
+        self._sharing = Sharing(objects.get("model"), self._cfg.checkpoint.keep)
         if start.checkpoint is not None and (start.changes or not start.finished):
             self.extra |= restore(
                 start.checkpoint,
@@ -251,7 +249,6 @@ class Run:
         self._tracker_ids |= start.tracker_ids
         config, aside = place_for_config(folder, self._cfg.source.files), Aside(folder)
         rewind(start, step, self.best, config, aside)
-        saved_best(folder).unlink(missing_ok=True)
         resolved, script = self._resolved_config(), self._cfg.source.script
         self._launches = note_launch(start.checkpoint, step, resolved, script, self._identity.code)
         self._write_summary("running")
@@ -324,14 +321,11 @@ class Run:
             model: The model that was scored. If it is the best, it goes to best.safetensors.
         """
 
-        def replace_file(weights: dict[str, Any], facts: dict[str, Any]) -> None:
-            keep_saved_best(self.folder)
-            write_weights(self.folder / "best.safetensors", weights, facts)
-
         def write() -> None:
             self.best.keep(state, facts)
             check_finite(self.best.weights, must_be_finite(model))
-            job = partial(replace_file, self.best.weights, self.best.facts)
+            file = self.folder / "best.safetensors"
+            job = partial(write_weights, file, self.best.weights, self.best.facts)
             self._writer.submit("best", job, sum(getattr(v, "nbytes", 0) for v in state.values()))
 
         scored = self.best.take_scored(unwrap(model))
@@ -383,8 +377,6 @@ class Run:
 
         def write() -> None:
             snapshot.write()
-            self._sharing.note_written(folder)
-            saved_best(self.folder).unlink(missing_ok=True)
             store.prune(folder.parent, self._cfg.checkpoint.keep)
             write_file(self.folder / "summary.json", summary)
 
