@@ -3,12 +3,9 @@
 They may change any of it without notice, so tests/test_internals.py tries each piece.
 """
 
-import sys
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from multiprocessing.util import Finalize
-from types import FrameType
 from typing import Any
 
 import torch
@@ -127,11 +124,6 @@ def end_workers_at_exit(reference: Callable[[], Any]) -> Callable[[], Any]:
 def accelerate_states() -> list[dict[str, Any]]:
     """Where Accelerate keeps, for the whole process, the precision and the accumulation."""
     return [AcceleratorState._shared_state, GradientState._shared_state]
-
-
-def main_thread_frame() -> FrameType | None:
-    """Where the main thread is, for another thread to see."""
-    return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
 def has_format(stream: Any) -> bool:

@@ -1,7 +1,6 @@
 """Loader processes that outlive a stop signal, so that the run can still be saved."""
 
 import atexit
-import faulthandler
 import os
 import signal
 import weakref
@@ -13,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from trainlib.data.nests import map_nest
 from trainlib.distributed.heap import return_large_blocks
-from trainlib.distributed.launcher import STACK_SIGNAL, STOP_SIGNALS, stop_with
+from trainlib.distributed.launcher import STOP_SIGNALS, stop_with
 from trainlib.internals import end_workers_at_exit
 
 
@@ -48,8 +47,6 @@ def _start_worker(_: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     _mask_signals(blocked=False)
-    if STACK_SIGNAL:
-        faulthandler.register(STACK_SIGNAL, file=2, all_threads=False)
     stop_with(os.getppid(), grace=0)
     return_large_blocks()
 

@@ -23,8 +23,6 @@ def _signals(*names: str) -> list[int]:
 # These ask for a stop only where nothing else has claimed them, as nohup does with SIGHUP.
 OPTIONAL_SIGNALS = _signals("SIGHUP", "SIGUSR2", "SIGXCPU")
 STOP_SIGNALS = _signals("SIGTERM", "SIGINT", "SIGUSR1") + OPTIONAL_SIGNALS
-# It makes a loader worker show its stack. Other processes ignore it.
-STACK_SIGNAL = getattr(signal, "SIGURG", 0)
 
 
 def was_launched() -> bool:
@@ -80,7 +78,7 @@ def launcher_chose_threads() -> bool:
 def stop_with_launcher() -> None:
     """A killed launcher leaves its processes running. Make them save and stop."""
     if was_launched():
-        stop_with(-1 if _adopted_by_init() else PARENT, grace=30)
+        stop_with(-1 if _adopted_by_init() else PARENT, grace=None)
 
 
 def _adopted_by_init() -> bool:
@@ -90,15 +88,16 @@ def _adopted_by_init() -> bool:
     return False
 
 
-def stop_with(parent: int, *, grace: float) -> None:
-    """Once that parent is gone, send this process SIGTERM, and end it `grace` seconds later."""
+def stop_with(parent: int, *, grace: float | None) -> None:
+    """Once that parent is gone, send this process SIGTERM. With `grace`, end it that much later."""
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.1)
         os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(grace)
-        os._exit(1)
+        if grace is not None:
+            time.sleep(grace)
+            os._exit(1)
 
     threading.Thread(target=watch, name="parent-watch", daemon=True).start()
 

@@ -1,33 +1,37 @@
 """Signals and the time limit set a flag. The loop then stops, on all processes at one step."""
 
+import faulthandler
 import os
 import signal
+import socket
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from math import inf
 from types import FrameType
 from typing import Any, Self
 
 from trainlib.distributed import launcher
 from trainlib.distributed.collectives import Poll
-from trainlib.distributed.launcher import OPTIONAL_SIGNALS, STOP_SIGNALS, world_size
+from trainlib.distributed.launcher import OPTIONAL_SIGNALS, STOP_SIGNALS, rank, world_size
 from trainlib.errors import Interrupted
 from trainlib.intervals import Interval, to_seconds
 from trainlib.loop.hooks import Hooks
 from trainlib.run.console import outlasting_the_terminal
-from trainlib.run.watchdog import Watchdog
 
 _TIME_IS_UP = 1000  # Not the number of any signal.
 _TRY_AGAIN_LATER = 75  # The exit status EX_TEMPFAIL.
+_TICK, _SHOW_AFTER = 0.5, 3.0  # Seconds. After SIGTERM, `accelerate launch` waits only 5.
+
+if hasattr(os, "register_at_fork"):  # A forked child's signals must not pass for this process's.
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
 class Interrupts:
     """Inside its `with` block, a signal to stop raises `Interrupted` at the next safe moment.
 
-    That is after a step, or after a batch of a validation. A process that hangs before it gets
-    there shows its stack and ends, and a second Ctrl-C ends it at once. The signals are listed in
-    docs/resume.md.
+    That is after a step, or after a batch of a validation. A process that is slow to get there
+    shows its stack, and a second Ctrl-C ends it at once. The signals are listed in docs/resume.md.
 
     Args:
         hooks: The hooks that `train_one_epoch` and `evaluate` are given. Make this before you add
@@ -40,11 +44,10 @@ class Interrupts:
         self._poll, self._signal, self._has_stepped = Poll(), 0, False
         self._has_peers = world_size() > 1
         self._previous: dict[int, Any] = {}
-        self._hooks, self._validation_batches = hooks, 0
-        self._closing = ExitStack()
+        self._hooks, self._closing, self._has_stopped = hooks, ExitStack(), threading.Event()
         if self._limit:
             hooks.on("step:after")(self._note_step)
-        hooks.between_eval_batches = self._after_validation_batch
+        hooks.between_eval_batches = self.stop_if_asked
         hooks.every(1)(self.stop_if_asked)
 
     def __enter__(self) -> Self:
@@ -57,26 +60,34 @@ class Interrupts:
                 for number in STOP_SIGNALS
                 if number not in OPTIONAL_SIGNALS or signal.getsignal(number) == signal.SIG_DFL
             ]
-            watchdog = Watchdog(
-                self._count_turns(), self._noted, numbers, self._limit, self._timeout()
-            )
-            self._closing.callback(watchdog.close)
+            self._start_watching()
             self._closing.enter_context(outlasting_the_terminal())
             self._previous = {number: signal.signal(number, self._note) for number in numbers}
         return self
 
-    def _count_turns(self) -> Callable[[], tuple[int, int]]:
-        shared = self._hooks.shared  # It may get its progress only from `train_one_epoch`.
-        first = getattr(shared["progress"], "step", 0)
-        return lambda: (getattr(shared["progress"], "step", 0) - first, self._validation_batches)
+    def _start_watching(self) -> None:
+        """Python's handlers do not run while compiled code does, but a socket gets each signal."""
+        reader, writer = map(self._closing.enter_context, socket.socketpair())
+        reader.setblocking(False)
+        writer.setblocking(False)
+        previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        self._closing.callback(signal.set_wakeup_fd, previous)
+        self._has_stopped = threading.Event()
+        self._closing.callback(self._has_stopped.set)
+        threading.Thread(target=self._watch, args=[reader, self._has_stopped], daemon=True).start()
 
-    def _noted(self) -> str:
-        return signal.Signals(self._signal).name if self._signal else ""
-
-    def _timeout(self) -> float:
-        """That of `build_accelerator`, in seconds."""
-        handler = getattr(self._hooks.shared["accelerator"], "init_handler", None)
-        return float(handler.timeout.total_seconds()) if handler else 1800.0
+    def _watch(self, signals: socket.socket, has_stopped: threading.Event) -> None:
+        received, waited = set[int](), 0.0
+        while not has_stopped.wait(_TICK):
+            with suppress(OSError):  # No signal has come.
+                numbers = self._previous.keys() & set(signals.recv(4096))
+                if signal.SIGINT in numbers & received and not self._signal:
+                    os._exit(130)  # A second Ctrl-C, and `_note` has not even seen the first.
+                received |= numbers
+            if (received or self._is_late()) and (waited := waited + _TICK) == _SHOW_AFTER:
+                with suppress(OSError):  # Past Python's streams, whose locks may be held.
+                    os.write(2, b"Process %d will save and stop once it is past this:\n" % rank())
+                    faulthandler.dump_traceback(2)
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
@@ -95,19 +106,18 @@ class Interrupts:
     def _note_step(self) -> None:
         self._has_stepped = True
 
-    def _after_validation_batch(self) -> None:
-        self._validation_batches += 1
-        self.stop_if_asked()
+    def _is_late(self) -> bool:
+        """Only after a step, so that however short the limit is, each launch gets further."""
+        return self._has_stepped and time.monotonic() - launcher.STARTED >= (self._limit or inf)
 
     def stop_if_asked(self) -> None:
         """Raise `Interrupted` if a stop is due. It runs as a job, on all processes together."""
-        # Only after a step, so that however short the limit is, each launch gets further.
-        limit = self._limit
-        is_late = self._has_stepped and limit and time.monotonic() - launcher.STARTED >= limit
-        news = self._signal or (_TIME_IS_UP if is_late else 0)
+        news = self._signal or (_TIME_IS_UP if self._is_late() else 0)
         if self._has_peers:
             news = self._poll(news)
+        if not news:
+            return
+        self._has_stopped.set()
         if news == _TIME_IS_UP:
             raise Interrupted("the time limit", _TRY_AGAIN_LATER)
-        if news:
-            raise Interrupted(signal.Signals(news).name, 128 + news)
+        raise Interrupted(signal.Signals(news).name, 128 + news)
