@@ -125,7 +125,9 @@ def _state_of(name: str, objects: Mapping[str, Any]) -> Any:
         )
     if isinstance(thing, nn.Module):
         return plain_state_dict(thing)
-    return optimizer_state(thing, objects) if isinstance(thing, Optimizer) else thing.state_dict()
+    state = optimizer_state(thing, objects) if isinstance(thing, Optimizer) else thing.state_dict()
+    # An EMA's state has them as an attribute, so that a model can load it.
+    return {**state, "#notes": state.notes} if hasattr(state, "notes") else state
 
 
 def load_state(
