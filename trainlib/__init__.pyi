@@ -36,7 +36,6 @@ from .optim.schedule import scale_lr as scale_lr
 from .optim.schedule import set_lr as set_lr
 from .run.console import start_console as start_console
 from .run.exits import clean_exit as clean_exit
-from .run.history import read_history as read_history
 from .run.interrupts import Interrupts as Interrupts
 from .run.loading import load_run as load_run
 from .run.logger import Logger as Logger
@@ -44,5 +43,6 @@ from .run.recipe import Recipe as Recipe
 from .run.reporter import Reporter as Reporter
 from .run.results import Results as Results
 from .run.run import Run as Run
+from .run.summary import read_history as read_history
 from .seeding import seed_everything as seed_everything
 from .text import open_text as open_text

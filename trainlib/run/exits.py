@@ -26,10 +26,6 @@ _ADVICE = {
         "checkpointing, pass use_reentrant=False; or set --train.ddp.find_unused_parameters false, "
         "or --train.ddp.static_graph true if a checkpointed layer runs twice in a pass."
     ),
-    "Expected to have finished reduction": (
-        "Some parameters got no gradient, and DDP waited for them. Set "
-        "--train.ddp.find_unused_parameters true, or freeze them."
-    ),
     "Expected more than 1 value per channel": (
         "BatchNorm got a batch of one sample. Set --train.drop_last true, or another batch size."
     ),

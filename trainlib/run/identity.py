@@ -10,7 +10,7 @@ from typing import Any
 
 from trainlib.config.fields import flatten, show, to_plain, walk
 from trainlib.config.schema import Config
-from trainlib.run.aside import is_a_path
+from trainlib.run.folder import is_a_path
 
 _SPLITS, _SIZE, _CONTENT = "splits", "samples in ", "content of "
 _UNSET = "not set"

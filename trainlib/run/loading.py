@@ -17,10 +17,10 @@ from trainlib.config.run_config import find_config, is_run_folder
 from trainlib.config.schema import Config
 from trainlib.errors import UserError
 from trainlib.run.changes import apply_to_model
-from trainlib.run.chosen_weights import choose_weights
 from trainlib.run.importing import TEMPLATES, code_files, find_recipe, hash_code
 from trainlib.run.isolation import keeping_the_process
 from trainlib.run.recipe import Recipe
+from trainlib.run.results import choose_weights
 from trainlib.run.summary import read_record
 from trainlib.seeding import CPU, derive_seed, seed_generators
 

@@ -11,7 +11,7 @@ from accelerate import Accelerator
 
 from trainlib.checkpoint.files import sync, to_json, writing
 from trainlib.checkpoint.store import by_step
-from trainlib.run.history import METRICS, read_history
+from trainlib.run.summary import METRICS, read_history
 from trainlib.run.trackers import Trackers
 
 log = logging.getLogger("trainlib")

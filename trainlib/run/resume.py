@@ -10,15 +10,19 @@ from trainlib.checkpoint.store import find_checkpoint, run_facts
 from trainlib.config.run_config import find_config
 from trainlib.config.schema import Config
 from trainlib.errors import UserError, did_you_mean, name_some
-from trainlib.run.aside import (
+from trainlib.run.folder import (
+    Busy,
+    Claim,
     after_step,
     check_inputs,
     check_links,
     everything_of_a_run,
     final_results,
+    is_used,
+    numbered,
+    runs_named,
     scores,
 )
-from trainlib.run.folder import Busy, Claim, is_used, numbered, runs_named
 from trainlib.run.identity import Identity
 from trainlib.run.summary import is_restart_of, read_record, weight_faults
 
@@ -205,12 +209,8 @@ def _look_for_damage(start: Start, summary: dict[str, Any], exports: bool) -> No
 
 def _named_checkpoint(resume: str) -> Path:
     path = Path(resume).expanduser()
-    if path.is_file():
-        raise UserError(
-            f"resume takes a folder. To start from the weights in {path}, use --init_from."
-        )
-    if not path.exists():
-        hint = did_you_mean(resume, _MODES)
+    if not path.is_dir():
+        hint = "For weights, use --init_from." if path.exists() else did_you_mean(resume, _MODES)
         raise UserError(f"resume: there is no folder {path}. {hint}")
     if (checkpoint := find_checkpoint(path)) is None:
         raise UserError(f"resume: there is no checkpoint in {path}.")

@@ -32,22 +32,27 @@ from trainlib.loop.hooks import Hooks
 from trainlib.loop.skipping import check_skipped, plan_skips
 from trainlib.optim.modes import in_eval_mode, with_modes
 from trainlib.run import console
-from trainlib.run.aside import Aside, final_results
 from trainlib.run.best import Best
 from trainlib.run.changes import Changes
-from trainlib.run.folder import check_shared
+from trainlib.run.folder import Aside, check_shared, final_results
 from trainlib.run.guards import Guards
-from trainlib.run.history import read_history
 from trainlib.run.identity import Identity, changes_the_validation, facts_of_data
 from trainlib.run.isolation import as_in_a_new_process
-from trainlib.run.launches import Launch, note_launch
 from trainlib.run.logger import Logger
 from trainlib.run.recipe import Recipe
 from trainlib.run.recipe_outputs import RecipeOutputs
-from trainlib.run.restore import optimizers_as_built, restore
+from trainlib.run.restore import optimizers_as_built, restore, restore_best, rewind
 from trainlib.run.resume import GO_ON_ANYWAY, Start, claim_folder, decide
-from trainlib.run.rewind import is_intact, restore_best, rewind
-from trainlib.run.summary import current_job, diverged_at, provenance, read_record, read_summary
+from trainlib.run.summary import (
+    Launch,
+    current_job,
+    diverged_at,
+    note_launch,
+    provenance,
+    read_history,
+    read_record,
+    read_summary,
+)
 from trainlib.run.trackers import find_trackers
 
 log = logging.getLogger("trainlib")
@@ -431,7 +436,7 @@ class Run:
             check_finite(last, must_be_finite(model))
             aside = Aside(self.folder)
             aside.move(*final_results(self.folder))  # The user's, put there since the launch.
-            if self.best.record and not is_intact(self.folder / "best.safetensors", self.best):
+            if self.best.record:
                 restore_best(self.folder / "best.safetensors", self.best, aside)
             aside.tell()
             write_weights(self.folder / "model.safetensors", last, self._facts())

@@ -1,4 +1,4 @@
-"""What a run says of itself: in summary.json, and without that, in its checkpoints."""
+"""What a run records of itself: its summary, its rows of figures, and how it was launched."""
 
 import json
 import os
@@ -9,14 +9,25 @@ import sys
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
+import torch
 from safetensors import SafetensorError
 
 from trainlib.checkpoint import store
+from trainlib.config.fields import to_yaml
 from trainlib.config.schema import Source
+from trainlib.distributed.launcher import world_size
 
 _ALWAYS_THERE = {"status", "step", "metrics", "best", "settings"}
+METRICS = "metrics.jsonl"
+# A launcher's variables that change how a step is computed, and that no setting stands for.
+VARIABLES = (
+    "ACCELERATE_USE_CPU",
+    "ACCELERATE_USE_FSDP",
+    "FSDP_VERSION",
+    "FSDP_TRANSFORMER_CLS_TO_WRAP",
+)
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
@@ -80,3 +91,76 @@ def provenance(source: Source) -> dict[str, Any]:
     command = shlex.join([source.script.name if source.script else "train.py", *source.arguments])
     facts = {"name": source.name, "versions": versions}
     return facts | {"commit": commit or None, "command": command}
+
+
+def read_history(folder: str | Path) -> list[dict[str, Any]]:
+    """Return the rows of metrics.jsonl, without damaged lines. The run may still be going on.
+
+    Args:
+        folder: The run's folder. If it has no such file, the list is empty.
+    """
+    return [row for _, row in read_rows(Path(folder).expanduser())]
+
+
+def read_rows(folder: Path) -> list[tuple[bytes, dict[str, Any]]]:
+    """Each sound line, with its row."""
+    content, rows = b"", []
+    with suppress(FileNotFoundError, NotADirectoryError):
+        content = (folder / METRICS).read_bytes()
+    # After a power cut, a file can have zeros in place of its last writes.
+    for line in content.replace(b"\0", b"\n").splitlines():
+        with suppress(ValueError):
+            row = json.loads(line)
+            if isinstance(row, dict) and isinstance(row.get("step"), int):
+                rows.append((line + b"\n", row))
+    return rows
+
+
+def lines_until(folder: Path, step: int, facts: dict[str, Any]) -> list[bytes]:
+    """The lines that had been written when the checkpoint with these facts was saved."""
+    rows = read_rows(folder)
+    earlier = [line for line, row in rows if row["step"] < step]
+    at_the_step = [line for line, row in rows if row["step"] == step]
+    count = facts.get("rows_at_step", max(0, facts["rows"] - len(earlier)))
+    return earlier + at_the_step[:count]
+
+
+class Launch(TypedDict):
+    step: int  # It made the steps after this one, until the next launch began.
+    script: str | None
+    directory: str | None  # The working directory.
+    processes: int
+    threads: int | None
+    environment: dict[str, str]
+    code: dict[str, str]
+    config: str  # As YAML, which unlike JSON can hold an infinity.
+
+
+def note_launch(
+    checkpoint: Path | None,
+    step: int,
+    config: dict[str, Any],
+    script: Path | None,
+    code: dict[str, str],
+) -> list[Launch]:
+    """The launches that led to the checkpoint, and then this one, unless it is just as the last."""
+    stored = store.run_facts(checkpoint).get("launches", []) if checkpoint else []
+    earlier = before_step(stored, step)
+    settings = {key: value for key, value in config.items() if key not in ("output_dir", "resume")}
+    launch = Launch(
+        step=step,
+        script=None if script is None else str(script.absolute()),
+        directory=str(Path.cwd()),
+        processes=world_size(),
+        threads=torch.get_num_threads(),
+        environment={name: os.environ[name] for name in VARIABLES if name in os.environ},
+        code=code,
+        config=to_yaml(settings),
+    )
+    is_repeat = bool(earlier) and {**earlier[-1], "step": step} == launch
+    return earlier if is_repeat else [*earlier, launch]
+
+
+def before_step(launches: list[Launch], step: int) -> list[Launch]:
+    """Those that had a part in the weights as they are after that step."""
+    return [launch for launch in launches if launch["step"] < step]

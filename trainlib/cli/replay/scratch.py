@@ -21,9 +21,7 @@ from trainlib.config.fields import escape
 from trainlib.config.reading import load_yaml
 from trainlib.data.build import fit_micro_batch_size
 from trainlib.errors import RunError, UserError
-from trainlib.run.history import read_history
-from trainlib.run.launches import VARIABLES, Launch
-from trainlib.run.summary import read_record
+from trainlib.run.summary import VARIABLES, Launch, read_history, read_record
 
 Findings = dict[str, Any]  # What one process has seen. See inside.py.
 

@@ -14,10 +14,8 @@ from trainlib.checkpoint import store
 from trainlib.config.reading import load_yaml, read_file
 from trainlib.config.run_config import find_config
 from trainlib.errors import UserError
-from trainlib.run.history import read_history
 from trainlib.run.importing import TEMPLATES, find_recipe
-from trainlib.run.launches import Launch, before_step
-from trainlib.run.summary import diverged_at, read_record
+from trainlib.run.summary import Launch, before_step, diverged_at, read_history, read_record
 
 _UNREADABLE = (OSError, ValueError, KeyError, SafetensorError)
 
