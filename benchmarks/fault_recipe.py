@@ -1,4 +1,4 @@
-"""For faults.py: dropout, BatchNorm, random augmentation, and checkpoints of a few megabytes."""
+"""For faults.py: dropout, BatchNorm, random augmentation, and files that checkpoints share."""
 
 import random
 
@@ -27,7 +27,8 @@ def build_data() -> dict[str, Points]:
 
 def build_model() -> nn.Module:
     first = nn.Linear(32, 512), nn.BatchNorm1d(512), nn.ReLU(), nn.Dropout(0.2)
-    return nn.Sequential(*first, nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 4))
+    frozen = nn.Linear(512, 576).requires_grad_(False), nn.ReLU()
+    return nn.Sequential(*first, *frozen, nn.Linear(576, 512), nn.ReLU(), nn.Linear(512, 4))
 
 
 def compute_loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:

@@ -3,20 +3,26 @@
     python benchmarks/faults.py [--faults 300] [--seed 0]
 
 A fault is SIGKILL, SIGTERM or SIGHUP, to one training process or to all processes at once. A third
-wait for a save to begin. After a third, one of the files beside the checkpoints is removed,
-emptied, cut short or partly zeroed. Then each finished run has one of its results damaged.
+wait for a save to begin. After half of them, a file is removed, emptied, cut short, partly zeroed
+or, if it holds weights, has a bit flipped. It lies beside the checkpoints or, if the last two are
+intact, is one that checkpoints link to. Then each finished run has one of its results damaged.
 Every run must end as the unbroken run does, and SIGTERM and SIGHUP must save.
 """
 
 import argparse
+import logging
+import multiprocessing
+import os
 import random
+import runpy
 import signal
-import subprocess
+import socket
 import sys
 import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +34,48 @@ HERE = Path(__file__).parent
 SETTINGS = (
     "--train.epochs 12 --train.batch_size 32 --train.num_workers 2 --train.threads 1 "
     "--train.ema_decay 0.9 --scheduler.type cosine --eval.every 20 --checkpoint.every 7 "
-    "--checkpoint.keep 2 --log.every 5"
+    "--checkpoint.keep 3 --log.every 5"
+)
+SHARED = ("_frozen.safetensors", "best.safetensors")
+
+# Launches are forked from a server that has done the imports, which take longer than a fault.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    ["trainlib.run.run", "trainlib.loop.epoch", "torch._dynamo", "torch.utils.tensorboard"]
 )
 
 
-def launch(folder: Path, processes: int) -> psutil.Popen:
-    command = [sys.executable]
-    if processes > 1:
-        command += ["-m", "torch.distributed.run", f"--nproc_per_node={processes}"]
-    command += [str(HERE.parent / "train.py"), "--recipe", str(HERE / "fault_recipe.py")]
-    command += [*SETTINGS.split(), "--output_dir", str(folder)]
-    with folder.with_suffix(".log").open("w") as log:
-        return psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
+def train(folder: Path, environment: dict[str, str]) -> None:
+    os.environ.update(environment)
+    log = os.open(folder.with_suffix(".log"), os.O_WRONLY | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, it would be ignored.
+    multiprocessing.set_start_method("fork", force=True)
+    sys.argv = [str(HERE.parent / "train.py"), "--recipe", str(HERE / "fault_recipe.py")]
+    sys.argv += [*SETTINGS.split(), "--output_dir", str(folder)]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def launch(folder: Path, processes: int) -> list[BaseProcess]:
+    """Start the training processes, with the variables that a launcher would give them."""
+    folder.with_suffix(".log").write_text("")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    group |= {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes)}
+    trainers: list[BaseProcess] = []
+    for rank in map(str, range(processes)):
+        environment = group | {"RANK": rank, "LOCAL_RANK": rank} if processes > 1 else {}
+        trainers.append(FORKS.Process(target=train, args=(folder, environment)))
+        trainers[-1].start()
+    return trainers
+
+
+def wait(trainers: list[BaseProcess]) -> bool:
+    """Returns whether all have ended with status 0."""
+    for trainer in trainers:
+        trainer.join()
+    return not any(trainer.exitcode for trainer in trainers)
 
 
 def tensors(folder: Path) -> list[bytes]:
@@ -47,7 +83,7 @@ def tensors(folder: Path) -> list[bytes]:
     last = tl.find_checkpoint(folder)
     assert last is not None
     files = [folder / "model.safetensors", folder / "best.safetensors"]
-    files += [last / f"{name}.safetensors" for name in ("model", "ema", "optimizer")]
+    files += [last / f"{name}.safetensors" for name in ("model", "_frozen", "ema", "optimizer")]
     return [file.read_bytes() for file in files]
 
 
@@ -63,25 +99,33 @@ def output_of(folder: Path) -> str:
     return folder.with_suffix(".log").read_text()
 
 
+def intact_checkpoints(folder: Path) -> list[Path]:
+    intact = []
+    for checkpoint in sorted(folder.glob("checkpoints/step-*")):
+        with suppress(tl.RunError):
+            intact += filter(None, [tl.find_checkpoint(checkpoint)])
+    return intact
+
+
 def launch_and_stop(folder: Path, processes: int, within: float, dice: random.Random) -> str | None:
     """The kind of the fault, or None if the run ended first."""
-    saved_step = max((int(p.name[5:]) for p in folder.glob("checkpoints/step-*")), default=0)
-    process = launch(folder, processes)
-    while "device " not in output_of(folder) and process.poll() is None:
+    saved_step = max((int(p.name[5:]) for p in intact_checkpoints(folder)), default=0)
+    trainers = launch(folder, processes)
+    while "device " not in output_of(folder) and trainers[0].is_alive():
         time.sleep(0.005)
     time.sleep(dice.uniform(0.05, within))
     if dice.random() < 1 / 3:
-        while not is_saving(folder) and process.poll() is None:
+        while not is_saving(folder) and trainers[0].is_alive():
             time.sleep(0.001)
         time.sleep(dice.uniform(0, 0.02))
     number = dice.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGHUP])
     with suppress(psutil.NoSuchProcess, IndexError):
-        family = [process, *process.children(recursive=True)]
-        trainers = process.children() if processes > 1 else [process]
-        for victim in family if dice.random() < 0.5 else [dice.choice(trainers)]:
+        alive = [psutil.Process(trainer.pid) for trainer in trainers if trainer.is_alive()]
+        family = [*alive, *(worker for each in alive for worker in each.children())]
+        for victim in family if dice.random() < 0.5 else [dice.choice(alive)]:
             with suppress(psutil.NoSuchProcess):
                 victim.send_signal(number)
-    process.wait()
+    wait(trainers)
 
     output = output_of(folder)
     if "device " not in output or (saved_step and f"Resuming at step {saved_step}," not in output):
@@ -94,11 +138,14 @@ def launch_and_stop(folder: Path, processes: int, within: float, dice: random.Ra
 
 
 def damage(file: Path, dice: random.Random) -> None:
+    """In place, so that it reaches every checkpoint that links to the file."""
     content = file.read_bytes()
     start = dice.randrange(len(content) + 1)
     end = min(start + 4096, len(content))
     zeroed = content[:start] + bytes(end - start) + content[end:]
-    if (left := dice.choice([None, b"", content[:start], zeroed])) is None:
+    flipped = content[:start] + bytes(b ^ 1 for b in content[start:][:1]) + content[start + 1 :]
+    kinds = [None, b"", content[:start], zeroed, *[flipped] * (file.suffix == ".safetensors")]
+    if (left := dice.choice(kinds)) is None:
         file.unlink()
     else:
         file.write_bytes(left)
@@ -110,7 +157,13 @@ def suffer(folder: Path, whole: Path, processes: int, dice: random.Random) -> Co
     faults, lost_rows = Counter[str](), []
     while kind := launch_and_stop(folder, processes, (times[1] - times[0]) / 8, dice):
         faults[kind] += 1
-        if dice.random() < 1 / 3:
+        chance, intact = dice.random(), intact_checkpoints(folder)
+        last_two = sorted(folder.glob("checkpoints/step-*"))[-2:]
+        if chance < 1 / 4 and len(last_two) == 2 and intact[-2:] == last_two:
+            files = [checkpoint / name for checkpoint in last_two for name in SHARED]
+            damage(dice.choice([file for file in files if file.exists()]), dice)
+            faults["damage to a shared file"] += 1
+        elif chance < 1 / 2:
             rows = figures(folder)
             files = [*folder.glob("*.*"), *folder.glob("tensorboard/*")]
             damage(dice.choice(sorted(files)), dice)
@@ -120,10 +173,10 @@ def suffer(folder: Path, whole: Path, processes: int, dice: random.Random) -> Co
 
     damage(folder / dice.choice(["model.safetensors", "best.safetensors", "summary.json"]), dice)
     faults["damage"] += 1
-    status, ours = launch(folder, processes).wait(), figures(folder)
+    has_ended, ours = wait(launch(folder, processes)), figures(folder)
     # A row that the damage has destroyed may stay away. No other row may, and none comes twice.
     expected = [row for row in figures(whole) if row in ours or row not in lost_rows]
-    if status or tensors(folder) != tensors(whole) or ours != expected:
+    if not has_ended or tensors(folder) != tensors(whole) or ours != expected:
         faults["changed"] += 1
     return faults
 
@@ -133,13 +186,13 @@ def main() -> None:
     parser.add_argument("--faults", "--kills", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # The runs would inherit that from nohup.
-        signal.signal(signal.SIGHUP, lambda *_: None)
+    logging.getLogger("trainlib").setLevel(logging.ERROR)  # The damage is no news here.
     dice, all_changed = random.Random(arguments.seed), 0
     with tempfile.TemporaryDirectory() as scratch:
         for processes, share in ((1, 0.85), (2, 0.15)):
             whole = Path(scratch, f"whole-{processes}")
-            launch(whole, processes).wait()
+            if not wait(launch(whole, processes)):
+                sys.exit(f"The unbroken run has failed:\n{output_of(whole)}")
             faults, runs, changed = Counter[str](), 0, 0
             while faults.total() < share * arguments.faults:
                 faults += suffer(Path(scratch, f"run-{processes}-{runs}"), whole, processes, dice)

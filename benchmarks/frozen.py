@@ -44,9 +44,8 @@ def main() -> None:
         model = Path(run, "model.safetensors").stat().st_size
     print(f"model.safetensors has {model / 1e6:.0f} MB")
     print(f"12 checkpoints and both weight files: {space / 1e6:.0f} MB, {space / model:.2f} times")
-    print(
-        f"the first save takes {seconds[0]:.2f} s, later ones {statistics.median(seconds[1:]):.2f}"
-    )
+    first, later = statistics.mean(seconds[:2]), statistics.median(seconds[2:])
+    print(f"the first two saves take {first:.2f} s each, later ones {later:.2f}")
 
 
 if __name__ == "__main__":
