@@ -100,7 +100,7 @@ def output_of(folder: Path) -> str:
 
 
 def intact_checkpoints(folder: Path) -> list[Path]:
-    intact = []
+    intact: list[Path] = []
     for checkpoint in sorted(folder.glob("checkpoints/step-*")):
         with suppress(tl.RunError):
             intact += filter(None, [tl.find_checkpoint(checkpoint)])

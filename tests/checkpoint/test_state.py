@@ -204,8 +204,8 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_found(name, damage,
 def test_a_newer_format_is_refused_and_not_taken_for_damage():
     for step in (1, 2):
         tl.save_state(f"all/step-{step}", {})
-    Path("all/step-2/manifest.json").write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(tl.UserError, match=r"format version 3.*Upgrade"):
+    Path("all/step-2/manifest.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(tl.UserError, match=r"format version 99.*Upgrade"):
         tl.find_checkpoint("all")
 
 

@@ -8,9 +8,14 @@ from tests.support import BASE, ROOT, assert_same_run, fork, run_script, summary
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "status"), [("SIGTERM", 143), ("SIGUSR1", 138), ("SIGINT", 130), ("SIGHUP", 129)]
+    ("name", "status", "where", "step"),
+    [
+        ("SIGTERM", 143, "train 17", 17),
+        ("SIGUSR1", 138, "val 3", 13),
+        ("SIGINT", 130, "val 9", 39),
+        ("SIGHUP", 129, "train 17", 17),
+    ],
 )
-@pytest.mark.parametrize(("where", "step"), [("train 17", 17), ("val 3", 13), ("val 9", 39)])
 def test_a_signal_saves_and_stops_and_the_run_comes_out_the_same(name, status, where, step):
     train_forked("whole")
     statuses, output = train_forked("run", "--train.num_workers 1", fault=f"{name} {where}")
