@@ -16,6 +16,7 @@ from accelerate.state import AcceleratorState, GradientState
 from safetensors.torch import load_file
 
 import trainlib as tl
+from trainlib.cli.trial import PRELOADED
 
 ROOT = Path(__file__).parent.parent
 TOY = str(ROOT / "tests" / "toy.py")
@@ -46,13 +47,10 @@ def train_step(model, batch, optimizer):
 
 # Children of a server that has imported torch start in milliseconds, not seconds.
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(
+PRELOADED.extend(
     [
-        "trainlib.run.run",
         "trainlib.run.reporter",
         "trainlib.loop.epoch",
-        "torch._dynamo",
-        "torch.utils.tensorboard",
         "torch.distributed.fsdp",
         "torch.distributed.checkpoint",
         "datasets",
@@ -60,6 +58,7 @@ _forks.set_forkserver_preload(
         "pytest",
     ]
 )
+_forks.set_forkserver_preload(PRELOADED)
 
 
 def reset_accelerate():

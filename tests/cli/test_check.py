@@ -1,16 +1,10 @@
-import json
 import os
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-import torch
 
-from tests.support import ROOT, fork, write_recipe
-from trainlib.cli import probe
-from trainlib.cli.halves import compare_halves
+from tests.support import ROOT, write_recipe
 from trainlib.cli.main import main
-from trainlib.data.batches import GlobalBatch, MicroBatch
 
 pytestmark = pytest.mark.slow
 
@@ -22,30 +16,15 @@ def check(capsys, code, *arguments):
                 "check",
                 "--script",
                 str(ROOT / "train.py"),
-                *write_recipe(code).split(),
+                *write_recipe(f"del loss_per_micro_batch\n{code}").split(),
                 "--train.batch_size",
                 "16",
                 *arguments,
             ]
         )
     output = capsys.readouterr()
-    rows = {line[:34].strip(): line[34:] for line in output.out.splitlines()[1:]}
+    rows = {line[:34].strip(): line[34:] for line in output.out.splitlines()[1:] if line[0] != " "}
     return caught.value.code, rows or output.err
-
-
-@pytest.fixture
-def forked(monkeypatch):
-    """The trials' processes are forks, which need not import torch again."""
-
-    def run_trial(trial, processes, environment):
-        report = Path(trial["folder"] + ".json")
-        trial = trial | {"report": str(report)}
-        statuses, output, _ = fork(probe.main, trial, processes=processes, **environment)
-        if report.exists():
-            return json.loads(report.read_text())
-        return {"error": output, "status": statuses[0]}
-
-    monkeypatch.setattr("trainlib.cli.check._run_trial", run_trial)
 
 
 def failures(rows):
@@ -91,14 +70,14 @@ del on_epoch_before, on_epoch_after
 """
 
 
-def test_state_that_is_carried_from_step_to_step_names_its_buffer_and_its_hook(capsys, forked):
+def test_state_that_is_carried_from_step_to_step_names_its_buffer_and_its_hook(capsys):
     status, rows = check(capsys, CARRIED, "--train.shuffle", "false")
     assert status == 1 and set(failures(rows)) == {"validating less often", "on 2 processes"}
     assert "on_eval_before" in rows["validating less often"]
     assert "FAILS" in rows["on 2 processes"] and "(carried)" in rows["on 2 processes"]
 
 
-def test_rounding_that_adam_amplifies_is_no_fault_and_no_validation_is_not_tried(capsys, forked):
+def test_rounding_that_adam_amplifies_is_no_fault_and_no_validation_is_not_tried(capsys):
     code = """
 def build_data():
     return {"train": Points(203, 1, 0.1)}
@@ -111,7 +90,7 @@ def build_model():  # The first bias has no gradient but for rounding, which Ada
     assert rows["validating less often"].startswith("not tried")
 
 
-def test_trials_that_could_not_have_failed_are_not_tried(capsys, forked):
+def test_trials_that_could_not_have_failed_are_not_tried(capsys):
     code = """
 def train_step(model, batch, optimizer):
     optimizer.zero_grad()
@@ -124,23 +103,21 @@ def train_step(model, batch, optimizer):
     assert all(row.startswith("not tried") for row in failures(rows).values())
 
 
-def test_nothing_holds_of_weights_that_never_change(capsys, forked):
+def test_nothing_holds_of_weights_that_never_change(capsys):
     status, rows = check(capsys, "del on_epoch_before, on_epoch_after", "--optimizer.lr", "0")
     assert status == 1 and "holds" not in rows.values()
 
 
-def test_state_outside_the_state_dict_and_an_idle_parameter_are_named(capsys, forked):
+def test_state_outside_the_state_dict_and_an_idle_parameter_are_named(capsys):
     code = """
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.used, self.spare, self.calls = nn.Linear(6, 3), nn.Linear(1, 1), 0
+        self.used, self.spare, self.calls = nn.Linear(6, 3), nn.Linear(1, 1), torch.zeros(())
 
     def forward(self, x):
+        self.calls = self.calls + self.training
         return self.used(x) / (1 + self.calls)
-
-    def on_step_after(self):
-        self.calls += 1
 
 def build_model():
     return Net()
@@ -155,7 +132,7 @@ del on_epoch_before, on_epoch_after
     assert "no gradient for spare.bias, spare.weight" in gradients
 
 
-def test_faults_of_optimizers_of_validation_and_of_the_loss_are_each_named(capsys, forked):
+def test_faults_of_optimizers_of_validation_and_of_the_loss_are_each_named(capsys):
     code = """
 def build_model():
     model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 3))
@@ -181,12 +158,19 @@ def compute_loss(model, batch):
     return nn.functional.cross_entropy(features @ features.T, torch.arange(len(features)))
 """
     status, rows = check(capsys, code)
-    assert status == 1 and "an optimizer that is not saved" in rows[RESUMED]
-    assert "(Adam) steps but is not saved" in rows["every optimizer is saved"]
+    assert status == 1 and "lacks an optimizer (Adam)" in rows[RESUMED]
+    assert "lack an optimizer (Adam)" in rows["every optimizer is saved"]
     assert "do not train: 0.weight, 0.bias" in rows["every gradient has an optimizer"]
     assert "from step 3 on: validation changes the training" in rows["validating less often"]
-    assert "couples samples" in rows["a batch against its halves"]
+    assert "not the mean of its parts" in rows["a batch against its parts"]
     assert rows["the same command twice"] == rows["with 2 loader workers"] == "holds"
+
+
+def test_the_order_of_a_set_is_found_though_most_trials_are_forks(capsys):
+    code = "def on_step_after(model): model[0].weight.data[0, 0] = hash('a') % 9973 / 9973"
+    status, rows = check(capsys, code)
+    assert status == 1 and rows["the same command twice"].startswith("FAILS")
+    assert rows["on 2 processes"] != "holds"
 
 
 def test_a_mistake_in_the_arguments_is_passed_on(capsys):
@@ -200,6 +184,7 @@ cfg = tl.parse_config(tl.Config)
 weight = torch.ones(1, requires_grad=True)
 for step in range(cfg.train.max_steps):
     weight.sum().backward()
+    torch.optim.SGD([weight]).step()
     assert step == 0
 """
 
@@ -210,12 +195,3 @@ def test_a_script_with_a_loop_of_its_own_is_refused_at_once(capsys, script):
     status, message = check(capsys, "", "--script", str(script))
     assert status == 2 and "has a loop of its own" in message
     assert set(os.listdir()) <= {"mine.py", "own.py", "__pycache__"}
-
-
-def test_uncounted_items_are_found_though_the_two_halves_hold_equally_many():
-    losses = torch.arange(16.0)
-    batch = GlobalBatch([MicroBatch([losses, (losses % 8) < 3], 16, 0)], 16)
-    recipe = SimpleNamespace(compute_loss=lambda _, b: b[0][b[1]].mean(), count_items=None)
-    assert compare_halves(torch.nn.Identity(), recipe, batch, torch.device("cpu"))["differ"]
-    recipe.count_items = lambda b: b[1].sum()
-    assert not compare_halves(torch.nn.Identity(), recipe, batch, torch.device("cpu"))["differ"]

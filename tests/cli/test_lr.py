@@ -1,14 +1,11 @@
-import json
 import os
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support import ROOT, edit_script, fork, words, write_recipe
-from trainlib.cli import lr, lr_trial
+from tests.support import ROOT, edit_script, words, write_recipe
 from trainlib.cli.lr_curve import Curve
 from trainlib.cli.main import main
 
@@ -40,18 +37,6 @@ def command(capfd, *arguments, script=ROOT / "train.py"):
     with pytest.raises(SystemExit) as caught:
         main(words("lr --script", script, "--train.batch_size 64", *arguments))
     return caught.value.code, "".join(capfd.readouterr())
-
-
-@pytest.fixture
-def forked(monkeypatch):
-    """The trial's process is a fork, which need not import torch again."""
-
-    def call(command):
-        statuses, output, _ = fork(lr_trial.main, json.loads(Path(command[-1]).read_text()))
-        print(output)
-        return statuses[0]
-
-    monkeypatch.setattr(lr.subprocess, "call", call)
 
 
 # Gradient descent on 50 (w - noise)^2 converges below a rate of 0.02, and diverges above it.
@@ -107,7 +92,7 @@ GROUPS = "--optimizer.paramwise_options.bias_lr_mult 0.1 --scheduler.type cosine
     ],
     ids=["groups", "a hook that sets it", "own step", "Muon"],
 )
-def test_the_rates_rise_evenly_and_keep_their_ratios(capfd, forked, code, options):
+def test_the_rates_rise_evenly_and_keep_their_ratios(capfd, code, options):
     options += " --optimizer.rest.lr 1e-3" * ("Muon" in options)
     command(capfd, write_recipe(code + NOTING), options)
     rates = np.unique(np.loadtxt("rates"), axis=0)[:100]
@@ -116,7 +101,7 @@ def test_the_rates_rise_evenly_and_keep_their_ratios(capfd, forked, code, option
 
 
 @pytest.mark.slow
-def test_a_copied_scripts_own_step_and_second_optimizer_are_followed(capfd, forked):
+def test_a_copied_scripts_own_step_and_second_optimizer_are_followed(capfd):
     changes = {
         "    # Resume. Any": "    global second\n"
         "    second = torch.optim.SGD(model.parameters(), 0.002)\n    # Any",
@@ -149,6 +134,6 @@ STEP_SETS_IT = OWN_STEP.replace("    return loss", "    tl.set_lr(optimizers, 1)
     ],
     ids=range(11),
 )
-def test_it_says_why_there_is_no_range(capfd, forked, code, options, status, message):
+def test_it_says_why_there_is_no_range(capfd, code, options, status, message):
     found, output = command(capfd, write_recipe(code), options)
     assert found == status and message in output and "at rates from" not in output

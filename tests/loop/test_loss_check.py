@@ -100,7 +100,7 @@ def test_a_loss_that_depends_on_the_cut_stops_a_run_that_is_cut_and_no_other(cod
 def test_an_honest_loss_goes_on_with_no_trace_of_the_check(code, capsys):
     options = "--train.micro_batch_size 8 --train.max_steps 2"
     train("run", write(code), options)
-    assert "warning" not in capsys.readouterr().out
+    assert ("not compared" in capsys.readouterr().out) == ("loss_per_micro_batch" in code)
     train("unchecked", write(f"{code}\nloss_per_micro_batch = True"), options)
     assert_equal(weights("run"), weights("unchecked"))
 

@@ -64,9 +64,7 @@ def test_what_a_hook_sets_between_epochs_reaches_the_workers_and_a_resumed_run(w
     assert "warning" not in output
 
 
-def test_a_change_that_no_checkpoint_holds_is_pointed_out_and_a_new_length_refused(capsys):
-    train("run", write(SHIFTED + SWITCH.format("TRAIN.noise = lambda: 1")))
-    assert "A hook has replaced dataset.noise" in capsys.readouterr().out
+def test_a_new_length_is_refused():
     with pytest.raises(tl.UserError, match="had 56 samples and now has 16"):
         train("other", write(SHIFTED + SWITCH.format('TRAIN.rows = ROWS["val"]')))
 
@@ -131,18 +129,6 @@ def compute_loss(model, batch):
     return nn.functional.mse_loss(model(batch.x), batch.y)
 """
     assert_trains_like(plain_loop(""), code)
-
-
-def test_a_list_of_settings_that_a_hook_changes_in_place_is_saved(capsys):
-    listed = SHIFTED + "TRAIN.shifts = [0.1]\nShifted.noise = lambda self: sum(self.shifts)\n"
-    for number, change in enumerate(("append(1.0)", "pop()")):
-        options = write(listed + SWITCH.format(f"TRAIN.shifts.{change}"))
-        train(f"whole{number}", options)
-        train(f"rest{number}", options, f"--resume whole{number}/checkpoints/step-00000006")
-        assert_equal(weights(f"rest{number}"), weights(f"whole{number}"))
-    assert "warning" not in capsys.readouterr().out
-    train("run", write(SHIFTED + "TRAIN.steps = [abs, abs]" + SWITCH.format("TRAIN.steps.pop()")))
-    assert "A hook has replaced dataset.steps.1" in capsys.readouterr().out
 
 
 def test_the_runs_own_progress_in_a_collate_function_is_not_taken_for_a_change(capsys):

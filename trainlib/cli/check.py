@@ -1,11 +1,6 @@
 """`trainlib check`: does this recipe keep the promises, and if not, why?"""
 
-import json
 import math
-import os
-import socket
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,73 +11,51 @@ from typing import Any
 
 import torch
 
-from trainlib.cli.probe import KILL_AT, SAVE_AT, STEPS
+from trainlib.cli.probe import KILL_AT, NOT_TRIED, SAVE_AT, STEPS, Probe
+from trainlib.cli.trial import Trial
 from trainlib.distributed.launcher import usable_cores
-from trainlib.errors import UserError, name_some
+from trainlib.errors import RunError, UserError, name_some
 
-Report = dict[str, Any]  # What the probe wrote; or "error", the output of a trial that failed.
-
-_HALVES = "a batch against its halves"
-_COUPLED = (
-    "the loss is {whole:.5g}, but {halves:.5g} in parts, so micro-batches and processes change "
-    "it: it couples samples (use compute_joint_loss), or is a sum, or a mean over items that "
-    "count_items does not count"
-)
-_NOT_TRIED = "not tried: "
-
-
-def _run_trial(trial: dict[str, Any], processes: int, environment: dict[str, str]) -> Report:
-    command = [sys.executable, "-m", "trainlib.cli.probe"]
-    if processes > 1:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = f"--master_port={free.getsockname()[1]}"
-        command[2:2] = ["torch.distributed.run", f"--nproc_per_node={processes}", port, "-m"]
-    report = Path(trial["folder"] + ".json")
-    plan = json.dumps(trial | {"report": str(report)})
-    environment = {**os.environ, **environment, "TRAINLIB_TRIAL": plan}
-    done = subprocess.run(
-        command, env=environment, capture_output=True, text=True, errors="replace"
-    )
-    if report.exists():
-        return dict(json.loads(report.read_bytes()))
-    return {
-        "error": done.stderr.strip() or f"It ended before step {STEPS}.",
-        "status": done.returncode,
-    }
+Report = dict[str, Any]  # A probe's findings; or "error", why its trial has failed.
 
 
 def check(script: Path, arguments: list[str]) -> bool:
     """Print a table of what holds. Returns whether nothing fails."""
     devices = torch.accelerator.device_count()
     print(f"Running {STEPS} steps in several ways...", flush=True)
+    threads = str(max(1, usable_cores() // 2))
+    arguments = [*arguments, "--train.threads", threads, "--train.deterministic", "true"]
+    arguments += ["--train.skip_steps", "[]", "--log.level", "warning"]  # The guards' level.
     with tempfile.TemporaryDirectory(prefix="trainlib-check-") as scratch:
 
+        def start(name: str, probe: Probe, processes: int = 1) -> Report:
+            trial = Trial(probe, script, arguments, Path(scratch, name), processes, is_quiet=True)
+            trial.is_fork = name != "first"
+            if probe.halve and devices == 1:  # Two processes cannot share a GPU.
+                trial.environment["ACCELERATE_USE_CPU"] = "1"
+            return trial.run()[0]
+
         def run(name: str, processes: int = 1, **changes: Any) -> Report:
-            trial: dict[str, Any] = {"script": str(script), "arguments": arguments}
-            trial["folder"] = f"{scratch}/{name}"
-            trial |= {"workers": 0, "threads": max(1, usable_cores() // 2)}
-            on_cpu = changes.get("halve") and devices == 1  # Two processes cannot share a GPU.
-            environment = {"ACCELERATE_USE_CPU": "1"} if on_cpu else {}
-            return _run_trial(trial | changes, processes, environment)
+            try:
+                return start(name, Probe(**changes), processes)
+            except (UserError, RunError) as error:
+                return {"error": str(error), "is_refused": isinstance(error, UserError)}
 
         def kill_and_resume() -> Report:
             run("killed", kill=True)
             report = run("killed")
-            if "1" in report.get("steps", ()):
-                return {"error": f"error: it started over, with no checkpoint of step {SAVE_AT}"}
+            if 1 in report.get("steps", ()):
+                return {"error": f"it started over, with no checkpoint of step {SAVE_AT}"}
             return report
 
-        if "error" in (first := run("first", compare_halves=True)):
-            if first["status"] == 2:
-                raise UserError(first["error"].rpartition("error: ")[2])
-            print(f"The recipe does not train:\n{first['error']}")
-            return False
-        if not any(map(any, first["moves"].values())):  # Then all trials would agree.
-            print(f"Nothing was tried: no weight changed in {STEPS} steps.")
-            return False
         with ThreadPoolExecutor(1 if devices else 2) as pool:
-            resumed = pool.submit(kill_and_resume)
+            alone = pool.submit(start, "first", Probe(check_loss=True))
             workers = pool.submit(run, "workers", workers=2)
+            first = alone.result()
+            if not any(map(any, first["moves"].values())):  # Then all trials would agree.
+                print(f"Nothing was tried: no weight changed in {STEPS} steps.")
+                return False
+            resumed = pool.submit(kill_and_resume)
             rarer = pool.submit(run, "rarer", validate_less=True)
             two = pool.submit(run, "two", 2, halve=True)
             one = pool.submit(run, "one", halve=True)
@@ -91,37 +64,33 @@ def check(script: Path, arguments: list[str]) -> bool:
         repeated = None if is_repeated else _compare(first, run("again"))
         nudged = partial(run, "nudged", halve=True, nudge=True)
         layouts = _compare_layouts(one.result(), two.result(), nudged)
+        layouts = layouts or (repeated and f"{NOT_TRIED}even one process does not repeat itself")
 
-    unsaved, halves = first["faults"].get("unsaved optimizer"), first["halves"]
     faults = {
         "the same command twice": repeated,
-        f"killed at step {KILL_AT}, resumed from {SAVE_AT}": _compare(
-            first, resumed.result(), "an optimizer that is not saved" if unsaved else None
-        ),
+        f"killed at step {KILL_AT}, resumed from {SAVE_AT}": _compare(first, resumed.result()),
         "with 2 loader workers": _compare(first, workers.result())
-        or (not workers.result()["workers"] and f"{_NOT_TRIED}the script's loader has no workers"),
+        or (not workers.result()["workers"] and f"{NOT_TRIED}the script's loader has no workers"),
         "validating less often": _compare_validations(first, rarer.result(), repeats=not repeated),
         "on 2 processes": layouts,
-        _HALVES: halves.get("differ") and _COUPLED.format(**halves),
-        "every optimizer is saved": unsaved,
+        "a batch against its parts": first["loss"],
+        "every optimizer is saved": first["faults"].get("unsaved optimizer"),
         "every gradient has an optimizer": first["faults"].get("orphan"),
         "every parameter gets a gradient": _find_idle(first),
     }
     for title, fault in faults.items():
         verdict = f"FAILS  {fault}" if _fails(fault) else fault or "holds"
-        if title == _HALVES and "untried" in halves:
-            verdict = f"not tried: {halves['untried']}"
         print(f"{title:<34}{verdict}")
     return not any(map(_fails, faults.values()))
 
 
 def _fails(finding: str | None) -> bool:
-    return bool(finding and not finding.startswith(_NOT_TRIED))
+    return bool(finding and not finding.startswith(NOT_TRIED))
 
 
 def _find_idle(first: Report) -> str | None:
     if "gradient" not in first:
-        return f'{_NOT_TRIED}the step fires no "backward:after"'
+        return f'{NOT_TRIED}the step fires no "backward:after"'
     names = name_some(first["idle"])
     return names and f"no gradient for {names}: use them in the loss, or freeze them"
 
@@ -129,7 +98,7 @@ def _find_idle(first: Report) -> str | None:
 def _failure(report: Report) -> str:
     lines = report["error"].splitlines()
     causes = [line for line in lines if "Error: " in line or "error: " in line]
-    return f"it does not run: {(causes or lines[-1:])[0].strip()}"
+    return f"it does not run: {(causes or lines)[0].strip()}"
 
 
 def _compare(first: Report, other: Report, cause: str | None = None) -> str | None:
@@ -147,8 +116,8 @@ def _compare_validations(first: Report, rarer: Report, *, repeats: bool) -> str 
     if (fault := _compare(first, rarer, cause)) or first["validated"] != rarer["validated"]:
         return fault
     if any(first["validated"]):
-        return f"{_NOT_TRIED}the schedule follows validation, or the script ignores eval.every"
-    return f"{_NOT_TRIED}the run does not validate"
+        return f"{NOT_TRIED}the schedule follows validation, or the script ignores eval.every"
+    return f"{NOT_TRIED}the run does not validate"
 
 
 def _compare_layouts(one: Report, two: Report, run_nudged: Callable[[], Report]) -> str | None:
@@ -156,12 +125,12 @@ def _compare_layouts(one: Report, two: Report, run_nudged: Callable[[], Report])
         return _failure(two)
     if not two["in_step"]:
         return f"their weights drift apart: {_likely_cause(two, two)}"
-    if one.get("status") == 2:  # As when the recipe has a train_step of its own.
-        return f"{_NOT_TRIED}they stay in step, but one process cannot take their shares in turn"
+    if one.get("is_refused"):  # As when the recipe has a train_step of its own.
+        return f"{NOT_TRIED}they stay in step, but one process cannot take their shares in turn"
     if "error" in one:
         return _failure(one)
     if two["divided"]:
-        return f"{_NOT_TRIED}they stay in step, but each reads its own part of the stream"
+        return f"{NOT_TRIED}they stay in step, but each reads its own part of the stream"
     if _distance(one.get("gradient", []), two.get("gradient", [])) > 1e-4:
         return f"the first gradient differs: {_likely_cause(one, two)}"
     if max((gaps := _gaps(one, two)).values()) <= 1e-3:
@@ -172,7 +141,7 @@ def _compare_layouts(one: Report, two: Report, run_nudged: Callable[[], Report])
     noise = _gaps(one, nudged)
     if all(gaps[key] <= 1e-3 + 5 * noise[key] for key in gaps):
         is_clear = median(gaps.values()) <= 1e-2
-        return None if is_clear else f"{_NOT_TRIED}the weights differ, but rounding does as much"
+        return None if is_clear else f"{NOT_TRIED}the weights differ, but rounding does as much"
     carried = name_some(name for name, own in one["buffers"].items() if own != two["buffers"][name])
     cause = carried and f"a buffer that the passes write ({carried}). DDP keeps that of process 0"
     return f"the weights differ after {STEPS} steps: {cause or _likely_cause(one, two)}"
@@ -193,15 +162,11 @@ def _distance(ours: list[float], theirs: list[float]) -> float:
 
 def _likely_cause(first: Report, other: Report) -> str:
     """Name what is in no checkpoint, and differs between the runs or changes as they go."""
-    start = min(other["state"], key=int)
-    before, after = first["state"]["0"], first["state"][str(STEPS - 1)]
+    start = min(other["state"])
+    before, after = first["state"][0], first["state"][STEPS - 1]
     ours, theirs = first["state"][start], other["state"][start]
     between = [key for key, value in ours.items() if theirs.get(key) != value]
     moving = [key for key, value in after.items() if before.get(key) != value]
-    suspects = [key.split(" ", 1) for key in between or moving]
-    if generators := [name for kind, name in suspects if kind == "generator"]:
-        return f"a private generator ({name_some(generators, 3)}). Use the global ones"
-    if suspects:
-        names = name_some((name for _, name in suspects), 3)
+    if names := name_some(between or moving, 3):
         return f"state outside state_dict ({names}). Make it a buffer, or compute it from progress"
-    return "look for a private generator, the clock, or the order of a set or a folder"
+    return "look for an unseeded generator, the clock, or the order of a set or a folder"

@@ -1,17 +1,15 @@
 """`trainlib lr`: train briefly while the learning rate rises, and show where the loss falls."""
 
-import json
 import math
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from trainlib.cli.lr_curve import WINDOW, Curve
+from trainlib.cli.lr_trial import RangeTest
 from trainlib.cli.pictures import check_picture, drawing, use_log_scale
+from trainlib.cli.trial import Trial
 from trainlib.errors import UserError
 
 
@@ -25,7 +23,10 @@ def find_lr(
         raise UserError(f"--steps must be at least {2 * WINDOW}, not {steps}.")
     check_picture(picture)
     print(f"Raising the rate from {low:g} to {high:g} in {steps} steps...", flush=True)
-    report = _run_trial(script, arguments, np.geomspace(low, high, steps).tolist())
+    test = RangeTest(np.geomspace(low, high, steps).tolist())
+    arguments = [*arguments, "--log.level", "error", "--train.skip_steps", "[]"]
+    with tempfile.TemporaryDirectory(prefix="trainlib-lr-") as scratch:
+        (report,) = Trial(test, script, arguments, Path(scratch)).run()
     curve = Curve(report["rates"], report["losses"])
     print(f"Stopped after {len(curve.rates)} steps, at {curve.rates[-1]:.2g}: {report['ending']}.")
     if falling := curve.falling_range():
@@ -35,19 +36,6 @@ def find_lr(
     _draw(curve, report["base"], picture)
     print(f"The present rate is {report['base']:g}. The curve is in {picture}.")
     return falling
-
-
-def _run_trial(script: Path, arguments: list[str], rates: list[float]) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory(prefix="trainlib-lr-") as scratch:
-        plan, report = Path(scratch, "trial.json"), Path(scratch, "report.json")
-        trial = {"script": str(script), "arguments": arguments, "rates": rates}
-        plan.write_text(json.dumps(trial | {"folder": f"{scratch}/run", "report": str(report)}))
-        status = subprocess.call([sys.executable, "-m", "trainlib.cli.lr_trial", str(plan)])
-        if report.exists():
-            return dict(json.loads(report.read_bytes()))
-    if status > 0:  # The script has said why.
-        raise SystemExit(status)
-    raise UserError(f"{script} ended, with the status {status}, before the range test was over.")
 
 
 def _draw(curve: Curve, present: float, picture: Path) -> None:

@@ -4,7 +4,6 @@ import hashlib
 import inspect
 import pickle
 import random
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Protocol, runtime_checkable
 
@@ -12,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-AttributePath = tuple[str | int, ...]
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 MOST_MEMBERS = 64  # A longer list or dict holds samples, and not settings.
 
@@ -39,18 +37,6 @@ def members(value: Any) -> dict[Any, Any]:
     if issubclass(type(value), Counters):  # A Progress is the run's, and saved by it.
         return {}
     return dict(getattr(value, "__dict__", {}))
-
-
-def walk(value: Any, depth: int, path: AttributePath = ()) -> Iterator[tuple[AttributePath, Any]]:
-    """The value, and all that lies up to `depth` levels within it."""
-    yield path, value
-    if depth:
-        for key, member in members(value).items():
-            yield from walk(member, depth - 1, (*path, key))
-
-
-def dotted(path: AttributePath) -> str:
-    return ".".join(map(str, path))
 
 
 def digest(*values: Any) -> str:

@@ -16,7 +16,7 @@ from trainlib.data.dataloader import global_batches
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
 from trainlib.loop.fp16 import refusing_scaled_gradients
-from trainlib.loop.hooks import Hooks
+from trainlib.loop.hooks import WATCHER, Hooks
 from trainlib.loop.losses import split_scalars
 from trainlib.loop.prepare import wake_trained_parts
 from trainlib.loop.progress import Progress
@@ -74,6 +74,9 @@ def train_one_epoch(
     hooks.shared.update(
         model=plain, optimizer=optimizer, accelerator=accelerator, progress=progress
     )
+    if watcher := WATCHER.get():
+        loader, step_fn = watcher.watch(model, loader, hooks, step_fn)
+        steps = getattr(loader, "steps_per_epoch", steps)
     step_schedulers, plateau_schedulers = _sort_schedulers(scheduler)
     if isinstance(plain, nn.Module):
         wake_trained_parts(plain)

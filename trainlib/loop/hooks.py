@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from operator import methodcaller
 from typing import Any, NoReturn, TypeVar
@@ -19,6 +20,9 @@ from trainlib.loop.progress import Progress
 log = logging.getLogger("trainlib")
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# Set only inside `trainlib check`, `lr` and `replay`: see cli/trial.py.
+WATCHER: ContextVar[Any] = ContextVar("watcher", default=None)
 
 # What a hook can ask for by naming it as a parameter: these always, and its event's own.
 SHARED = ("model", "optimizer", "accelerator", "progress", "info", "log")

@@ -139,3 +139,7 @@ def set_attribute(root: Any, path: Path, value: Any) -> None:
         (owner if isinstance(owner, dict) else vars(owner)).pop(key, None)
     else:
         (owner if isinstance(owner, dict | list) else vars(owner))[key] = value
+
+
+def name_of(path: Path) -> str:
+    return ".".join(str(key) for key in path if key is not None)

@@ -12,14 +12,14 @@ import torch
 from torch import nn
 
 from trainlib.checkpoint.encoding import decode, encode, take_apart
-from trainlib.data.attributes import GENERATORS, digest, dotted
+from trainlib.data.attributes import GENERATORS, digest
 from trainlib.data.generators import state_accessors, states_of
 from trainlib.data.nests import to_device
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.launcher import rank
 from trainlib.distributed.unwrapping import address
 from trainlib.errors import UserError, name_some
-from trainlib.run.attributes import ABSENT, Attributes, Path, get_attribute, set_attribute
+from trainlib.run.attributes import ABSENT, Attributes, Path, get_attribute, name_of, set_attribute
 from trainlib.seeding import CPU
 
 # A change has its "path", whether it was made "at_start" by a "run:before" hook, and one of: its
@@ -161,7 +161,7 @@ class Changes:
         self._attributes, self._last_look = Attributes(self._roots), self._look()
 
     def lacking_names(self) -> list[str]:
-        return [_name(path) for path in self.lacking]
+        return [name_of(path) for path in self.lacking]
 
     def of_the_model(self) -> list[Any]:
         """For a weight file's metadata, as JSON: what `apply_to_model` takes."""
@@ -188,7 +188,7 @@ def apply_to_model(model: nn.Module, stored: list[Any], device: torch.device) ->
     built = {path: get_attribute({"model": model}, path) for path in changes.lacking}
     # What the built model does not have is a hook's own record, or else its use raises.
     others = [
-        _name(path)
+        name_of(path)
         for path, value in built.items()
         if value is not ABSENT
         and value is not None
@@ -212,7 +212,3 @@ def from_format_2(switches: Mapping[Any, bool], of_the_data: Mapping[Path, Any])
 
 def _kind(value: Any) -> str:
     return str(getattr(value, "__name__", type(value).__name__))
-
-
-def _name(path: Path) -> str:
-    return dotted(tuple(key for key in path if key is not None))

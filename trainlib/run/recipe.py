@@ -20,7 +20,7 @@ from trainlib.data.loader import Loader
 from trainlib.distributed.batchnorm import sync_batchnorm
 from trainlib.distributed.fsdp import is_sharded, shard_model, wants_sharding
 from trainlib.errors import UserError, did_you_mean, name_some, naming_lines
-from trainlib.loop.hooks import Injected
+from trainlib.loop.hooks import WATCHER, Injected
 from trainlib.loop.joint import JointLoss
 from trainlib.loop.looking import looking_at
 from trainlib.loop.loss_check import check_loss
@@ -98,6 +98,8 @@ class Recipe:
         self.count_items, self.predict = self._bind("count_items"), self._find_predict()
         self.compute_metrics = self._bind("compute_metrics")
         self.analyze, self.export = self._bind("analyze"), self._bind("export")
+        if watcher := WATCHER.get():
+            watcher.adjust(cfg, self)
 
     def require(self, name: str) -> Callable[..., Any]:
         """Return a function of the recipe with its settings bound, or raise `UserError`.
@@ -328,17 +330,14 @@ class Recipe:
         own = {"dataset": loader.dataset, "collate": loader.collate_fn} if loader else {}
         return own | {"data": data, "recipe": vars(self.module)}
 
-    def _check_loss(self, model: nn.Module) -> None:
-        loader = self._loader
-        is_meant = any(
-            getattr(each, "loss_per_micro_batch", False) for each in (self.module, model)
-        )
-        if loader and loader.sampler.micro_batches > 1 and not is_meant:
-            obstacle = check_loss(
-                model, loader, self._accelerator, self.compute_loss, self.count_items
-            )
-            if obstacle:
-                log.warning(f"The loss cannot be compared with that of a batch's parts. {obstacle}")
+    def _check_loss(self, model: nn.Module) -> str | None:
+        """Raise UserError if it is not the mean of its parts'. Returns why it was not tried."""
+        if any(getattr(each, "loss_per_micro_batch", False) for each in (self.module, model)):
+            return "the recipe sets loss_per_micro_batch"
+        if self._loader is None:
+            return "the script builds its own loader"
+        functions = self.compute_loss, self.count_items
+        return check_loss(model, self._loader, self._accelerator, *functions)
 
     def _take_facts(self, facts: Mapping[str, Any]) -> None:
         """Those that were stored with the weights that are about to be loaded."""

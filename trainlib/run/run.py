@@ -28,7 +28,7 @@ from trainlib.distributed.launcher import is_main
 from trainlib.distributed.unwrapping import plain_state_dict, unwrap
 from trainlib.errors import Interrupted, RunError, SettingError, UserError, name_some, naming_lines
 from trainlib.loop.compiling import compile_setting
-from trainlib.loop.hooks import Hooks
+from trainlib.loop.hooks import WATCHER, Hooks
 from trainlib.loop.skipping import check_skipped, plan_skips
 from trainlib.optim.modes import in_eval_mode, with_modes
 from trainlib.run import console
@@ -76,6 +76,8 @@ class Run:
     def __init__(
         self, cfg: Config, recipe: Recipe, data: Mapping[str, Any], accelerator: Accelerator
     ) -> None:
+        if watcher := WATCHER.get():
+            watcher.adjust(cfg, recipe, self)
         self.best = Best(
             cfg.eval.metric, cfg.eval.goal, cfg.eval.patience, lambda: recipe.hooks_add_metrics
         )
@@ -135,6 +137,8 @@ class Run:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if (watcher := WATCHER.get()) and watcher.hooks and isinstance(error, Exception):
+            watcher.fail(error)
         self._writer.close()
         step = diverged_at(str(error))
         if isinstance(error, RunError) and (step or NOT_SAVING in str(error)):
@@ -203,8 +207,10 @@ class Run:
             console.show_results(read_summary(self.folder), self.folder)
             return False
         plan_skips(self._progress)
-        if "model" in objects:
-            self._recipe._check_loss(unwrap(objects["model"]))
+        sampler = getattr(objects.get("loader"), "sampler", None)
+        is_cut = "model" in objects and getattr(sampler, "micro_batches", 1) > 1
+        if is_cut and (obstacle := self._recipe._check_loss(unwrap(objects["model"]))):
+            log.info(f"A batch's loss is not compared with its parts': {obstacle}.")
         on_main(self._open)
         self._guards = Guards(self._objects)
         self.closing.enter_context(register_optimizer_step_post_hook(self._guards.note_step))

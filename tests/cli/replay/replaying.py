@@ -1,17 +1,14 @@
 """Run `trainlib replay`, and plant faults for it to find."""
 
 import json
-import os
 import subprocess
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 
 import trainlib as tl
-from tests.support import assert_equal, fork, snapshot, train, weights, words
+from tests.support import assert_equal, snapshot, train, weights, words
 from trainlib.cli.main import main
-from trainlib.cli.replay import inside, scratch
 
 EVERY_STEP = "--checkpoint.every 1 --checkpoint.keep null"
 PLAIN = "--model.norm false --model.dropout 0"
@@ -39,25 +36,10 @@ def failed_run(*options):
     return str(caught.value)
 
 
-def _inside(task, arguments, directory):
-    os.chdir(directory)
-    inside.main(task, arguments)
-
-
-def _forked_processes(task, arguments, launch, processes):
-    """Forks start in milliseconds, where new interpreters take seconds."""
-    where, variables = launch["directory"], launch["environment"]
-    statuses, output, _ = fork(_inside, task, arguments, where, processes=processes, **variables)
-    for rank in range(processes):
-        Path(task.folder, f"errors-{rank}.txt").write_text(output)
-    return statuses
-
-
-def replay(*options, run="run", forked=True):
+def replay(*options, run="run"):
     """The report, which is in found/. The run must stay as it is."""
     before = snapshot(run)
-    start = _forked_processes if forked else scratch.run_processes
-    with patch.object(scratch, "run_processes", start), pytest.raises(SystemExit) as caught:
+    with pytest.raises(SystemExit) as caught:
         main(["replay", str(run), "--to", "found", *words(*options)])
     assert snapshot(run) == before
     if caught.value.code:

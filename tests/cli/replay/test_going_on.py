@@ -59,7 +59,7 @@ def test_a_run_of_two_processes_goes_on_with_two():
     recipe = write_recipe(BAD_STEPS.format([17]))
     train_forked("whole", recipe, "--train.skip_steps 17", processes=2)
     output = train_forked("run", recipe, processes=2, succeeds=False)[1]
-    report = replay(re.search("trainlib replay run (.*)", output)[1], forked=False)
+    report = replay(re.search("trainlib replay run (.*)", output)[1])
     assert [sample["row"] for sample in report["samples"] if "fault" in sample] == [0, 8]
     paste(report["command"])
     assert_same_run("run", "whole")

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainlib.data.attributes import AttributePath, dotted
 from trainlib.data.nests import is_column
+from trainlib.run import attributes
 
 _FILE, _NAME = re.compile("file|path", re.I), re.compile(r"name|(^|[._])(id|key)s?$", re.I)
 
@@ -29,10 +29,10 @@ class Seen:
 
 
 def _map(
-    function: Callable[[AttributePath, Any], Any],
+    function: Callable[[attributes.Path, Any], Any],
     batch: Any,
     samples: int | None = None,
-    path: AttributePath = (),
+    path: attributes.Path = (),
     around: tuple[int, ...] = (),
 ) -> Any:
     """Unlike `map_nest`, it names each leaf, opens objects that have a `to` of their own, and takes
@@ -78,7 +78,7 @@ def _attributes(value: Any) -> list[str]:
 
 
 def copy_batch(batch: Any) -> Any:
-    def copy_leaf(_: AttributePath, leaf: Any) -> Any:
+    def copy_leaf(_: attributes.Path, leaf: Any) -> Any:
         if torch.is_tensor(leaf):
             return leaf.detach().clone().requires_grad_(leaf.requires_grad)
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
@@ -89,7 +89,7 @@ def copy_batch(batch: Any) -> Any:
 def one_sample(batch: Any, samples: int, row: int) -> Any:
     """A batch of that sample alone. What has no entry for each sample stays whole."""
 
-    def cut(_: AttributePath, leaf: Any) -> Any:
+    def cut(_: attributes.Path, leaf: Any) -> Any:
         return leaf[row : row + 1] if is_column(leaf) and len(leaf) == samples else leaf
 
     return copy_batch(_map(cut, batch, samples))
@@ -99,8 +99,8 @@ def contents(batch: Any, samples: int | None = None) -> dict[str, Any]:
     """The batch's tensors and plain values, on the host, under dotted names such as "x" or "0"."""
     found = {}
 
-    def note(path: AttributePath, leaf: Any) -> Any:
-        found[dotted(path) or "batch"] = _plain(leaf)
+    def note(path: attributes.Path, leaf: Any) -> Any:
+        found[attributes.name_of(path) or "batch"] = _plain(leaf)
         return leaf
 
     _map(note, batch, samples)

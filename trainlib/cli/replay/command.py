@@ -13,9 +13,10 @@ from trainlib.cli.replay.examination import AFTER, BEFORE
 from trainlib.cli.replay.going_on import START, command_to_go_on
 from trainlib.cli.replay.picture import draw_layers
 from trainlib.cli.replay.report import describe_step, mean_loss, show_report, whole_batch
-from trainlib.cli.replay.scratch import Findings, Scratch
+from trainlib.cli.replay.scratch import Scratch
 from trainlib.cli.replay.spikes import worst_row, worst_spike
 from trainlib.cli.replay.stored import StoredRun
+from trainlib.cli.trial import Findings
 from trainlib.config.reading import load_yaml
 from trainlib.config.run_config import is_run_folder
 from trainlib.errors import RunError, UserError

@@ -20,7 +20,6 @@ from trainlib.cli.replay.debugger import stopping_in_the_loss
 from trainlib.cli.replay.layers import Layers
 from trainlib.cli.replay.nonfinite import NonfiniteWatch, nonfinite_weights
 from trainlib.cli.replay.samples import Samples
-from trainlib.cli.replay.scratch import Task
 from trainlib.data.batches import GlobalBatch
 from trainlib.data.generated import GeneratedData
 from trainlib.data.loader import IndexedLoader
@@ -32,6 +31,19 @@ from trainlib.loop.losses import LossModule
 from trainlib.seeding import get_generators, keeping_generators
 
 BEFORE, AFTER = "weights-before.safetensors", "weights-after.safetensors"
+
+
+@dataclasses.dataclass
+class Task:
+    """What the training processes of a replay are to do."""
+
+    results: Path  # For the weights.
+    checkpoint: str | None
+    until: int
+    save_at: int | None
+    examine: int | None
+    pdb: bool
+    is_compiled: bool
 
 
 class Examination:
@@ -126,7 +138,7 @@ class Examination:
                 stack.enter_context(note(lambda _, inputs: self._note_data(inputs[0])))
             if self._task.pdb:
                 stack.enter_context(
-                    stopping_in_the_loss(self._recipe, self._seen, Path(self._task.folder))
+                    stopping_in_the_loss(self._recipe, self._seen, self._task.results.parent)
                 )
             self._is_watching = True
             try:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainlib.cli.replay.samples import worst_first
-from trainlib.cli.replay.scratch import Findings
+from trainlib.cli.trial import Findings
 from trainlib.errors import name_some
 from trainlib.loop.samples import join
 from trainlib.run.console import figure

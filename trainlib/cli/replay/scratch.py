@@ -1,22 +1,17 @@
 """Train some of a run's steps again, in a scratch folder, with the run's own script."""
 
-import json
 import os
 import shutil
-import socket
-import subprocess
-import sys
-import time
-from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from trainlib.checkpoint import store
 from trainlib.checkpoint.files import link_or_copy
+from trainlib.cli.replay.examination import Task
+from trainlib.cli.replay.inside import Replay
 from trainlib.cli.replay.stored import StoredRun
+from trainlib.cli.trial import Findings, Trial
 from trainlib.config.fields import escape
 from trainlib.config.reading import load_yaml
 from trainlib.data.build import fit_micro_batch_size
@@ -24,24 +19,6 @@ from trainlib.errors import RunError, UserError
 from trainlib.run.history import read_history
 from trainlib.run.launches import VARIABLES, Launch
 from trainlib.run.summary import read_record
-
-Findings = dict[str, Any]  # What one process has seen. See inside.py.
-
-
-@dataclass
-class Task:
-    """What the training processes are to do. They start in the run's working directory."""
-
-    script: str
-    folder: str  # It has their config.yaml, and gets their run and their findings.
-    results: str  # For the weights.
-    checkpoint: str | None
-    until: int
-    save_at: int | None
-    examine: int | None
-    pdb: bool
-    is_compiled: bool
-    parent: int
 
 
 class Scratch:
@@ -118,22 +95,25 @@ class Scratch:
         if begin and begin not in self.checkpoints:
             raise RunError(f"{launch['script']} has saved no checkpoint at step {begin}.")
         checkpoint = str(self.checkpoints[begin]) if begin else None
-        places = str(launch["script"]), str(folder), str(self.results), checkpoint
         is_compiled = bool(load_yaml(launch["config"])["train"]["compile"])
-        task = Task(*places, end, save_at, examine, pdb, is_compiled, os.getpid())
+        task = Task(self.results, checkpoint, end, save_at, examine, pdb, is_compiled)
         arguments = ["--config", str(folder / "config.yaml"), *layout_options(launch, processes)]
         arguments += ["--output_dir", escape(str(folder / "run")), "--log.level", "error"]
         if pdb:
             arguments += ["--train.timeout", "1000h"]  # The others wait for the one in pdb.
-        statuses = run_processes(task, arguments, launch, processes)
-
-        files = [folder / f"findings-{rank}.pt" for rank in range(processes)]
-        if not all(file.exists() for file in files):
-            raise _failure(task, statuses)
+        environment = {name: value for name, value in os.environ.items() if name not in VARIABLES}
+        script, directory = Path(str(launch["script"])), Path(str(launch["directory"]))
+        trial = Trial(Replay(task), script, arguments, folder, processes, directory)
+        trial.environment = environment | launch["environment"]
+        try:
+            findings = trial.run()
+        except UserError as error:
+            cause = str(error).removesuffix("To start anew, add --resume never.").strip()
+            raise UserError(f"The run cannot be trained again: {cause}") from None
         self.history += read_history(folder / "run")
         self.record = read_record(folder / "run")
         self.checkpoints = store.by_step(folder / "run" / "checkpoints") | self.checkpoints
-        return [torch.load(file, weights_only=True) for file in files]
+        return findings
 
 
 def link_tree(source: Path, target: Path) -> None:
@@ -152,43 +132,3 @@ def layout_options(launch: Launch, processes: int) -> list[str]:
         size = fit_micro_batch_size(None, settings["batch_size"], launch["processes"])
         options += ["--train.micro_batch_size", str(size)]
     return options
-
-
-def run_processes(task: Task, arguments: list[str], launch: Launch, processes: int) -> list[int]:
-    """Returns their exit statuses. torchrun would end all as soon as one has left its findings."""
-    environment = {name: value for name, value in os.environ.items() if name not in VARIABLES}
-    environment |= launch["environment"]
-    environment |= {"PYTHONDONTWRITEBYTECODE": "1", "WANDB_MODE": "disabled"}
-    if processes > 1:
-        environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(processes))
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    command = [sys.executable, "-P", "-m", "trainlib.cli.replay.inside", json.dumps(asdict(task))]
-    children: list[subprocess.Popen[bytes]] = []
-    try:
-        for rank in range(processes):
-            if processes > 1:
-                environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
-            with Path(task.folder, f"errors-{rank}.txt").open("wb") as errors:
-                child = subprocess.Popen(
-                    [*command, *arguments], cwd=launch["directory"], env=environment, stderr=errors
-                )
-            children.append(child)
-        while None in (statuses := [child.poll() for child in children]) and not any(statuses):
-            time.sleep(0.05)
-        return [status or 0 for status in statuses]
-    finally:
-        for child in children:
-            child.kill()
-            child.wait()
-
-
-def _failure(task: Task, statuses: list[int]) -> Exception:
-    """Why the processes have left no findings."""
-    rank = next((rank for rank, status in enumerate(statuses) if status), 0)
-    status = statuses[rank]
-    output = Path(task.folder, f"errors-{rank}.txt").read_text(errors="replace").strip()
-    if status == 2:
-        cause = output.rpartition("error: ")[2].removesuffix("To start anew, add --resume never.")
-        return UserError(f"The run cannot be trained again: {cause.strip()}")
-    return RunError(f"{task.script} ended with status {status} before the step.\n{output}".strip())

@@ -1,0 +1,175 @@
+"""Run a training script in a scratch folder, under a watcher. check, lr and replay all do that."""
+
+import inspect
+import multiprocessing
+import os
+import runpy
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from trainlib.distributed.collectives import gather
+from trainlib.distributed.launcher import rank
+from trainlib.errors import RunError, UserError
+from trainlib.loop.hooks import WATCHER
+from trainlib.run.recipe import Recipe
+
+Findings = dict[str, Any]  # What a watcher has seen on one process.
+
+# The trials are forks of a server that has imported these, which saves each of them seconds.
+PRELOADED = ["trainlib.run.run", "trainlib.cli.trial", "torch._dynamo", "torch.utils.tensorboard"]
+_OTHER_LOOP = (
+    "The script has a loop of its own. This command needs one that, like train.py, calls "
+    "parse_config and Recipe, and then train_one_epoch with hooks."
+)
+_polling = threading.Lock()  # Of two threads that ask for an exit status, only one would get it.
+
+
+class Watcher:
+    """`Recipe`, `Run` and `train_one_epoch` call it, in a trial's processes."""
+
+    folder: Path  # The trial's.
+    recipe: Any = None
+    run: Any = None
+    hooks: Any = None  # Once the training has begun.
+
+    def adjust(self, cfg: Any, recipe: Any, run: Any = None) -> None:
+        """These are set here, so that no script can lead a trial into a real run's folder."""
+        self.recipe, self.run = recipe, run
+        cfg.output_dir, cfg.resume = str(self.folder / "run"), "auto"
+        cfg.log.trackers, cfg.log.profile, cfg.train.time_limit = [], False, None
+        cfg.checkpoint.every, cfg.checkpoint.at_start = None, False
+        recipe.analyze = recipe.export = None
+
+    def watch(self, model: Any, loader: Any, hooks: Any, step_fn: Any) -> tuple[Any, Any]:
+        """The loader and the step function for this epoch."""
+        if self.run is not None and hooks.shared["progress"] is not self.recipe.progress:
+            return loader, step_fn  # Such as a teacher's training.
+        if self.recipe is None or self.hooks not in (None, hooks):
+            _refuse()
+        if self.hooks is None:
+            self.hooks = hooks
+            self.start(model, loader)
+        return self.replace(loader, step_fn)
+
+    def start(self, model: Any, loader: Any) -> None:
+        """Add hooks. One of them ends the process, with `leave`."""
+
+    def replace(self, loader: Any, step_fn: Callable[..., Any]) -> tuple[Any, Any]:
+        return loader, step_fn
+
+    def fail(self, error: Exception) -> None:
+        """The run is about to end with this error."""
+
+    def leave(self, findings: Findings, *, together: bool = True) -> NoReturn:
+        """Exit before the run's final validation, with its last checkpoint on the disk."""
+        with suppress(RunError):
+            if self.run is not None:
+                self.run._writer.wait()
+        torch.save(findings, self.folder / f"findings-{rank()}.pt")
+        with suppress(RuntimeError):
+            if together:
+                gather(None)
+        sys.stdout.flush()
+        os._exit(0)
+
+
+@dataclass
+class Trial:
+    watcher: Watcher
+    script: Path
+    arguments: list[str]
+    folder: Path  # It gets the run, and each process's findings and errors.
+    processes: int = 1
+    directory: Path = field(default_factory=Path.cwd)
+    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+    is_quiet: bool = False
+    is_fork: bool = True  # Forks are alike in what a new interpreter draws: the order of a set.
+
+    def run(self) -> list[Findings]:
+        """Each process's findings. If there are none, it raises the script's own error."""
+        self.folder.mkdir(exist_ok=True)
+        statuses = self._run_processes()
+        files = [self.folder / f"findings-{number}.pt" for number in range(self.processes)]
+        if all(file.exists() for file in files):
+            return [torch.load(file, weights_only=True) for file in files]
+        number = next((number for number, status in enumerate(statuses) if status), 0)
+        output = (self.folder / f"errors-{number}.txt").read_text(errors="replace").strip()
+        if statuses[number] in (0, 2):
+            raise UserError(output.rpartition("error: ")[2] if statuses[number] else _OTHER_LOOP)
+        raise RunError(f"{self.script} ended with status {statuses[number]}.\n{output}".strip())
+
+    def _run_processes(self) -> list[int]:
+        """Returns their exit statuses. torchrun would end all as soon as one has left."""
+        multiprocessing.set_forkserver_preload(PRELOADED)
+        method = "forkserver" if self.is_fork and sys.platform == "linux" else "spawn"
+        context: Any = multiprocessing.get_context(method)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        children = [
+            context.Process(target=self._run_script, args=(number, port))
+            for number in range(self.processes)
+        ]
+        with ExitStack() as afterwards:
+            for child in children:
+                with _polling:
+                    child.start()
+                afterwards.callback(child.kill)
+            while True:
+                with _polling:
+                    statuses = [child.exitcode for child in children]
+                if None not in statuses or any(statuses):
+                    return [status or 0 for status in statuses]
+                time.sleep(0.02)
+
+    def _run_script(self, number: int, port: int) -> None:
+        """As `python script arguments` would, in a process that multiprocessing has started."""
+        threading.Thread(target=_end_with_parent, daemon=True).start()
+        multiprocessing.set_start_method(None, force=True)  # For the loader's workers.
+        os.environ.clear()
+        os.environ.update(self.environment, WANDB_MODE="disabled")
+        if self.processes > 1:
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+            os.environ.update(WORLD_SIZE=str(self.processes), RANK=str(number))
+            os.environ.update(LOCAL_WORLD_SIZE=str(self.processes), LOCAL_RANK=str(number))
+        with (self.folder / f"errors-{number}.txt").open("wb") as errors:
+            for descriptor in (1, 2) if self.is_quiet else (2,):
+                os.dup2(errors.fileno(), descriptor)
+        sys.stdin, sys.dont_write_bytecode = os.fdopen(0, closefd=False), True  # For pdb.
+        os.chdir(self.directory)
+        sys.argv = [str(self.script), *self.arguments, "--mode", "train"]
+        sys.path.insert(0, str(self.script.resolve().parent))
+        self.watcher.folder = self.folder
+        WATCHER.set(self.watcher)
+        if b"train_one_epoch(" not in self.script.read_bytes():  # Otherwise that may come later.
+            register_optimizer_step_pre_hook(self._refuse_other_loop)
+        runpy.run_path(str(self.script), run_name="__main__")
+
+    def _refuse_other_loop(self, *_: object) -> None:
+        """It has no end that we could set. A recipe may train something as it builds, though."""
+        if self.watcher.hooks is None:
+            files = {frame.filename for frame in traceback.extract_stack()}
+            if inspect.getfile(Recipe) not in files:
+                _refuse()
+
+
+def _refuse() -> NoReturn:
+    """Such a script need not end through `clean_exit`."""
+    print(f"error: {_OTHER_LOOP}", file=sys.stderr, flush=True)
+    os._exit(2)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
