@@ -131,15 +131,15 @@ def test_damaged_best_weights_of_an_unfinished_run_give_way_to_its_checkpoints(c
     assert "best.safetensors fails its checksum" in capsys.readouterr().out
 
 
-def test_damaged_weights_that_no_checkpoint_has_are_not_scored(capsys):
+def test_damaged_weights_that_no_checkpoint_has_are_not_scored():
     shutil.rmtree(train("run") / "checkpoints")
     zero_the_end("run/best.safetensors")
     shutil.copy("run/best.safetensors", "alone.safetensors")
     for options in ("", "--eval.weights run/best.safetensors", "--eval.weights alone.safetensors"):
         with pytest.raises(tl.RunError, match="safetensors fails its checksum"):
             scored("run", options)
-    train("tuned", "--init_from alone.safetensors")
-    assert "warning: alone.safetensors fails its checksum" in capsys.readouterr().out
+    with pytest.raises(tl.UserError, match="alone.safetensors fails its checksum"):
+        train("tuned", "--init_from alone.safetensors")
 
 
 def test_eval_does_not_fall_back_on_the_default_config():

@@ -215,9 +215,10 @@ def test_the_average_covers_complex_parameters():
     model = nn.Linear(1, 1, bias=False, dtype=torch.complex64)
     model.weight.data.fill_(0)
     ema = tl.ModelEma(model, decay=0.75)
-    model.weight.data.fill_(4 + 8j)
     ema.update()
-    assert ema.state_dict()["weight"].item() == 1 + 2j
+    model.weight.data.fill_(7 + 14j)
+    ema.update()
+    assert ema.state_dict()["weight"].item() == pytest.approx(4 + 8j)
 
 
 OWN_BOOKKEEPING = """

@@ -57,7 +57,7 @@ def test_a_run_equals_a_plain_torch_loop():
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
         for name in average:
-            average[name].lerp_(model.state_dict()[name], 1 - 0.9)
+            average[name].lerp_(model.state_dict()[name], (1 - 0.9) / (1 - 0.9 ** (step + 1)))
     assert_equal(weights("run/checkpoints/step-00000039"), dict(model.state_dict()))
     assert_equal(weights("run"), model.state_dict() | average)
 

@@ -125,7 +125,10 @@ def _state_of(name: str, objects: Mapping[str, Any]) -> Any:
         )
     if isinstance(thing, nn.Module):
         return plain_state_dict(thing)
-    return optimizer_state(thing, objects) if isinstance(thing, Optimizer) else thing.state_dict()
+    if isinstance(thing, Optimizer):
+        return optimizer_state(thing, objects)
+    state = thing.state_dict()  # An EMA's has a model's keys alone, and its count as an attribute.
+    return {**state, "#notes": state.notes} if hasattr(state, "notes") else state
 
 
 def load_state(
