@@ -15,6 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 CONFIGS = ["speedrun", "fashion_mnist"]
+ON_THE_TEST_IMAGES = ["data.holdout=0", "eval.split=test", "eval.every=null"]
 
 
 def run(config: str, *options: str) -> tuple[float, float]:
@@ -22,7 +23,7 @@ def run(config: str, *options: str) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         command = [str(Path(sys.executable).with_name("accelerate")), "launch", "--quiet"]
         command += [str(ROOT / "train.py"), "--config", str(ROOT / "configs" / f"{config}.yaml")]
-        command += ["--output_dir", folder, *sys.argv[1:], *options]
+        command += [*ON_THE_TEST_IMAGES, "--output_dir", folder, *sys.argv[1:], *options]
         began = time.perf_counter()
         done = subprocess.run(command, capture_output=True, text=True)
         seconds = time.perf_counter() - began

@@ -1,4 +1,4 @@
-# All of Fashion-MNIST from its IDX files, scored on the 10,000 test images.
+# All of Fashion-MNIST from its IDX files. A tenth of the training images validates.
 # The path is that of Debian's package dataset-fashion-mnist.
 recipe: recipes/images
 data:
@@ -9,6 +9,5 @@ loss: {label_smoothing: 0.1}
 optimizer: {type: AdamW, lr: 4e-3, weight_decay: 0.1}
 scheduler: {type: linear, warmup: 5%}
 train: {epochs: 8, batch_size: 128}
-# The test images pick nothing: the last weights are the result.
 eval: {every: 50%, metric: accuracy, goal: max, weights: last}
 log: {every: 1ep}

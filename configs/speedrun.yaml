@@ -17,6 +17,5 @@ optimizer:
   rest: {type: AdamW, lr: 4e-3, weight_decay: 0}
 scheduler: {type: linear, warmup: 3%}
 train: {epochs: 4, batch_size: 256}
-# The test images pick nothing: the last weights are the result.
 eval: {every: null, metric: accuracy, goal: max, weights: last}
 log: {every: 1ep}

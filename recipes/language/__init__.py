@@ -72,6 +72,8 @@ def build_model(
     if lora_rank:
         model = add_lora(model, lora_rank, lora_alpha, lora_dropout, lora_targets)
         model.is_exported_merged = lora_merge or name is None  # No one could load the tiny base.
+    # The balance of a mixture of experts is taken over the tokens of one pass, and is meant so.
+    model.loss_per_micro_batch = getattr(model.config.get_text_config(), "output_router_logits", 0)
     return model.train()  # `from_pretrained` leaves the model's dropout off.
 
 

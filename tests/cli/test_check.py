@@ -113,11 +113,11 @@ def test_state_outside_the_state_dict_and_an_idle_parameter_are_named(capsys):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.used, self.spare, self.calls = nn.Linear(6, 3), nn.Linear(1, 1), torch.zeros(())
+        self.used, self.spare, self.calls = nn.Linear(6, 3), nn.Linear(1, 1), {"all": 0}
 
     def forward(self, x):
-        self.calls = self.calls + self.training
-        return self.used(x) / (1 + self.calls)
+        self.calls["all"] += self.training
+        return self.used(x) / (1 + self.calls["all"])
 
 def build_model():
     return Net()
@@ -125,7 +125,7 @@ def build_model():
 del on_epoch_before, on_epoch_after
 """
     status, rows = check(capsys, code)
-    resumed, gradients = failures(rows).values()
+    resumed, gradients = rows[RESUMED], rows["every parameter gets a gradient"]
     assert (
         status == 1 and "differs from step 4 on: state outside state_dict (model.calls" in resumed
     )
@@ -182,7 +182,7 @@ OWN_LOOP = """
 import torch, trainlib as tl
 cfg = tl.parse_config(tl.Config)
 weight = torch.ones(1, requires_grad=True)
-for step in range(cfg.train.max_steps):
+for step in range(10**6):
     weight.sum().backward()
     torch.optim.SGD([weight]).step()
     assert step == 0

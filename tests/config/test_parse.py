@@ -171,8 +171,9 @@ def test_what_would_be_misread_or_is_absurd_is_refused_with_its_line(text, messa
         parse(text)
 
 
-def test_windows_text_and_json_with_tabs_and_a_duplicate_key():
-    assert parse("data: {path: café}".encode("cp1252")).data == {"path": "café"}
+def test_a_code_page_is_refused_and_json_with_tabs_and_a_duplicate_key():
+    with pytest.raises(tl.UserError, match="line 1.*UTF-8"):
+        parse("data: {path: café}".encode("cp1252"))
     Path("b.JSON").write_text(
         '{\n\t"optimizer": {"lr": 1e-4},\n\t"data": {"a": "\\ud83d\\ude00\\/"}\n}', "utf-16"
     )

@@ -115,26 +115,39 @@ def test_weights_are_scored_and_loaded_with_what_hooks_had_set_on_their_model():
     assert (model.penalty, model.scale, model.mask) == (0.1, 4, 2)
 
 
-def test_a_counter_and_a_generator_of_the_model_go_on_and_a_cache_is_made_anew():
+def test_what_the_model_carries_goes_on_and_a_large_cache_is_made_anew():
     code = """
 class Net(nn.Linear):
     def __init__(self):
         super().__init__(8, 1)
         self.calls, self.generator = 0, torch.Generator().manual_seed(0)
-        self.cache = nn.Module()
+        self.cache, self.memory = nn.Module(), nn.Module()
+        self.memory.hidden, self.memory.total = None, torch.zeros(())
         self.cache.length, self.cache.ones = 0, None
 
     def forward(self, x):
         if self.cache.length < len(x):
-            self.cache.length, self.cache.ones = len(x), torch.ones(len(x), 1)
+            self.cache.length, self.cache.ones = len(x), torch.ones(2**19, 1)
         if self.training:
             self.calls += 1
             x = x + torch.randn(x.shape, generator=self.generator) / self.calls
+            if self.memory.hidden is not None:
+                x = x + self.memory.hidden + self.memory.total
+            self.memory.hidden = x.mean(0)
+            self.memory.total += 0.01
         return super().forward(x) * self.cache.ones[: len(x)]
 
 layers = Net
 """
     assert_equal(weights(resumed(code)), dict(plain_loop(code).state_dict()))
+    loaded = tl.load_run("run", weights="last")
+    assert loaded.calls == 12 and loaded.memory.hidden is None
+
+
+def test_sample_weights_that_a_step_sets_for_the_next_epoch_leave_this_one_as_it_began():
+    code = steered(at_step="TRAIN.sample_weights[:40] = 0")
+    code += "TRAIN.sample_weights = torch.ones(56)"
+    assert_equal(weights(resumed(code, step=3)), weights("whole"))
 
 
 def test_what_a_hook_sets_at_each_launch_is_not_set_twice_and_later_changes_win():
@@ -199,3 +212,23 @@ def test_a_run_that_trains_something_unsaved_is_right_until_it_is_resumed(at_sta
         train("run", options)
     if "SECOND" in at_start:
         assert summary(train("run", options, "--resume latest"))["status"] == "finished"
+
+
+@pytest.mark.parametrize("owner", ["model.noise", "NOISE"])
+def test_a_generator_of_the_model_or_the_loss_is_moved_on_by_training_alone(owner):
+    code = f"""
+NOISE = torch.Generator().manual_seed(1)
+
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 1)
+        self.noise = torch.Generator().manual_seed(2)
+
+layers = Net
+
+def compute_loss(model, batch):
+    x = batch[0] + torch.stack([torch.rand(8, generator={owner}) for _ in batch[0]])
+    return nn.functional.mse_loss(model(x), batch[1])
+"""
+    expected = dict(plain_loop(code).state_dict())
+    torch.testing.assert_close(weights(resumed(code, "--train.micro_batch_size 8")), expected)

@@ -132,13 +132,6 @@ class Loader(ABC):
     ) -> Iterator[GlobalBatch]:
         """An epoch from its step `start` on."""
 
-    def state_dict(self) -> dict[str, Any]:
-        """An indexed loader has no position to save: the step says where it stands."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        return None
-
     def _fetch(
         self, dataset: Any, batches: Iterable[GlobalBatch], seed: int, training: bool
     ) -> Iterator[Any]:
@@ -196,6 +189,19 @@ class IndexedLoader(Loader):
     def __post_init__(self) -> None:
         self.steps_per_epoch = self.sampler.steps
         self._length = len(self.dataset)
+        self._drawn_by: Tensor | None = None  # The sample weights of the epoch under way.
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step says where it stands. A hook may have set the next epoch's weights, though."""
+        weights = self._drawn_by
+        if weights is None or self.read_weights is None or weights.equal(self.read_weights()):
+            return {}
+        return {"sample_weights": weights}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        weights = state.get("sample_weights")
+        if weights is not None and self.read_weights and len(weights) == self.sampler.size:
+            self._drawn_by = weights
 
     def __len__(self) -> int:
         return self.sampler.steps
@@ -212,8 +218,9 @@ class IndexedLoader(Loader):
             )
         if training:
             self.iteration = epoch + 1
-            weights = self.read_weights() if self.read_weights else None
-            order = epoch_order(self.sampler.size, seed, epoch, self.shuffle, weights)
+            if self.read_weights and (not start or self._drawn_by is None):
+                self._drawn_by = self.read_weights().clone()
+            order = epoch_order(self.sampler.size, seed, epoch, self.shuffle, self._drawn_by)
             if self.lengths is not None:
                 size = self.sampler.batch_size
                 order = grouped_by_length(order, self.lengths, size, seed, epoch, self.shuffle)

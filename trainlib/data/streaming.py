@@ -201,10 +201,9 @@ class StreamLoader(Loader):
     def state_dict(self) -> dict[str, Any]:
         """Call it on all processes."""
         positions = gather(self._position) if len(self._layout) > 1 else [self._position]
-        return super().state_dict() | {"layout": self._layout, "positions": positions}
+        return {"layout": self._layout, "positions": positions}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
         self._layout, positions = state.get("layout", self._layout), state.get("positions", [None])
         readers = self._layout[1] if len(self._layout) > 1 else 1
         position = positions[self.rank % readers] if len(positions) == readers else None

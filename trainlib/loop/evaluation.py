@@ -75,7 +75,7 @@ def evaluate(
         hooks.fire("eval:before", split=sweep.split)
         streamed = StreamedMetrics() if compute_metrics else None
         # The last hooks may read what the passes have left, and what they change themselves stays.
-        with _undoing_later(plain, afterwards):
+        with _undoing_later(ModelState(plain, loss_fn, predict_fn), afterwards):
             metrics, outputs = sweep.run(loader, max_batches)
         if compute_metrics and streamed:
             metrics |= streamed.run(
@@ -112,15 +112,14 @@ def predict(
     with (
         keeping_generators(accelerator.device),
         ExitStack() as afterwards,
-        _undoing_later(plain, afterwards),
+        _undoing_later(ModelState(plain, predict_fn), afterwards),
     ):
         return Sweep(plain, accelerator, predict_fn=predict_fn).run(loader)[1]
 
 
 @contextmanager
-def _undoing_later(model: nn.Module, afterwards: ExitStack) -> Iterator[None]:
+def _undoing_later(found: ModelState, afterwards: ExitStack) -> Iterator[None]:
     """What the passes inside write to the model is undone when `afterwards` closes."""
-    found = ModelState(model)
     try:
         yield
     except RuntimeError as error:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainlib.data.generators import PrivateGenerators
 from trainlib.distributed.fsdp import is_shard, local_tensor
 from trainlib.distributed.unwrapping import eval_mode
 
@@ -15,14 +16,16 @@ _ABSENT = object()
 
 
 class ModelState:
-    """A copy of a model's buffers and, on the host, of its parameters.
+    """A copy of a model's buffers, its generators' states and, on the host, its parameters.
 
-    A flag or a length often goes with such a tensor. So where one has changed, the attributes of
-    its module, and of the modules around it, are put back with it. Lazy layers are left out, so
-    that a first pass may give them their shapes.
+    `functions` may refer to more generators. A flag or a length often goes with a tensor. So where
+    one has changed, the attributes of its module, and of the modules around it, are put back with
+    it. Lazy layers are left out, so that a first pass may give them their shapes.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *functions: Any) -> None:
+        self._generators = PrivateGenerators(model, *functions)
+        self._draws = self._generators.states()
         self._modules: dict[str, _ModuleState] = {}
         self._tensors: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         for path, module in model.named_modules():
@@ -52,6 +55,7 @@ class ModelState:
             actions += self._modules[path].plan_undo()
 
         def undo() -> None:
+            self._generators.set_states(self._draws)
             for action in actions:
                 action()
 

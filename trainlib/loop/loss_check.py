@@ -45,7 +45,7 @@ def check_loss(
 
     It leaves no trace. Call it on all processes, which compute the same: the model may need all.
     """
-    found, obstacles = ModelState(model), []
+    found, obstacles = ModelState(model, compute_loss), []
     # Dropout would hide a difference in its noise, and eval mode would hide a term for training.
     for training in (False, True):
         losses = None

@@ -65,7 +65,8 @@ class Attributes:
             tables = [vars(value)]
         self._tables += [(path, table) for table in tables]
         for key, member in inside.items():
-            self._add((*path, key), member, depth - (not isinstance(member, nn.Module)))
+            if type(key) in (str, int):
+                self._add((*path, key), member, depth - (not isinstance(member, nn.Module)))
 
     def _is_of_interest(self, path: Path, value: Any) -> bool:
         """Among global variables, other packages' objects are mostly tools, such as a tracker."""
@@ -84,7 +85,11 @@ class Attributes:
         """
         if (sizes := list(map(len, self._views))) != self._sizes:
             self._sizes = sizes
-            self._paths = [(*path, key) for path, table in self._tables for key in table]
+            self._paths = [
+                (*path, key if type(key) in (str, int) else None)
+                for path, table in self._tables
+                for key in table
+            ]
         stamps = [_stamp(value, most_bytes) for value in self.mutables.values()]
         return Reading(self._paths, list(chain.from_iterable(self._views)), stamps)
 
@@ -109,7 +114,7 @@ def _stamp(value: Any, most_bytes: int) -> Any:
     if isinstance(value, GENERATORS):
         return None
     items = value.values() if isinstance(value, dict) else value
-    return len(value), 64 * len(value) <= most_bytes and hash(tuple(map(id, items)))
+    return hash(tuple(map(id, items))) if 64 * len(value) <= most_bytes else len(value)
 
 
 def get_attribute(root: Any, path: Path) -> Any:

@@ -33,6 +33,7 @@ from trainlib.loop.skipping import check_skipped, plan_skips
 from trainlib.optim.modes import in_eval_mode, with_modes
 from trainlib.run import console
 from trainlib.run.aside import Aside, final_results
+from trainlib.run.attributes import name_of
 from trainlib.run.best import Best
 from trainlib.run.changes import Changes
 from trainlib.run.folder import check_shared
@@ -89,7 +90,8 @@ class Run:
             "precision": precision_of(accelerator),
             "compile": compile_setting(cfg.train.compile, accelerator),
         }
-        facts = flatten(self._as_launched, "train.") | flatten(recipe.info, "info.")
+        compared = {key: value for key, value in recipe.info.items() if not key.startswith("_")}
+        facts = flatten(self._as_launched, "train.") | flatten(compared, "info.")
         self._identity = Identity.of(cfg, facts | facts_of_data(data), recipe.code_hashes())
         self.closing = ExitStack()  # What to undo when the run ends, however it does.
         self._logger: Logger | None = None
@@ -243,10 +245,10 @@ class Run:
 
     def _check_lacking(self) -> None:
         """A hook that sets an object at each launch, epoch or step has done so again by now."""
-        if self._changes.lacking:
+        if lacking := name_some(map(name_of, self._changes.lacking)):
             raise UserError(
-                f"A hook had set {name_some(self._changes.lacking_names())}, which no checkpoint "
-                f"can hold. Set it in on_run_before too, from `progress`. {GO_ON_ANYWAY}"
+                f"A hook had set {lacking}, which no checkpoint can hold. "
+                f"Set it in on_run_before too, from `progress`. {GO_ON_ANYWAY}"
             )
 
     def _open(self) -> None:

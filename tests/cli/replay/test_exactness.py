@@ -120,8 +120,8 @@ def test_the_released_script_is_replayed():
 def test_a_run_that_the_release_stored_is_replayed():
     shutil.copytree(ROOT / "tests/fixtures/v1", "run")
     write_recipe("")
-    report = replay("--step 14")
-    assert report["logged_figures"]["met"] and report["logged_figures"]["compared"] > 20
+    report = replay("--step 9")  # Its first validation was of an average with the initial weights.
+    assert report["logged_figures"]["met"] and report["logged_figures"]["compared"] == 10
 
 
 def test_each_step_is_replayed_with_the_settings_and_processes_that_made_it():
