@@ -28,10 +28,11 @@ from trainlib.distributed.launcher import is_main
 from trainlib.distributed.unwrapping import plain_state_dict, unwrap
 from trainlib.errors import Interrupted, RunError, SettingError, UserError, name_some, naming_lines
 from trainlib.loop.compiling import compile_setting
-from trainlib.loop.hooks import Hooks
+from trainlib.loop.hooks import WATCHER, Hooks
 from trainlib.loop.skipping import check_skipped, plan_skips
 from trainlib.optim.modes import in_eval_mode, with_modes
 from trainlib.run import console
+from trainlib.run.attributes import name_of
 from trainlib.run.best import Best
 from trainlib.run.changes import Changes
 from trainlib.run.folder import Aside, check_shared, final_results
@@ -80,6 +81,8 @@ class Run:
     def __init__(
         self, cfg: Config, recipe: Recipe, data: Mapping[str, Any], accelerator: Accelerator
     ) -> None:
+        if watcher := WATCHER.get():
+            watcher.adjust(cfg, recipe, self)
         self.best = Best(
             cfg.eval.metric, cfg.eval.goal, cfg.eval.patience, lambda: recipe.hooks_add_metrics
         )
@@ -91,7 +94,8 @@ class Run:
             "precision": precision_of(accelerator),
             "compile": compile_setting(cfg.train.compile, accelerator),
         }
-        facts = flatten(self._as_launched, "train.") | flatten(recipe.info, "info.")
+        compared = {key: value for key, value in recipe.info.items() if not key.startswith("_")}
+        facts = flatten(self._as_launched, "train.") | flatten(compared, "info.")
         self._identity = Identity.of(cfg, facts | facts_of_data(data), recipe.code_hashes())
         self.closing = ExitStack()  # What to undo when the run ends, however it does.
         self._logger: Logger | None = None
@@ -139,6 +143,8 @@ class Run:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if (watcher := WATCHER.get()) and watcher.hooks and isinstance(error, Exception):
+            watcher.fail(error)
         self._writer.close()
         step = diverged_at(str(error))
         if isinstance(error, RunError) and (step or NOT_SAVING in str(error)):
@@ -206,8 +212,10 @@ class Run:
             console.show_results(read_summary(self.folder), self.folder)
             return False
         plan_skips(self._progress)
-        if "model" in objects:
-            self._recipe._check_loss(unwrap(objects["model"]))
+        sampler = getattr(objects.get("loader"), "sampler", None)
+        is_cut = "model" in objects and getattr(sampler, "micro_batches", 1) > 1
+        if is_cut and (obstacle := self._recipe._check_loss(unwrap(objects["model"]))):
+            log.info(f"A batch's loss is not compared with its parts': {obstacle}.")
         on_main(self._open)
         self._guards = Guards(self._objects)
         self.closing.enter_context(register_optimizer_step_post_hook(self._guards.note_step))
@@ -240,10 +248,10 @@ class Run:
 
     def _check_lacking(self) -> None:
         """A hook that sets an object at each launch, epoch or step has done so again by now."""
-        if self._changes.lacking:
+        if lacking := name_some(map(name_of, self._changes.lacking)):
             raise UserError(
-                f"A hook had set {name_some(self._changes.lacking_names())}, which no checkpoint "
-                f"can hold. Set it in on_run_before too, from `progress`. {GO_ON_ANYWAY}"
+                f"A hook had set {lacking}, which no checkpoint can hold. "
+                f"Set it in on_run_before too, from `progress`. {GO_ON_ANYWAY}"
             )
 
     def _open(self) -> None:
