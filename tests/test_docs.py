@@ -169,7 +169,7 @@ def on_eval_step_after(outputs): SEEN.extend(each["boxes"] for each in outputs["
 def on_eval_after(metrics): metrics["images"] = len(SEEN)
 """
     recipe = write_recipe(detector + example("docs/metrics.md", "def compute_loss"))
-    train("run", recipe, "--eval.metric images --train.epochs 1")
+    train("run", recipe, "--eval.metric images --eval.goal max --train.epochs 1")
     assert summary("run")["metrics"] == {"val/images": 2}
 
 

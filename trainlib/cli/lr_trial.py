@@ -30,7 +30,7 @@ class RangeTest(Watcher):
     def start(self, model: Any, loader: Any) -> None:
         """The rate that is swept is the loop's optimizer's. All others keep their ratio to it."""
         optimizer = as_one_optimizer(self.hooks.shared["optimizer"])
-        for thing in (optimizer, *(self.run._objects.values() if self.run else ())):
+        for thing in (optimizer, *(self.run.objects.values() if self.run else ())):
             for each in optimizers_in(thing).values():
                 if any(group.get("lr") for group in each.param_groups):
                     self._bases[each] = base_rate(each, "initial_lr")

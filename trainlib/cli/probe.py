@@ -21,7 +21,9 @@ from trainlib.distributed.collectives import gather
 from trainlib.distributed.unwrapping import plain_state_dict
 from trainlib.errors import UserError
 from trainlib.internals import ignored_by_ddp
+from trainlib.loop.loss_check import check_loss
 from trainlib.run.attributes import Attributes, name_of
+from trainlib.run.changes import changeable
 
 STEPS, STEPS_PER_EPOCH = 8, 2  # Epochs are cut short, so that the hooks at their ends act.
 SAVE_AT, KILL_AT = 3, 5
@@ -95,7 +97,7 @@ class Probe(Watcher):
         self._report["steps"][progress.step] = digest(*weights, *gradients)
         if self.kill and progress.step == KILL_AT:
             if self.run is not None:
-                self.run._writer.wait()
+                self.run.writer.wait()
             os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
         if progress.step == STEPS:
             self.leave(self._report | self._at_the_end())
@@ -118,14 +120,14 @@ class Probe(Watcher):
 
     def _fault_of_the_loss(self) -> str | None:
         try:
-            obstacle: str | None = self.recipe._check_loss(self._model)
+            obstacle = check_loss(self._model, self.recipe, self.hooks.shared["accelerator"])
         except UserError as fault:
             return str(fault)
         return obstacle and NOT_TRIED + obstacle
 
     def _loose_state(self) -> dict[str, str]:
         """The numbers and the small tensors that might steer training, and are no weights."""
-        attributes = Attributes({"model": self._model} | self.recipe._changeable({}))
+        attributes = Attributes(changeable(self._model, self.recipe, {}))
         paths, values, _ = attributes.read(0)
         state = {p: repr(v) for p, v in zip(paths, values, strict=True) if type(v) in (int, float)}
         saved = set(map(id, self._model.state_dict(keep_vars=True).values()))

@@ -75,7 +75,7 @@ class Watcher:
         """Exit before the run's final validation, with its last checkpoint on the disk."""
         with suppress(RunError):
             if self.run is not None:
-                self.run._writer.wait()
+                self.run.writer.wait()
         torch.save(findings, self.folder / f"findings-{rank()}.pt")
         with suppress(RuntimeError):
             if together:

@@ -34,18 +34,14 @@ _CURES = """
   If it is meant for each micro-batch, put `loss_per_micro_batch = True` in the recipe."""
 
 
-def check_loss(
-    model: nn.Module,
-    loader: Loader,
-    accelerator: Accelerator,
-    compute_loss: Callable[..., Any],
-    count_items: Callable[[Any], Any] | None,
-) -> str | None:
+def check_loss(model: nn.Module, recipe: Any, accelerator: Accelerator) -> str | None:
     """Raise UserError if it is not. Returns None if it is, or else why that cannot be tried.
 
     It leaves no trace. Call it on all processes, which compute the same: the model may need all.
     """
-    found, obstacles = ModelState(model, compute_loss), []
+    if any(getattr(each, "loss_per_micro_batch", False) for each in (recipe.module, model)):
+        return "the recipe sets loss_per_micro_batch"
+    found, obstacles = ModelState(model, recipe.compute_loss), []
     # Dropout would hide a difference in its noise, and eval mode would hide a term for training.
     for training in (False, True):
         losses = None
@@ -53,9 +49,9 @@ def check_loss(
             with ExitStack() as undo:
                 undo.callback(found.restore)
                 undo.enter_context(keeping_generators(accelerator.device))
-                trial = _Trial(model, accelerator, compute_loss, count_items)
+                trial = _Trial(model, accelerator, recipe.compute_loss, recipe.count_items)
                 trial.set_up(training, undo)
-                losses = trial.find_difference(loader)
+                losses = trial.find_difference(recipe.loader)
         except Exception as error:  # A loss may need what a hook has yet to set, or train mode.
             obstacles.append(f"{type(error).__name__}: {error}")
         if losses:

@@ -8,9 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainlib.config.schema import Eval
 from trainlib.distributed.fsdp import gather_state
 from trainlib.distributed.unwrapping import address, plain_state_dict
 from trainlib.errors import UserError, did_you_mean
+from trainlib.run.recipe import Recipe
 from trainlib.transfers import wait_for_copies
 
 
@@ -35,11 +37,11 @@ def host_copy(state: Mapping[str, Any]) -> dict[str, Any]:
 class Best:
     """Follows one metric. The weights are part of its state, so a rewound run gets them back."""
 
-    def __init__(
-        self, metric: str, goal: str, patience: int | None, hooks_add: Callable[[], bool]
-    ) -> None:
-        self._hooks_add = hooks_add  # Whether hooks may add figures, which `check` cannot see.
-        self.metric, self.goal, self.patience = metric.removeprefix("val/"), goal, patience
+    def __init__(self, cfg: Eval, recipe: Recipe, read_facts: Callable[[], dict[str, Any]]) -> None:
+        self._read_facts = read_facts  # Those that are stored with weights.
+        self._recipe = recipe
+        self.metric = cfg.metric.removeprefix("val/")
+        self.goal, self.patience = cfg.goal, cfg.patience
         self.record: dict[str, Any] | None = None  # "step", "value" and "metrics".
         self.last: dict[str, float] = {}
         self.weights: dict[str, Any] = {}
@@ -62,7 +64,7 @@ class Best:
             return {}
 
         first = evaluate(max_batches=1, compute_metrics=compute_metrics and leniently)
-        if self.metric not in first and not self._hooks_add():
+        if self.metric not in first and not self._recipe.hooks_add_metrics:
             self.value_in(evaluate())
 
     def update(self, metrics: Mapping[str, float], step: int) -> bool:
@@ -75,9 +77,9 @@ class Best:
         self.record, self.stale = {"step": step, "value": value, "metrics": self.last}, 0
         return True
 
-    def hold_scored(self, model: nn.Module, facts: dict[str, Any]) -> None:
+    def hold_scored(self, model: nn.Module) -> None:
         """Copy the weights as a validation starts, since its last hooks may swap them again."""
-        self._scored = model, host_copy(gather_state(plain_state_dict(model))), facts
+        self._scored = model, host_copy(gather_state(plain_state_dict(model))), self._read_facts()
 
     def take_scored(self, model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]] | None:
         scored, self._scored = self._scored, None

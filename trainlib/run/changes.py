@@ -89,7 +89,7 @@ class Changes:
             is_inside_another = any(self._made_by.get(path[:n]) == _LATER for n in range(len(path)))
             if is_inside_another or path in changes:
                 continue
-            value = self._read(path)
+            value = self.read(path)
             change: Change = {"path": path, "by": made_by}
             if path[-1] is not None and type(value) not in _SCALARS and id(value) in homes:
                 change |= {"same_as": homes[id(value)], "kind": _kind(value)}
@@ -122,7 +122,7 @@ class Changes:
             elif address(value) not in in_weights and path[0] == "model":
                 by_module[owner].append(path)
         for owner, paths in by_module.items():
-            values = [*map(self._read, paths)]
+            values = [*map(self.read, paths)]
             tensors = _tensors_of(values)
             is_state = tensors is not None and sum(t.nbytes for t in tensors) <= _SMALL
             is_state = is_state and not any(getattr(v, "requires_grad", 0) for v in leaves(values))
@@ -132,13 +132,13 @@ class Changes:
                 carried |= dict.fromkeys(paths, _COUNTING if is_counting else _PASSES)
         return carried
 
-    def _read(self, path: Path) -> Any:
+    def read(self, path: Path) -> Any:
         value = get_attribute(self._roots, path[:-1] if path[-1] is None else path)
         if path[-1] is None and isinstance(value, GENERATORS):
             return state_accessors(value)[0]()
         return list(value) if path[-1] is None and isinstance(value, deque) else value
 
-    def _apply(self, change: Change) -> None:
+    def apply(self, change: Change) -> None:
         path = change["path"]
         if "same_as" in change:
             value = self._as_built.get(change["same_as"], ABSENT)
@@ -166,7 +166,7 @@ class Changes:
         self._loaded = state["processes"][rank() % len(state["processes"])]
         for change in self._loaded:
             if change["by"] != _AT_START or "unsaved" in change:
-                self._apply(change)
+                self.apply(change)
         self._flags = self._read_flags()
 
     def settle(self) -> None:
@@ -175,7 +175,7 @@ class Changes:
         for change in self._loaded:
             is_set_anew = change["by"] == _AT_START and change["path"] in self._made_by
             if not is_set_anew and "unsaved" not in change:
-                self._apply(change)
+                self.apply(change)
         self._attributes, self._flags = Attributes(self._roots), self._read_flags()
 
     def of_the_model(self) -> list[Any]:
@@ -196,16 +196,23 @@ class Changes:
         return stored
 
 
+def changeable(model: nn.Module, recipe: Any, data: Mapping[str, Any]) -> dict[str, Any]:
+    """The roots of all that a recipe's hooks may change."""
+    loader = recipe.loader
+    trained = {"dataset": loader.dataset, "collate": loader.collate_fn} if loader else {}
+    return {"model": model, **trained, "data": data, "recipe": vars(recipe.module)}
+
+
 def apply_to_model(model: nn.Module, stored: list[Any], device: torch.device) -> None:
     """Give a model that was just built what hooks had set on it when its weights were stored."""
     if not stored:
         return
     changes = Changes({"model": model}, device)
     for tree, tensors in stored:
-        changes._apply(
+        changes.apply(
             decode(tree, safetensors.torch.load(bytes.fromhex(tensors)) if tensors else {})
         )
-    built = {path: changes._read(path) for path in changes.lacking}
+    built = {path: changes.read(path) for path in changes.lacking}
     # What the built model does not have is a hook's own record, or else its use raises.
     others = [
         name_of(path)

@@ -18,7 +18,11 @@ from trainlib.distributed.launcher import world_size
 from trainlib.distributed.unwrapping import address, optimizers_in, plain_name, unwrap
 from trainlib.errors import RunError, UserError, name_some
 from trainlib.internals import ignored_by_ddp
+from trainlib.loop.hooks import Hooks
 from trainlib.optim.thawing import held_by_any_optimizer
+from trainlib.run.attributes import name_of
+from trainlib.run.changes import Changes
+from trainlib.run.resume import GO_ON_ANYWAY
 
 log = logging.getLogger("trainlib")
 
@@ -26,13 +30,43 @@ log = logging.getLogger("trainlib")
 class Guards:
     """Watches the objects that a run saves. Give `note_step` each optimizer that steps."""
 
-    def __init__(self, objects: Mapping[str, Any]) -> None:
-        self._objects = objects
+    def __init__(
+        self, objects: Mapping[str, Any], changes: Changes, *, must_be_exact: bool = False
+    ) -> None:
+        self._objects, self._changes, self._must_be_exact = objects, changes, must_be_exact
+        self._unsaved: list[str] = []
         self._models = [unwrap(thing) for thing in objects.values() if isinstance(thing, nn.Module)]
         self._saved = [each for thing in objects.values() for each in optimizers_in(thing).values()]
         self._stepped: set[ref[Optimizer]] = set()
         self._accounted_for: set[int] = set()  # The ids of parameters that need no more search.
         self._at_first = self._measure()
+
+    def watch(self, hooks: Hooks) -> None:
+        """Save what the user's hooks change, and see that a resume brings it all back."""
+        hooks.noting = self._changes.noting
+        hooks.on("run:before")(self._changes.settle)
+        if self._must_be_exact:
+            hooks.on("run:before")(self._check_start)
+        if self._must_be_exact and self._changes.lacking:
+            hooks.on("step:after")(self._check_lacking)
+            hooks.on("run:after")(self._check_lacking)
+        else:
+            self._changes.lacking.clear()
+
+    def _check_start(self) -> None:
+        if changed := name_some(self._changed_since_the_launch(), 3):
+            raise UserError(
+                f"A run:before hook has changed {changed}. Such a hook runs at each launch, so let "
+                f"it do that only if progress.step is 0. {GO_ON_ANYWAY}"
+            )
+
+    def _check_lacking(self) -> None:
+        """A hook that sets an object at each launch, epoch or step has done so again by now."""
+        if lacking := name_some(map(name_of, self._changes.lacking)):
+            raise UserError(
+                f"A hook had set {lacking}, which no checkpoint can hold. Set it in on_run_before "
+                f"too, from `progress`. {GO_ON_ANYWAY}"
+            )
 
     def note_step(self, optimizer: Optimizer, *_: object) -> None:
         self._stepped.add(ref(optimizer))
@@ -58,6 +92,13 @@ class Guards:
             ]
             if not moments or address(moments[-1]) not in saved:
                 unsaved.append(f"an optimizer ({type(optimizer).__name__})")
+        if unsaved and unsaved != self._unsaved:
+            log.warning(
+                f"Checkpoints lack {name_some(unsaved)}, so this run cannot be resumed exactly. "
+                "Return optimizers from build_optimizers, and train only the model's parameters.",
+                extra={"fault": "unsaved optimizer"},
+            )
+        self._unsaved = unsaved
         return unsaved
 
     def _other_optimizers(self) -> list[Optimizer]:
@@ -76,14 +117,14 @@ class Guards:
         groups = [group for optimizer in self._saved for group in optimizer.param_groups]
         return {f"the lr of group {n}": group.get("lr") for n, group in enumerate(groups)}
 
-    def changed_since_the_launch(self) -> list[str]:
+    def _changed_since_the_launch(self) -> list[str]:
         now = self._measure()
         return [name for name, then in self._at_first.items() if repr(now.get(name)) != repr(then)]
 
     def check_trained(self) -> None:
         """Call it at the end of a run that was made in one launch."""
         weights = self._at_first.keys() - self._rates().keys()
-        if weights and not self._stepped and weights.isdisjoint(self.changed_since_the_launch()):
+        if weights and not self._stepped and weights.isdisjoint(self._changed_since_the_launch()):
             raise UserError(
                 "No step has changed any weight. The loss must come from the model with its "
                 "gradient, and a train_step of your own must call backward and step."

@@ -20,7 +20,7 @@ from trainlib.run.changes import apply_to_model
 from trainlib.run.importing import TEMPLATES, code_files, find_recipe, hash_code
 from trainlib.run.isolation import keeping_the_process
 from trainlib.run.recipe import Recipe
-from trainlib.run.results import choose_weights
+from trainlib.run.results import choose_weights, give_facts
 from trainlib.run.summary import read_record
 from trainlib.seeding import CPU, derive_seed, seed_generators
 
@@ -56,11 +56,11 @@ def load_run(
             ) from None
         if trained_code not in (None, functions.code_hashes()["the recipe"]):
             log.warning(f"{functions.module.__file__} has changed since {folder} was trained.")
-        functions._take_facts(found.facts)
+        give_facts(functions, found.facts)
         # What the model draws and does not store, such as a projection, comes out as in training.
         seed_generators(derive_seed(cfg.seed, "model"))
         model: nn.Module = functions.require("build_model")()
-        apply_to_model(model, found.facts.get("changes", []), CPU)
+        apply_to_model(model, functions.stored_changes, CPU)
         fit_weights(model, found.state or {}, found, strict=True)
         model.eval()
     return model

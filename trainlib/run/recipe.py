@@ -23,7 +23,6 @@ from trainlib.errors import UserError, did_you_mean, name_some, naming_lines
 from trainlib.loop.hooks import WATCHER, Injected
 from trainlib.loop.joint import JointLoss
 from trainlib.loop.looking import looking_at
-from trainlib.loop.loss_check import check_loss
 from trainlib.loop.own_step import as_step_fn
 from trainlib.loop.progress import Progress
 from trainlib.loop.step import train_step
@@ -84,8 +83,8 @@ class Recipe:
         self.progress = Progress()
         self.progress.steps_to_skip = set(cfg.train.skip_steps)
         self._cfg, self._accelerator = cfg, accelerator
-        self._loader: Loader | None = None  # That of training, once it is built.
-        self._stored_changes: list[Any] = []
+        self.loader: Loader | None = None  # That of training, once it is built.
+        self.stored_changes: list[Any] = []  # Those of the weights that are to be loaded.
         self.hooks_add_metrics = False  # Known once the model is built.
         self._data_seed = cfg.seed if cfg.data_seed is None else cfg.data_seed
         self._context = {"info": self.info, "progress": self.progress, "run_mode": cfg.mode}
@@ -207,19 +206,19 @@ class Recipe:
         if not isinstance(model, nn.Module):
             raise UserError(f"build_model must return an nn.Module, not {type(model).__name__}.")
         self.hooks_add_metrics = has_eval_hooks(self.module, model, self._cfg.source.script)
-        if self._loader is not None and _lazy_names(model):
-            self._materialise(model, self._loader)
+        if self.loader is not None and _lazy_names(model):
+            self._materialise(model, self.loader)
         if whole:
             return model.cpu()
         if self._cfg.train.sync_batchnorm and self._accelerator.num_processes > 1:
             model = sync_batchnorm(model)
-        if self._loader is not None:
-            check_sync_batchnorm(model, self._loader.sampler, self._accelerator)
+        if self.loader is not None:
+            check_sync_batchnorm(model, self.loader.sampler, self._accelerator)
         if wants_sharding():
             shard_model(model, self._accelerator.device, bf16=self._accelerator.native_amp)
         else:
             model.to(self._accelerator.device)
-        apply_to_model(model, self._stored_changes, self._accelerator.device)
+        apply_to_model(model, self.stored_changes, self._accelerator.device)
         return model
 
     def _materialise(self, model: nn.Module, loader: Loader) -> None:
@@ -290,7 +289,7 @@ class Recipe:
             max_samples=cfg.train.max_samples if training else cfg.eval.max_samples,
         )
         if training:
-            self._loader = loader
+            self.loader = loader
         if training and is_stream(data[split]):
             plan_for_a_stream(cfg, loader)
         return loader
@@ -323,27 +322,6 @@ class Recipe:
             )
         log.info(f"{'step':<11}the recipe's own train_step, in place of the script's")
         return as_step_fn(own)
-
-    def _changeable(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        """All beside the model that hooks may change, by name."""
-        loader = self._loader
-        own = {"dataset": loader.dataset, "collate": loader.collate_fn} if loader else {}
-        return own | {"data": data, "recipe": vars(self.module)}
-
-    def _check_loss(self, model: nn.Module) -> str | None:
-        """Raise UserError if it is not the mean of its parts'. Returns why it was not tried."""
-        if any(getattr(each, "loss_per_micro_batch", False) for each in (self.module, model)):
-            return "the recipe sets loss_per_micro_batch"
-        if self._loader is None:
-            return "the script builds its own loader"
-        functions = self.compute_loss, self.count_items
-        return check_loss(model, self._loader, self._accelerator, *functions)
-
-    def _take_facts(self, facts: Mapping[str, Any]) -> None:
-        """Those that were stored with the weights that are about to be loaded."""
-        self.info.update(facts.get("info", {}))
-        vars(self.progress).update(facts.get("progress", {}))
-        self._stored_changes = facts.get("changes", [])
 
     def _code(self) -> dict[str, list[Path]]:
         parts = {"the recipe": code_files(Path(self.module.__file__ or ""))}

@@ -4,6 +4,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from trainlib.config.schema import Log
 from trainlib.data.loader import Loader
 from trainlib.errors import UserError
@@ -49,7 +51,7 @@ class Reporter:
             hooks.shared["log"] = self._log_for_hook
         if settings.profile and accelerator.is_main_process:
             profile_steps(hooks, run.folder / "profile.json")
-        run._watch(hooks)
+        run.guards.watch(hooks)
         hooks.on("eval:before")(self._before_validation)
         hooks.on("epoch:after")(self._after_epoch)
         hooks.every(settings.every)(self.log_training)
@@ -69,7 +71,9 @@ class Reporter:
         self.log_training(quietly=not (self._every and self._progress.is_due(self._every)))
         self._run.log(metrics, prefix="train_epoch/")
 
-    def _before_validation(self) -> None:
+    def _before_validation(self, model: nn.Module) -> None:
+        if self._hooks.has("eval:after"):
+            self._run.best.hold_scored(model)
         self.log_training(quietly=True)
         if self._held is None:
             self._eval_began = time.perf_counter()

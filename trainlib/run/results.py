@@ -53,6 +53,13 @@ def _refuse_other_settings(cfg: Config, folder: Path, weights: Path) -> None:
         )
 
 
+def give_facts(recipe: Recipe, facts: Mapping[str, Any]) -> None:
+    """Those that were stored with the weights, before the recipe builds anything for them."""
+    recipe.info.update(facts.get("info", {}))
+    vars(recipe.progress).update(facts.get("progress", {}))
+    recipe.stored_changes = facts.get("changes", [])
+
+
 class Results:
     """Reads the weights for the modes eval and predict, and writes those modes' files.
 
@@ -73,7 +80,7 @@ class Results:
             pass  # A live run has replaced them between the processes' reads.
         (self._step,) = steps
         _refuse_other_settings(cfg, self.folder, self.weights)
-        recipe._take_facts(self.weights.facts)
+        give_facts(recipe, self.weights.facts)
         if cfg.mode == "predict":
             is_read_only = self.folder.is_dir() and not os.access(self.folder, os.W_OK)
             home = Path() if is_read_only else self.folder

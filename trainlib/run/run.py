@@ -26,15 +26,15 @@ from trainlib.distributed.collectives import on_main
 from trainlib.distributed.fsdp import gather_state
 from trainlib.distributed.launcher import is_main
 from trainlib.distributed.unwrapping import plain_state_dict, unwrap
-from trainlib.errors import Interrupted, RunError, SettingError, UserError, name_some, naming_lines
+from trainlib.errors import Interrupted, RunError, SettingError, naming_lines
 from trainlib.loop.compiling import compile_setting
-from trainlib.loop.hooks import WATCHER, Hooks
+from trainlib.loop.hooks import WATCHER
+from trainlib.loop.loss_check import check_loss
 from trainlib.loop.skipping import check_skipped, plan_skips
 from trainlib.optim.modes import in_eval_mode, with_modes
 from trainlib.run import console
-from trainlib.run.attributes import name_of
 from trainlib.run.best import Best
-from trainlib.run.changes import Changes
+from trainlib.run.changes import Changes, changeable
 from trainlib.run.folder import Aside, check_shared, final_results
 from trainlib.run.guards import Guards
 from trainlib.run.identity import Identity, changes_the_validation, facts_of_data
@@ -43,7 +43,7 @@ from trainlib.run.logger import Logger
 from trainlib.run.recipe import Recipe
 from trainlib.run.recipe_outputs import RecipeOutputs
 from trainlib.run.restore import optimizers_as_built, restore, restore_best, rewind
-from trainlib.run.resume import GO_ON_ANYWAY, Start, claim_folder, decide
+from trainlib.run.resume import Start, claim_folder, decide
 from trainlib.run.summary import (
     Launch,
     current_job,
@@ -83,9 +83,7 @@ class Run:
     ) -> None:
         if watcher := WATCHER.get():
             watcher.adjust(cfg, recipe, self)
-        self.best = Best(
-            cfg.eval.metric, cfg.eval.goal, cfg.eval.patience, lambda: recipe.hooks_add_metrics
-        )
+        self.best = Best(cfg.eval, recipe, self._facts)
         self._cfg, self._recipe, self._accelerator = cfg, recipe, accelerator
         self._progress = recipe.progress
         with naming_lines(cfg.source.origins):
@@ -99,13 +97,12 @@ class Run:
         self._identity = Identity.of(cfg, facts | facts_of_data(data), recipe.code_hashes())
         self.closing = ExitStack()  # What to undo when the run ends, however it does.
         self._logger: Logger | None = None
-        self._writer, self._sharing = Writer(), Sharing(None, None)
+        self.writer, self._sharing = Writer(), Sharing(None, None)
         self._outputs = RecipeOutputs(recipe, cfg.seed, accelerator.device)
-        self._objects: dict[str, Any] = {}
+        self.objects: dict[str, Any] = {}
         self._optimizers_as_built: dict[str, Any] = {}
-        self._guards = Guards({})
         self._data, self._changes = data, Changes({"model": nn.Module()})
-        self._unsaved: list[str] = []
+        self.guards = Guards({}, self._changes)
         self._provenance: dict[str, Any] = {}
         self._launches: list[Launch] = []
         self._tracker_ids: dict[str, str] = {}
@@ -145,7 +142,7 @@ class Run:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if (watcher := WATCHER.get()) and watcher.hooks and isinstance(error, Exception):
             watcher.fail(error)
-        self._writer.close()
+        self.writer.close()
         step = diverged_at(str(error))
         if isinstance(error, RunError) and (step or NOT_SAVING in str(error)):
             command = f"trainlib replay {shlex.quote(str(self.folder))}"
@@ -166,7 +163,7 @@ class Run:
             raise RunError(f"{error} {self._how_to_go_on()}") from None
 
     def _same_command(self) -> str:
-        again = " with --resume latest" if self._cfg.resume == "never" else ""
+        again = " without --resume never" if self._cfg.resume == "never" else ""
         return f"run the same command again{again}"
 
     def _how_to_go_on(self) -> str:
@@ -188,17 +185,17 @@ class Run:
             Whether there is anything left to train. If not, it has shown the run's results.
         """
         start = self._start
-        self._objects = {name: thing for name, thing in objects.items() if thing is not None}
-        self._objects |= {"progress": self._progress, "best": self.best}
+        self.objects = {name: thing for name, thing in objects.items() if thing is not None}
+        self.objects |= {"progress": self._progress, "best": self.best}
         if "model" in objects:
-            roots = {"model": unwrap(objects["model"])} | self._recipe._changeable(self._data)
-            self._objects["changes"] = self._changes = Changes(roots, self._accelerator.device)
-        self._optimizers_as_built = optimizers_as_built(self._objects)
+            roots = changeable(unwrap(objects["model"]), self._recipe, self._data)
+            self.objects["changes"] = self._changes = Changes(roots, self._accelerator.device)
+        self._optimizers_as_built = optimizers_as_built(self.objects)
         self._sharing = Sharing(objects.get("model"), self._cfg.checkpoint.keep)
         if start.checkpoint is not None and (start.changes or not start.finished):
             self.extra |= restore(
                 start.checkpoint,
-                self._objects,
+                self.objects,
                 start.changes,
                 self._accelerator,
                 forget_best=changes_the_validation(self._cfg, start.changes),
@@ -212,47 +209,15 @@ class Run:
             console.show_results(read_summary(self.folder), self.folder)
             return False
         plan_skips(self._progress)
-        sampler = getattr(objects.get("loader"), "sampler", None)
-        is_cut = "model" in objects and getattr(sampler, "micro_batches", 1) > 1
-        if is_cut and (obstacle := self._recipe._check_loss(unwrap(objects["model"]))):
-            log.info(f"A batch's loss is not compared with its parts': {obstacle}.")
+        loader = self._recipe.loader
+        if "model" in objects and loader and loader.sampler.micro_batches > 1:
+            obstacle = check_loss(unwrap(objects["model"]), self._recipe, self._accelerator)
+            if obstacle:
+                log.info(f"A batch's loss is not compared with its parts': {obstacle}.")
         on_main(self._open)
-        self._guards = Guards(self._objects)
-        self.closing.enter_context(register_optimizer_step_post_hook(self._guards.note_step))
+        self.guards = Guards(self.objects, self._changes, must_be_exact=start.must_be_exact)
+        self.closing.enter_context(register_optimizer_step_post_hook(self.guards.note_step))
         return True
-
-    def _watch(self, hooks: Hooks) -> None:
-        """Save what the user's hooks change, and see that a resume brings it all back."""
-        hooks.noting = self._changes.noting
-        hooks.on("run:before")(self._changes.settle)
-
-        @hooks.on("eval:before")
-        def hold_scored(model: nn.Module) -> None:
-            if hooks.has("eval:after"):
-                self.best.hold_scored(model, self._facts())
-
-        if self._start.must_be_exact:
-            hooks.on("run:before")(self._check_start)
-        if self._start.must_be_exact and self._changes.lacking:
-            hooks.on("step:after")(self._check_lacking)
-            hooks.on("run:after")(self._check_lacking)
-        else:
-            self._changes.lacking.clear()
-
-    def _check_start(self) -> None:
-        if changed := self._guards.changed_since_the_launch():
-            raise UserError(
-                f"A run:before hook has changed {name_some(changed, 3)}. Such a hook runs at each "
-                f"launch, so let it do that only if progress.step is 0. {GO_ON_ANYWAY}"
-            )
-
-    def _check_lacking(self) -> None:
-        """A hook that sets an object at each launch, epoch or step has done so again by now."""
-        if lacking := name_some(map(name_of, self._changes.lacking)):
-            raise UserError(
-                f"A hook had set {lacking}, which no checkpoint can hold. "
-                f"Set it in on_run_before too, from `progress`. {GO_ON_ANYWAY}"
-            )
 
     def _open(self) -> None:
         start, folder, step = self._start, self.folder, self._progress.step
@@ -298,8 +263,8 @@ class Run:
             values: Numbers by name.
             prefix: Text to put before each name, such as "val/".
         """
-        self._writer.check()
-        self._guards.check_orphans()
+        self.writer.check()
+        self.guards.check_orphans()
         check_skipped(self._progress)
         if self._logger is not None and values:
             self._logged = Counter({self._progress.step: self._logged[self._progress.step] + 1})
@@ -320,10 +285,10 @@ class Run:
         optimizer. With neither, the model stays as it is.
         """
         with ExitStack() as stack:
-            for optimizer in with_modes(*self._objects.values()):
+            for optimizer in with_modes(*self.objects.values()):
                 stack.enter_context(in_eval_mode(optimizer))
-            if "ema" in self._objects:
-                stack.enter_context(self._objects["ema"].applied())
+            if "ema" in self.objects:
+                stack.enter_context(self.objects["ema"].applied())
             yield
 
     def keep_if_best(self, metrics: Mapping[str, float], model: nn.Module) -> bool:
@@ -339,7 +304,7 @@ class Run:
             check_finite(self.best.weights, must_be_finite(model))
             file = self.folder / "best.safetensors"
             job = partial(write_weights, file, self.best.weights, self.best.facts)
-            self._writer.submit("best", job, sum(getattr(v, "nbytes", 0) for v in state.values()))
+            self.writer.submit("best", job, sum(getattr(v, "nbytes", 0) for v in state.values()))
 
         scored = self.best.take_scored(unwrap(model))
         if is_best := self.best.update(metrics, self._progress.step):
@@ -355,18 +320,11 @@ class Run:
         """
 
         def make_room() -> int:
-            self._writer.wait("checkpoint")
+            self.writer.wait("checkpoint")
             return self._logger.flush() if self._logger else 0
 
-        self._guards.check_orphans()
-        self._guards.check_replicas()
-        if (unsaved := self._guards.find_unsaved(self.extra)) and unsaved != self._unsaved:
-            self._unsaved = unsaved
-            log.warning(
-                f"Checkpoints lack {name_some(unsaved)}, so this run cannot be resumed exactly. "
-                "Return optimizers from build_optimizers, and train only the model's parameters.",
-                extra={"fault": "unsaved optimizer"},
-            )
+        self.guards.check_orphans()
+        self.guards.check_replicas()
         check_skipped(self._progress)
         facts = {
             **self._facts(),
@@ -375,7 +333,7 @@ class Run:
             "rows_at_step": self._logged[self._progress.step],
             "best": self.best.record,
             "optimizers": self._optimizers_as_built,
-            "unsaved": unsaved,
+            "unsaved": self.guards.find_unsaved(self.extra),
         }
         folder = self.folder / "checkpoints" / store.checkpoint_name(self._progress.step)
         extra, summary = {**self.extra, "trainlib": facts}, self._summary("running")
@@ -384,16 +342,14 @@ class Run:
             if is_main()
             else None
         )
-        snapshot = Snapshot(
-            folder, self._objects, self._accelerator, extra, self._writer.copy, share
-        )
+        snapshot = Snapshot(folder, self.objects, self._accelerator, extra, self.writer.copy, share)
 
         def write() -> None:
             snapshot.write()
             store.prune(folder.parent, self._cfg.checkpoint.keep)
             write_file(self.folder / "summary.json", summary)
 
-        on_main(lambda: self._writer.submit("checkpoint", write, snapshot.size))
+        on_main(lambda: self.writer.submit("checkpoint", write, snapshot.size))
 
     def analyze(self, model: nn.Module, data: Mapping[str, Any]) -> None:
         """Call the recipe's `analyze`, if it has one, with this step's own folder.
@@ -421,7 +377,7 @@ class Run:
             stop: The `Interrupted` that was caught. Raise it again afterwards.
         """
         self.save()
-        on_main(self._writer.wait)
+        on_main(self.writer.wait)
         log.warning(
             f"Stopped by {stop} at step {self._progress.step}, and saved in {self.folder}. "
             f"To continue, {self._same_command()}."
@@ -436,11 +392,11 @@ class Run:
         """
         check_skipped(self._progress)
         if self.checkpoint is None and not self._progress.meters.skipped:
-            self._guards.check_trained()
+            self.guards.check_trained()
         last = gather_state(plain_state_dict(model))
 
         def write() -> None:
-            self._writer.wait()
+            self.writer.wait()
             check_finite(last, must_be_finite(model))
             aside = Aside(self.folder)
             aside.move(*final_results(self.folder))  # The user's, put there since the launch.
