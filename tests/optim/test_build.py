@@ -62,16 +62,16 @@ def test_a_tied_output_layer_is_in_one_group_as_an_embedding():
     assert found["embed.weight"] == (1, 0.25) and "align.weight" not in found
 
 
-def test_frozen_parameters_are_left_out_and_wrappers_are_seen_through(accelerator):
+def test_frozen_parameters_come_last_and_wrappers_are_seen_through(accelerator):
     model = net()
     model.embed.requires_grad_(False)
-    expected = [name for name, _ in model.named_parameters()][1:]
+    embedding, *others = dict(model.named_parameters())
     for wrapped in (
         nn.DataParallel(model),
         torch.compile(model),
         tl.prepare_model(model, len, accelerator),
     ):
-        assert list(settings(wrapped)) == expected
+        assert list(settings(wrapped)) == [*others, embedding]
 
 
 def test_a_models_own_no_weight_decay_holds_with_no_options():
@@ -128,7 +128,7 @@ def frozen(module):
 def layers_above(model, **options):
     """For each weight that trains, in the model's order, how often its rate was halved."""
     found = settings(model, layer_decay=0.5, **options)
-    names = [name for name, _ in model.named_parameters() if name in found and "weight" in name]
+    names = [name for name, p in model.named_parameters() if p.requires_grad and "weight" in name]
     return [round(-np.log2(found[name][0])) for name in names]
 
 
@@ -156,8 +156,6 @@ def test_a_backbone_that_is_thawed_later_gets_its_depths():
     model = parts(backbone=stack(3), head=None)
     options = {"layer_decay": 0.5, "rules": [{"match": "backbone", "freeze": True}]}
     optimizer = tl.build_optimizer(model, type="SGD", lr=1, paramwise_options=options)
-    model.requires_grad_(True)
-    optimizer.step()
     assert sorted(group["lr"] for group in optimizer.param_groups) == [0.125, 0.25, 0.5, 1]
 
 
@@ -193,6 +191,27 @@ def test_a_run_that_was_stored_with_other_layers_resumes_with_its_moments():
     assert [rates[f"{name}.bias"] for name in ("left.0", "left.1", "right.0")] == [0.5, 1, 0.5]
 
 
+def test_a_group_that_an_older_run_did_not_store_goes_on_at_its_share_of_the_rate():
+    model, options = parts(base=None, head=None), {"type": "SGD", "lr": 1, "momentum": 0.5}
+    stored = tl.build_optimizer(parts(head=model["head"]), **options)
+    tl.scale_lr(stored, 0.5)
+    tl.save_state("state", {"model": model, "optimizer": stored})
+    rules = [{"match": "base", "freeze": True, "lr_mult": 0.25}]
+    optimizer = tl.build_optimizer(model, **options, paramwise_options={"rules": rules})
+    tl.load_state("state", {"model": model, "optimizer": optimizer})
+    assert {g["name"]: g["lr"] for g in optimizer.param_groups} == {"default": 0.5, "base": 0.125}
+
+
+def test_what_was_appended_to_torchs_own_optimizer_comes_back():
+    model = stack(3)
+    then, now = (torch.optim.SGD(model[0].parameters()) for _ in range(2))
+    then.param_groups[0]["params"] += model[1].parameters()
+    then.add_param_group({"params": model[2].parameters(), "lr": 0.5})
+    tl.save_state("state", {"model": model, "optimizer": then})
+    tl.load_state("state", {"model": model, "optimizer": now})
+    assert now.param_groups == then.param_groups
+
+
 def test_the_first_rule_that_matches_holds():
     model = net()
     rules = [
@@ -201,7 +220,7 @@ def test_the_first_rule_that_matches_holds():
         {"match": "*.gain", "decay_mult": 2},
     ]
     found = settings(model, rules=rules, norm_decay_mult=0)
-    assert not model.downsample[0].weight.requires_grad and "downsample.0.bias" not in found
+    assert not model.downsample[0].weight.requires_grad
     assert (found["downsample.1.weight"], found["own.gain"]) == ((0.1, 0), (1, 1))
 
 

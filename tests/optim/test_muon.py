@@ -105,6 +105,15 @@ def test_mistakes_are_named(options, message):
         tl.build_optimizer(Transformer(), **MUON | options)
 
 
+def test_a_frozen_vector_is_refused_only_once_it_is_thawed():
+    model = nn.Linear(2, 2)
+    model.bias.requires_grad_(False)
+    (optimizer := tl.build_optimizer(model, type="Muon", lr=1)).step()
+    model.requires_grad_(True)
+    with pytest.raises(tl.UserError, match="not bias"):
+        optimizer.step()
+
+
 def test_optimizers_that_share_weights_are_not_stepped_as_one(accelerator):
     model = nn.Linear(1, 1)
     both = {name: torch.optim.SGD(model.parameters()) for name in "ab"}

@@ -99,7 +99,7 @@ def test_a_thawed_layer_trains_under_fsdp():
     torch.testing.assert_close(weights("run"), dict(plain_loop(FROZEN + THAW).state_dict()))
 
 
-def test_in_a_loop_of_ones_own_it_trains_too_unless_another_optimizer_has_it():
+def test_in_a_loop_of_ones_own_it_trains_too():
     def build_optimizer(model):
         return tl.build_optimizer(model, type="SGD", lr=0.05, momentum=0.9)
 
@@ -107,11 +107,38 @@ def test_in_a_loop_of_ones_own_it_trains_too_unless_another_optimizer_has_it():
         plain_loop(FROZEN + THAW, build_optimizer).state_dict(),
         plain_loop(FROZEN + THAW).state_dict(),
     )
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_a_thawed_layer_that_a_second_optimizer_steps_too_is_refused(ours_first):
     model = load(FROZEN).build_model()
-    ours, other = build_optimizer(model), torch.optim.SGD(model[0].parameters())
+    both = [tl.build_optimizer(model, type="SGD", lr=0.1), torch.optim.SGD(model[0].parameters())]
+
+    def step():
+        model(torch.ones(8)).backward()
+        for optimizer in both if ours_first else reversed(both):
+            optimizer.step()
+
+    step()
     model.requires_grad_(True)
-    ours.step()
-    assert [len(each.param_groups[0]["params"]) for each in (ours, other)] == [2, 2]
+    with pytest.raises(tl.UserError, match="twice: 0.weight, 0.bias"):
+        step()
+
+
+def test_optimizers_may_share_what_is_frozen_and_a_new_one_may_take_over(accelerator):
+    base = torch.nn.Linear(2, 2).requires_grad_(False)
+    models = [torch.nn.Sequential(base, torch.nn.Linear(2, 1)) for _ in range(2)]
+    old = [tl.build_optimizer(model, type="SGD", lr=0.1) for model in models]
+    tl.train_step(models[0], torch.ones(1, 2), old, accelerator)
+    expected = base.requires_grad_(True).bias - 0.1 * models[0][1].weight[0]
+    new = tl.build_optimizer(models[0], type="SGD", lr=0.1)
+    tl.train_step(models[0], torch.ones(1, 2), new, accelerator)
+    torch.testing.assert_close(base.bias, expected)
+
+
+def test_the_header_counts_only_what_trains(capsys):
+    train("run", write(FROZEN), "--train.max_steps 1")
+    assert "default: 17 parameters" in capsys.readouterr().out
 
 
 FROZEN_AT_EACH_LAUNCH = "def on_run_before(model): model[0].requires_grad_(False)\n"

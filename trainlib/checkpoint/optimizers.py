@@ -94,63 +94,44 @@ def _merge_settings(
     return saved | changed
 
 
-def _in_present_layers(optimizer: Optimizer, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The saved groups, sorted anew if `layer_decay` counted other layers when they were stored."""
-    groups = optimizer.param_groups
-    home = {name: group for group in saved for name in group["params"]}
-    own = [group.get("param_names", []) for group in groups]
-    held = {name for names in own for name in names}
-    is_layered = all(
-        re.search(r"layer\d", group.get("name", "")) for group in (groups[0], saved[0])
-    )
-    is_as_saved = own == [g["params"][: len(names)] for names, g in zip(own, saved, strict=False)]
-    if is_as_saved or not (is_layered and held and held <= home.keys()):
-        return saved
-    regrouped = []
-    for group, names in zip(groups, own, strict=True):
-        then = home[names[0]]
-        factor = group["lr_mult"] / then["lr_mult"] if then["lr_mult"] else 1
-        rates = {k: v * factor for k, v in then.items() if re.search(r"(^|_)lr$|^lr_mult$", k)}
-        regrouped.append(then | rates | {"name": group["name"], "params": names})
-    for group in saved:  # What was thawed during the run keeps its rate.
-        if thawed := [name for name in group["params"] if name not in held]:
-            regrouped.append(group | {"name": f"thawed.{group['name']}", "params": thawed})
-    return regrouped
+def _at_rates_of(now: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """A saved group as it would stand if it had been built with the multipliers of `now`."""
+    factor = now.get("lr_mult", 1) / saved["lr_mult"] if saved.get("lr_mult") else 1
+    rates = {k: v * factor for k, v in saved.items() if v and re.search(r"(^|_)lr$", k)}
+    return saved | rates | {k: now[k] for k in now.keys() & {"name", "lr_mult", "weight_decay"}}
 
 
 def _regrow(optimizer: Optimizer, saved: list[dict[str, Any]], objects: Mapping[str, Any]) -> None:
     """Give the optimizer the parameters and groups that the saved one gained during its run."""
     groups, names = optimizer.param_groups, _names(optimizer, objects)
-    if len(saved) < len(groups):
-        return
-    padded = names + [[]] * (len(saved) - len(groups))
-    pairs = [(own, group["params"]) for own, group in zip(padded, saved, strict=True)]
-    if any(own != then[: len(own)] for own, then in pairs):
-        return
     # An optimizer's own names count from the module that it was built for.
     by_name, prefix = _saved_parameters(objects), "model."
     if names[0]:
         full = next((name for name, p in by_name.items() if p is groups[0]["params"][0]), "")
         prefix = full.removesuffix(names[0][0])
-    gained = [then[len(own) :] for own, then in pairs]
-    if not all(prefix + name in by_name for each in gained for name in each):
-        return
-    has_names = "param_names" in groups[0] or not names[0]
-    groups += [_settings(group) | {"params": []} for group in saved[len(groups) :]]
-    for group, own in zip(groups, gained, strict=True):
-        group["params"] += [by_name[prefix + name] for name in own]
-        if has_names:
-            group.setdefault("param_names", []).extend(own)
+    added = []
+    if hasattr(optimizer, "frozen_at_first"):  # In older runs, only built groups have these keys.
+        marks = saved[0].keys() & {"name", "lr_mult"}
+        added = [group for group in saved if group.get("added") or marks - group.keys()]
+    elif names == [g["params"][: len(own)] for own, g in zip(names, saved, strict=False)]:
+        added = saved[len(groups) :]
+        for group, own, then in zip(groups, names, saved, strict=False):
+            gained = [name for name in then["params"][len(own) :] if prefix + name in by_name]
+            group["params"] += [by_name[prefix + name] for name in gained]
+            group.get("param_names", []).extend(gained)
+    for group in added:
+        if all(prefix + name in by_name for name in group["params"]):
+            given = {"params": [by_name[prefix + name] for name in group["params"]]}
+            own_names = {"param_names": group["params"]} if "param_names" in groups[0] else {}
+            optimizer.add_param_group(group | given | own_names)
 
 
 def _follow_first_group(
     group: dict[str, Any], first_then: dict[str, Any], first_now: dict[str, Any]
 ) -> None:
-    """A group that was gained during the run takes the new settings where it had the old ones."""
+    """A group that was added during the run takes the new settings where it had the old ones."""
     for key in group.keys() & first_then.keys() - {"params", "name"}:
-        if key in ("lr", "initial_lr", "scheduled_lr") and "lr_mult" in group and first_then[key]:
-            group[key] *= first_now[key] / first_then[key]
-        elif repr(group[key]) == repr(first_then[key]):
+        if repr(group[key]) == repr(first_then[key]):
             group[key] = first_now[key]
 
 
@@ -160,31 +141,39 @@ def load_optimizer_state(
     objects: Mapping[str, Any],
     rebuilt: Rebuilt | None = None,
 ) -> None:
-    """The groups get back their lr and the like, and must be the saved groups, unless `rebuilt`."""
+    """The groups get back their lr and the like, and must be the saved groups, unless `rebuilt`.
+
+    Older runs stored no frozen parameters, and their `layer_decay` counted other layers.
+    """
     saved_groups, built = saved["param_groups"], len(optimizer.param_groups)
-    if not (rebuilt and rebuilt.may_regroup):
-        saved_groups = _in_present_layers(optimizer, saved_groups)
     _regrow(optimizer, saved_groups, objects)
     group_of = {name: i for i, group in enumerate(saved_groups) for name in group["params"]}
-    same_group = {frozenset(g["params"]): i for i, g in reversed(list(enumerate(saved_groups)))}
+    same_group = {frozenset(g["params"]) or g.get("name"): i for i, g in enumerate(saved_groups)}
+    left_out = getattr(optimizer, "frozen_at_first", {}).keys() - group_of.keys()
+    with_rate = next((i for i, group in enumerate(saved_groups) if group.get("lr_mult")), None)
     as_built = dict(enumerate(rebuilt.before or ())) if rebuilt else {}
     groups = optimizer.state_dict()["param_groups"]
+    is_layered = all(re.search(r"layer\d", g[0].get("name", "")) for g in (groups, saved_groups))
     by_name: dict[str, int] = {}
     for number, (group, names) in enumerate(zip(groups, _names(optimizer, objects), strict=True)):
         by_name.update(zip(names, group["params"], strict=True))
         if number >= built:
             _follow_first_group(group, saved_groups[0], groups[0])
             continue
-        index = same_group.get(frozenset(names))
-        if index is None and not (rebuilt and rebuilt.may_regroup):
+        stored = frozenset(names) - left_out
+        index = exact = same_group.get(stored or group.get("name"))
+        may_differ = (rebuilt and rebuilt.may_regroup) or (is_layered and stored <= group_of.keys())
+        if exact is None and stored and not may_differ:
             raise UserError(
                 f"The optimizer's group of {name_some(names, 3)} is not among the saved ones. "
                 "Build it as before, and load it together with the same modules."
             )
-        if index is None:
-            index = next((group_of[name] for name in names if name in group_of), None)
+        if exact is None:  # It goes on from a group of one of its parameters, or else from any.
+            index = next((group_of[name] for name in names if name in group_of), with_rate)
         if index is not None:
             now, then = _settings(group), _settings(saved_groups[index])
+            if exact is None and "lr_mult" in now:
+                then = _at_rates_of(now, then)
             if rebuilt:
                 then = _merge_settings(optimizer, now, then, as_built.get(index))
             group.update(then)

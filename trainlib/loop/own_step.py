@@ -55,8 +55,6 @@ def as_step_fn(own_step: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
         depth = 0  # An optimizer may step through others inside it.
 
         def finish_gradients(stepping: Optimizer) -> None:
-            if hasattr(stepping, "adopt_thawed"):
-                stepping.adopt_thawed()
             if has_peers:
                 wait_for_the_others()
                 sync_gradients(_held_by(stepping), share=share)

@@ -228,8 +228,6 @@ class Step:
         if not self._items:
             self._batch.reseed("update", self._device)
             return
-        if hasattr(self._optimizer, "adopt_thawed"):
-            self._optimizer.adopt_thawed()
         if self._sync:
             self._sync.finish(self._optimizer)
         if any(p.grad is not None for g in self._optimizer.param_groups for p in g["params"]):

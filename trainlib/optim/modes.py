@@ -20,9 +20,8 @@ def with_modes(*given: Any) -> list[Any]:
 @contextmanager
 def in_eval_mode(optimizer: Any) -> Iterator[None]:
     """Afterwards the weights are as they were, exactly: the way there and back would round them."""
-    weights = [
-        local_tensor(p).detach() for group in optimizer.param_groups for p in group["params"]
-    ]
+    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    weights = [local_tensor(p).detach() for p in held if p.requires_grad or optimizer.state.get(p)]
     copies = [weight.to("cpu", copy=True) for weight in weights]
     was_training = optimizer.param_groups[0].get("train_mode", True)  # As `schedulefree` notes it.
     optimizer.eval()

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainlib.errors import UserError, name_some
+
 
 class Muon(Optimizer):
     """It has the settings of torch's, and gives its results. A kernel is (outputs, all else).
@@ -42,9 +44,21 @@ class Muon(Optimizer):
             "ns_dtype": ns_dtype,
         }
         super().__init__(params, defaults)
+        self._refuse_vectors()
+
+    def _refuse_vectors(self) -> None:
+        """A frozen one does no harm until it is thawed."""
+        for group in self.param_groups:
+            named = zip(group.get("param_names", ()), group["params"], strict=False)
+            if vectors := [name for name, p in named if p.requires_grad and p.ndim < 2]:
+                raise UserError(
+                    f"Muon takes only matrices and kernels, and not {name_some(vectors, 3)}. Leave "
+                    "those to another optimizer, as in optimizer.rest: {type: AdamW, lr: 3e-3}."
+                )
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        self._refuse_vectors()
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:

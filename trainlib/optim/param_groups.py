@@ -9,7 +9,8 @@ from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any, Literal
 
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from trainlib.arguments import check_options
 from trainlib.distributed.unwrapping import plain_name
@@ -66,16 +67,6 @@ class Entry:
         return any(fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*") for n in self.names)
 
 
-@dataclass
-class Group:
-    """The parameters that share their settings, with their names."""
-
-    name: str
-    settings: dict[str, Any]
-    trainable: list[tuple[str, nn.Parameter]] = field(default_factory=list)
-    frozen: list[tuple[str, nn.Parameter]] = field(default_factory=list)
-
-
 def sort_parameters(
     model: nn.Module, options: Mapping[str, Any], *, has_decay: bool, has_rest: bool
 ) -> list[Entry]:
@@ -121,7 +112,7 @@ def sort_parameters(
 
 def build_groups(
     entries: list[Entry], lr: float | None, weight_decay: float | None, default_decay: Any
-) -> list[Group]:
+) -> list[dict[str, Any]]:
     """One group for each distinct pair of multipliers. Those with something to train come first."""
     members: dict[tuple[float, float], list[Entry]] = {}
     for entry in sorted(entries, key=lambda entry: not entry.parameter.requires_grad):
@@ -130,22 +121,37 @@ def build_groups(
     if weight_decay is None:
         weight_decay = default_decay if isinstance(default_decay, float) else 0.0
 
-    groups: list[Group] = []
+    groups: list[dict[str, Any]] = []
     for (lr_mult, decay_mult), own in members.items():
         trainable = [entry for entry in own if entry.parameter.requires_grad]
         name = "+".join(dict.fromkeys(entry.label for entry in trainable or own))
-        if any(group.name == name for group in groups):
+        if any(group["name"] == name for group in groups):
             name += f"#{len(groups)}"
-        if lr is None and lr_mult != 1:
+        groups.append({"name": name, "params": [(e.names[0], e.parameter) for e in own]})
+        if lr is not None:
+            groups[-1].update(lr=lr * lr_mult, lr_mult=lr_mult)
+        elif lr_mult != 1:
             raise UserError(f"{_SECTION}: the rate of '{name}' is a multiple of lr, which is null.")
-        group = Group(name, {} if lr is None else {"lr": lr * lr_mult, "lr_mult": lr_mult})
         if decay_mult != 1:
-            group.settings["weight_decay"] = weight_decay * decay_mult
-        for entry in own:
-            home = group.trainable if entry.parameter.requires_grad else group.frozen
-            home.append((entry.names[0], entry.parameter))
-        groups.append(group)
+            groups[-1]["weight_decay"] = weight_decay * decay_mult
     return groups
+
+
+def add_group(optimizer: Optimizer, model: nn.Module, param_group: dict[str, Any]) -> None:
+    """torch's `add_param_group`, which needs no names, and takes from the group that has them."""
+    groups, given = optimizer.param_groups, param_group["params"]
+    listed = [given] if isinstance(given, Tensor) else given
+    moving = dict.fromkeys(entry[1] if isinstance(entry, tuple) else entry for entry in listed)
+    if any(group.get("added") and moving.keys() == set(group["params"]) for group in groups):
+        return  # A resume has brought this very group back.
+    for group in groups:
+        held = zip(group.get("param_names", ()), group["params"], strict=True)
+        kept = {name: parameter for name, parameter in held if parameter not in moving}
+        group.update(param_names=list(kept), params=list(kept.values()))
+    known = {parameter: plain_name(name) for name, parameter in model.named_parameters()}
+    names = [known.get(p, f"#{len(groups)}.{index}") for index, p in enumerate(moving)]
+    added = {"params": list(moving), "param_names": names, "added": True}
+    type(optimizer).add_param_group(optimizer, param_group | added)
 
 
 def _hidden_matrices(model: nn.Module, entries: list[Entry]) -> set[int]:

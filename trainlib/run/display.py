@@ -76,12 +76,13 @@ def _describe_optimizers(optimizer: Optimizer, model: nn.Module) -> Iterator[tup
     for title, member in optimizers_in(optimizer).items():
         text = type(member).__name__
         if title:  # One of several, so say what went where.
-            held = [names.get(id(p), "?") for g in member.param_groups for p in g["params"]]
+            trained = [p for g in member.param_groups for p in g["params"] if p.requires_grad]
+            held = [names.get(id(p), "?") for p in trained]
             text = f"{title}: {text}, for {name_some(_patterns(held), 12) or 'nothing yet'}"
-            log_details(f"The optimizer '{title}' holds: {', '.join(held)}")
+            log_details(f"The optimizer '{title}' trains: {', '.join(held)}")
         yield "optimizer", text
         for index, group in enumerate(member.param_groups):
-            size = _count(sum(p.numel() for p in group["params"]), "parameter")
+            size = _count(sum(p.numel() for p in group["params"] if p.requires_grad), "parameter")
             lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay") or 0
             rate = "its own lr" if lr is None else f"lr {lr:.3g}"
             yield "", f"{group.get('name', index)}: {size}, {rate}, decay {decay:.3g}"

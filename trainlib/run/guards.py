@@ -18,7 +18,6 @@ from trainlib.distributed.launcher import world_size
 from trainlib.distributed.unwrapping import address, optimizers_in, plain_name, unwrap
 from trainlib.errors import RunError, UserError, name_some
 from trainlib.internals import ignored_by_ddp
-from trainlib.optim.thawing import held_by_any_optimizer
 
 log = logging.getLogger("trainlib")
 
@@ -41,7 +40,8 @@ class Guards:
         """What trains and is in no checkpoint. Call it on all processes."""
         in_models = {id(p) for model in self._models for p in model.parameters()}
         groups = [group for optimizer in self._saved for group in optimizer.param_groups]
-        outside = [p for group in groups for p in group["params"] if id(p) not in in_models]
+        trained = [p for group in groups for p in group["params"] if p.requires_grad]
+        outside = [p for p in trained if id(p) not in in_models]
         if not any(gather(bool(outside or self._other_optimizers()))):
             return []
         gc.collect()  # One that served a single hook is no state of the run.
@@ -96,7 +96,8 @@ class Guards:
             for name, parameter in model.named_parameters()
             if parameter.grad is not None and id(parameter) not in self._accounted_for
         }
-        held = held_by_any_optimizer() if suspects else set()
+        groups = [g for one in self._saved + self._other_optimizers() for g in one.param_groups]
+        held = {id(p) for group in groups for p in group["params"]} if suspects else set()
         self._accounted_for.update(suspects.values())
         if orphans := [name for name, key in suspects.items() if key not in held]:
             log.warning(
