@@ -173,7 +173,8 @@ def gradient_on_some(ranks):
     accelerator, (model, batch) = tl.build_accelerator(), problem()
 
     def compute_loss(model, batch):
-        return regression(model, batch) if accelerator.process_index in ranks else torch.zeros(())
+        idle = torch.zeros((), requires_grad=not ranks)  # Detached on all, it would be refused.
+        return regression(model, batch) if accelerator.process_index in ranks else idle
 
     prepared = tl.prepare_model(model, compute_loss, accelerator)
     for _ in range(2):

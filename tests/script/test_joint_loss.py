@@ -162,6 +162,7 @@ _features, SEEN = compute_features, []
 def compute_features(model, batch):
     if model.training: SEEN.append(torch.is_grad_enabled())
     return _features(model, batch)
+def on_step_before(): SEEN.clear()  # The check at the start has made passes of its own.
 def on_run_after(): __import__("json").dump(SEEN, open("seen", "w"))
 """
     options = f"--train.micro_batch_size {micro} --train.max_steps 1"
@@ -260,19 +261,39 @@ def compute_features(model, batch):
     assert_close_to(plain_loop(CONTRASTIVE + code + PLAIN, decaying), "run")
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ("list(features['b'])", "must be one tensor and not a list"),
-        ("features['b'] if len(batch[0]) < 5 else features['b'].detach()", "in some micro-batches"),
-    ],
-)
-def test_features_whose_gradients_would_be_lost_are_refused(change, message):
+def with_b_as(expression):
     code = "_features = compute_features\ndef compute_features(model, batch):\n"
     code += "    features = _features(model, batch)\n"
-    code += f"    return features | {{'b': {change}}} if model.training else features"
-    with pytest.raises(tl.UserError, match=message):
+    return code + f"    return features | {{'b': {expression}}}\n"
+
+
+def test_a_list_of_features_whose_gradients_would_be_lost_is_refused():
+    code = with_b_as("list(features['b']) if model.training else features['b']")
+    with pytest.raises(tl.UserError, match="must be one tensor and not a list"):
         train("run", write(JOINT + code), "--train.micro_batch_size 5")
+
+
+def test_a_feature_may_need_gradients_in_only_some_micro_batches():
+    mask = "batch[0][:, :1].gt(1)"
+    code = with_b_as(f"features['b'] * {mask} if {mask}.any() else 0 * features['b'].detach()")
+    train("run", write(JOINT + code), SGD, "--train.micro_batch_size 3")
+    assert_close_to(plain_loop(CONTRASTIVE + code + PLAIN), "run")
+
+
+def test_a_queue_that_the_loss_updates_moves_once_a_step_also_beside_fillers():
+    code = """
+_build, _loss = build_model, compute_joint_loss
+def build_model():
+    model = _build()
+    model.register_buffer("queue", torch.zeros(6))
+    return model
+def compute_joint_loss(model, features):
+    result = _loss(model, features | {"b": features["b"] * (1 + model.queue)})
+    if model.training: model.queue.lerp_(features["a"].detach().mean(0), 0.5)
+    return result
+"""
+    train_forked("run", write(JOINT + code), SGD, "--train.micro_batch_size 3", processes=2)
+    assert_close_to(plain_loop(CONTRASTIVE + code + PLAIN), "run")
 
 
 def test_outputs_are_in_fp32_and_include_micro_batches_without_items():

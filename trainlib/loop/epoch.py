@@ -21,7 +21,6 @@ from trainlib.loop.losses import split_scalars
 from trainlib.loop.prepare import wake_trained_parts
 from trainlib.loop.progress import Progress
 from trainlib.loop.samples import Columns, gather_parts, join
-from trainlib.loop.skipping import skip_step
 from trainlib.loop.step import train_step
 from trainlib.optim.ema import ModelEma
 from trainlib.optim.modes import with_modes
@@ -62,69 +61,19 @@ def train_one_epoch(
         step_fn: Makes a step, as `step_fn(model, batch, optimizer, accelerator, hooks=hooks,
             **step_options)`, and returns a mapping of figures to log. With one of your own,
             `model` and `optimizer` can be anything, such as pairs.
-        **step_options: Passed to `step_fn`. See `train_step` for those of the default.
+        **step_options: Passed to `step_fn`. The default takes `compute_loss` and `Step`'s options.
 
     Returns:
         The epoch's means of the loss, the gradient norm and the loss function's other scalars.
     """
     hooks, device, plain = hooks or Hooks(), accelerator.device, unwrap(model)
     steps = len(loader) if isinstance(loader, Sized) else getattr(loader, "steps_per_epoch", None)
-    if progress is None:
-        progress = _continue_counting(hooks, loader, steps)
+    progress = progress or _continue_counting(hooks, loader, steps)
     hooks.shared.update(
         model=plain, optimizer=optimizer, accelerator=accelerator, progress=progress
     )
     step_schedulers, plateau_schedulers = _sort_schedulers(scheduler)
-    if isinstance(plain, nn.Module):
-        wake_trained_parts(plain)
-        if not plain.training:  # Otherwise, what hooks have put in eval mode stays so.
-            plain.train()
-    for each in with_modes(optimizer):
-        each.train()
-
-    def fire_epoch(event: str, **values: Any) -> None:
-        if hasattr(loader, "seed"):
-            seed_generators(derive_seed(loader.seed, event, progress.epoch), device)
-        hooks.fire(event, **values)
-
-    def run_step(batch: GlobalBatch, waiting_since: float) -> None:
-        began = time.perf_counter()
-        batch.reseed("step", device)
-        hooks.fire("step:before", batch=batch)
-        if progress.step + 1 in progress.steps_to_skip:
-            rates, waited = read_rates(optimizer), began - waiting_since
-            return skip_step(batch, progress, hooks, step_schedulers, rates, data_seconds=waited)
-        if hooks.wants_step_outputs:
-            batch.outputs = {}
-        returned = step_fn(model, batch, optimizer, accelerator, hooks=hooks, **step_options)
-        result = _as_result(returned, batch)
-        progress.advance()
-        progress.meters.record(progress.step, result, read_rates(optimizer))
-        for each in step_schedulers:
-            each.step()
-        if ema and returned.get("skipped") is not True:  # Reading fp16's flag would need a sync.
-            ema.update()
-        hooks.fire(
-            "step:after",
-            batch=batch,
-            loss=result.get("loss"),
-            monitors=result,
-            outputs=None if batch.outputs is None else _whole(batch.outputs, device),
-            data_seconds=began - waiting_since,
-            step_seconds=time.perf_counter() - began,
-        )
-
-    def end_epoch() -> dict[str, float]:
-        means = progress.meters.read_epoch()
-        for each in plateau_schedulers:
-            if "loss" not in means:
-                raise UserError("ReduceLROnPlateau follows the loss, and no step has returned one.")
-            each.step(means["loss"])
-        fire_epoch("epoch:after", metrics=means)
-        progress.epoch, progress.step_in_epoch = progress.epoch + 1, 0
-        progress.meters.start_epoch()
-        hooks.run_jobs(progress)
-        return means
+    _set_train_mode(plain, optimizer)
 
     if progress.done:
         log.info(f"Nothing to train: progress ended at step {progress.step}.")
@@ -132,21 +81,79 @@ def train_one_epoch(
     if progress.done:
         return progress.meters.read_epoch()
     if progress.step_in_epoch == 0:
-        fire_epoch("epoch:before")
+        _fire_seeded("epoch:before", hooks, loader)
 
     means, waiting_since = None, time.perf_counter()
     epoch, start, scaler = progress.epoch, progress.step_in_epoch, accelerator.scaler
     with nullcontext() if scaler is None else refusing_scaled_gradients(scaler):
         for batch in global_batches(loader, accelerator, epoch=epoch, start=start):
-            run_step(batch, waiting_since)
+            began = time.perf_counter()
+            batch.reseed("step", device)
+            hooks.fire("step:before", batch=batch)
+            returned: Mapping[str, Any] = {"items": 0, "skipped": True}
+            if is_left_out := progress.step + 1 in progress.steps_to_skip:
+                progress.steps_to_skip.remove(progress.step + 1)
+                log.info(f"Step {progress.step + 1} is left out, as train.skip_steps says.")
+            else:
+                batch.outputs = {} if hooks.wants_step_outputs else None
+                returned = step_fn(
+                    model, batch, optimizer, accelerator, hooks=hooks, **step_options
+                )
+            result = _as_result(returned, batch)
+            progress.advance()
+            progress.meters.record(progress.step, result, read_rates(optimizer))
+            for each in step_schedulers:
+                each.step()
+            if ema and returned.get("skipped") is not True:  # Reading fp16's flag would sync.
+                ema.update()
+            hooks.fire(
+                "step:after",
+                batch=batch,
+                loss=result.get("loss"),
+                monitors=result,
+                outputs=None if batch.outputs is None else _whole(batch.outputs, device),
+                data_seconds=began - waiting_since,
+                step_seconds=time.perf_counter() - began,
+                is_left_out=is_left_out,
+            )
+
             if progress.step_in_epoch == steps:
-                means = end_epoch()
+                means = _end_epoch(progress, hooks, loader, plateau_schedulers)
             else:
                 hooks.run_jobs(progress)
                 if progress.done:
                     return progress.meters.read_epoch()
             waiting_since = time.perf_counter()
-    return end_epoch() if means is None else means
+    return _end_epoch(progress, hooks, loader, plateau_schedulers) if means is None else means
+
+
+def _set_train_mode(model: Any, optimizer: Any) -> None:
+    if isinstance(model, nn.Module):
+        wake_trained_parts(model)
+        if not model.training:  # Otherwise, what hooks have put in eval mode stays so.
+            model.train()
+    for each in with_modes(optimizer):
+        each.train()
+
+
+def _fire_seeded(event: str, hooks: Hooks, loader: Any, **values: Any) -> None:
+    if hasattr(loader, "seed"):
+        seed = derive_seed(loader.seed, event, hooks.shared["progress"].epoch)
+        seed_generators(seed, hooks.shared["accelerator"].device)
+    hooks.fire(event, **values)
+
+
+def _end_epoch(progress: Progress, hooks: Hooks, loader: Any, plateaus: Any) -> dict[str, float]:
+    means = progress.meters.read_epoch()
+    for each in plateaus:
+        if "loss" not in means:
+            raise UserError("ReduceLROnPlateau follows the loss, and no step has returned one.")
+        each.step(means["loss"])
+    _fire_seeded("epoch:after", hooks, loader, metrics=means)
+    progress.epoch, progress.step_in_epoch = progress.epoch + 1, 0
+    progress.meters.start_epoch()
+    hooks.run_jobs(progress)
+    return means
 
 
 def _whole(outputs: dict[int, Columns], device: torch.device) -> Columns:

@@ -110,7 +110,6 @@ class Hooks:
     def __init__(self, **shared: Any) -> None:
         self.shared: dict[str, Any] = dict.fromkeys(SHARED) | {"log": show_figures} | shared
         self.wants_step_outputs = False  # They are gathered only for a hook that names them.
-        self.after_a_skipped_step: list[Injected] = []  # It has no results to show them.
         # A job for where all processes stand alike in a validation, whatever their samples.
         self.between_eval_batches: Callable[[], None] = lambda: None
         self.implicit_progress: Progress | None = None  # Kept by a loop that was given none.
@@ -135,8 +134,6 @@ class Hooks:
                 hooks[-1].function = partial(self._call_noting, event, function)
             if event == "step:after" and "outputs" in parameters(function)[0]:
                 self.wants_step_outputs = True
-            if event == "step:after" and not hooks[-1].wants_results:
-                self.after_a_skipped_step.append(hooks[-1])
             return function
 
         return add
@@ -189,7 +186,8 @@ class Hooks:
             **values: The event's own values. A hook gets None for one that is left out.
         """
         for hook in self._hooks[event]:
-            hook.call(values)
+            if not (hook.wants_results and values.get("is_left_out")):  # By train.skip_steps.
+                hook.call(values)
 
     def has(self, event: str) -> bool:
         """Return whether an event has any hooks.

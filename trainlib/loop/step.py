@@ -134,55 +134,42 @@ class Step:
         and several micro-batches, all come twice: first without gradients, for their features.
         """
         self._reports, self._losses, self._has_all_gradients = [], [], False
-        joint = None
-        if self._joint and self._items:
-            joint = JointPasses(self._joint, self._batch, self._device)
-            if len(self._passes) > 1:
-                yield from self._look_ahead(joint)
-        for number, (micro, items) in enumerate(self._passes, 1):
-            with self._around_pass(micro, items, joint, is_last=number == len(self._passes)):
+        joint = JointPasses(self._joint, self._batch, self._device) if self._joint else None
+        if joint and len(self._passes) > 1:
+            if getattr(self._model, "broadcast_buffers", False):  # As DDP is about to.
+                broadcast_buffers(self.model)
+            restore_buffers = remember_buffers(self._model)  # BatchNorm counts each sample once.
+            yield from self._run_passes(joint, ahead=True)
+            restore_buffers()
+            torch.clear_autocast_cache()  # Its weights were cast without gradients.
+        yield from self._run_passes(joint, ahead=False)
+        self._finish_gradients()
+
+    def _run_passes(self, joint: JointPasses | None, *, ahead: bool) -> Iterator[Any]:
+        """Those that look ahead go through the script too, since it may change the data."""
+        for micro, items in self._passes:
+            is_plain = items and not (self._sync or joint)
+            with _NO_CONTEXT if is_plain else self._around_pass(micro, items, joint, ahead=ahead):
                 self._batch.reseed("forward", self._device, micro)
                 data = micro.data_on(self._device)
-                self._pass_items, self._last_pass, self._micro = items, {"batch": data}, micro
+                data, self._micro = (copy_nest(data), None) if ahead else (data, micro)
+                self._pass_items, self._last_pass = items, {"batch": data}
                 self._hooks.fire("forward:before", batch=data)
                 yield data
             if self._pass_items is not None:
                 raise UserError("Give each micro-batch's result to the step's own `backward`.")
-        self._finish_gradients()
-
-    def _look_ahead(self, joint: JointPasses) -> Iterator[Any]:
-        """These passes go through the script too, since it may change the data. They leave the
-        data and the buffers as they were, so that BatchNorm counts each sample once.
-        """
-        if getattr(self._model, "broadcast_buffers", False):  # As DDP is about to.
-            broadcast_buffers(self.model)
-        restore_buffers = remember_buffers(self._model)
-        for micro, items in self._passes:
-            with (
-                self._around_pass(micro, items, None, is_last=False),
-                joint.running(micro, ahead=True),
-            ):
-                self._batch.reseed("forward", self._device, micro)
-                data = copy_nest(micro.data_on(self._device))
-                self._pass_items, self._micro = items, None
-                self._hooks.fire("forward:before", batch=data)
-                yield data
-        restore_buffers()
-        torch.clear_autocast_cache()  # Its weights were cast without gradients.
 
     def _around_pass(
-        self, micro: MicroBatch, items: float, joint: JointPasses | None, *, is_last: bool
-    ) -> AbstractContextManager[Any]:
+        self, micro: MicroBatch, items: float, joint: JointPasses | None, *, ahead: bool
+    ) -> ExitStack:
         """On several processes, only the last pass syncs, and a filler leaves no trace."""
-        if items and not (self._sync or joint):
-            return _NO_CONTEXT
-        contexts = ExitStack()
+        contexts, is_last = ExitStack(), micro is self._passes[-1][0] and not ahead
         if self._sync:
             contexts.enter_context(self._sync.last_pass() if is_last else self._sync.earlier_pass())
         if not items:
             contexts.callback(remember_buffers(self._model))
         if joint:
-            contexts.enter_context(joint.running(micro, ahead=False))
+            contexts.enter_context(joint.running(micro, ahead=ahead))
         return contexts
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -310,11 +297,7 @@ def train_step(
     accelerator: Accelerator,
     *,
     compute_loss: Callable[..., Any] | None = None,
-    count_items: Callable[[Any], Any] | None = None,
-    clip_grad_norm: float | None = None,
-    clip_norm_type: float = 2.0,
-    skip_nonfinite: bool = False,
-    hooks: Hooks | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """Update the model once, with the gradient of the mean loss over the whole global batch.
 
@@ -326,23 +309,9 @@ def train_step(
         optimizer: A torch optimizer, or a list or a mapping of them.
         accelerator: The `Accelerator` of this process.
         compute_loss: `compute_loss(model, batch)` gives the loss. By default, `model(batch)` does.
-        count_items: Says how many items a micro-batch's loss is a mean over, as for `Step`.
-        clip_grad_norm: The largest gradient norm. By default, nothing is clipped.
-        clip_norm_type: The norm to clip and to report, such as 2, 1 or `math.inf`.
-        skip_nonfinite: Drop the update on all processes if a loss or gradient is not finite.
-        hooks: The hooks of the forward and backward events.
+        **options: Passed to `Step`, such as `clip_grad_norm` and `hooks`.
     """
-    step = Step(
-        model,
-        batch,
-        optimizer,
-        accelerator,
-        count_items=count_items,
-        clip_grad_norm=clip_grad_norm,
-        clip_norm_type=clip_norm_type,
-        skip_nonfinite=skip_nonfinite,
-        hooks=hooks,
-    )
+    step = Step(model, batch, optimizer, accelerator, **options)
 
     def compute_gradients() -> None:
         step.zero_grad()

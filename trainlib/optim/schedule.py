@@ -22,6 +22,74 @@ log = logging.getLogger("trainlib")
 _SHARED_OPTIONS = ("type", "by_epoch", "warmup", "warmup_type", "warmup_factor")
 
 
+def build_scheduler(
+    optimizer: Optimizer,
+    *,
+    type: str,
+    total_steps: int | None,
+    steps_per_epoch: int | None = None,
+    by_epoch: bool = False,
+    warmup: Interval = 0,
+    warmup_type: str = "linear",
+    warmup_factor: float = 0.1,
+    **options: Any,
+) -> "Schedule":
+    """Build a schedule that scales the learning rates of all groups by one factor.
+
+    Do not pass it to `accelerator.prepare`. The formulas are in docs/optimization.md.
+
+    Args:
+        optimizer: A torch optimizer, or a list or a dict of them.
+        type: constant, step, exp, poly, inv, linear, cosine, wsd, plateau, or the name of a class
+            in `torch.optim.lr_scheduler`.
+        total_steps: The run's length, such as `progress.total_steps`. None is an error.
+        steps_per_epoch: Needed for `by_epoch`, and for lengths such as "2ep".
+        by_epoch: Move along the curve once an epoch. The warm-up still moves at every step.
+        warmup: The length of the warm-up, as steps (500), epochs ("2ep") or a share ("10%").
+        warmup_type: "linear" or "exp" rises to the curve, and "constant" jumps to it at the end.
+        warmup_factor: The share of the scheduled rate at which the warm-up starts.
+        **options: The type's own options, such as `min_lr` or `gamma`.
+
+    Returns:
+        A schedule with a `state_dict`. Pass it to `train_one_epoch`, or call its `step()` after
+        each step. Show a plateau schedule each validation with `observe(value, goal="min")`.
+    """
+    by_epoch = convert(by_epoch, bool, "scheduler.by_epoch")
+    start = convert(warmup_factor, float, "scheduler.warmup_factor")
+    shape = convert(warmup_type, Literal["constant", "linear", "exp"], "scheduler.warmup_type")
+    if not total_steps or total_steps < 1 or (by_epoch and not steps_per_epoch):
+        raise UserError("A schedule needs total_steps, and with by_epoch also steps_per_epoch.")
+    if not 0 <= start <= 1 or (shape == "exp" and not start):
+        raise UserError("scheduler.warmup_factor must lie between 0 and 1, and above 0 for exp.")
+    warmup = convert(warmup or 0, Interval, "scheduler.warmup")
+    warmup_steps = math.ceil(to_steps(warmup, total_steps, steps_per_epoch))
+
+    if isinstance(optimizer, list | tuple | dict):
+        optimizer = as_one_optimizer(optimizer)
+    is_constant = str(type).lower() == "constant" and not warmup_steps
+    lr = 1.0 if is_constant else base_rate(optimizer, "initial_lr")
+    frame = Frame(lr, total_steps, steps_per_epoch, by_epoch)
+    options = {name: value for name, value in options.items() if value is not None}
+    name, plateau = str(type).lower(), None
+    if name in ("plateau", "reducelronplateau"):
+        plateau = Plateau(**check_options(Plateau, options, "scheduler", also=_SHARED_OPTIONS))
+        if not 0 < plateau.factor < 1:
+            raise UserError("scheduler.factor must lie between 0 and 1.")
+        curve = constant(frame)
+    elif name in CURVES:
+        checked = check_options(
+            CURVES[name], options, "scheduler", supplied=["frame"], also=_SHARED_OPTIONS
+        )
+        if checked.get("gamma", 0) < 0:
+            raise UserError("scheduler.gamma must not be negative.")
+        curve = CURVES[name](frame, **checked)
+    else:
+        base = lr_scheduler.LRScheduler
+        cls = find_class(str(type), lr_scheduler, base, "scheduler.type", *CURVES, "plateau")
+        curve = TorchCurve(cls, frame, optimizer, options, _SHARED_OPTIONS)
+    return Schedule(optimizer, with_warmup(curve, frame.tick, warmup_steps, shape, start), plateau)
+
+
 @dataclass
 class Plateau:
     """Scale the lr by `factor` once more than `patience` validations in a row bring no gain."""
@@ -98,74 +166,6 @@ class Schedule:
         if self.state_dict()["multiplier"] == 1 != state["multiplier"]:  # A new optimizer.
             set_multiplier(self.optimizer, state["multiplier"])
         self.jump(state["step"])
-
-
-def build_scheduler(
-    optimizer: Optimizer,
-    *,
-    type: str,
-    total_steps: int | None,
-    steps_per_epoch: int | None = None,
-    by_epoch: bool = False,
-    warmup: Interval = 0,
-    warmup_type: str = "linear",
-    warmup_factor: float = 0.1,
-    **options: Any,
-) -> Schedule:
-    """Build a schedule that scales the learning rates of all groups by one factor.
-
-    Do not pass it to `accelerator.prepare`. The formulas are in docs/optimization.md.
-
-    Args:
-        optimizer: A torch optimizer, or a list or a dict of them.
-        type: constant, step, exp, poly, inv, linear, cosine, wsd, plateau, or the name of a class
-            in `torch.optim.lr_scheduler`.
-        total_steps: The run's length, such as `progress.total_steps`. None is an error.
-        steps_per_epoch: Needed for `by_epoch`, and for lengths such as "2ep".
-        by_epoch: Move along the curve once an epoch. The warm-up still moves at every step.
-        warmup: The length of the warm-up, as steps (500), epochs ("2ep") or a share ("10%").
-        warmup_type: "linear" or "exp" rises to the curve, and "constant" jumps to it at the end.
-        warmup_factor: The share of the scheduled rate at which the warm-up starts.
-        **options: The type's own options, such as `min_lr` or `gamma`.
-
-    Returns:
-        A schedule with a `state_dict`. Pass it to `train_one_epoch`, or call its `step()` after
-        each step. Show a plateau schedule each validation with `observe(value, goal="min")`.
-    """
-    by_epoch = convert(by_epoch, bool, "scheduler.by_epoch")
-    start = convert(warmup_factor, float, "scheduler.warmup_factor")
-    shape = convert(warmup_type, Literal["constant", "linear", "exp"], "scheduler.warmup_type")
-    if not total_steps or total_steps < 1 or (by_epoch and not steps_per_epoch):
-        raise UserError("A schedule needs total_steps, and with by_epoch also steps_per_epoch.")
-    if not 0 <= start <= 1 or (shape == "exp" and not start):
-        raise UserError("scheduler.warmup_factor must lie between 0 and 1, and above 0 for exp.")
-    warmup = convert(warmup or 0, Interval, "scheduler.warmup")
-    warmup_steps = math.ceil(to_steps(warmup, total_steps, steps_per_epoch))
-
-    if isinstance(optimizer, list | tuple | dict):
-        optimizer = as_one_optimizer(optimizer)
-    is_constant = str(type).lower() == "constant" and not warmup_steps
-    lr = 1.0 if is_constant else base_rate(optimizer, "initial_lr")
-    frame = Frame(lr, total_steps, steps_per_epoch, by_epoch)
-    options = {name: value for name, value in options.items() if value is not None}
-    name, plateau = str(type).lower(), None
-    if name in ("plateau", "reducelronplateau"):
-        plateau = Plateau(**check_options(Plateau, options, "scheduler", also=_SHARED_OPTIONS))
-        if not 0 < plateau.factor < 1:
-            raise UserError("scheduler.factor must lie between 0 and 1.")
-        curve = constant(frame)
-    elif name in CURVES:
-        checked = check_options(
-            CURVES[name], options, "scheduler", supplied=["frame"], also=_SHARED_OPTIONS
-        )
-        if checked.get("gamma", 0) < 0:
-            raise UserError("scheduler.gamma must not be negative.")
-        curve = CURVES[name](frame, **checked)
-    else:
-        base = lr_scheduler.LRScheduler
-        cls = find_class(str(type), lr_scheduler, base, "scheduler.type", *CURVES, "plateau")
-        curve = TorchCurve(cls, frame, optimizer, options, _SHARED_OPTIONS)
-    return Schedule(optimizer, with_warmup(curve, frame.tick, warmup_steps, shape, start), plateau)
 
 
 def multiplier_of(group: dict[str, Any]) -> float:
