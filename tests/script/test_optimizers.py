@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from pathlib import Path
 
 import pytest
@@ -155,6 +154,18 @@ def test_schedule_free_scores_and_saves_its_average(hooks):
     assert scored == summary("one")["best"]["metrics"]
 
 
+def test_schedule_frees_own_warm_up_is_not_taken_for_a_rate_written_by_hand():
+    model = nn.Linear(1, 1)
+    optimizer = schedulefree.AdamWScheduleFree(model.parameters(), lr=0.5, warmup_steps=10)
+    schedule = tl.build_scheduler(optimizer, type="exp", gamma=0.5, total_steps=9)
+    optimizer.train()
+    for _ in range(2):
+        model(torch.ones(1)).backward()
+        optimizer.step()
+        schedule.step()
+    assert schedule.get_last_lr() == [0.125]
+
+
 def test_adafactor_takes_its_own_step_sizes():
     adafactor = pytest.importorskip("transformers.optimization").Adafactor
     options = "--optimizer.type transformers.optimization.Adafactor"
@@ -227,7 +238,7 @@ def test_in_fp16_several_optimizers_skip_an_overflow_together(scaling_accelerato
 def test_the_gan_recipe_learns_and_resumes_exactly(processes):
     options = f"--recipe {ROOT}/examples/gan_recipe.py --train.batch_size 128 --train.epochs 10"
     _, output = train_forked("whole", options, processes=processes)
-    assert len(re.findall("warning", output)) == 1  # That it has no validation.
+    assert "warning" not in output
     assert column("whole", "train_epoch/radius")[500] == pytest.approx(2, rel=0.25)
     train_forked("rest", options, "--resume whole/checkpoints/step-00000400", processes=processes)
     assert_equal(weights("rest"), weights("whole"))

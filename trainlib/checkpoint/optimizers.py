@@ -89,7 +89,7 @@ def _merge_settings(
         before = now | {key: value for key, value in saved.items() if key in settings}
     changed = {k: v for k, v in now.items() if k not in saved or repr(v) != repr(before.get(k))}
     if saved.get("initial_lr") and now.get("initial_lr"):  # A scheduler has moved on from there.
-        for key in saved.keys() & {"lr", "scheduled_lr"}:
+        for key in saved.keys() & {"lr", "unscaled_lr"}:
             changed[key] = saved[key] * (now["initial_lr"] / saved["initial_lr"])
     return saved | changed
 
@@ -146,6 +146,9 @@ def load_optimizer_state(
     Older runs stored no frozen parameters, and their `layer_decay` counted other layers.
     """
     saved_groups, built = saved["param_groups"], len(optimizer.param_groups)
+    for group in saved_groups:  # Older runs used a key that schedule-free optimizers also write.
+        if "scheduled_lr" in group and group.keys() & {"initial_lr", "lr_multiplier"}:
+            group.setdefault("unscaled_lr", group["scheduled_lr"])
     _regrow(optimizer, saved_groups, objects)
     group_of = {name: i for i, group in enumerate(saved_groups) for name in group["params"]}
     same_group = {frozenset(g["params"]) or g.get("name"): i for i, g in enumerate(saved_groups)}

@@ -148,8 +148,8 @@ def add_group(optimizer: Optimizer, model: nn.Module, param_group: dict[str, Any
         held = zip(group.get("param_names", ()), group["params"], strict=True)
         kept = {name: parameter for name, parameter in held if parameter not in moving}
         group.update(param_names=list(kept), params=list(kept.values()))
-    known = {parameter: plain_name(name) for name, parameter in model.named_parameters()}
-    names = [known.get(p, f"#{len(groups)}.{index}") for index, p in enumerate(moving)]
+    known = {id(parameter): plain_name(name) for name, parameter in model.named_parameters()}
+    names = [known.get(id(p), f"#{len(groups)}.{index}") for index, p in enumerate(moving)]
     added = {"params": list(moving), "param_names": names, "added": True}
     type(optimizer).add_param_group(optimizer, param_group | added)
 

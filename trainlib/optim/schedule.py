@@ -170,15 +170,15 @@ class Schedule:
 
 def multiplier_of(group: dict[str, Any]) -> float:
     """What a group's scheduled rate is multiplied by. A write to its "lr" is part of that."""
-    scheduled, multiplier = group.get("scheduled_lr"), float(group.get("lr_multiplier", 1.0))
+    scheduled, multiplier = group.get("unscaled_lr"), float(group.get("lr_multiplier", 1.0))
     is_written = scheduled and group["lr"] != scheduled * multiplier
     return float(group["lr"] / scheduled) if is_written else multiplier
 
 
 def _schedule(group: dict[str, Any], rate: float) -> None:
-    if rate != group.get("scheduled_lr"):  # Otherwise a written rate stays, to its last bit.
+    if rate != group.get("unscaled_lr"):  # Otherwise a written rate stays, to its last bit.
         multiplier = multiplier_of(group)
-        group.update(scheduled_lr=rate, lr_multiplier=multiplier, lr=rate * multiplier)
+        group.update(unscaled_lr=rate, lr_multiplier=multiplier, lr=rate * multiplier)
 
 
 def _groups_with_rates(optimizer: Any) -> list[dict[str, Any]]:
@@ -238,7 +238,7 @@ def scale_lr(optimizer: Optimizer, factor: float) -> None:
     _note_scheduled_rates(optimizer)
     for group in _groups_with_rates(optimizer):
         group["lr_multiplier"] *= factor
-        group["lr"] = group["scheduled_lr"] * group["lr_multiplier"]
+        group["lr"] = group["unscaled_lr"] * group["lr_multiplier"]
 
 
 def set_lr(optimizer: Optimizer, lr: float) -> None:
@@ -250,7 +250,7 @@ def set_lr(optimizer: Optimizer, lr: float) -> None:
     """
     optimizer = as_one_optimizer(optimizer)
     _note_scheduled_rates(optimizer)
-    scheduled = base_rate(optimizer, "scheduled_lr")
+    scheduled = base_rate(optimizer, "unscaled_lr")
     if not scheduled:
         raise UserError("set_lr scales the scheduled rate, which is 0 at this step.")
     rate = base_rate(optimizer)
@@ -264,13 +264,13 @@ def _note_scheduled_rates(optimizer: Optimizer) -> None:
     """With no schedule of ours, a group's rate as it is first seen stands for the scheduled one."""
     base_rate(optimizer)  # It refuses an optimizer that has none.
     for group in _groups_with_rates(optimizer):
-        if group["lr"] and not group.get("scheduled_lr"):
-            group.update(scheduled_lr=float(group["lr"]), lr_multiplier=1.0)
-        group.setdefault("scheduled_lr", 0.0)
+        if group["lr"] and not group.get("unscaled_lr"):
+            group.update(unscaled_lr=float(group["lr"]), lr_multiplier=1.0)
+        group.setdefault("unscaled_lr", 0.0)
         group["lr_multiplier"] = multiplier_of(group)
 
 
 def set_multiplier(optimizer: Optimizer, multiplier: float) -> None:
     for group in _groups_with_rates(optimizer):
         group["lr_multiplier"] = multiplier
-        group["lr"] = group.setdefault("scheduled_lr", group["lr"]) * multiplier
+        group["lr"] = group.setdefault("unscaled_lr", group["lr"]) * multiplier
