@@ -22,6 +22,74 @@ log = logging.getLogger("trainlib")
 _SHARED_OPTIONS = ("type", "by_epoch", "warmup", "warmup_type", "warmup_factor")
 
 
+def build_scheduler(
+    optimizer: Optimizer,
+    *,
+    type: str,
+    total_steps: int | None,
+    steps_per_epoch: int | None = None,
+    by_epoch: bool = False,
+    warmup: Interval = 0,
+    warmup_type: str = "linear",
+    warmup_factor: float = 0.1,
+    **options: Any,
+) -> "Schedule":
+    """Build a schedule that scales the learning rates of all groups by one factor.
+
+    Do not pass it to `accelerator.prepare`. The formulas are in docs/optimization.md.
+
+    Args:
+        optimizer: A torch optimizer, or a list or a dict of them.
+        type: constant, step, exp, poly, inv, linear, cosine, wsd, plateau, or the name of a class
+            in `torch.optim.lr_scheduler`.
+        total_steps: The run's length, such as `progress.total_steps`. None is an error.
+        steps_per_epoch: Needed for `by_epoch`, and for lengths such as "2ep".
+        by_epoch: Move along the curve once an epoch. The warm-up still moves at every step.
+        warmup: The length of the warm-up, as steps (500), epochs ("2ep") or a share ("10%").
+        warmup_type: "linear" or "exp" rises to the curve, and "constant" jumps to it at the end.
+        warmup_factor: The share of the scheduled rate at which the warm-up starts.
+        **options: The type's own options, such as `min_lr` or `gamma`.
+
+    Returns:
+        A schedule with a `state_dict`. Pass it to `train_one_epoch`, or call its `step()` after
+        each step. Show a plateau schedule each validation with `observe(value, goal="min")`.
+    """
+    by_epoch = convert(by_epoch, bool, "scheduler.by_epoch")
+    start = convert(warmup_factor, float, "scheduler.warmup_factor")
+    shape = convert(warmup_type, Literal["constant", "linear", "exp"], "scheduler.warmup_type")
+    if not total_steps or total_steps < 1 or (by_epoch and not steps_per_epoch):
+        raise UserError("A schedule needs total_steps, and with by_epoch also steps_per_epoch.")
+    if not 0 <= start <= 1 or (shape == "exp" and not start):
+        raise UserError("scheduler.warmup_factor must lie between 0 and 1, and above 0 for exp.")
+    warmup = convert(warmup or 0, Interval, "scheduler.warmup")
+    warmup_steps = math.ceil(to_steps(warmup, total_steps, steps_per_epoch))
+
+    if isinstance(optimizer, list | tuple | dict):
+        optimizer = as_one_optimizer(optimizer)
+    is_constant = str(type).lower() == "constant" and not warmup_steps
+    lr = 1.0 if is_constant else base_rate(optimizer, "initial_lr")
+    frame = Frame(lr, total_steps, steps_per_epoch, by_epoch)
+    options = {name: value for name, value in options.items() if value is not None}
+    name, plateau = str(type).lower(), None
+    if name in ("plateau", "reducelronplateau"):
+        plateau = Plateau(**check_options(Plateau, options, "scheduler", also=_SHARED_OPTIONS))
+        if not 0 < plateau.factor < 1:
+            raise UserError("scheduler.factor must lie between 0 and 1.")
+        curve = constant(frame)
+    elif name in CURVES:
+        checked = check_options(
+            CURVES[name], options, "scheduler", supplied=["frame"], also=_SHARED_OPTIONS
+        )
+        if checked.get("gamma", 0) < 0:
+            raise UserError("scheduler.gamma must not be negative.")
+        curve = CURVES[name](frame, **checked)
+    else:
+        base = lr_scheduler.LRScheduler
+        cls = find_class(str(type), lr_scheduler, base, "scheduler.type", *CURVES, "plateau")
+        curve = TorchCurve(cls, frame, optimizer, options, _SHARED_OPTIONS)
+    return Schedule(optimizer, with_warmup(curve, frame.tick, warmup_steps, shape, start), plateau)
+
+
 @dataclass
 class Plateau:
     """Scale the lr by `factor` once more than `patience` validations in a row bring no gain."""
@@ -100,85 +168,17 @@ class Schedule:
         self.jump(state["step"])
 
 
-def build_scheduler(
-    optimizer: Optimizer,
-    *,
-    type: str,
-    total_steps: int | None,
-    steps_per_epoch: int | None = None,
-    by_epoch: bool = False,
-    warmup: Interval = 0,
-    warmup_type: str = "linear",
-    warmup_factor: float = 0.1,
-    **options: Any,
-) -> Schedule:
-    """Build a schedule that scales the learning rates of all groups by one factor.
-
-    Do not pass it to `accelerator.prepare`. The formulas are in docs/optimization.md.
-
-    Args:
-        optimizer: A torch optimizer, or a list or a dict of them.
-        type: constant, step, exp, poly, inv, linear, cosine, wsd, plateau, or the name of a class
-            in `torch.optim.lr_scheduler`.
-        total_steps: The run's length, such as `progress.total_steps`. None is an error.
-        steps_per_epoch: Needed for `by_epoch`, and for lengths such as "2ep".
-        by_epoch: Move along the curve once an epoch. The warm-up still moves at every step.
-        warmup: The length of the warm-up, as steps (500), epochs ("2ep") or a share ("10%").
-        warmup_type: "linear" or "exp" rises to the curve, and "constant" jumps to it at the end.
-        warmup_factor: The share of the scheduled rate at which the warm-up starts.
-        **options: The type's own options, such as `min_lr` or `gamma`.
-
-    Returns:
-        A schedule with a `state_dict`. Pass it to `train_one_epoch`, or call its `step()` after
-        each step. Show a plateau schedule each validation with `observe(value, goal="min")`.
-    """
-    by_epoch = convert(by_epoch, bool, "scheduler.by_epoch")
-    start = convert(warmup_factor, float, "scheduler.warmup_factor")
-    shape = convert(warmup_type, Literal["constant", "linear", "exp"], "scheduler.warmup_type")
-    if not total_steps or total_steps < 1 or (by_epoch and not steps_per_epoch):
-        raise UserError("A schedule needs total_steps, and with by_epoch also steps_per_epoch.")
-    if not 0 <= start <= 1 or (shape == "exp" and not start):
-        raise UserError("scheduler.warmup_factor must lie between 0 and 1, and above 0 for exp.")
-    warmup = convert(warmup or 0, Interval, "scheduler.warmup")
-    warmup_steps = math.ceil(to_steps(warmup, total_steps, steps_per_epoch))
-
-    if isinstance(optimizer, list | tuple | dict):
-        optimizer = as_one_optimizer(optimizer)
-    is_constant = str(type).lower() == "constant" and not warmup_steps
-    lr = 1.0 if is_constant else base_rate(optimizer, "initial_lr")
-    frame = Frame(lr, total_steps, steps_per_epoch, by_epoch)
-    options = {name: value for name, value in options.items() if value is not None}
-    name, plateau = str(type).lower(), None
-    if name in ("plateau", "reducelronplateau"):
-        plateau = Plateau(**check_options(Plateau, options, "scheduler", also=_SHARED_OPTIONS))
-        if not 0 < plateau.factor < 1:
-            raise UserError("scheduler.factor must lie between 0 and 1.")
-        curve = constant(frame)
-    elif name in CURVES:
-        checked = check_options(
-            CURVES[name], options, "scheduler", supplied=["frame"], also=_SHARED_OPTIONS
-        )
-        if checked.get("gamma", 0) < 0:
-            raise UserError("scheduler.gamma must not be negative.")
-        curve = CURVES[name](frame, **checked)
-    else:
-        base = lr_scheduler.LRScheduler
-        cls = find_class(str(type), lr_scheduler, base, "scheduler.type", *CURVES, "plateau")
-        curve = TorchCurve(cls, frame, optimizer, options, _SHARED_OPTIONS)
-    return Schedule(optimizer, with_warmup(curve, frame.tick, warmup_steps, shape, start), plateau)
-
-
 def multiplier_of(group: dict[str, Any]) -> float:
     """What a group's scheduled rate is multiplied by. A write to its "lr" is part of that."""
-    scheduled, multiplier = group.get("scheduled_lr"), float(group.get("lr_multiplier", 1.0))
+    scheduled, multiplier = group.get("unscaled_lr"), float(group.get("lr_multiplier", 1.0))
     is_written = scheduled and group["lr"] != scheduled * multiplier
     return float(group["lr"] / scheduled) if is_written else multiplier
 
 
 def _schedule(group: dict[str, Any], rate: float) -> None:
-    if rate != group.get("scheduled_lr"):  # Otherwise a written rate stays, to its last bit.
+    if rate != group.get("unscaled_lr"):  # Otherwise a written rate stays, to its last bit.
         multiplier = multiplier_of(group)
-        group.update(scheduled_lr=rate, lr_multiplier=multiplier, lr=rate * multiplier)
+        group.update(unscaled_lr=rate, lr_multiplier=multiplier, lr=rate * multiplier)
 
 
 def _groups_with_rates(optimizer: Any) -> list[dict[str, Any]]:
@@ -238,7 +238,7 @@ def scale_lr(optimizer: Optimizer, factor: float) -> None:
     _note_scheduled_rates(optimizer)
     for group in _groups_with_rates(optimizer):
         group["lr_multiplier"] *= factor
-        group["lr"] = group["scheduled_lr"] * group["lr_multiplier"]
+        group["lr"] = group["unscaled_lr"] * group["lr_multiplier"]
 
 
 def set_lr(optimizer: Optimizer, lr: float) -> None:
@@ -250,7 +250,7 @@ def set_lr(optimizer: Optimizer, lr: float) -> None:
     """
     optimizer = as_one_optimizer(optimizer)
     _note_scheduled_rates(optimizer)
-    scheduled = base_rate(optimizer, "scheduled_lr")
+    scheduled = base_rate(optimizer, "unscaled_lr")
     if not scheduled:
         raise UserError("set_lr scales the scheduled rate, which is 0 at this step.")
     rate = base_rate(optimizer)
@@ -264,13 +264,13 @@ def _note_scheduled_rates(optimizer: Optimizer) -> None:
     """With no schedule of ours, a group's rate as it is first seen stands for the scheduled one."""
     base_rate(optimizer)  # It refuses an optimizer that has none.
     for group in _groups_with_rates(optimizer):
-        if group["lr"] and not group.get("scheduled_lr"):
-            group.update(scheduled_lr=float(group["lr"]), lr_multiplier=1.0)
-        group.setdefault("scheduled_lr", 0.0)
+        if group["lr"] and not group.get("unscaled_lr"):
+            group.update(unscaled_lr=float(group["lr"]), lr_multiplier=1.0)
+        group.setdefault("unscaled_lr", 0.0)
         group["lr_multiplier"] = multiplier_of(group)
 
 
 def set_multiplier(optimizer: Optimizer, multiplier: float) -> None:
     for group in _groups_with_rates(optimizer):
         group["lr_multiplier"] = multiplier
-        group["lr"] = group.setdefault("scheduled_lr", group["lr"]) * multiplier
+        group["lr"] = group.setdefault("unscaled_lr", group["lr"]) * multiplier
