@@ -273,11 +273,11 @@ def test_a_list_of_features_whose_gradients_would_be_lost_is_refused():
         train("run", write(JOINT + code), "--train.micro_batch_size 5")
 
 
-def test_a_feature_may_need_gradients_in_only_some_micro_batches():
-    mask = "batch[0][:, :1].gt(1)"
-    code = with_b_as(f"features['b'] * {mask} if {mask}.any() else 0 * features['b'].detach()")
-    train("run", write(JOINT + code), SGD, "--train.micro_batch_size 3")
-    assert_close_to(plain_loop(CONTRASTIVE + code + PLAIN), "run")
+def test_a_feature_that_needs_gradients_in_only_some_micro_batches_is_refused():
+    code = with_b_as("features['b'] if len(batch[0]) < 5 else features['b'].detach()")
+    code += "loss_per_micro_batch = True  # So that the step meets it, and not the launch."
+    with pytest.raises(tl.UserError, match="in some micro-batches"):
+        train("run", write(JOINT + code), "--train.micro_batch_size 5")
 
 
 def test_a_queue_that_the_loss_updates_moves_once_a_step_also_beside_fillers():

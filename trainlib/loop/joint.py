@@ -1,12 +1,14 @@
 """A loss over the whole global batch, with the activations of one micro-batch at a time.
 
 The loss needs all samples' features before any backward pass. A process with several micro-batches
-therefore first computes their features without gradients. Each real pass then computes its features
-again, with the same draws, and the whole loss, in which only its own rows carry gradients.
+therefore first computes their features without gradients. Its first real pass then computes the
+loss, and that pass's backward leaves the gradient of every feature. Each later pass computes its
+features again, with the same draws, and sends its part of that gradient through the model.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +16,9 @@ from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
 
 from trainlib.data.batches import GlobalBatch, MicroBatch
-from trainlib.data.nests import copy_nest
+from trainlib.distributed.collectives import all_reduce_sum
 from trainlib.distributed.launcher import is_main
 from trainlib.errors import UserError
-from trainlib.loop.looking import remember_buffers
 from trainlib.loop.losses import split_result
 from trainlib.loop.samples import Columns, gather_parts, join, per_sample
 
@@ -70,12 +71,19 @@ def join_features(parts: dict[int, Columns]) -> Columns:
 
 
 class JointPasses:
-    """The passes of one step. The step weights each by its share of the samples, as any other."""
+    """The passes of one step. Each returns the whole batch's loss, with a gradient that the step's
+    weighting by samples turns into that pass's part of the whole gradient.
+    """
 
     def __init__(self, joint: JointLoss, batch: GlobalBatch, device: torch.device) -> None:
         self._joint, self._batch, self._device = joint, batch, device
-        self._own: dict[int, Columns] = {}  # This process's features, by micro-batch.
-        self._all: dict[int, Columns] = {}
+        self._features: dict[int, Columns] = {}  # This process's, by micro-batch.
+        self._result: dict[Any, Any] = {}
+        self._with_gradient: set[Any] = set()  # The features that had one in the first pass.
+        self._used: set[Any] = set()  # Those of them that the loss has sent a gradient to.
+        self._reaching_loss: Tensor | None = None  # The gradient that arrived at the joint loss.
+        # Parameters in the loss itself get their gradient in the first passes alone.
+        self._first_share = all_reduce_sum(batch.micro_batches[0].samples) / batch.samples
 
     @contextmanager
     def running(self, micro: MicroBatch, *, ahead: bool) -> Iterator[None]:
@@ -83,22 +91,29 @@ class JointPasses:
 
         def run(model: nn.Module, data: Any) -> Any:
             features = self._joint.features_of(model, data, micro.samples)
-            if micro.samples and micro.number in self._own and not ahead:
-                self._check_repeat(features, self._own[micro.number])
-            elif micro.samples:  # Copies, since a view would keep a whole activation alive.
-                self._own[micro.number] = copy_nest(per_sample(features, micro.samples))
             if ahead:
+                self._keep(micro, features)
                 return {"loss": torch.zeros((), device=self._device)}
-            if micro.number != max(self._own, default=None):  # The loss changes buffers only once.
-                afterwards.callback(remember_buffers(model))
-            return self._whole_loss(model, micro, features)
+            if micro.samples and micro.number in self._features:
+                self._check_repeat(features, self._features[micro.number])
+            if micro is self._batch.micro_batches[0]:
+                return self._first_pass(model, micro, features)
+            return self._later_pass(micro, features)
 
-        # Compiled without gradients, it would be another graph, which may draw otherwise.
-        with_gradients = torch.set_grad_enabled(not ahead or self._joint.is_compiled)
-        with with_gradients, ExitStack() as afterwards:
-            afterwards.callback(setattr, self._joint, "current_pass", None)
-            self._joint.current_pass = run
-            yield
+        self._joint.current_pass = run
+        try:
+            # Compiled without gradients, it would be another graph, which may draw otherwise.
+            with torch.set_grad_enabled(not ahead or self._joint.is_compiled):
+                yield
+        finally:
+            self._joint.current_pass = None
+
+    def _keep(self, micro: MicroBatch, features: Columns) -> None:
+        if micro.samples:  # Copies, since a view would keep a whole activation alive.
+            self._features[micro.number] = {
+                name: value.detach().clone() if torch.is_tensor(value) else value
+                for name, value in features.items()
+            }
 
     def _check_repeat(self, again: Columns, before: Columns) -> None:
         """Only once for each launch, since it waits for the device."""
@@ -114,30 +129,87 @@ class JointPasses:
                     "change no state but the model's buffers."
                 )
 
-    def _whole_loss(self, model: nn.Module, micro: MicroBatch, features: Columns) -> Any:
-        self._all = self._all or gather_parts(self._own, self._device)
-        if micro.samples:  # No other pass sends these rows a gradient, so undo the step's weight.
-            factor = self._batch.samples / micro.samples
-            live = {micro.number: {k: _with_gradient_times(v, factor) for k, v in features.items()}}
+    def _first_pass(self, model: nn.Module, micro: MicroBatch, features: Columns) -> Any:
+        self._keep(micro, features)
+        self._with_gradient = {name for name in features if _has_gradient(features[name])}
+        parts = gather_parts(self._features, self._device)
+        for number, own in self._features.items():
+            for name in self._with_gradient:
+                own[name].requires_grad_()
+            parts[number] = own
+        if micro.samples:
+            factor = self._first_share / (micro.samples / self._batch.samples)
+            parts[micro.number] = self._watched(features, factor)
         else:  # A filler adds no rows, and its backward pass goes the way of the others'.
-            live = {-1: {name: value[:0] for name, value in features.items()}}
-        whole = join_features(self._all | live)
-        self._batch.reseed("joint", self._device)  # Alike in all passes, on all processes.
+            parts[-1] = self._watched({name: value[:0] for name, value in features.items()}, 0)
+        whole = join_features(parts)
+        self._batch.reseed("joint", self._device)  # Alike on all processes.
         loss, monitors, outputs = split_result(self._joint.loss(model, dict(whole)))
+
         if self._batch.outputs is not None and is_main():  # One process hands in all of them.
             columns = per_sample(whole | outputs, len(next(iter(whole.values()))))
             self._batch.outputs[self._batch.number] = convert_to_fp32(columns)
+        self._result = {"loss": loss.detach(), **monitors}
+        if loss.requires_grad:
+            loss.register_hook(self._note_gradient)
+            loss = _with_hook(loss, lambda gradient: gradient / self._first_share)
         return {**outputs, **monitors, "loss": loss}
+
+    def _watched(self, features: Columns, factor: float) -> Columns:
+        """The same values. Their gradients are noted, and multiplied."""
+
+        def pass_on(name: Any, gradient: Tensor) -> Tensor:
+            self._used.add(name)
+            return gradient * factor
+
+        watched = {k: _with_hook(features[k], partial(pass_on, k)) for k in self._with_gradient}
+        return features | watched
+
+    def _note_gradient(self, gradient: Tensor) -> None:
+        self._reaching_loss = gradient
+
+    def _later_pass(self, micro: MicroBatch, features: Columns) -> Any:
+        names = {name for name in features if _has_gradient(features[name])}
+        if micro.samples and (late := names - self._with_gradient):
+            raise UserError(
+                f"compute_features' '{min(map(str, late))}' needs gradients in some micro-batches "
+                "and not in others. Always compute it through the model, and mask what is absent."
+            )
+        tensors = {name: features[name] for name in features if name in names & self._used}
+        if self._reaching_loss is None or not tensors:
+            return dict(self._result)
+        if micro.samples:
+            gradients = [self._features[micro.number][name].grad for name in tensors]
+        else:
+            gradients = [torch.zeros_like(tensor) for tensor in tensors.values()]
+        divisor = self._reaching_loss * (micro.samples / self._batch.samples)
+        loss = _KnownGradients.apply(self._result["loss"], gradients, divisor, *tensors.values())
+        return self._result | {"loss": loss}
 
 
 def _has_gradient(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _with_gradient_times(value: Any, factor: float) -> Any:
-    """A view whose gradient is multiplied on its way back, where the value's other uses are not."""
-    if not _has_gradient(value):
-        return value
-    view = value.view_as(value)
-    view.register_hook(lambda gradient: None if gradient is None else gradient * factor)
+def _with_hook(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """A view whose gradient is changed on its way back, where the tensor's other uses are not."""
+    view = tensor.view_as(tensor)
+    view.register_hook(lambda gradient: None if gradient is None else change(gradient))
     return view
+
+
+class _KnownGradients(torch.autograd.Function):
+    """The loss as a function of features whose gradients have been computed already.
+
+    Those were scaled by `divisor`, as fp16 needs them to be, and are scaled anew on the way back.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: Any, divisor: Any, *features: Tensor) -> Tensor:
+        ctx.gradients, ctx.divisor = gradients, divisor
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, arriving: Tensor) -> Any:
+        factor = torch.nan_to_num(arriving / ctx.divisor)  # For a filler, that is 0 / 0.
+        return None, None, None, *(gradient * factor for gradient in ctx.gradients)

@@ -134,7 +134,9 @@ class Step:
         and several micro-batches, all come twice: first without gradients, for their features.
         """
         self._reports, self._losses, self._has_all_gradients = [], [], False
-        joint = JointPasses(self._joint, self._batch, self._device) if self._joint else None
+        joint = None
+        if self._joint and self._items:
+            joint = JointPasses(self._joint, self._batch, self._device)
         if joint and len(self._passes) > 1:
             if getattr(self._model, "broadcast_buffers", False):  # As DDP is about to.
                 broadcast_buffers(self.model)
