@@ -154,7 +154,7 @@ def test_monitors_are_logged_but_not_optimised_and_per_sample_losses_are_average
     assert_equal(seen, {"output": plain(batch[0])})
 
 
-def test_a_loss_with_no_gradient_stops_unless_a_plain_loop_would_pass_over_it(accelerator):
+def test_a_loss_with_no_gradient_stops_unless_it_is_0(accelerator):
     model, batch = problem()
     optimizer, before = torch.optim.AdamW(model.parameters(), weight_decay=1), model.weight.clone()
 
@@ -165,6 +165,7 @@ def test_a_loss_with_no_gradient_stops_unless_a_plain_loop_would_pass_over_it(ac
         step(optimizer, lambda model, batch: torch.ones(()))
     with pytest.raises(tl.UserError, match="another model"):
         step(torch.optim.SGD(problem()[0].parameters()), regression)
+    step(optimizer, lambda model, batch: torch.zeros(()))
     step(optimizer, lambda model, batch: torch.zeros((), requires_grad=True))
     assert_equal(model.weight, before)
 

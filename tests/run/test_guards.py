@@ -77,7 +77,7 @@ def build_optimizers(model): return {"all": build_optimizer(model)}
     ("code", "message"),
     [
         ("def compute_loss(model, batch): return model(batch[0]).sum().detach()", "no gradient"),
-        ("def compute_loss(model, batch): return torch.ones((), requires_grad=True)", "No step"),
+        ("def compute_loss(model, batch): return torch.zeros((), requires_grad=True)", "No step"),
         ("def train_step(model, batch, optimizer): return compute_loss(model, batch)", "No step"),
     ],
 )

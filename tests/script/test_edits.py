@@ -168,6 +168,8 @@ def note(frame, event, argument):
     entered.add(frame.f_code.co_filename)
 def on_step_after(progress):
     sys.setprofile(note if progress.step == 2 else None)
+on_step_after.__module__ = "trainlib.tracing"  # A user's hooks are watched, which takes more files.
+del on_step_before
 """
 
 

@@ -21,7 +21,7 @@ from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
 from trainlib.internals import foreach_norm
 from trainlib.loop.closures import build_closure, may_need_closure
-from trainlib.loop.graph import leaves_of, muting_gradients
+from trainlib.loop.graph import muting_gradients
 from trainlib.loop.hooks import Hooks
 from trainlib.loop.joint import JointLoss, JointPasses
 from trainlib.loop.looking import remember_buffers
@@ -88,7 +88,6 @@ class Step:
         self._micro: MicroBatch | None = None  # That of this pass, unless it only looks ahead.
         self._last_pass: dict[str, Any] = {}  # What the hooks are shown of it.
         self._reports: list[tuple[dict[str, Any], float]] = []  # Each pass's figures and items.
-        self._losses: list[Tensor] = []
         self._has_all_gradients = False
 
     @property
@@ -133,7 +132,7 @@ class Step:
         not yet clipped. The generators are then seeded alike on all processes. With a joint loss
         and several micro-batches, all come twice: first without gradients, for their features.
         """
-        self._reports, self._losses, self._has_all_gradients = [], [], False
+        self._reports, self._has_all_gradients = [], False
         joint = None
         if self._joint and self._items:
             joint = JointPasses(self._joint, self._batch, self._device)
@@ -198,7 +197,6 @@ class Step:
         self._hooks.fire("forward:after", **self._last_pass)
         self._hooks.fire("backward:before", **self._last_pass)
         if loss.requires_grad:
-            self._losses.append(loss)
             weight = items / self._items * self._processes  # DDP divides by the processes.
             weighted = loss if weight == 1 else loss * weight
             if self._scaler is not None:
@@ -243,22 +241,14 @@ class Step:
         if (norm := clip_gradients(self._optimizer, *self._clipping)) is not None:
             result["grad_norm"] = norm
             self._step_or_skip(result, closure)
-        elif not all_reduce_sum(self._is_idle_on_purpose()):
+        elif all_reduce_sum(abs(float(result.get("loss", 0))) > 1e-6):  # 0 has nothing to teach.
             raise UserError(
                 "The optimizer's parameters got no gradient. Is the loss detached, or was the "
-                "optimizer built for another model? If a batch can have nothing to learn from, "
-                "let count_items return 0 for it."
+                "optimizer built for another model? For a batch that has nothing to learn from, "
+                "return a loss of 0."
             )
         self._batch.uses += 1
         return result
-
-    def _is_idle_on_purpose(self) -> bool:
-        """A plain loop passes over a loss such as `torch.zeros((), requires_grad=True)`."""
-        anchor = getattr(unwrap(self._model, keep_loss=True), "anchor", None)
-        leaves = leaves_of(*(loss.view_as(loss) for loss in self._losses))
-        held = {p for group in self._optimizer.param_groups for p in group["params"]}
-        is_attached = any(leaf is not anchor for leaf in leaves)
-        return is_attached and not held.isdisjoint(self.model.parameters())
 
     def _step_or_skip(self, result: dict[str, Any], closure: Callable[[], object] | None) -> None:
         loss, norm = result.get("loss", 0), result["grad_norm"]
