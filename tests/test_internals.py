@@ -1,6 +1,7 @@
 """Each private piece of another library that trainlib leans on. These fail when one changes."""
 
 import ast
+import threading
 import weakref
 
 import datasets
@@ -120,3 +121,24 @@ def test_a_power_iteration_moves_the_vectors_of_a_spectral_norm(wrap):
     ((iterate, (u, v)),) = internals.spectral_norms(layer)
     iterate()
     assert (u.abs().tolist(), v.abs().tolist()) == ([0, 1], [1, 0])
+
+
+def test_a_function_can_wait_for_the_end_of_a_backward_pass():
+    first, last = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+    seen = []
+    last.register_hook(lambda _: internals.call_after_backward(lambda: seen.append(first.grad)))
+    (first.exp().log() * last).backward()
+    assert seen == [1]
+
+
+def test_a_threads_frame_leads_to_its_callers():
+    frame = internals.frame_of(threading.get_ident())
+    assert frame.f_back.f_code is test_a_threads_frame_leads_to_its_callers.__code__
+
+
+def test_a_modules_tables_and_a_tensors_count_show_later_changes():
+    tables = internals.module_tables(module := nn.Module())
+    module.rate, module.part, module.total = 1, nn.ReLU(), nn.Buffer(torch.zeros(1))
+    assert {"rate", "part", "total"} <= {name for table in tables for name in table}
+    before = internals.times_written(module.total)
+    assert internals.times_written(module.total.add_(1)) != before

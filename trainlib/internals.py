@@ -3,9 +3,11 @@
 They may change any of it without notice, so tests/test_internals.py tries each piece.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from multiprocessing.util import Finalize
+from types import FrameType
 from typing import Any
 
 import torch
@@ -38,6 +40,11 @@ COMPILED = "_orig_mod"
 def call_after_backward(function: Callable[[], Any]) -> None:
     """From inside a backward pass: call this function as the pass ends, as DDP does its own."""
     torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def frame_of(thread: int) -> FrameType:
+    """Where that thread is, for another thread to see."""
+    return sys._current_frames()[thread]
 
 
 def own_step_hooks(optimizer: torch.optim.Optimizer) -> list[Mapping[int, Any]]:

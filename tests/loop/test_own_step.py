@@ -33,6 +33,10 @@ BY_HAND = {
     "a backward for each sample": (
         "for x, y in zip(*batch): (compute_loss(model, (x, y)) / len(batch[0])).backward()"
     ),
+    "after a search that one process ends sooner": (
+        "for _ in range(1 + (batch[1][0] > 0)): model(batch[0]).sum().backward()\n"
+        "    optimizer.zero_grad(); loss.backward()"
+    ),
     "set": "for p in model.parameters(): p.grad = torch.autograd.grad(loss, p, None, True)[0]",
 }
 

@@ -9,7 +9,9 @@ from tests.support import assert_equal, main, summary, train, train_forked, weig
 
 # Each thing that a hook may change has a part in the loss.
 STEERED = """
-import numpy as np, collections, random
+import numpy as np, collections, enum
+
+Phase = enum.IntEnum('Phase', 'EARLY LATE')
 
 class Rows:
     power = 1
@@ -30,8 +32,10 @@ class Net(nn.Sequential):
         super().__init__(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
         self.penalty, self.options, self.scale = 0.0, {"gain": 1.0}, torch.ones(())
         self.register_buffer("mask", torch.ones(1), persistent=False)
+        self.phase, self.shifts = Phase.EARLY, collections.defaultdict(float)
 
     def forward(self, x):
+        x = x / self.phase.value + self.shifts["a"]
         return super().forward(x) * self.options["gain"] * self.scale * self.mask
 
 DATA, WEIGHT, RECENT, layers = build_data(), 1.0, collections.deque([0.0], 3), Net
@@ -79,6 +83,8 @@ OF_THE_MODEL = [
     "model.scale = torch.tensor(2.0)",
     "model.scale.mul_(2)",
     "model.mask.fill_(2)",
+    "model.phase = Phase.LATE",
+    "model.shifts = collections.defaultdict(float, b=0.5, a=0.1)",
 ]
 OF_THE_REST = [
     "WEIGHT = 0.5",
@@ -150,6 +156,26 @@ def test_sample_weights_that_a_step_sets_for_the_next_epoch_leave_this_one_as_it
     assert_equal(weights(resumed(code, step=3)), weights("whole"))
 
 
+def test_a_teacher_that_each_launch_makes_and_each_step_moves_goes_on():
+    code = """
+import copy
+TEACHER = None
+
+def on_run_before(model):
+    global TEACHER
+    TEACHER = copy.deepcopy(model).requires_grad_(False)
+
+@torch.no_grad()
+def on_step_after(model):
+    for old, new in zip(TEACHER.parameters(), model.parameters()):
+        old.lerp_(new, 0.1)
+
+def compute_loss(model, batch):
+    return nn.functional.mse_loss(model(batch[0]), batch[1] + (TEACHER or model)(batch[0]))
+"""
+    assert_equal(weights(resumed(code)), weights("whole"))
+
+
 def test_what_a_hook_sets_at_each_launch_is_not_set_twice_and_later_changes_win():
     code = steered("model.penalty = 0.1") + (
         "def on_run_before(model, progress):\n"
@@ -180,7 +206,7 @@ def test_an_object_that_a_hook_sets_again_in_time_stops_nothing(hook, step):
 
 def test_weights_are_not_scored_in_a_model_that_lacks_a_hooks_replacement():
     train("run", write(steered("model[1] = nn.ReLU()")), SGD)
-    with pytest.raises(tl.UserError, match=r"replaced model\.1 .*build_model"):
+    with pytest.raises(tl.UserError, match=r"set model\.1 .*build_model"):
         main("--mode eval --output_dir run --eval.weights last")
 
 

@@ -87,6 +87,20 @@ def test_a_run_that_trains_nothing_does_not_finish(code, message):
     assert summary("run")["status"] == "failed"
 
 
+def test_a_model_with_its_own_idea_of_train_mode_keeps_it():
+    code = """
+class Net(nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)[0].eval()
+        return self
+
+def layers(): return Net(nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5)), nn.Linear(8, 1)).train()
+def on_step_before(model, log): log(dropout=model[0][1].training)
+"""
+    train("run", write(code))
+    assert set(column("run", "dropout").values()) == {0}
+
+
 def test_a_part_that_trains_is_in_train_mode_and_frozen_parts_and_norms_keep_their_mode():
     code = """
 def layers():

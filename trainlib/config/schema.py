@@ -28,7 +28,7 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
 STEPS = ("step", "ep", "%")
 # Such as loss, loss/main, top1_error, word_error_rate and rmse_log, but not neg_loss.
 _LESS_IS_BETTER = re.compile(
-    r"(?!neg|minus)(.*[\W_])?"
+    r"(?!.*(neg|minus|inv|1-))(.*[\W_])?"
     r"(loss|error|err|perplexity|ppl|nll|cross_entropy|bpb|bpc|mae|mape|r?mse|[cw]er|abs_rel|sq_rel)"
     r"(_rate|_log|_?\d+|[/@].*)?",
     re.IGNORECASE,

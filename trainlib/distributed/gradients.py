@@ -1,5 +1,8 @@
 """Average the gradients over the processes."""
 
+import math
+import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -15,7 +18,7 @@ from trainlib.distributed.collectives import gather, in_few_messages
 from trainlib.distributed.fsdp import is_shard, is_sharded
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
-from trainlib.internals import call_after_backward
+from trainlib.internals import call_after_backward, frame_of
 
 
 class GradientSync:
@@ -83,30 +86,35 @@ def sync_gradients(parameters: list[Tensor], *, share: float | None = None) -> N
 
 
 @contextmanager
-def syncing_each_backward(parameters: list[Tensor], share: float) -> Iterator[Callable[[], None]]:
-    """Inside, these gradients are whole when `backward` returns, also with no DDP around it.
+def syncing_each_backward(parameters: list[Tensor], share: float) -> Iterator[Callable[[], Any]]:
+    """Inside, these gradients are whole when a `backward` returns that all processes call.
 
-    Processes may call `backward` unequally often. The function that this yields takes part in the
-    others' syncs until all have called it. To sync a gradient again does not change it.
+    A process may call it where the others do not, as in a loop that ends early. It then keeps its
+    own gradients, and the others wait for it. So must the caller, with the function that this
+    yields, before it syncs the rest. To sync a gradient again does not change it.
     """
     reached: set[int] = set()
+    thread = threading.get_ident()  # A GPU's backward pass runs on another.
+
+    def meet(place: list[float]) -> list[int]:
+        """The parameters to sync: none, if this process is behind the others."""
+        while True:
+            places, indices = zip(*gather((place, reached)), strict=True)
+            if place == min(places):
+                reached.clear()
+                return sorted(set().union(*indices)) if place == max(places) else []
 
     @torch.no_grad()
-    def sync() -> bool:
-        indices = sorted(set().union(*gather(reached)))
-        reached.clear()
-        sync_gradients([parameters[index] for index in indices], share=share)
-        return bool(indices)
+    def sync() -> None:
+        lines = [float(line) for _, line in traceback.walk_stack(frame_of(thread))]
+        sync_gradients([parameters[index] for index in meet(lines[::-1])], share=share)
 
     def note(index: int, _: Tensor) -> None:
         if not reached:
             call_after_backward(sync)
         reached.add(index)
 
-    def wait_for_the_others() -> None:
-        while sync():
-            pass
-
+    wait_for_the_others = partial(meet, [math.inf])
     with ExitStack() as handles:
         for index, parameter in enumerate(parameters):
             was_trainable = parameter.requires_grad  # The step may thaw it, as a GAN's does.

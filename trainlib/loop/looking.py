@@ -114,17 +114,6 @@ def _put_back(tensor: Tensor, memory: Tensor, copy: Tensor) -> None:
         local_tensor(tensor).data.copy_(copy)
 
 
-def remember_attributes(model: nn.Module) -> Callable[[], None]:
-    """A function that gives each module its attributes back, its mode among them."""
-    states = [_ModuleState(module, []) for module in model.modules()]
-
-    def restore() -> None:
-        for action in [action for state in states for action in state.plan_undo()]:
-            action()
-
-    return restore
-
-
 def remember_buffers(model: nn.Module) -> Callable[[], None]:
     """For a training pass that must not count: a function that puts the buffers' values back."""
     saved = {name: buffer.clone() for name, buffer in model.named_buffers()}

@@ -1,7 +1,7 @@
 """Wrap a model and its loss for DDP, autocast and `torch.compile`."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 from weakref import WeakSet
@@ -68,15 +68,18 @@ def wake_trained_parts(model: nn.Module) -> None:
     `from_pretrained` leaves them. A norm layer that was itself set to eval stays so.
     """
 
-    def wake(module: nn.Module) -> None:
+    def asleep(module: nn.Module) -> Iterator[nn.Module]:
         for part in module.children():
             if part.training:
-                wake(part)
-            elif not is_norm(part) and any(p.requires_grad for p in part.parameters()):
-                part.train()
+                yield from asleep(part)
+            elif is_norm(part) or not any(p.requires_grad for p in part.parameters()):
+                yield part
 
     if model.training and model not in _woken:
-        wake(model)
+        modes = {module: module.training for part in asleep(model) for module in part.modules()}
+        model.train()  # A class may have its own idea of that.
+        for module, training in modes.items():  # The outer ones come first.
+            module.train(training)
     _woken.add(model)
 
 

@@ -1,11 +1,14 @@
 """The attributes that can be reached from some objects, and which of them have changed."""
 
 import inspect
-import logging
 import random
+import re
 import zlib
+from argparse import Namespace
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from copy import copy
 from itertools import chain, compress
 from operator import is_not, ne
 from types import SimpleNamespace
@@ -24,7 +27,9 @@ Path = tuple[Any, ...]
 ABSENT = object()
 _DEPTH = 5  # Submodules do not count.
 _MUTABLE = (Tensor, np.ndarray, list, set, deque, dict, *GENERATORS)
-_PASSED_OVER = (Optimizer, Progress, logging.Logger, random.SystemRandom)
+_PASSED_OVER = (type, Optimizer, Progress, random.SystemRandom)
+# Packages whose objects show or record a training, and steer none.
+_TOOLS = re.compile(r"_?(io|thread|datetime|logging|tqdm|rich|matplotlib|wandb)\b|.*tensorboard")
 _OF_ANY_MODULE = set(vars(nn.Module()))
 
 
@@ -57,6 +62,7 @@ class Attributes:
         if isinstance(value, nn.Module):
             tables = module_tables(value)
             inside = {k: v for table in tables for k, v in table.items() if k not in _OF_ANY_MODULE}
+            inside |= value.named_parameters(recurse=False)
         elif isinstance(value, dict) and (len(value) <= MOST_MEMBERS or path == ("recipe",)):
             tables, inside = [value], {k: v for k, v in value.items() if str(k)[:2] != "__"}
         elif isinstance(value, _MUTABLE):
@@ -69,13 +75,16 @@ class Attributes:
                 self._add((*path, key), member, depth - (not isinstance(member, nn.Module)))
 
     def _is_of_interest(self, path: Path, value: Any) -> bool:
-        """Among global variables, other packages' objects are mostly tools, such as a tracker."""
+        """Among global variables, other packages' objects count only if they are of a kind
+        that holds state or settings.
+        """
         kind = value if isinstance(value, type) else type(value)
         if f"{kind.__module__}.".startswith(f"{self._recipe}."):
             return True
-        if isinstance(value, (type, *_PASSED_OVER)) or inspect.ismodule(value):
+        if isinstance(value, _PASSED_OVER) or inspect.ismodule(value) or is_a_tool(value):
             return False
-        holds_state = isinstance(value, (*_MUTABLE, SimpleNamespace)) or hasattr(kind, "state_dict")
+        holds_state = isinstance(value, (*_MUTABLE, Mapping, Namespace, SimpleNamespace))
+        holds_state = holds_state or hasattr(kind, "state_dict") or "omegaconf" in kind.__module__
         return holds_state or path[0] != "recipe"
 
     def read(self, most_bytes: int) -> Reading:
@@ -109,12 +118,20 @@ def _stamp(value: Any, most_bytes: int) -> Any:
     """Something that changes when the value is changed in place."""
     if isinstance(value, Tensor):
         return times_written(value)
-    if isinstance(value, np.ndarray):
-        return value.nbytes <= most_bytes and zlib.crc32(value.tobytes())
     if isinstance(value, GENERATORS):
         return None
-    items = value.values() if isinstance(value, dict) else value
-    return hash(tuple(map(id, items))) if 64 * len(value) <= most_bytes else len(value)
+    if _bytes(value) > most_bytes:
+        return len(value)
+    if isinstance(value, np.ndarray):
+        return zlib.crc32(value.tobytes())
+    return hash(tuple(map(id, value.values() if isinstance(value, dict) else value)))
+
+
+def _bytes(value: Any) -> int:
+    """An entry of a list counts as 64, since it takes about as long to look at."""
+    if isinstance(value, Tensor):
+        return value.numel() * value.itemsize
+    return value.nbytes if isinstance(value, np.ndarray) else 64 * len(value)
 
 
 def get_attribute(root: Any, path: Path) -> Any:
@@ -131,19 +148,45 @@ def get_attribute(root: Any, path: Path) -> Any:
 def set_attribute(root: Any, path: Path, value: Any) -> None:
     """It passes over a path that leads nowhere, as it may once the code has changed."""
     owner, key = get_attribute(root, path[:-1]), path[-1]
-    if owner is ABSENT:
+    if owner is ABSENT or owner is None:  # A run:before hook may have yet to make it.
         return
     if key is None and isinstance(owner, Tensor | np.ndarray):
         (owner.data if isinstance(owner, Tensor) else owner)[...] = value
     elif key is None:
         owner.clear()
         owner.extend(value) if hasattr(owner, "extend") else owner.update(value)
-    elif isinstance(owner, nn.Module | Tensor | type):
-        setattr(owner, key, None if value is ABSENT else value)
+    elif isinstance(owner, dict) and value is ABSENT:
+        owner.pop(key, None)
+    elif isinstance(owner, dict | list):
+        owner[key] = value
     elif value is ABSENT:
-        (owner if isinstance(owner, dict) else vars(owner)).pop(key, None)
-    else:
-        (owner if isinstance(owner, dict | list) else vars(owner))[key] = value
+        with suppress(AttributeError):
+            delattr(owner, key)
+    elif isinstance(owner, nn.Module | Tensor | type):
+        setattr(owner, key, value)
+    elif hasattr(owner, "__dict__"):
+        vars(owner)[key] = value
+
+
+def remember(roots: Mapping[str, Any], most_bytes: int) -> Callable[[], None]:
+    """A function that puts all attributes back, and the contents of those up to that size."""
+    attributes = Attributes(roots)
+    before = attributes.read(most_bytes)
+    values = dict(zip(before.paths, before.values, strict=True))
+    for path, value in attributes.mutables.items():
+        if not isinstance(value, GENERATORS) and _bytes(value) <= most_bytes:
+            values[path] = value.detach().clone() if isinstance(value, Tensor) else copy(value)
+
+    def restore() -> None:
+        for path in list(attributes.changed(before, attributes.read(most_bytes))):
+            if path in values or path[-1] is not None:
+                set_attribute(roots, path, values.get(path, ABSENT))
+
+    return restore
+
+
+def is_a_tool(value: Any) -> bool:
+    return bool(_TOOLS.match(type(value).__module__))
 
 
 def name_of(path: Path) -> str:

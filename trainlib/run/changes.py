@@ -1,10 +1,15 @@
 """What a run has changed on the model, the data and the recipe, and no `state_dict` holds."""
 
+import inspect
 import json
-from collections import defaultdict, deque
+import logging
+import re
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
+from copy import copy, deepcopy
+from enum import Enum
+from functools import partial
 from typing import Any
 
 import safetensors.torch
@@ -18,9 +23,19 @@ from trainlib.data.nests import leaves, to_device
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.launcher import rank
 from trainlib.distributed.unwrapping import address
-from trainlib.errors import UserError, name_some
-from trainlib.run.attributes import ABSENT, Attributes, Path, get_attribute, name_of, set_attribute
+from trainlib.errors import UserError
+from trainlib.run.attributes import (
+    ABSENT,
+    Attributes,
+    Path,
+    get_attribute,
+    is_a_tool,
+    name_of,
+    set_attribute,
+)
 from trainlib.seeding import CPU
+
+log = logging.getLogger("trainlib")
 
 # A change has its "path", who it was made "by", and one of: its "value"; the path that it is the
 # "same_as" in a new launch; "unsaved", with its "kind"; or nothing, if it was deleted.
@@ -28,6 +43,7 @@ Change = dict[str, Any]
 _AT_START, _LATER, _PASSES, _COUNTING = "a run:before hook", "a later hook", "passes", "counting"
 _FLAGS = ("training", "requires_grad")
 _SCALARS = (bool, int, float, str, type(None))
+_PLAIN = (dict, OrderedDict, Counter, list, tuple, torch.Size)
 _STAMPS = (*_SCALARS, bytes)
 _MOST_TENSORS = 1000
 _SMALL = 2**20  # Bytes.
@@ -80,27 +96,36 @@ class Changes:
         before, self._flags = self._flags, self._read_flags()
         self._made_by |= {p: made_by for p, is_on in self._flags.items() if before.get(p) != is_on}
 
-    def _describe(self) -> list[Change]:
+    def describe(self) -> list[Change]:
         self._note_flags(_LATER)
         in_weights = set(map(address, self._roots["model"].state_dict().values())) - {None}
         homes = {id(value): path for path, value in reversed(self._as_built.items())}
         changes = dict(self.lacking)
         for path, made_by in (self._find_carried(in_weights) | self._made_by).items():
-            is_inside_another = any(self._made_by.get(path[:n]) == _LATER for n in range(len(path)))
-            if is_inside_another or path in changes:
-                continue
             value = self.read(path)
+            is_inside_another = any(self._made_by.get(path[:n]) == _LATER for n in range(len(path)))
+            if is_inside_another or path in changes or is_a_tool(value):
+                continue
             change: Change = {"path": path, "by": made_by}
+            state = _state_of(value, self._as_built.get(path))
+            tensors = _tensors_of(state)
+            if made_by == _AT_START and path[0] != "model" and isinstance(value, str):
+                tensors = None  # It may be a secret from the environment, and is set again anyway.
             if path[-1] is not None and type(value) not in _SCALARS and id(value) in homes:
                 change |= {"same_as": homes[id(value)], "kind": _kind(value)}
-            elif (tensors := _tensors_of(value)) is None:
+            elif tensors is None:
                 change |= {} if value is ABSENT else {"unsaved": True, "kind": _kind(value)}
             elif tensors and in_weights.issuperset(map(address, tensors)):
                 continue
             else:
-                change |= {"value": value, "on_device": not all(t.is_cpu for t in tensors)}
+                change |= {"value": state, "is_state": state is not value}
+                change["on_device"] = not all(tensor.is_cpu for tensor in tensors)
             changes[path] = change
-        return list(changes.values())
+        # A layer that has set such a thing in private was only moved or set up anew, as by `to`.
+        set_up = {p[:-1] for p, c in changes.items() if "unsaved" in c and str(p[-1])[0] == "_"}
+        set_up = {path for path in set_up if isinstance(self.read(path), nn.Module)}
+        kept = [path for path in changes if path[:-1] not in set_up or path[-1] in _FLAGS]
+        return [changes[path] for path in sorted(kept, key=name_of)]
 
     def _find_carried(self, in_weights: set[int | None]) -> dict[Path, str]:
         """What has changed, and no hook has set: a generator, a counter or a hidden state.
@@ -108,7 +133,8 @@ class Changes:
         A module's attributes go together, as a cache and its length do, so it is all of them or
         none. Large ones are taken for activations, and a lone flag for that of a cache elsewhere.
         """
-        carried, by_module = {}, defaultdict(list)
+        carried = {}
+        by_module: dict[Path, list[Path]] = defaultdict(list)
         for path, now in self._look().items():
             before = self._as_built.get(path, ABSENT)
             is_same = now is before or (type(now) is type(before) in _STAMPS and now == before)
@@ -119,8 +145,8 @@ class Changes:
             if path[-1] is None and isinstance(value, GENERATORS):
                 if path[0] in ("model", "recipe"):  # The loaders seed those of the data.
                     carried[path] = _PASSES
-            elif address(value) not in in_weights and path[0] == "model":
-                by_module[owner].append(path)
+            elif path[0] == "model" and address(value) not in in_weights:
+                by_module[owner] += [] if getattr(value, "grad_fn", None) else [path]
         for owner, paths in by_module.items():
             values = [*map(self.read, paths)]
             tensors = _tensors_of(values)
@@ -145,6 +171,7 @@ class Changes:
         else:
             value = deepcopy(change["value"]) if "value" in change else ABSENT
             value = to_device(value, self._device) if change.get("on_device") else value
+            value = _rebuilt(value, self._as_built.get(path)) if change.get("is_state") else value
         owner = get_attribute(self._roots, path[:-1])
         if "unsaved" in change or ("same_as" in change and value is ABSENT):
             self.lacking[path] = change
@@ -157,7 +184,7 @@ class Changes:
 
     def state_dict(self) -> dict[str, Any]:
         """Call it on all processes. Each has its own changes, unless they are all alike."""
-        tree, tensors = encode(self._describe(), "changes")
+        tree, tensors = encode(self.describe(), "changes")
         digests = gather(digest(json.dumps(tree), *tensors.values()))
         parts = gather((tree, tensors)) if len(set(digests)) > 1 else [(tree, tensors)]
         return {"processes": [decode(*part) for part in parts]}
@@ -184,14 +211,18 @@ class Changes:
         It leaves out the tensors that the passes carry, which may hold training samples.
         """
         stored = []
-        for change in self._describe():
+        for change in self.describe():
             path = change["path"]
             if path[0] != "model" or path[-1] in _FLAGS or change["by"] == _PASSES:
                 continue
+            state = _state_of(value := self.read(path), self._as_built.get(path))
+            held = _tensors_of(state) if "same_as" in change else None
+            if held == [] or (held and change["same_as"][0] != "model"):
+                change = {"path": path, "by": _LATER, "value": state}
+                change["is_state"] = state is not value
+            if sum(tensor.nbytes for tensor in _tensors_of(change) or ()) > _SMALL:
+                change = {"path": path, "by": _LATER, "unsaved": True, "kind": "too large"}
             tree, tensors = encode(change, "changes")
-            if sum(tensor.nbytes for tensor in tensors.values()) > 8 * _SMALL:
-                unsaved = {"path": path, "by": _LATER, "unsaved": True, "kind": ""}
-                tree, tensors = encode(unsaved, "changes")
             stored.append([tree, safetensors.torch.save(tensors).hex() if tensors else ""])
         return stored
 
@@ -212,20 +243,20 @@ def apply_to_model(model: nn.Module, stored: list[Any], device: torch.device) ->
         changes.apply(
             decode(tree, safetensors.torch.load(bytes.fromhex(tensors)) if tensors else {})
         )
-    built = {path: changes.read(path) for path in changes.lacking}
-    # What the built model does not have is a hook's own record, or else its use raises.
-    others = [
-        name_of(path)
-        for path, value in built.items()
-        if value is not ABSENT
-        and value is not None
-        and _kind(value) != changes.lacking[path]["kind"]
-    ]
-    if others:
-        raise UserError(
-            f"A hook had replaced {name_some(others)} when these weights were stored, and no file "
-            "can hold that. Make it a buffer, or let build_model set it from `progress`."
+    for path, change in changes.lacking.items():
+        built, name = changes.read(path), name_of(path)
+        if built is ABSENT or built is None or change["kind"] == _kind(built):
+            continue
+        if path[-1] is None and change["kind"] != "too large":  # Such as a hook's own record.
+            continue
+        message = (
+            f"A hook had set {name} when these weights were stored, and their file cannot hold it. "
+            "Make it a buffer, or let build_model set it from `progress`."
         )
+        if isinstance(built, nn.Module):
+            raise UserError(message)
+        log.info(f"{message} The model goes without it, which will do if only training uses it.")
+        set_attribute({"model": model}, path[:-1] if path[-1] is None else path, ABSENT)
 
 
 def from_format_2(switches: Mapping[Any, bool], of_the_data: Mapping[Path, Any]) -> dict[str, Any]:
@@ -239,14 +270,45 @@ def _flag(name: str, flag: str) -> Path:
     return "model", *filter(None, name.split(".")), flag
 
 
+def _state_of(value: Any, built: Any) -> Any:
+    """For an object of the same class as the one that was built: what `_rebuilt` needs."""
+    if type(value) is not type(built) or type(value) in (*_SCALARS, *_PLAIN):
+        return value
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, dict | list | tuple | deque):
+        return dict(value) if isinstance(value, dict) else list(value)
+    if inspect.isroutine(value) or isinstance(value, nn.Module | torch.Tensor | type | partial):
+        return value
+    return dict(getattr(value, "__dict__", {})) or value
+
+
+def _rebuilt(state: Any, built: Any) -> Any:
+    if isinstance(built, Enum):
+        return type(built)[state]
+    if isinstance(built, tuple):
+        return type(built)(*state)
+    new = copy(built)
+    set_attribute(new if isinstance(new, dict | list | deque) else vars(new), (None,), state)
+    return new
+
+
 def _tensors_of(value: Any) -> list[torch.Tensor] | None:
-    """Those that it holds, or None if no checkpoint can hold it."""
+    """Those that it holds, or None if a checkpoint cannot give it back as it is."""
+
+    def is_plain(value: Any) -> bool:
+        if not isinstance(value, Mapping | list | tuple):
+            return True
+        parts = value.values() if isinstance(value, Mapping) else value
+        return type(value) in _PLAIN and all(map(is_plain, parts))
+
     try:
         tensors = list(take_apart(value, "")[1].values())
     except (UserError, RecursionError):
         return None
-    return tensors if len(tensors) <= _MOST_TENSORS else None
+    return tensors if len(tensors) <= _MOST_TENSORS and is_plain(value) else None
 
 
 def _kind(value: Any) -> str:
-    return str(getattr(value, "__name__", type(value).__name__))
+    """It is the same for an equal object in another process."""
+    return digest(re.sub(r" at 0x\w+", "", repr(value)))[:16]

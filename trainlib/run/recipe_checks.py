@@ -1,5 +1,6 @@
 """What a recipe and its settings must not combine, and what in it would be passed over."""
 
+import ast
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -19,6 +20,7 @@ from trainlib.run.importing import own_function
 
 # Functions that other trainers call to set up the training, each with the way to do its work here.
 _OPTIMIZERS = "Set optimizer.type, or return a dict of optimizers from build_optimizers(model)"
+_OURS = re.compile(r"(tl|trainlib|recipe)\.\w+")
 _NOT_CALLED = {
     "build_optimizer": _OPTIMIZERS,
     "configure_optimizers": _OPTIMIZERS,
@@ -33,11 +35,13 @@ def refuse_uncalled(
     recipe: ModuleType, model: nn.Module, cfg: Config, code: Mapping[str, list[Path]]
 ) -> None:
     """Stop at a function that would set up the training otherwise, and that nothing calls."""
-    text = "".join(file.read_text(errors="replace") for files in code.values() for file in files)
-    text = re.sub(r"\b(def |tl\.|trainlib\.)\w+|\brecipe\.build_\w+", "", text)
-    unused = {
-        name: way for name, way in _NOT_CALLED.items() if not re.search(rf"\b{name}[(,)]", text)
-    }
+    if not any(own_function(each, name) for each in (recipe, type(model)) for name in _NOT_CALLED):
+        return
+    trees = [ast.parse(file.read_bytes()) for files in code.values() for file in files]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    names = [ast.unparse(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute)]
+    used = {name.rpartition(".")[2] for name in names if not _OURS.fullmatch(name)}
+    unused = {name: way for name, way in _NOT_CALLED.items() if name not in used}
     if not own_function(recipe, "compute_loss"):
         unused.pop("compute_joint_loss", None)
     for name in filter(partial(own_function, recipe), unused):

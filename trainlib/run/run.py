@@ -29,7 +29,6 @@ from trainlib.distributed.unwrapping import plain_state_dict, unwrap
 from trainlib.errors import Interrupted, RunError, SettingError, naming_lines
 from trainlib.loop.compiling import compile_setting
 from trainlib.loop.hooks import WATCHER
-from trainlib.loop.loss_check import check_loss
 from trainlib.loop.skipping import check_skipped, plan_skips
 from trainlib.optim.modes import in_eval_mode, with_modes
 from trainlib.run import console
@@ -40,6 +39,7 @@ from trainlib.run.guards import Guards
 from trainlib.run.identity import Identity, changes_the_validation, facts_of_data
 from trainlib.run.isolation import as_in_a_new_process
 from trainlib.run.logger import Logger
+from trainlib.run.loss_check import check_loss
 from trainlib.run.recipe import Recipe
 from trainlib.run.recipe_outputs import RecipeOutputs
 from trainlib.run.restore import optimizers_as_built, restore, restore_best, rewind

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from random import Random
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from trainlib.data.batches import MicroBatch
 from trainlib.data.build import is_stream
@@ -19,39 +21,39 @@ from trainlib.data.nests import copy_nest, is_column, leaves, map_nest
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.fsdp import bind, is_sharded
 from trainlib.errors import UserError
-from trainlib.internals import BatchNorm
 from trainlib.loop.joint import JointLoss
-from trainlib.loop.looking import ModelState, remember_attributes, remember_buffers
+from trainlib.loop.looking import ModelState, remember_buffers
 from trainlib.loop.losses import split_result
 from trainlib.loop.samples import join
+from trainlib.run.attributes import remember
 from trainlib.seeding import keeping_generators, seed_generators
 
-_SAMPLES, _MOST_BATCHES, _DRAWS = 32, 4, 8
+_SAMPLES, _MOST_BATCHES, _MOST_DRAWS, _MOST_BYTES = 32, 4, 32, 2**20
 _CURES = """
   If it is a mean over tokens or weights, let the recipe's count_items(batch) return their sum.
   If it is a sum, make it a mean.
   If it compares samples with each other, write it as compute_features and compute_joint_loss.
-  If it is meant for each micro-batch, put `loss_per_micro_batch = True` in the recipe."""
+  If it is meant so, as with mixup, put `loss_per_micro_batch = True` in the recipe."""
 
 
 def check_loss(model: nn.Module, recipe: Any, accelerator: Accelerator) -> str | None:
     """Raise UserError if it is not. Returns None if it is, or else why that cannot be tried.
 
-    It leaves no trace. Call it on all processes, which compute the same: the model may need all.
+    The model and the recipe's globals are put back afterwards. Call it on all processes, which
+    compute the same: the model may need them all.
     """
     if any(getattr(each, "loss_per_micro_batch", False) for each in (recipe.module, model)):
         return "the recipe sets loss_per_micro_batch"
     found, obstacles = ModelState(model, recipe.compute_loss), []
     # Dropout would hide a difference in its noise, and eval mode would hide a term for training.
     for training in (False, True):
-        losses = None
+        trial, losses = _Trial(model, recipe, accelerator), None
         try:
             with ExitStack() as undo:
                 undo.callback(found.restore)
-                undo.enter_context(keeping_generators(accelerator.device))
-                trial = _Trial(model, accelerator, recipe.compute_loss, recipe.count_items)
                 trial.set_up(training, undo)
                 losses = trial.find_difference(recipe.loader)
+            obstacles += ["its own noise could hide a difference"] if trial.was_noisy else []
         except Exception as error:  # A loss may need what a hook has yet to set, or train mode.
             obstacles.append(f"{type(error).__name__}: {error}")
         if losses:
@@ -63,24 +65,35 @@ def check_loss(model: nn.Module, recipe: Any, accelerator: Accelerator) -> str |
     return obstacles[-1] if len(obstacles) == 2 else None
 
 
+class _WithoutBatchStatistics(TorchFunctionMode):
+    """They couple samples too, but that is a model's known way to train."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.batch_norm:
+            x, mean, variance = args
+            if mean is None:
+                mean, variance = x.new_zeros(x.size(1)), x.new_ones(x.size(1))
+            args, kwargs = (x, mean, variance), kwargs | {"training": False}
+        return func(*args, **(kwargs or {}))
+
+
 @dataclass
 class _Trial:
     model: nn.Module
+    recipe: Any
     accelerator: Accelerator
-    compute_loss: Callable[..., Any]
-    count_items: Callable[[Any], Any] | None
+    was_noisy: bool = False
 
     def set_up(self, training: bool, undo: ExitStack) -> None:
-        model, device = self.model, self.accelerator.device
-        undo.callback(remember_attributes(model))
+        model = self.model
+        self._roots = {"model": model, "recipe": vars(self.recipe.module)}
+        undo.callback(remember(self._roots, _MOST_BYTES))
+        undo.enter_context(keeping_generators(self.accelerator.device))
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
         was_training = model.training
         for module in model.modules():
-            # Batch statistics couple samples too, but that is the model's known way to train.
             is_off = hasattr(module, "running_mean") or "Drop" in type(module).__name__
             module.training = training and (module.training or not was_training) and not is_off
-            if isinstance(module, BatchNorm) and module.running_mean is None:
-                module.running_mean = torch.zeros(module.num_features, device=device)
-                module.running_var = module.running_mean + 1
         # A new model's loss can be the same for any input, so the gradient is compared too. That of
         # the last few parameters costs little.
         trained = [] if is_sharded(model) else [p for p in model.parameters() if p.requires_grad]
@@ -88,7 +101,7 @@ class _Trial:
         for parameter in trained[:-4]:
             undo.callback(parameter.requires_grad_(False).requires_grad_)
         undo.enter_context(torch.set_grad_enabled(bool(trained)))
-        self._resets = remember_attributes(model), remember_buffers(model)
+        self._resets: list[Callable[[], None]] = []
         is_precise = all(p.is_cpu and p.itemsize >= 4 for p in model.parameters())
         self._rounding = 1e-4 if is_precise and not self.accelerator.native_amp else 1e-2
 
@@ -101,53 +114,71 @@ class _Trial:
             samples = list(islice(deepcopy(loader.dataset), count))
         else:
             samples = Random(0).sample(range(loader.sampler.size), min(count, loader.sampler.size))
-        fetcher = Fetcher(dataset, loader.collate_fn, self.accelerator.device, None)
+        self._fetcher = Fetcher(dataset, loader.collate_fn, self.accelerator.device, None)
+
+        # Some layers set themselves up from their first batch. After that, nothing may learn.
+        if (first := self._fetch(samples[:size], 0)).count(self.recipe.count_items):
+            self._measure([first], 0)
+        for module in self.model.modules():
+            getattr(module, "disable_observer", lambda: None)()
+        self._resets = [remember(self._roots, _MOST_BYTES), remember_buffers(self.model)]
+        if size > 2 and not _cut(first):  # It may have as many features as samples by chance.
+            size -= 1
         batches = [samples[start : start + size] for start in range(0, len(samples) - 1, size)]
-        return next(filter(None, (self._compare(fetcher, batch) for batch in batches)), None)
+        return next(filter(None, map(self._compare, batches[:_MOST_BATCHES])), None)
 
-    def _compare(self, fetcher: Fetcher, samples: list[Any]) -> tuple[float, float] | None:
-        def fetch(samples: list[Any], seed: int) -> MicroBatch:
-            data, held = fetcher[samples, seed, {}]
-            return MicroBatch(data, held, 0)
+    def _fetch(self, samples: list[Any], seed: int) -> MicroBatch:
+        data, held = self._fetcher[samples, seed, {}]
+        return MicroBatch(data, held, 0)
 
-        at = max(len(samples) // 3, 1)  # Halves can agree by symmetry.
+    def _compare(self, samples: list[Any]) -> tuple[float, float] | None:
+        """It draws again only as long as the two seem to differ."""
+        parts = cuts = _cut(whole := self._fetch(samples, 0))
         wholes, means = [], []
-        for seed in range(_DRAWS):
-            whole = fetch(samples, seed)
-            parts = _cut(whole) or [fetch(samples[:at], seed), fetch(samples[at:], seed)]
-            if not whole.count(self.count_items):
+        for draws in range(1, _MOST_DRAWS + 1):
+            if not cuts:
+                at = _uneven_cut(len(samples))
+                whole, *parts = (
+                    self._fetch(s, draws) for s in (samples, samples[:at], samples[at:])
+                )
+            if not whole.count(self.recipe.count_items):
                 return None
-            wholes.append(self._measure([whole], seed))
-            means.append(self._measure(parts, seed))
-            if not gather(self._differ(torch.stack(wholes), torch.stack(means)))[0]:
+            wholes.append(self._measure([whole], draws))
+            means.append(self._measure(parts, draws))
+            errors = 0 if draws < 4 else 6 if draws == _MOST_DRAWS else 1.5
+            if not gather(self._differ(torch.stack(wholes), torch.stack(means), errors))[0]:
+                self.was_noisy |= draws > 1
                 return None
         return float(wholes[0][0]), float(means[0][0])
 
-    def _differ(self, wholes: Tensor, means: Tensor) -> bool:
-        """Each has a row for each draw: the loss, and then values of its gradient."""
+    def _differ(self, wholes: Tensor, means: Tensor, errors: float) -> bool:
+        """By more than that many standard errors. Each has a row for each draw: the loss, and then
+        values of its gradient.
+        """
         for part, rounding in ((slice(1), self._rounding), (slice(1, None), 10 * self._rounding)):
-            gaps = (wholes - means)[:, part]
-            noise = (gaps - gaps.mean(0)).norm() / max(len(gaps) - 1, 1) ** 0.5
-            if gaps.mean(0).norm() > rounding * wholes[0, part].norm() + 3 * noise + 1e-6:
+            gaps, draws = (wholes - means)[:, part], len(wholes)
+            error = (gaps - gaps.mean(0)).norm() / max(draws * (draws - 1), 1) ** 0.5
+            if gaps.mean(0).norm() > rounding * wholes[0, part].norm() + errors * error + 1e-6:
                 return True
         return False
 
     def _measure(self, parts: list[MicroBatch], seed: int) -> Tensor:
         """The loss that a step makes of these parts, followed by some values of its gradient."""
         seed_generators(seed, self.accelerator.device)
-        if isinstance(joint := self.compute_loss, JointLoss):  # Only its features are cut.
+        if isinstance(joint := self.recipe.compute_loss, JointLoss):  # Only its features are cut.
             features = join([self._run(joint.features, part) for part in parts if part.samples])
             with self.accelerator.autocast():
                 return self._with_gradient(bind(joint.loss, self.model)(features))
-        counted = [(part, items) for part in parts if (items := part.count(self.count_items))]
-        figures = [self._with_gradient(self._run(self.compute_loss, p)) * n for p, n in counted]
+        counted = [(p, items) for p in parts if (items := p.count(self.recipe.count_items))]
+        loss = partial(self._run, self.recipe.compute_loss)
+        figures = [self._with_gradient(loss(part)) * items for part, items in counted]
         return torch.stack(figures).sum(0) / sum(items for _, items in counted)
 
     def _run(self, function: Callable[..., Any], part: MicroBatch) -> Any:
         for reset in self._resets:
             reset()
         data = copy_nest(part.data_on(self.accelerator.device))  # The loss may change its batch.
-        with self.accelerator.autocast():
+        with self.accelerator.autocast(), _WithoutBatchStatistics():
             return bind(function, self.model)(data)
 
     def _with_gradient(self, result: Any) -> Tensor:
@@ -169,5 +200,10 @@ def _cut(whole: MicroBatch) -> list[MicroBatch]:
         data = map_nest(lambda leaf: leaf[start:stop] if is_column(leaf) else leaf, whole.data)
         return MicroBatch(data, stop - start, 0)
 
-    at = max(whole.samples // 3, 1)
+    at = _uneven_cut(whole.samples)
     return [take(0, at), take(at, whole.samples)]
+
+
+def _uneven_cut(samples: int) -> int:
+    """Halves can agree by symmetry."""
+    return max(samples // 3, 1)

@@ -71,10 +71,22 @@ WRONG = {
     "a sum": (loss("fit * len(x)"), 8),
     "a noisy sum": (loss("(model(x + 0.01 * torch.randn_like(x)) - y).square().sum()"), 8),
     "class weights": (loss("F.cross_entropy(model(x), x.argmax(1), torch.arange(1.0, 9))"), 8),
+    "noisy class weights": (
+        loss("F.cross_entropy(model(x + torch.randn_like(x) / 9), x.argmax(1), torch.arange(8.0))"),
+        8,
+    ),
     "a term for training": (loss("fit + model.training * model(x).mean(0).square().sum()"), 8),
 }
 BLOCK = "nn.Sequential(nn.Linear(8, 8), {}, nn.Linear(8, 8))"
 NO_AVERAGES = BLOCK.format("nn.BatchNorm1d(8, track_running_stats=False)")
+ACT_NORM = """
+class ActNorm(nn.Module):
+    shift = None
+
+    def forward(self, x):
+        self.shift = x.detach().mean(0) if self.shift is None else self.shift
+        return x - self.shift
+"""
 HONEST = {
     "counted tokens": TOKENS + COUNTED,
     "counted tokens with time first": TOKENS + COUNTED + TIME_FIRST,
@@ -83,6 +95,7 @@ HONEST = {
     "a penalty on the weights": loss("fit + model.weight.square().sum()"),
     "BatchNorm": loss("fit", BLOCK.format("nn.BatchNorm1d(8)")),
     "BatchNorm with no averages": loss("fit", NO_AVERAGES),
+    "a layer that its first batch sets up": ACT_NORM + loss("fit", BLOCK.format("ActNorm()")),
     "a spectral norm": loss("fit", "nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))"),
     "a loss for each micro-batch": IN_BATCH + "loss_per_micro_batch = True",
 }
@@ -100,7 +113,8 @@ def test_a_loss_that_depends_on_the_cut_stops_a_run_that_is_cut_and_no_other(cod
 def test_an_honest_loss_goes_on_with_no_trace_of_the_check(code, capsys):
     options = "--train.micro_batch_size 8 --train.max_steps 2"
     train("run", write(code), options)
-    assert ("not compared" in capsys.readouterr().out) == ("loss_per_micro_batch" in code)
+    is_excused = code == HONEST["diffusion"] or "loss_per_micro_batch" in code
+    assert ("not compared" in capsys.readouterr().out) == is_excused
     train("unchecked", write(f"{code}\nloss_per_micro_batch = True"), options)
     assert_equal(weights("run"), weights("unchecked"))
 
