@@ -14,6 +14,7 @@ from tests.support import ROOT
 ROWS = [
     ["cli", "readers"],
     ["run"],
+    ["recipe", "report"],
     ["loop"],
     ["optim", "checkpoint", "data"],
     ["distributed", "config"],
@@ -68,7 +69,7 @@ def test_imports_run_down_the_layers():
         ("trainlib.loop.step", "import trainlib"),
         ("trainlib.loop.step", "import recipes.blank"),
         ("trainlib.data.loader", "from trainlib.optim import schedule"),
-        ("trainlib.run.recipe", "from trainlib.readers import tables"),
+        ("trainlib.recipe.recipe", "from trainlib.readers import tables"),
         ("trainlib.cli.new", "from trainlib.readers.tables import read_table"),
         ("trainlib.errors", "from trainlib.config.schema import Config"),
     ],

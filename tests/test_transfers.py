@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trainlib.data.nests import to_device
+from trainlib.data.nested import to_device
 
 
 def test_on_mps_float64_becomes_float32(monkeypatch):

@@ -16,7 +16,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 class _RenamedRecipes(MetaPathFinder):
-    """Lets a spawned worker import a recipe whose own name was taken: see run/importing.py."""
+    """Lets a spawned worker import a recipe whose own name was taken: see recipe/importing.py."""
 
     def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
         file = os.environ.get(f"TRAINLIB_{name.upper()}") if name.startswith("recipe_") else None

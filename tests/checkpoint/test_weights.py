@@ -9,7 +9,7 @@ from torch import nn
 
 import trainlib as tl
 from tests.support import assert_equal
-from trainlib.checkpoint.weights import write_weights
+from trainlib.checkpoint.weight_files import write_weights
 
 
 def net(classes=2):

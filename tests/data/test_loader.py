@@ -13,7 +13,7 @@ from torch.utils.data import ChainDataset, TensorDataset
 
 import trainlib as tl
 from tests.support import assert_equal
-from trainlib.data.nests import to_device
+from trainlib.data.nested import to_device
 from trainlib.seeding import seed_generators
 
 

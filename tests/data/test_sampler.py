@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainlib.data.batches import BatchSampler
-from trainlib.data.loader import epoch_order
+from trainlib.data.order import epoch_order
 
 sizes = st.integers(1, 120)
 

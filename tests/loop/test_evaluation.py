@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import trainlib as tl
 from tests.support import assert_equal, on_processes
-from trainlib.loop.joint import JointLoss
+from trainlib.loop.joint_loss import JointLoss
 
 
 def accuracy(model, batch):

@@ -11,7 +11,7 @@ from pathlib import Path
 from trainlib.cli.compare_plot import draw_curves
 from trainlib.cli.seed_groups import ComparedRun, Group, group_by_seed
 from trainlib.errors import UserError
-from trainlib.run.console import figure
+from trainlib.report.console import figure
 from trainlib.run.summary import read_record
 
 _MOST_COLUMNS = 4  # Of settings. More are listed below the table.

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from trainlib.cli.pictures import drawing, use_log_scale
 from trainlib.cli.seed_groups import Group
-from trainlib.run.summary import read_history
+from trainlib.report.history import read_history
 
 Points = NDArray[np.float64]  # (2, N): the steps, and a figure at each.
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from trainlib.checkpoint import store
-from trainlib.checkpoint.weights import read_weights
+from trainlib.checkpoint.weight_files import read_weights
 from trainlib.errors import UserError
-from trainlib.run.console import figure
+from trainlib.report.console import figure
 from trainlib.run.summary import read_summary, weight_faults
 
 

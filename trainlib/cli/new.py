@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainlib.checkpoint.files import writing
 from trainlib.errors import UserError, did_you_mean
-from trainlib.run.importing import TEMPLATES
+from trainlib.recipe.importing import TEMPLATES
 
 _DEFAULTS = {"images": "default.yaml", "depth": "depth_mono.yaml"}  # Otherwise: the recipe's name.
 _EXTRAS = {"language": "transformers peft 'datasets>=4.3'"}

@@ -21,9 +21,10 @@ from trainlib.distributed.collectives import gather
 from trainlib.distributed.unwrapping import plain_state_dict
 from trainlib.errors import UserError
 from trainlib.internals import ignored_by_ddp
-from trainlib.run.attributes import Attributes, name_of
-from trainlib.run.changes import changeable
-from trainlib.run.loss_check import check_loss
+from trainlib.recipe.attributes import Attributes
+from trainlib.recipe.attributes import name_of
+from trainlib.recipe.changes import changeable
+from trainlib.recipe.loss_check import check_loss
 
 STEPS, STEPS_PER_EPOCH = 8, 2  # Epochs are cut short, so that the hooks at their ends act.
 SAVE_AT, KILL_AT = 3, 5

@@ -22,7 +22,7 @@ from trainlib.distributed.collectives import gather
 from trainlib.distributed.launcher import rank
 from trainlib.errors import RunError, UserError
 from trainlib.loop.hooks import WATCHER
-from trainlib.run.recipe import Recipe
+from trainlib.recipe.recipe import Recipe
 
 Findings = dict[str, Any]  # What a watcher has seen on one process.
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from trainlib.data.nests import to_device
+from trainlib.data.nested import to_device
 from trainlib.distributed.launcher import world_size
 from trainlib.errors import UserError
 from trainlib.seeding import derive_seed, is_cpu, seed_generators

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from trainlib.data.nests import map_nest
+from trainlib.data.nested import map_nest
 from trainlib.distributed.heap import return_large_blocks
 from trainlib.distributed.launcher import STOP_SIGNALS, stop_with
 from trainlib.internals import end_workers_at_exit

@@ -20,7 +20,9 @@ from trainlib.loop.hooks import WATCHER, Hooks
 from trainlib.loop.losses import split_scalars
 from trainlib.loop.prepare import wake_trained_parts
 from trainlib.loop.progress import Progress
-from trainlib.loop.samples import Columns, gather_parts, join
+from trainlib.loop.outputs import Columns
+from trainlib.loop.outputs import gather_parts
+from trainlib.loop.outputs import join
 from trainlib.loop.step import train_step
 from trainlib.optim.ema import ModelEma
 from trainlib.optim.modes import with_modes

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainlib.errors import UserError
-from trainlib.loop.graph import leaves_of
+from trainlib.loop.losses import leaves_of
 
 
 class _WatchedScaler:

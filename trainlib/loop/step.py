@@ -14,19 +14,20 @@ from torch.optim import Optimizer
 
 from trainlib.data.batches import GlobalBatch, MicroBatch
 from trainlib.data.dataloader import as_global_batch
-from trainlib.data.nests import copy_nest
+from trainlib.data.nested import copy_nest
 from trainlib.distributed.collectives import all_reduce_sum, broadcast_buffers
 from trainlib.distributed.gradients import GradientSync
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
 from trainlib.internals import foreach_norm
 from trainlib.loop.closures import build_closure, may_need_closure
-from trainlib.loop.graph import muting_gradients
+from trainlib.loop.losses import muting_gradients
 from trainlib.loop.hooks import Hooks
-from trainlib.loop.joint import JointLoss, JointPasses
-from trainlib.loop.looking import remember_buffers
+from trainlib.loop.joint_loss import JointLoss
+from trainlib.loop.joint_loss import JointPasses
+from trainlib.loop.model_state import remember_buffers
 from trainlib.loop.losses import LossModule, copied, monitors_to_keep, split_result
-from trainlib.loop.samples import per_sample
+from trainlib.loop.outputs import per_sample
 from trainlib.optim.combined import as_one_optimizer
 
 _NO_HOOKS, _NO_CONTEXT = Hooks(), nullcontext()

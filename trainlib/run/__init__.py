@@ -1,1 +1,1 @@
-"""What train.py needs around the loop: its folder, its logs, its signals."""
+"""A run and its folder: where it starts, what it records, and how it stops."""

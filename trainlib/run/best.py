@@ -12,7 +12,7 @@ from trainlib.config.schema import Eval
 from trainlib.distributed.fsdp import gather_state
 from trainlib.distributed.unwrapping import address, plain_state_dict
 from trainlib.errors import UserError, did_you_mean
-from trainlib.run.recipe import Recipe
+from trainlib.recipe.recipe import Recipe
 from trainlib.transfers import wait_for_copies
 
 

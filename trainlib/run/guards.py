@@ -19,8 +19,8 @@ from trainlib.distributed.unwrapping import address, optimizers_in, plain_name, 
 from trainlib.errors import RunError, UserError, name_some
 from trainlib.internals import ignored_by_ddp
 from trainlib.loop.hooks import Hooks
-from trainlib.run.attributes import name_of
-from trainlib.run.changes import Changes
+from trainlib.recipe.attributes import name_of
+from trainlib.recipe.changes import Changes
 from trainlib.run.resume import GO_ON_ANYWAY
 
 log = logging.getLogger("trainlib")

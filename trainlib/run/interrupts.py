@@ -17,7 +17,7 @@ from trainlib.distributed.launcher import OPTIONAL_SIGNALS, STOP_SIGNALS, rank, 
 from trainlib.errors import Interrupted
 from trainlib.intervals import Interval, to_seconds
 from trainlib.loop.hooks import Hooks
-from trainlib.run.console import outlasting_the_terminal
+from trainlib.report.console import outlasting_the_terminal
 
 _TIME_IS_UP = 1000  # Not the number of any signal.
 _TRY_AGAIN_LATER = 75  # The exit status EX_TEMPFAIL.

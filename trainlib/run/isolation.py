@@ -12,7 +12,7 @@ import torch
 
 from trainlib.distributed import launcher
 from trainlib.internals import accelerate_states
-from trainlib.run.importing import importing_afresh
+from trainlib.recipe.importing import importing_afresh
 from trainlib.seeding import CPU, LAST, keeping_generators
 
 _last_run_raised = False

@@ -12,8 +12,9 @@ from trainlib.errors import UserError
 from trainlib.loop.hooks import Hooks, show_figures
 from trainlib.loop.meters import as_figures
 from trainlib.loop.timers import Timers, profile_steps
-from trainlib.run.console import show_table
-from trainlib.run.display import Display, show_header
+from trainlib.report.console import show_table
+from trainlib.report.display import Display
+from trainlib.report.display import show_header
 from trainlib.run.run import Run
 
 _TAKEN_PREFIXES = ("train", "train_epoch", "val", "time", "lr")

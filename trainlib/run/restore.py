@@ -13,15 +13,17 @@ from trainlib.checkpoint.files import beside, fingerprint, to_json, write_file, 
 from trainlib.checkpoint.optimizers import Rebuilt, group_settings, with_members
 from trainlib.checkpoint.state import load_verified
 from trainlib.checkpoint.store import read_state, stored_names
-from trainlib.checkpoint.weights import write_weights
+from trainlib.checkpoint.weight_files import write_weights
 from trainlib.config.run_config import CONFIG_NAMES, is_as_written
 from trainlib.errors import UserError
 from trainlib.optim.schedule import Schedule, multiplier_of, set_multiplier
 from trainlib.run.best import Best
-from trainlib.run.changes import from_format_2
+from trainlib.recipe.changes import from_format_2
 from trainlib.run.folder import Aside, after_step, everything_of_a_run, final_results, scores
 from trainlib.run.resume import Start, stored_facts
-from trainlib.run.summary import METRICS, lines_until, read_summary
+from trainlib.report.history import METRICS
+from trainlib.report.history import lines_until
+from trainlib.run.summary import read_summary
 
 log = logging.getLogger("trainlib")
 

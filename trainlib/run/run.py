@@ -16,7 +16,10 @@ from trainlib.checkpoint import store
 from trainlib.checkpoint.files import WriteError, fingerprint, to_json, write_file, writing
 from trainlib.checkpoint.sharing import Sharing
 from trainlib.checkpoint.state import Snapshot
-from trainlib.checkpoint.weights import NOT_SAVING, check_finite, must_be_finite, write_weights
+from trainlib.checkpoint.weight_files import NOT_SAVING
+from trainlib.checkpoint.weight_files import check_finite
+from trainlib.checkpoint.weight_files import must_be_finite
+from trainlib.checkpoint.weight_files import write_weights
 from trainlib.checkpoint.writer import Writer
 from trainlib.config.fields import flatten, show, to_plain, to_yaml
 from trainlib.config.run_config import as_file, place_for_config
@@ -27,34 +30,33 @@ from trainlib.distributed.fsdp import gather_state
 from trainlib.distributed.launcher import is_main
 from trainlib.distributed.unwrapping import plain_state_dict, unwrap
 from trainlib.errors import Interrupted, RunError, SettingError, naming_lines
-from trainlib.loop.compiling import compile_setting
+from trainlib.loop.compile import compile_setting
 from trainlib.loop.hooks import WATCHER
 from trainlib.loop.skipping import check_skipped, plan_skips
 from trainlib.optim.modes import in_eval_mode, with_modes
-from trainlib.run import console
+from trainlib.report import console
 from trainlib.run.best import Best
-from trainlib.run.changes import Changes, changeable
+from trainlib.recipe.changes import Changes
+from trainlib.recipe.changes import changeable
 from trainlib.run.folder import Aside, check_shared, final_results
 from trainlib.run.guards import Guards
 from trainlib.run.identity import Identity, changes_the_validation, facts_of_data
 from trainlib.run.isolation import as_in_a_new_process
-from trainlib.run.logger import Logger
-from trainlib.run.loss_check import check_loss
-from trainlib.run.recipe import Recipe
-from trainlib.run.recipe_outputs import RecipeOutputs
+from trainlib.report.logger import Logger
+from trainlib.recipe.loss_check import check_loss
+from trainlib.recipe.recipe import Recipe
+from trainlib.recipe.outputs import RecipeOutputs
 from trainlib.run.restore import optimizers_as_built, restore, restore_best, rewind
 from trainlib.run.resume import Start, claim_folder, decide
-from trainlib.run.summary import (
-    Launch,
-    current_job,
-    diverged_at,
-    note_launch,
-    provenance,
-    read_history,
-    read_record,
-    read_summary,
-)
-from trainlib.run.trackers import find_trackers
+from trainlib.run.summary import Launch
+from trainlib.run.summary import current_job
+from trainlib.run.summary import diverged_at
+from trainlib.run.summary import note_launch
+from trainlib.run.summary import provenance
+from trainlib.report.history import read_history
+from trainlib.run.summary import read_record
+from trainlib.run.summary import read_summary
+from trainlib.report.trackers import find_trackers
 
 log = logging.getLogger("trainlib")
 

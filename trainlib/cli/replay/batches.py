@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainlib.data.nests import is_column
-from trainlib.run import attributes
+from trainlib.data.nested import is_column
+from trainlib.recipe import attributes
 
 _FILE, _NAME = re.compile("file|path", re.I), re.compile(r"name|(^|[._])(id|key)s?$", re.I)
 

@@ -15,7 +15,7 @@ from filelock import FileLock
 from trainlib.cli.replay.batches import Seen
 from trainlib.distributed.launcher import rank
 from trainlib.errors import name_some
-from trainlib.run.importing import own_function
+from trainlib.recipe.importing import own_function
 
 
 class _Debugger(pdb.Pdb):

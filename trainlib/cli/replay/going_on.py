@@ -14,7 +14,7 @@ from trainlib.cli.replay.stored import StoredRun
 from trainlib.config.fields import escape
 from trainlib.config.reading import load_yaml
 from trainlib.run.folder import is_used
-from trainlib.run.summary import METRICS
+from trainlib.report.history import METRICS
 
 START = "start"  # In the report's folder, this holds what the command reads.
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainlib.checkpoint.weights import must_be_finite
+from trainlib.checkpoint.weight_files import must_be_finite
 from trainlib.cli.replay.batches import is_finite
 from trainlib.distributed.fsdp import local_tensor
 from trainlib.distributed.unwrapping import plain_name, plain_state_dict

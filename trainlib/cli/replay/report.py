@@ -7,8 +7,8 @@ from typing import Any
 from trainlib.cli.replay.samples import worst_first
 from trainlib.cli.trial import Findings
 from trainlib.errors import name_some
-from trainlib.loop.samples import join
-from trainlib.run.console import figure
+from trainlib.loop.outputs import join
+from trainlib.report.console import figure
 
 _SAMPLES_SHOWN, _LAYERS_SHOWN = 8, 12
 

@@ -19,11 +19,11 @@ from trainlib.cli.replay.batches import (
 )
 from trainlib.cli.replay.nonfinite import NonfiniteWatch
 from trainlib.data.batches import MicroBatch
-from trainlib.data.nests import to_device
-from trainlib.loop.joint import JointLoss
-from trainlib.loop.looking import remember_buffers
+from trainlib.data.nested import to_device
+from trainlib.loop.joint_loss import JointLoss
+from trainlib.loop.model_state import remember_buffers
 from trainlib.loop.losses import split_result
-from trainlib.loop.samples import per_sample
+from trainlib.loop.outputs import per_sample
 from trainlib.seeding import set_generators
 
 # From the surest sign that a sample is the cause to the least sure.

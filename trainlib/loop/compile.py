@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from trainlib.data.nests import map_nest
+from trainlib.data.nested import map_nest
 from trainlib.errors import UserError, did_you_mean
 
 _MODES_WITH_GRAPHS = ("reduce-overhead", "max-autotune")

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from trainlib.data.batches import NoData
-from trainlib.data.nests import is_column, leaves
+from trainlib.data.nested import is_column
+from trainlib.data.nested import leaves
 
 
 def collate_and_count(

@@ -18,7 +18,7 @@ from trainlib.distributed.gradients import sync_gradients, syncing_each_backward
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.loop.hooks import Hooks
 from trainlib.loop.losses import as_dict, monitors_to_keep, split_scalars
-from trainlib.loop.samples import per_sample
+from trainlib.loop.outputs import per_sample
 from trainlib.loop.step import clip_gradients
 
 

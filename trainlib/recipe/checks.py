@@ -16,7 +16,7 @@ from trainlib.data.batches import BatchSampler, ceil_div
 from trainlib.data.loader import Loader
 from trainlib.errors import UserError
 from trainlib.intervals import parse_interval
-from trainlib.run.importing import own_function
+from trainlib.recipe.importing import own_function
 
 # Functions that other trainers call to set up the training, each with the way to do its work here.
 _OPTIMIZERS = "Set optimizer.type, or return a dict of optimizers from build_optimizers(model)"

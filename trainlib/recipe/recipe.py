@@ -21,22 +21,23 @@ from trainlib.distributed.batchnorm import sync_batchnorm
 from trainlib.distributed.fsdp import is_sharded, shard_model, wants_sharding
 from trainlib.errors import UserError, did_you_mean, name_some, naming_lines
 from trainlib.loop.hooks import WATCHER, Injected
-from trainlib.loop.joint import JointLoss
-from trainlib.loop.looking import looking_at
-from trainlib.loop.own_step import as_step_fn
+from trainlib.loop.joint_loss import JointLoss
+from trainlib.loop.model_state import read_only_eval
+from trainlib.loop.custom_step import as_step_fn
 from trainlib.loop.progress import Progress
 from trainlib.loop.step import train_step
 from trainlib.optim.build import build_optimizer
 from trainlib.optim.combined import Optimizers
-from trainlib.run.changes import apply_to_model
-from trainlib.run.importing import code_files, hash_code, import_recipe, own_function
-from trainlib.run.recipe_checks import (
-    check_sync_batchnorm,
-    has_eval_hooks,
-    lengths_of,
-    plan_for_a_stream,
-    refuse_uncalled,
-)
+from trainlib.recipe.changes import apply_to_model
+from trainlib.recipe.importing import code_files
+from trainlib.recipe.importing import hash_code
+from trainlib.recipe.importing import import_recipe
+from trainlib.recipe.importing import own_function
+from trainlib.recipe.checks import check_sync_batchnorm
+from trainlib.recipe.checks import has_eval_hooks
+from trainlib.recipe.checks import lengths_of
+from trainlib.recipe.checks import plan_for_a_stream
+from trainlib.recipe.checks import refuse_uncalled
 from trainlib.seeding import seed_everything
 
 log = logging.getLogger("trainlib")
@@ -226,7 +227,7 @@ class Recipe:
         device = self._accelerator.device
         batch = next(loader.global_batches(purpose="eval"))
         batch.reseed("forward", device)
-        with looking_at(model.to(device)), self._accelerator.autocast():
+        with read_only_eval(model.to(device)), self._accelerator.autocast():
             self.compute_loss(model, batch.micro_batches[0].data_on(device))
         if names := _lazy_names(model):
             raise UserError(

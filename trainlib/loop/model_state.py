@@ -128,7 +128,7 @@ def remember_buffers(model: nn.Module) -> Callable[[], None]:
 
 
 @contextmanager
-def looking_at(model: nn.Module) -> Iterator[None]:
+def read_only_eval(model: nn.Module) -> Iterator[None]:
     """Eval mode, with the weights as they are saved. Afterwards the model is as it was.
 
     Some layers, such as loralib's, fold their weights together in `eval()`. Saved like that, and

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from trainlib.checkpoint.files import replacing
-from trainlib.checkpoint.fitting import fit_weights
+from trainlib.checkpoint.weights import fit_weights
 from trainlib.distributed.fsdp import is_sharded
-from trainlib.loop.looking import ModelState, looking_at
-from trainlib.run.recipe import Recipe
+from trainlib.loop.model_state import ModelState
+from trainlib.loop.model_state import read_only_eval
+from trainlib.recipe.recipe import Recipe
 from trainlib.seeding import keeping_generators, seed_everything
 
 
@@ -54,7 +55,7 @@ class RecipeOutputs:
     def _fill(self, folder: Path, model: nn.Module, call: Callable[[Path], Any]) -> None:
         with (
             keeping_generators(self.device),
-            looking_at(model),
+            read_only_eval(model),
             replacing(folder, folder=True) as scratch,
         ):
             seed_everything(self.seed, purpose="analyze")

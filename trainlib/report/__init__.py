@@ -1,0 +1,1 @@
+"""What a run shows and logs: the console, metrics.jsonl, TensorBoard and other trackers."""
