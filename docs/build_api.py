@@ -20,7 +20,7 @@ GROUPS = {
     "Logging": "Meters Timers Logger read_history",
     "Stopping": "Interrupts Interrupted UserError RunError clean_exit",
     "For copies of the script": (
-        "parse_config Config setting start_console Recipe Run Reporter Results"
+        "parse_config Config setting launch start_console Recipe Run Reporter Results"
     ),
 }
 

@@ -240,9 +240,9 @@ def write_recipe(code, name="mine.py"):
     return f"--recipe {name}"
 
 
-def edit_script(changes, name="my_train.py"):
+def edit_script(changes, name="my_train.py", original=ROOT / "train.py"):
     """A copy of train.py that imports torch, with each of these texts replaced."""
-    script = (ROOT / "train.py").read_text().replace("import trainlib", "import torch, trainlib")
+    script = original.read_text().replace("import trainlib", "import torch, trainlib")
     for before, after in changes.items():
         assert script.count(before) == 1, before
         script = script.replace(before, after)

@@ -11,10 +11,10 @@ pytestmark = pytest.mark.slow
 
 SECOND_OPTIMIZER = {
     '    if not run.resume({**state, "loader": loader}):': """
-    second = state["second"] = tl.build_optimizer(model, **cfg.optimizer)
-    state["decay"] = torch.optim.lr_scheduler.ExponentialLR(second, 0.5)
-    hooks.on("epoch:after")(lambda: (second.step(), state["decay"].step()))
-    if not run.resume({**state, "loader": loader}):"""
+        second = state["second"] = tl.build_optimizer(model, **cfg.optimizer)
+        state["decay"] = torch.optim.lr_scheduler.ExponentialLR(second, 0.5)
+        hooks.on("epoch:after")(lambda: (second.step(), state["decay"].step()))
+        if not run.resume({**state, "loader": loader}):"""
 }
 
 

@@ -14,6 +14,7 @@ from tests.support import (
     EVERYTHING,
     RELEASED_SCRIPT,
     ROOT,
+    assert_equal,
     assert_same_run,
     column,
     edit_script,
@@ -131,12 +132,12 @@ def test_a_parameter_outside_the_model_is_synced_and_a_bare_loss_comes_as_a_dict
         {
             "    scheduler = tl.build_scheduler(": (
                 "    optimizer.add_param_group({'params': [OUTSIDE.weight]})\n"
-                "    scheduler = tl.build_scheduler("
+                "        scheduler = tl.build_scheduler("
             ),
-            'log = logging.getLogger("trainlib")': (
-                'log = logging.getLogger("trainlib")\n'
+            "def train_step(": (
                 "OUTSIDE = torch.nn.Linear(6, 1, bias=False)\n"
-                "torch.nn.init.ones_(OUTSIDE.weight)"
+                "torch.nn.init.ones_(OUTSIDE.weight)\n"
+                "def train_step("
             ),
             "            step.backward(result)": (
                 "            result['loss'] = result['loss'] + OUTSIDE(data['x']).square().mean()\n"
@@ -158,7 +159,7 @@ def test_a_parameter_outside_the_model_is_synced_and_a_bare_loss_comes_as_a_dict
 def test_the_documented_step_is_that_of_the_script_which_stays_short():
     script = (ROOT / "train.py").read_text()
     assert re.search(r"```python\n(.*?)```", PAGE, re.S)[1] in script
-    assert len(script.splitlines()) <= 180
+    assert len(script.splitlines()) <= 145
     assert set(re.findall(r"\btl\.(\w+)", script)) <= set(tl.__all__)
 
 
@@ -195,3 +196,44 @@ def test_a_copy_of_the_released_script_trains_resumes_and_evaluates_as_todays_do
     for mode in ("eval", "predict"):
         train_forked("run", "--mode", mode, **released)
     assert Path("run/eval-val.json").exists() and Path("run/predictions-val.jsonl").exists()
+
+
+NO_REPORTS = {
+    "reporter = tl.Reporter(run, hooks, loader, cfg.log)": "",
+    "reporter.log_validation(metrics, is_best=is_best, others=others)": "",
+}
+HOOKS_WITH_STATE = """
+NOISE = 0.01
+def on_step_after(model):
+    global NOISE
+    NOISE *= 1.1
+    model[0].weight.data.add_(NOISE)
+def on_eval_before(model): model[0].weight.data.mul_(2)
+def on_eval_after(model): model[0].weight.data.div_(2)
+"""
+
+
+@pytest.mark.parametrize("original", [ROOT / "train.py", RELEASED_SCRIPT], ids=["own", "released"])
+def test_a_script_without_its_reports_resumes_to_the_same_weights(original):
+    recipe, script = write_recipe(HOOKS_WITH_STATE), edit_script(NO_REPORTS, original=original)
+    train_forked("run", recipe, script=script, fault="SIGTERM train 20")
+    assert "Resuming at step 20" in train_forked("run", recipe, script=script)[1]
+    train("whole", recipe)
+    for name in ("model", "best"):
+        assert_equal(weights("run", name), weights("whole", name))
+
+
+def test_a_renamed_job_logs_nothing_twice_when_a_stop_cuts_it_short():
+    script = edit_script({"def validate(": "def score_the_model("})
+    recipe = write_recipe("def on_eval_step_after(log): log(batches=1)")
+    train_forked("run", recipe, script=script, fault="SIGTERM val 3")
+    assert summary("run")["step"] == 13
+    train_forked("run", recipe, script=script)
+    assert_same_run("run", train("whole", recipe))
+
+
+def test_a_hook_of_the_scripts_own_can_give_the_metric():
+    hook = 'hooks.on("eval" + ":after")(lambda metrics: metrics.update(own_loss=3.0))'
+    script = edit_script({"# 4. Train.": hook})
+    train_forked("run", "--eval.metric own_loss --train.epochs 1", script=script)
+    assert summary("run")["best"]["value"] == 3

@@ -87,7 +87,7 @@ def test_micro_batches_without_items_still_give_their_negatives():
 
 
 def test_a_loss_scale_changes_nothing():
-    line = "    tl.start_console"
+    line = "    data, progress = "
     scaler = "    accelerator.scaler = torch.amp.GradScaler('cpu', init_scale=256.0)\n"
     script = edit_script({line: scaler + line})
     train_forked("run", write(JOINT), SGD, "--train.micro_batch_size 3", script=script)

@@ -61,7 +61,7 @@ def test_a_metric_that_only_compute_metrics_feeds_does_not_wait_for_the_others()
 
 @pytest.mark.slow
 def test_they_do_under_fsdp_too():
-    options = "--eval.batch_size 4 --eval.metric seen --train.epochs 1"
+    options = "--eval.batch_size 4 --eval.metric seen --eval.goal max --train.epochs 1"
     train_forked("run", write_recipe(STREAMED + IN_THE_HOOK), options, processes=2, **FSDP)
     assert summary("run")["best"]["value"] == 37
 
@@ -110,7 +110,8 @@ def test_a_validation_needs_no_loss(nothing):
     code += "def compute_metrics(means, outputs): return {'found': len(outputs['class'])}"
     with pytest.raises(tl.UserError, match="'loss' is not among the results.*found"):
         train("run", recipe := write_recipe(code))
-    assert summary(train("run", recipe, "--eval.metric found"))["metrics"] == {"val/found": 37}
+    train("run", recipe, "--eval.metric found --eval.goal max")
+    assert summary("run")["metrics"] == {"val/found": 37}
 
 
 @pytest.mark.parametrize(
@@ -144,5 +145,5 @@ def test_data_seed_holds_the_split_while_the_seed_varies():
 def test_a_streamed_metric_that_fails_while_it_is_empty_can_choose_the_best():
     code = "SEEN = []\ndef on_eval_step_after(batch): SEEN.append(batch['y'])\n"
     code += "def compute_metrics(means, outputs): return {'seen': len(torch.cat(SEEN))}"
-    train("run", write_recipe(code), "--eval.metric seen --train.epochs 1")
+    train("run", write_recipe(code), "--eval.metric seen --eval.goal max --train.epochs 1")
     assert summary("run")["best"]["value"] == 37

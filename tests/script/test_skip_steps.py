@@ -80,9 +80,8 @@ def test_a_loop_that_would_ignore_it_is_stopped_before_it_saves():
         hooks.run_jobs(progress)
 
 
-def train(
-"""
-    script = edit_script({"def train(\n": own_loop, "tl.train_one_epoch(": "own_loop("})
+def train("""
+    script = edit_script({"def train(": own_loop, "tl.train_one_epoch(": "own_loop("})
     statuses, output = train_forked(
         "run", SHORT, "--train.skip_steps 3", script=script, succeeds=False
     )

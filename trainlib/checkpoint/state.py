@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from trainlib.checkpoint import store
 from trainlib.checkpoint.encoding import storable, take_apart
 from trainlib.checkpoint.files import beside, surviving
-from trainlib.checkpoint.weights import fit_weights
 from trainlib.checkpoint.optimizers import (
     Rebuilt,
     load_optimizer_state,
@@ -21,8 +20,8 @@ from trainlib.checkpoint.optimizers import (
 )
 from trainlib.checkpoint.shards import write_shards
 from trainlib.checkpoint.store import EXTRA
-from trainlib.checkpoint.weight_files import check_finite
-from trainlib.checkpoint.weight_files import must_be_finite
+from trainlib.checkpoint.weight_files import check_finite, must_be_finite
+from trainlib.checkpoint.weights import fit_weights
 from trainlib.distributed.collectives import gather, on_each, on_main
 from trainlib.distributed.fsdp import is_shard
 from trainlib.distributed.unwrapping import plain_state_dict

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,7 +19,6 @@ from trainlib.checkpoint.files import replacing, surviving
 from trainlib.distributed.fsdp import local_tensor
 from trainlib.distributed.unwrapping import plain_name, unwrap
 from trainlib.errors import RunError, UserError, name_some
-
 
 NOT_SAVING = "Not saving weights that are no longer finite"
 # What a run, or `save_pretrained`, writes to a folder. An index lists the shards of a large model.
@@ -213,5 +211,3 @@ def _read_pickle(file: Path) -> dict[str, Any]:
     if not isinstance(content, Mapping) or not any(isinstance(v, Tensor) for v in content.values()):
         raise UserError(f"{file} holds no weights: not bare, nor under 'model' or 'state_dict'.")
     return dict(content)
-
-

@@ -1,8 +1,6 @@
 """Load weights into a model, and report what does not fit."""
 
 import logging
-from trainlib.checkpoint.weight_files import ReadWeights, read_weights
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainlib.checkpoint.weight_files import ReadWeights, read_weights
 from trainlib.distributed.fsdp import shard_like
 from trainlib.distributed.unwrapping import address, plain_name, plain_state_dict, unwrap
 from trainlib.errors import UserError, name_some

@@ -21,8 +21,7 @@ from trainlib.distributed.collectives import gather
 from trainlib.distributed.unwrapping import plain_state_dict
 from trainlib.errors import UserError
 from trainlib.internals import ignored_by_ddp
-from trainlib.recipe.attributes import Attributes
-from trainlib.recipe.attributes import name_of
+from trainlib.recipe.attributes import Attributes, name_of
 from trainlib.recipe.changes import changeable
 from trainlib.recipe.loss_check import check_loss
 

@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from trainlib.data.batches import NoData
-from trainlib.data.nested import is_column
-from trainlib.data.nested import leaves
+from trainlib.data.nested import is_column, leaves
 
 
 def collate_and_count(

@@ -10,9 +10,7 @@ from accelerate.data_loader import BatchSamplerShard
 
 from trainlib.data.batches import GlobalBatch, MicroBatch
 from trainlib.data.build import is_stream
-from trainlib.data.nested import is_column
-from trainlib.data.nested import leaves
-from trainlib.data.nested import map_nest
+from trainlib.data.nested import is_column, leaves, map_nest
 from trainlib.errors import UserError
 
 

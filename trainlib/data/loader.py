@@ -16,8 +16,7 @@ from trainlib.data.batches import BatchSampler, GlobalBatch
 from trainlib.data.collate import collate_and_count
 from trainlib.data.generated import GeneratedData
 from trainlib.data.generators import PrivateGenerators
-from trainlib.data.nested import copy_nest
-from trainlib.data.nested import to_device
+from trainlib.data.nested import copy_nest, to_device
 from trainlib.data.order import epoch_order, grouped_by_length
 from trainlib.data.workers import fetch_in_workers
 from trainlib.errors import UserError

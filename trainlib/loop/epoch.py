@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sized
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,11 +17,9 @@ from trainlib.errors import UserError
 from trainlib.loop.fp16 import refusing_scaled_gradients
 from trainlib.loop.hooks import WATCHER, Hooks
 from trainlib.loop.losses import split_scalars
+from trainlib.loop.outputs import Columns, gather_parts, join
 from trainlib.loop.prepare import wake_trained_parts
 from trainlib.loop.progress import Progress
-from trainlib.loop.outputs import Columns
-from trainlib.loop.outputs import gather_parts
-from trainlib.loop.outputs import join
 from trainlib.loop.step import train_step
 from trainlib.optim.ema import ModelEma
 from trainlib.optim.modes import with_modes
@@ -68,46 +65,33 @@ def train_one_epoch(
     Returns:
         The epoch's means of the loss, the gradient norm and the loss function's other scalars.
     """
-    hooks, device, plain = hooks or Hooks(), accelerator.device, unwrap(model)
-    steps = len(loader) if isinstance(loader, Sized) else getattr(loader, "steps_per_epoch", None)
-    progress = progress or _continue_counting(hooks, loader, steps)
+    hooks, device = hooks or Hooks(), accelerator.device
+    progress = progress or _continue_counting(hooks, loader)
     hooks.shared.update(
-        model=plain, optimizer=optimizer, accelerator=accelerator, progress=progress
+        model=unwrap(model), optimizer=optimizer, accelerator=accelerator, progress=progress
     )
     if watcher := WATCHER.get():
         loader, step_fn = watcher.watch(model, loader, hooks, step_fn)
-        steps = getattr(loader, "steps_per_epoch", steps)
-    step_schedulers, plateau_schedulers = _sort_schedulers(scheduler)
-    _set_train_mode(plain, optimizer)
-
-    if progress.done:
-        log.info(f"Nothing to train: progress ended at step {progress.step}.")
-    hooks.run_jobs(progress)  # Those for the start, or those that an interruption left.
-    if progress.done:
+    schedulers, plateaus = _sort_schedulers(scheduler)
+    if not _start_epoch(progress, hooks, loader):
         return progress.meters.read_epoch()
-    if progress.step_in_epoch == 0:
-        _fire_seeded("epoch:before", hooks, loader)
 
-    means, waiting_since = None, time.perf_counter()
-    epoch, start, scaler = progress.epoch, progress.step_in_epoch, accelerator.scaler
-    with nullcontext() if scaler is None else refusing_scaled_gradients(scaler):
+    steps, means, waiting_since = _steps_of(loader), None, time.perf_counter()
+    epoch, start = progress.epoch, progress.step_in_epoch
+    with refusing_scaled_gradients(accelerator.scaler):
         for batch in global_batches(loader, accelerator, epoch=epoch, start=start):
             began = time.perf_counter()
             batch.reseed("step", device)
             hooks.fire("step:before", batch=batch)
-            returned: Mapping[str, Any] = {"items": 0, "skipped": True}
-            if is_left_out := progress.step + 1 in progress.steps_to_skip:
-                progress.steps_to_skip.remove(progress.step + 1)
-                log.info(f"Step {progress.step + 1} is left out, as train.skip_steps says.")
-            else:
-                batch.outputs = {} if hooks.wants_step_outputs else None
-                returned = step_fn(
-                    model, batch, optimizer, accelerator, hooks=hooks, **step_options
-                )
+            batch.outputs = {} if hooks.wants_step_outputs else None
+            is_left_out = progress.step + 1 in progress.steps_to_skip
+            step = _leave_out if is_left_out else step_fn
+            returned = step(model, batch, optimizer, accelerator, hooks=hooks, **step_options)
+
             result = _as_result(returned, batch)
             progress.advance()
             progress.meters.record(progress.step, result, read_rates(optimizer))
-            for each in step_schedulers:
+            for each in schedulers:
                 each.step()
             if ema and returned.get("skipped") is not True:  # Reading fp16's flag would sync.
                 ema.update()
@@ -123,13 +107,38 @@ def train_one_epoch(
             )
 
             if progress.step_in_epoch == steps:
-                means = _end_epoch(progress, hooks, loader, plateau_schedulers)
+                means = _end_epoch(progress, hooks, loader, plateaus)
             else:
                 hooks.run_jobs(progress)
                 if progress.done:
                     return progress.meters.read_epoch()
             waiting_since = time.perf_counter()
-    return _end_epoch(progress, hooks, loader, plateau_schedulers) if means is None else means
+    return _end_epoch(progress, hooks, loader, plateaus) if means is None else means
+
+
+def _steps_of(loader: Any) -> int | None:
+    return len(loader) if isinstance(loader, Sized) else getattr(loader, "steps_per_epoch", None)
+
+
+def _start_epoch(progress: Progress, hooks: Hooks, loader: Any) -> bool:
+    """Returns whether there is anything to train."""
+    _set_train_mode(hooks.shared["model"], hooks.shared["optimizer"])
+    if progress.done:
+        log.info(f"Nothing to train: progress ended at step {progress.step}.")
+    hooks.run_jobs(progress)  # Those for the start, or those that an interruption left.
+    if progress.done:
+        return False
+    if progress.step_in_epoch == 0:
+        _fire_seeded("epoch:before", hooks, loader)
+    return True
+
+
+def _leave_out(model: Any, batch: GlobalBatch, *_: Any, hooks: Hooks, **__: Any) -> dict[str, Any]:
+    """The step function for a step of `train.skip_steps`."""
+    progress, batch.outputs = hooks.shared["progress"], None
+    progress.steps_to_skip.remove(progress.step + 1)
+    log.info(f"Step {progress.step + 1} is left out, as train.skip_steps says.")
+    return {"items": 0, "skipped": True}
 
 
 def _set_train_mode(model: Any, optimizer: Any) -> None:
@@ -165,9 +174,9 @@ def _whole(outputs: dict[int, Columns], device: torch.device) -> Columns:
     return join(list(gather_parts(outputs, device).values()))
 
 
-def _continue_counting(hooks: Hooks, loader: Any, steps: int | None) -> Progress:
+def _continue_counting(hooks: Hooks, loader: Any) -> Progress:
     """A Progress for one epoch, which starts at the step where the hooks' last one ended."""
-    progress = Progress(steps)
+    progress = Progress(_steps_of(loader))
     if (last := hooks.implicit_progress) is not None:
         progress.step, progress.epoch, progress.jobs_done = last.step, last.epoch, last.jobs_done
     # Our loaders and prepared ones count their own epochs, and shuffle by that count.

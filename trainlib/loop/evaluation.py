@@ -2,24 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
-
-from accelerate import Accelerator
-from torch import nn
-
-from trainlib.distributed.collectives import gather
-from trainlib.distributed.fsdp import bind
-from trainlib.distributed.unwrapping import unwrap
-from trainlib.errors import UserError
-from trainlib.loop.hooks import Hooks
-from trainlib.loop.joint_loss import JointLoss
-from trainlib.loop.model_state import ModelState
-from trainlib.loop.meters import as_figures
-from trainlib.loop.outputs import Columns
-from trainlib.loop.streamed_metrics import StreamedMetrics
-from trainlib.seeding import keeping_generators
-
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -35,18 +17,16 @@ from trainlib.data.dataloader import global_batches
 from trainlib.data.nested import copy_nest
 from trainlib.distributed.collectives import broadcast_buffers, gather
 from trainlib.distributed.fsdp import bind, is_sharded
-from trainlib.distributed.unwrapping import eval_mode
+from trainlib.distributed.unwrapping import eval_mode, unwrap
 from trainlib.errors import UserError
 from trainlib.loop.hooks import Hooks, Injected
-from trainlib.loop.joint_loss import JointLoss
-from trainlib.loop.joint_loss import join_features
+from trainlib.loop.joint_loss import JointLoss, join_features
 from trainlib.loop.losses import split_eval_result
-from trainlib.loop.meters import Means, hold, to_floats
-from trainlib.loop.outputs import Predictions
-from trainlib.loop.outputs import Columns
-from trainlib.loop.outputs import gather_parts
-from trainlib.loop.outputs import join
-from trainlib.loop.outputs import per_sample
+from trainlib.loop.meters import Means, as_figures, hold, to_floats
+from trainlib.loop.model_state import ModelState
+from trainlib.loop.outputs import Columns, Predictions, gather_parts, join, per_sample
+from trainlib.loop.streamed_metrics import StreamedMetrics
+from trainlib.seeding import keeping_generators
 
 
 def evaluate(
@@ -159,7 +139,6 @@ def _undoing_later(found: ModelState, afterwards: ExitStack) -> Iterator[None]:
         ) from error
     finally:
         afterwards.callback(found.plan_undo())
-
 
 
 @dataclass

@@ -57,12 +57,15 @@ def _ids(optimizer: Optimizer) -> set[int]:
 
 
 @contextmanager
-def refusing_scaled_gradients(scaler: GradScaler) -> Iterator[None]:
+def refusing_scaled_gradients(scaler: GradScaler | None) -> Iterator[None]:
     """Inside, an optimizer raises if it is about to step with gradients that are still scaled.
 
     `accelerator.backward` scales the loss, and only an optimizer that Accelerate has prepared
     undoes that.
     """
+    if scaler is None:
+        yield
+        return
     watched = _WatchedScaler(scaler)
     methods = {name: getattr(watched, name) for name in ("scale", "unscale_", "step", "update")}
     with patch.multiple(scaler, **methods), register_optimizer_step_pre_hook(watched.check):

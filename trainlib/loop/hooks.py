@@ -23,6 +23,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Set only inside `trainlib check`, `lr` and `replay`: see cli/trial.py.
 WATCHER: ContextVar[Any] = ContextVar("watcher", default=None)
+# An open `Run` sets it. It is offered hooks as they fire, and returns whether they are the run's.
+ADOPT: ContextVar[Callable[["Hooks"], bool] | None] = ContextVar("adopt", default=None)
 
 # What a hook can ask for by naming it as a parameter: these always, and its event's own.
 SHARED = ("model", "optimizer", "accelerator", "progress", "info", "log")
@@ -120,6 +122,9 @@ class Hooks:
         self.resting: set[str] = set()  # Jobs that have nothing to do until they are taken out.
         # A run sets it, to save what the user's hooks change. It is given the event.
         self.noting: Callable[[str], AbstractContextManager[None]] = lambda _: nullcontext()
+        self.is_in_job = False
+        self.after_job: Callable[[], None] = lambda: None  # Not after one that was cut short.
+        self._is_adopted = False
         self._hooks = _ByEvent({event: [] for event in EVENTS})
         self._jobs: dict[str, tuple[Injected, Callable[[Progress], bool] | None, bool]] = {}
 
@@ -189,6 +194,8 @@ class Hooks:
             event: The event's name.
             **values: The event's own values. A hook gets None for one that is left out.
         """
+        if not self._is_adopted and (adopt := ADOPT.get()):
+            self._is_adopted = adopt(self)
         for hook in self._hooks[event]:
             if not (hook.wants_results and values.get("is_left_out")):  # By train.skip_steps.
                 hook.call(values)
@@ -216,13 +223,20 @@ class Hooks:
             else:
                 should_run = at_start
             if should_run:
-                progress.jobs_done.append(name)  # First, so that a job that saves is in its save.
-                try:
-                    job.call({})
-                except BaseException:
-                    progress.jobs_done.remove(name)
-                    raise
+                self._run_job(name, job, progress)
                 is_over = progress.done
+
+    def _run_job(self, name: str, job: Injected, progress: Progress) -> None:
+        progress.jobs_done.append(name)  # First, so that a job that saves is in its save.
+        self.is_in_job = True
+        try:
+            job.call({})
+        except BaseException:
+            progress.jobs_done.remove(name)
+            raise
+        finally:
+            self.is_in_job = False
+        self.after_job()
 
 
 def _periodic(interval: Interval) -> Callable[[Progress], bool]:

@@ -20,10 +20,7 @@ from trainlib.distributed.collectives import all_reduce_sum
 from trainlib.distributed.launcher import is_main
 from trainlib.errors import UserError
 from trainlib.loop.losses import split_result
-from trainlib.loop.outputs import Columns
-from trainlib.loop.outputs import gather_parts
-from trainlib.loop.outputs import join
-from trainlib.loop.outputs import per_sample
+from trainlib.loop.outputs import Columns, gather_parts, join, per_sample
 
 
 class JointLoss:

@@ -1,7 +1,8 @@
 """What a loss function may return, and the module that calls it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from numbers import Real
 from typing import Any
 
@@ -11,12 +12,6 @@ from torch import Tensor, nn
 from trainlib.distributed.fsdp import bind
 from trainlib.distributed.unwrapping import ModelWrapper
 from trainlib.errors import UserError, name_some
-
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-
-import torch
-from torch import Tensor
 
 # A step's result has these beside the monitors. A monitor of such a name travels under the prefix.
 _STEP_FIGURES, MONITOR_PREFIX = ("items", "skipped", "grad_norm"), "monitor:"
@@ -148,7 +143,6 @@ def monitors_to_keep(monitors: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in monitors.items():
         figures[MONITOR_PREFIX + name if name in _STEP_FIGURES else name] = copied(value)
     return figures
-
 
 
 @contextmanager

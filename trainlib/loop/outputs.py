@@ -4,23 +4,15 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from trainlib.checkpoint.encoding import as_bytes
-from trainlib.data.nested import is_column
+from trainlib.data.nested import is_column, map_nest
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.launcher import world_size
-
-from typing import Any
-
-import numpy as np
-import torch
-from torch import Tensor
-
-from trainlib.data.nested import is_column
-from trainlib.data.nested import map_nest
 from trainlib.errors import UserError
 from trainlib.loop.losses import as_dict
 from trainlib.transfers import wait_for_copies
@@ -85,9 +77,6 @@ def join(parts: list[Columns]) -> Columns:
             are_alike = len(shapes) == 1 and None not in shapes
             joined[name] = torch.cat(columns) if are_alike else [e for c in columns for e in c]
     return joined
-
-
-
 
 
 class Predictions:

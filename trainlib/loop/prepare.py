@@ -14,8 +14,7 @@ from torch import nn
 
 from trainlib.distributed.fsdp import is_sharded
 from trainlib.internals import have_ddp_ignore, ignored_by_ddp
-from trainlib.loop.compile import compile_setting
-from trainlib.loop.compile import compiled
+from trainlib.loop.compile import compile_setting, compiled
 from trainlib.loop.joint_loss import JointLoss
 from trainlib.loop.losses import LossModule
 from trainlib.optim.param_groups import is_norm

@@ -21,12 +21,16 @@ from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
 from trainlib.internals import foreach_norm
 from trainlib.loop.closures import build_closure, may_need_closure
-from trainlib.loop.losses import muting_gradients
 from trainlib.loop.hooks import Hooks
-from trainlib.loop.joint_loss import JointLoss
-from trainlib.loop.joint_loss import JointPasses
+from trainlib.loop.joint_loss import JointLoss, JointPasses
+from trainlib.loop.losses import (
+    LossModule,
+    copied,
+    monitors_to_keep,
+    muting_gradients,
+    split_result,
+)
 from trainlib.loop.model_state import remember_buffers
-from trainlib.loop.losses import LossModule, copied, monitors_to_keep, split_result
 from trainlib.loop.outputs import per_sample
 from trainlib.optim.combined import as_one_optimizer
 

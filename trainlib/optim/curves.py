@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from trainlib.arguments import check_options, parameters
+from trainlib.arguments import check_options, convert, parameters
 from trainlib.distributed.unwrapping import optimizers_in
 from trainlib.errors import UserError
 from trainlib.intervals import Interval, parse_interval, to_steps
@@ -108,15 +108,13 @@ _WARMUPS: dict[str, Callable[[float, float], float]] = {
 }
 
 
-def with_warmup(curve: Curve, tick: int, steps: int, shape: str, start: float) -> Curve:
-    """The factor at each step: the curve's, whose time moves every `tick` steps, warmed up."""
-    ramp = _WARMUPS[shape]
-
-    def factor(step: int) -> float:
-        warm = ramp(start, step / steps) if step < steps else 1.0
-        return curve(step // tick) * warm
-
-    return factor
+def warmup_curve(steps: int, shape: str, start: float) -> Curve:
+    """The warm-up's own factor. Its time is always in steps."""
+    ramp = _WARMUPS[convert(shape, Literal["constant", "linear", "exp"], "scheduler.warmup_type")]
+    start = convert(start, float, "scheduler.warmup_factor")
+    if not 0 <= start <= 1 or (shape == "exp" and not start):
+        raise UserError("scheduler.warmup_factor must lie between 0 and 1, and above 0 for exp.")
+    return lambda t: ramp(start, t / steps) if t < steps else 1.0
 
 
 class TorchCurve:

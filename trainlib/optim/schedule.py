@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from accelerate.optimizer import AcceleratedOptimizer
@@ -15,7 +16,7 @@ from trainlib.distributed.unwrapping import optimizers_in
 from trainlib.errors import UserError
 from trainlib.intervals import Interval, to_steps
 from trainlib.optim.combined import as_one_optimizer
-from trainlib.optim.curves import CURVES, Curve, Frame, TorchCurve, constant, with_warmup
+from trainlib.optim.curves import CURVES, Curve, Frame, TorchCurve, constant, warmup_curve
 
 log = logging.getLogger("trainlib")
 
@@ -55,39 +56,39 @@ def build_scheduler(
         each step. Show a plateau schedule each validation with `observe(value, goal="min")`.
     """
     by_epoch = convert(by_epoch, bool, "scheduler.by_epoch")
-    start = convert(warmup_factor, float, "scheduler.warmup_factor")
-    shape = convert(warmup_type, Literal["constant", "linear", "exp"], "scheduler.warmup_type")
     if not total_steps or total_steps < 1 or (by_epoch and not steps_per_epoch):
         raise UserError("A schedule needs total_steps, and with by_epoch also steps_per_epoch.")
-    if not 0 <= start <= 1 or (shape == "exp" and not start):
-        raise UserError("scheduler.warmup_factor must lie between 0 and 1, and above 0 for exp.")
-    warmup = convert(warmup or 0, Interval, "scheduler.warmup")
-    warmup_steps = math.ceil(to_steps(warmup, total_steps, steps_per_epoch))
-
     if isinstance(optimizer, list | tuple | dict):
         optimizer = as_one_optimizer(optimizer)
-    is_constant = str(type).lower() == "constant" and not warmup_steps
+    warmup = convert(warmup or 0, Interval, "scheduler.warmup")
+    warmup_steps = math.ceil(to_steps(warmup, total_steps, steps_per_epoch))
+    is_constant = str(type).lower() == "constant" and not warmup_steps  # It needs no lr.
     lr = 1.0 if is_constant else base_rate(optimizer, "initial_lr")
+
     frame = Frame(lr, total_steps, steps_per_epoch, by_epoch)
+    ramp = warmup_curve(warmup_steps, warmup_type, warmup_factor)
+    curve, plateau = _build_curve(str(type), frame, optimizer, options)
+    return Schedule(optimizer, lambda step: curve(step // frame.tick) * ramp(step), plateau)
+
+
+def _build_curve(
+    type: str, frame: Frame, optimizer: Optimizer, options: dict[str, Any]
+) -> tuple[Curve, "Plateau | None"]:
     options = {name: value for name, value in options.items() if value is not None}
-    name, plateau = str(type).lower(), None
-    if name in ("plateau", "reducelronplateau"):
-        plateau = Plateau(**check_options(Plateau, options, "scheduler", also=_SHARED_OPTIONS))
+    check = partial(check_options, section="scheduler", also=_SHARED_OPTIONS)
+    if type.lower() in ("plateau", "reducelronplateau"):
+        plateau = Plateau(**check(Plateau, options))
         if not 0 < plateau.factor < 1:
             raise UserError("scheduler.factor must lie between 0 and 1.")
-        curve = constant(frame)
-    elif name in CURVES:
-        checked = check_options(
-            CURVES[name], options, "scheduler", supplied=["frame"], also=_SHARED_OPTIONS
-        )
-        if checked.get("gamma", 0) < 0:
+        return constant(frame), plateau
+    if build := CURVES.get(type.lower()):
+        options = check(build, options, supplied=["frame"])
+        if options.get("gamma", 0) < 0:
             raise UserError("scheduler.gamma must not be negative.")
-        curve = CURVES[name](frame, **checked)
-    else:
-        base = lr_scheduler.LRScheduler
-        cls = find_class(str(type), lr_scheduler, base, "scheduler.type", *CURVES, "plateau")
-        curve = TorchCurve(cls, frame, optimizer, options, _SHARED_OPTIONS)
-    return Schedule(optimizer, with_warmup(curve, frame.tick, warmup_steps, shape, start), plateau)
+        return build(frame, **options), None
+    base = lr_scheduler.LRScheduler
+    cls = find_class(type, lr_scheduler, base, "scheduler.type", *CURVES, "plateau")
+    return TorchCurve(cls, frame, optimizer, options, _SHARED_OPTIONS), None
 
 
 @dataclass

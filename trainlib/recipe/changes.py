@@ -19,19 +19,20 @@ from torch import nn
 from trainlib.checkpoint.encoding import decode, encode, take_apart
 from trainlib.data.attributes import GENERATORS, digest
 from trainlib.data.generators import state_accessors, states_of
-from trainlib.data.nested import leaves
-from trainlib.data.nested import to_device
+from trainlib.data.nested import leaves, to_device
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.launcher import rank
 from trainlib.distributed.unwrapping import address
 from trainlib.errors import UserError
-from trainlib.recipe.attributes import ABSENT
-from trainlib.recipe.attributes import Attributes
-from trainlib.recipe.attributes import Path
-from trainlib.recipe.attributes import get_attribute
-from trainlib.recipe.attributes import is_a_tool
-from trainlib.recipe.attributes import name_of
-from trainlib.recipe.attributes import set_attribute
+from trainlib.recipe.attributes import (
+    ABSENT,
+    Attributes,
+    Path,
+    get_attribute,
+    is_a_tool,
+    name_of,
+    set_attribute,
+)
 from trainlib.seeding import CPU
 
 log = logging.getLogger("trainlib")

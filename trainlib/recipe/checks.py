@@ -72,17 +72,6 @@ def check_sync_batchnorm(model: nn.Module, sampler: BatchSampler, accelerator: A
         raise UserError("torch's SyncBatchNorm does not run on CPUs.")
 
 
-def has_eval_hooks(recipe: ModuleType, model: nn.Module, script: Path | None) -> bool:
-    """It is asked before the hooks are added, so a script's own are looked for in its text."""
-    in_script = (
-        script is not None
-        and script.is_file()
-        and bool(re.search(rb"eval(_step)?:after", script.read_bytes()))
-    )
-    names = "on_eval_after", "on_eval_step_after"
-    return in_script or any(hasattr(owner, name) for owner in (recipe, model) for name in names)
-
-
 def lengths_of(dataset: Any) -> Any:
     if (lengths := getattr(dataset, "sample_lengths", None)) is None:
         raise UserError(

@@ -17,17 +17,13 @@ from torch.overrides import TorchFunctionMode
 from trainlib.data.batches import MicroBatch
 from trainlib.data.build import is_stream
 from trainlib.data.loader import Fetcher, Loader
-from trainlib.data.nested import copy_nest
-from trainlib.data.nested import is_column
-from trainlib.data.nested import leaves
-from trainlib.data.nested import map_nest
+from trainlib.data.nested import copy_nest, is_column, leaves, map_nest
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.fsdp import bind, is_sharded
 from trainlib.errors import UserError
 from trainlib.loop.joint_loss import JointLoss
-from trainlib.loop.model_state import ModelState
-from trainlib.loop.model_state import remember_buffers
 from trainlib.loop.losses import split_result
+from trainlib.loop.model_state import ModelState, remember_buffers
 from trainlib.loop.outputs import join
 from trainlib.recipe.attributes import remember
 from trainlib.seeding import keeping_generators, seed_generators

@@ -11,8 +11,7 @@ from torch import nn
 from trainlib.checkpoint.files import replacing
 from trainlib.checkpoint.weights import fit_weights
 from trainlib.distributed.fsdp import is_sharded
-from trainlib.loop.model_state import ModelState
-from trainlib.loop.model_state import read_only_eval
+from trainlib.loop.model_state import ModelState, read_only_eval
 from trainlib.recipe.recipe import Recipe
 from trainlib.seeding import keeping_generators, seed_everything
 

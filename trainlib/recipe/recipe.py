@@ -20,24 +20,22 @@ from trainlib.data.loader import Loader
 from trainlib.distributed.batchnorm import sync_batchnorm
 from trainlib.distributed.fsdp import is_sharded, shard_model, wants_sharding
 from trainlib.errors import UserError, did_you_mean, name_some, naming_lines
-from trainlib.loop.hooks import WATCHER, Injected
+from trainlib.loop.custom_step import as_step_fn
+from trainlib.loop.hooks import WATCHER, Hooks, Injected
 from trainlib.loop.joint_loss import JointLoss
 from trainlib.loop.model_state import read_only_eval
-from trainlib.loop.custom_step import as_step_fn
 from trainlib.loop.progress import Progress
 from trainlib.loop.step import train_step
 from trainlib.optim.build import build_optimizer
 from trainlib.optim.combined import Optimizers
 from trainlib.recipe.changes import apply_to_model
-from trainlib.recipe.importing import code_files
-from trainlib.recipe.importing import hash_code
-from trainlib.recipe.importing import import_recipe
-from trainlib.recipe.importing import own_function
-from trainlib.recipe.checks import check_sync_batchnorm
-from trainlib.recipe.checks import has_eval_hooks
-from trainlib.recipe.checks import lengths_of
-from trainlib.recipe.checks import plan_for_a_stream
-from trainlib.recipe.checks import refuse_uncalled
+from trainlib.recipe.checks import (
+    check_sync_batchnorm,
+    lengths_of,
+    plan_for_a_stream,
+    refuse_uncalled,
+)
+from trainlib.recipe.importing import code_files, hash_code, import_recipe, own_function
 from trainlib.seeding import seed_everything
 
 log = logging.getLogger("trainlib")
@@ -86,7 +84,6 @@ class Recipe:
         self._cfg, self._accelerator = cfg, accelerator
         self.loader: Loader | None = None  # That of training, once it is built.
         self.stored_changes: list[Any] = []  # Those of the weights that are to be loaded.
-        self.hooks_add_metrics = False  # Known once the model is built.
         self._data_seed = cfg.seed if cfg.data_seed is None else cfg.data_seed
         self._context = {"info": self.info, "progress": self.progress, "run_mode": cfg.mode}
         # In mode predict, `Results` names the folder where `predict` may write files of its own.
@@ -117,7 +114,6 @@ class Recipe:
         return function
 
     def _find_loss(self) -> Callable[..., Any]:
-        """A released recipe may have a helper named like one half of a joint loss."""
         own = {name for name in _FUNCTIONS if own_function(self.module, name)}
         if "compute_loss" in own or not own & {"compute_features", "compute_joint_loss"}:
             return self.require("compute_loss")
@@ -206,7 +202,6 @@ class Recipe:
         model = self._build_model()
         if not isinstance(model, nn.Module):
             raise UserError(f"build_model must return an nn.Module, not {type(model).__name__}.")
-        self.hooks_add_metrics = has_eval_hooks(self.module, model, self._cfg.source.script)
         if self.loader is not None and _lazy_names(model):
             self._materialise(model, self.loader)
         if whole:
@@ -294,6 +289,18 @@ class Recipe:
         if training and is_stream(data[split]):
             plan_for_a_stream(cfg, loader)
         return loader
+
+    def build_hooks(self, model: nn.Module, optimizer: Optimizer | None = None) -> Hooks:
+        """Return `Hooks` that hold the recipe's and the model's own, such as `on_step_after`.
+
+        Args:
+            model: The plain model.
+            optimizer: The optimizer, for the hooks that ask for it.
+        """
+        shared = {"accelerator": self._accelerator, "progress": self.progress, "info": self.info}
+        hooks = Hooks(model=model, optimizer=optimizer, **shared)
+        hooks.register(self.module, model)
+        return hooks
 
     def step_fn(
         self, model: nn.Module, loader: Loader, *, default: Callable[..., Any] = train_step

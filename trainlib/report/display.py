@@ -20,9 +20,7 @@ from trainlib.distributed.unwrapping import optimizers_in, plain_name
 from trainlib.errors import name_some
 from trainlib.loop.hooks import Hooks
 from trainlib.loop.progress import Progress
-from trainlib.report.console import figure
-from trainlib.report.console import log_details
-from trainlib.report.console import show_table
+from trainlib.report.console import figure, log_details, show_table
 
 log = logging.getLogger("trainlib")
 

@@ -1,24 +1,9 @@
 """Read the rows that a run has logged to metrics.jsonl."""
 
-
 import json
-import os
-import re
-import shlex
-import subprocess
-import sys
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
-from typing import Any, TypedDict
-
-import torch
-from safetensors import SafetensorError
-
-from trainlib.checkpoint import store
-from trainlib.config.fields import to_yaml
-from trainlib.config.schema import Source
-from trainlib.distributed.launcher import world_size
+from typing import Any
 
 METRICS = "metrics.jsonl"
 
@@ -53,5 +38,3 @@ def lines_until(folder: Path, step: int, facts: dict[str, Any]) -> list[bytes]:
     at_the_step = [line for line, row in rows if row["step"] == step]
     count = facts.get("rows_at_step", max(0, facts["rows"] - len(earlier)))
     return earlier + at_the_step[:count]
-
-

@@ -11,8 +11,7 @@ from accelerate import Accelerator
 
 from trainlib.checkpoint.files import sync, to_json, writing
 from trainlib.checkpoint.store import by_step
-from trainlib.report.history import METRICS
-from trainlib.report.history import read_history
+from trainlib.report.history import METRICS, read_history
 from trainlib.report.trackers import Trackers
 
 log = logging.getLogger("trainlib")

@@ -12,7 +12,7 @@ from trainlib.config.schema import Eval
 from trainlib.distributed.fsdp import gather_state
 from trainlib.distributed.unwrapping import address, plain_state_dict
 from trainlib.errors import UserError, did_you_mean
-from trainlib.recipe.recipe import Recipe
+from trainlib.loop.hooks import Hooks
 from trainlib.transfers import wait_for_copies
 
 
@@ -37,9 +37,8 @@ def host_copy(state: Mapping[str, Any]) -> dict[str, Any]:
 class Best:
     """Follows one metric. The weights are part of its state, so a rewound run gets them back."""
 
-    def __init__(self, cfg: Eval, recipe: Recipe, read_facts: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, cfg: Eval, read_facts: Callable[[], dict[str, Any]]) -> None:
         self._read_facts = read_facts  # Those that are stored with weights.
-        self._recipe = recipe
         self.metric = cfg.metric.removeprefix("val/")
         self.goal, self.patience = cfg.goal, cfg.patience
         self.record: dict[str, Any] | None = None  # "step", "value" and "metrics".
@@ -47,6 +46,7 @@ class Best:
         self.weights: dict[str, Any] = {}
         self.facts: dict[str, Any] = {}
         self.stale = 0  # Validations since the best one.
+        self.unconfirmed: Callable[[], Mapping[str, float]] | None = None  # See `check`.
         self._scored: tuple[nn.Module, dict[str, Any], dict[str, Any]] | None = None
 
     def value_in(self, metrics: Mapping[str, float]) -> float:
@@ -56,7 +56,7 @@ class Best:
         return metrics[self.metric]
 
     def check(self, evaluate: Callable[..., Mapping[str, float]], compute_metrics: Any) -> None:
-        """Learn before training whether the metric exists: from one batch, if that will do."""
+        """Look for the metric in one batch. If it is not there, `watch` decides."""
 
         def leniently(*arguments: Any) -> Any:
             with suppress(Exception):  # One batch can be too few for it, as for an AUC.
@@ -64,8 +64,19 @@ class Best:
             return {}
 
         first = evaluate(max_batches=1, compute_metrics=compute_metrics and leniently)
-        if self.metric not in first and not self._recipe.hooks_add_metrics:
-            self.value_in(evaluate())
+        self.unconfirmed = None if self.metric in first else evaluate
+
+    def watch(self, hooks: Hooks) -> None:
+        """Refuse a metric that nothing gives, and see that the weights are kept as they score."""
+        may_add_it = hooks.has("eval:after") or hooks.has("eval_step:after")
+        if self.unconfirmed and not may_add_it:
+            self.value_in(self.unconfirmed())
+
+        @hooks.on("eval:before")
+        def hold_scored(model: nn.Module) -> None:
+            if hooks.has("eval:after"):  # Those may swap the weights again.
+                state = host_copy(gather_state(plain_state_dict(model)))
+                self._scored = model, state, self._read_facts()
 
     def update(self, metrics: Mapping[str, float], step: int) -> bool:
         """Note a validation. Returns whether it is the best so far."""
@@ -76,10 +87,6 @@ class Best:
             return False
         self.record, self.stale = {"step": step, "value": value, "metrics": self.last}, 0
         return True
-
-    def hold_scored(self, model: nn.Module) -> None:
-        """Copy the weights as a validation starts, since its last hooks may swap them again."""
-        self._scored = model, host_copy(gather_state(plain_state_dict(model))), self._read_facts()
 
     def take_scored(self, model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]] | None:
         scored, self._scored = self._scored, None

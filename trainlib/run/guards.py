@@ -130,6 +130,15 @@ class Guards:
                 "gradient, and a train_step of your own must call backward and step."
             )
 
+    def check_skipped(self) -> None:
+        """Stop a loop of the script's own that has trained on a step of `train.skip_steps`."""
+        progress = self._objects["progress"]
+        if missed := [step for step in progress.steps_to_skip if step <= progress.step]:
+            raise UserError(
+                f"This script has not left out step {min(missed)}. train.skip_steps needs a script "
+                "that trains with train_one_epoch, and gives it the recipe's progress."
+            )
+
     def check_orphans(self) -> None:
         suspects = {
             plain_name(name): id(parameter)

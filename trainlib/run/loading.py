@@ -17,12 +17,9 @@ from trainlib.config.run_config import find_config, is_run_folder
 from trainlib.config.schema import Config
 from trainlib.errors import UserError
 from trainlib.recipe.changes import apply_to_model
-from trainlib.recipe.importing import TEMPLATES
-from trainlib.recipe.importing import code_files
-from trainlib.recipe.importing import find_recipe
-from trainlib.recipe.importing import hash_code
-from trainlib.run.isolation import keeping_the_process
+from trainlib.recipe.importing import TEMPLATES, code_files, find_recipe, hash_code
 from trainlib.recipe.recipe import Recipe
+from trainlib.run.launch import keeping_the_process
 from trainlib.run.results import choose_weights, give_facts
 from trainlib.run.summary import read_record
 from trainlib.seeding import CPU, derive_seed, seed_generators

@@ -4,8 +4,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
-
 from trainlib.config.schema import Log
 from trainlib.data.loader import Loader
 from trainlib.errors import UserError
@@ -13,8 +11,7 @@ from trainlib.loop.hooks import Hooks, show_figures
 from trainlib.loop.meters import as_figures
 from trainlib.loop.timers import Timers, profile_steps
 from trainlib.report.console import show_table
-from trainlib.report.display import Display
-from trainlib.report.display import show_header
+from trainlib.report.display import Display, show_header
 from trainlib.run.run import Run
 
 _TAKEN_PREFIXES = ("train", "train_epoch", "val", "time", "lr")
@@ -22,6 +19,8 @@ _TAKEN_PREFIXES = ("train", "train_epoch", "val", "time", "lr")
 
 class Reporter:
     """Shows a run's header and its progress bar, and logs the training figures and timings.
+
+    It only reports: without it, a run trains and resumes to the same weights.
 
     Args:
         run: The run to log to, after its `resume`.
@@ -52,7 +51,7 @@ class Reporter:
             hooks.shared["log"] = self._log_for_hook
         if settings.profile and accelerator.is_main_process:
             profile_steps(hooks, run.folder / "profile.json")
-        run.guards.watch(hooks)
+        hooks.after_job = self._log_held
         hooks.on("eval:before")(self._before_validation)
         hooks.on("epoch:after")(self._after_epoch)
         hooks.every(settings.every)(self.log_training)
@@ -72,14 +71,16 @@ class Reporter:
         self.log_training(quietly=not (self._every and self._progress.is_due(self._every)))
         self._run.log(metrics, prefix="train_epoch/")
 
-    def _before_validation(self, model: nn.Module) -> None:
-        if self._hooks.has("eval:after"):
-            self._run.best.hold_scored(model)
+    def _before_validation(self) -> None:
         self.log_training(quietly=True)
         if self._held is None:
             self._eval_began = time.perf_counter()
-            if self._progress.jobs_done[-1:] == ["validate"]:
-                self._held = []
+            self._held = [] if self._hooks.is_in_job else None
+
+    def _log_held(self) -> None:
+        held, self._held = self._held, None
+        for row in held or ():
+            self._run.log(row)
 
     def _log_for_hook(self, figures: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         row = as_figures({**(figures or {}), **more}, "log")
@@ -104,9 +105,7 @@ class Reporter:
             is_best: Whether to mark them as the best so far.
             others: The figures of further splits, by the split's name.
         """
-        for row in self._held or ():
-            self._run.log(row)
-        self._held = None
+        self._log_held()
         by_split = {"val": metrics}
         for split, figures in (others or {}).items():
             by_split[f"{split}_eval" if split in _TAKEN_PREFIXES else split] = figures

@@ -17,12 +17,11 @@ from trainlib.checkpoint.weight_files import write_weights
 from trainlib.config.run_config import CONFIG_NAMES, is_as_written
 from trainlib.errors import UserError
 from trainlib.optim.schedule import Schedule, multiplier_of, set_multiplier
-from trainlib.run.best import Best
 from trainlib.recipe.changes import from_format_2
+from trainlib.report.history import METRICS, lines_until
+from trainlib.run.best import Best
 from trainlib.run.folder import Aside, after_step, everything_of_a_run, final_results, scores
 from trainlib.run.resume import Start, stored_facts
-from trainlib.report.history import METRICS
-from trainlib.report.history import lines_until
 from trainlib.run.summary import read_summary
 
 log = logging.getLogger("trainlib")

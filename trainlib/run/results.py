@@ -12,18 +12,16 @@ from typing import Any
 
 from trainlib.checkpoint import store
 from trainlib.checkpoint.files import WriteError, beside, fingerprint, sync, to_json, writing
-from trainlib.checkpoint.weight_files import ReadWeights
-from trainlib.checkpoint.weight_files import read_weights
-from trainlib.checkpoint.weight_files import would_write
+from trainlib.checkpoint.weight_files import ReadWeights, read_weights, would_write
 from trainlib.config.fields import flatten
 from trainlib.config.schema import Config
 from trainlib.distributed.collectives import on_each, on_main
 from trainlib.errors import RunError, UserError, name_some
-from trainlib.run.best import host_copy
+from trainlib.recipe.recipe import Recipe
 from trainlib.report.console import figures
+from trainlib.run.best import host_copy
 from trainlib.run.folder import numbered, runs_named, scores
 from trainlib.run.identity import Identity
-from trainlib.recipe.recipe import Recipe
 from trainlib.run.summary import read_record, weight_faults
 
 log = logging.getLogger("trainlib")

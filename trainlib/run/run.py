@@ -16,47 +16,47 @@ from trainlib.checkpoint import store
 from trainlib.checkpoint.files import WriteError, fingerprint, to_json, write_file, writing
 from trainlib.checkpoint.sharing import Sharing
 from trainlib.checkpoint.state import Snapshot
-from trainlib.checkpoint.weight_files import NOT_SAVING
-from trainlib.checkpoint.weight_files import check_finite
-from trainlib.checkpoint.weight_files import must_be_finite
-from trainlib.checkpoint.weight_files import write_weights
+from trainlib.checkpoint.weight_files import NOT_SAVING, check_finite, must_be_finite, write_weights
 from trainlib.checkpoint.writer import Writer
 from trainlib.config.fields import flatten, show, to_plain, to_yaml
 from trainlib.config.run_config import as_file, place_for_config
 from trainlib.config.schema import Config
+from trainlib.data.loader import Loader
 from trainlib.distributed.accelerator import precision_of
 from trainlib.distributed.collectives import on_main
 from trainlib.distributed.fsdp import gather_state
 from trainlib.distributed.launcher import is_main
 from trainlib.distributed.unwrapping import plain_state_dict, unwrap
-from trainlib.errors import Interrupted, RunError, SettingError, naming_lines
+from trainlib.errors import Interrupted, RunError, SettingError, name_some, naming_lines
 from trainlib.loop.compile import compile_setting
-from trainlib.loop.hooks import WATCHER
-from trainlib.loop.skipping import check_skipped, plan_skips
+from trainlib.loop.evaluation import evaluate
+from trainlib.loop.hooks import ADOPT, WATCHER, Hooks
 from trainlib.optim.modes import in_eval_mode, with_modes
+from trainlib.recipe.changes import Changes, changeable
+from trainlib.recipe.loss_check import check_loss
+from trainlib.recipe.outputs import RecipeOutputs
+from trainlib.recipe.recipe import Recipe
 from trainlib.report import console
+from trainlib.report.history import read_history
+from trainlib.report.logger import Logger
+from trainlib.report.trackers import find_trackers
 from trainlib.run.best import Best
-from trainlib.recipe.changes import Changes
-from trainlib.recipe.changes import changeable
 from trainlib.run.folder import Aside, check_shared, final_results
 from trainlib.run.guards import Guards
 from trainlib.run.identity import Identity, changes_the_validation, facts_of_data
-from trainlib.run.isolation import as_in_a_new_process
-from trainlib.report.logger import Logger
-from trainlib.recipe.loss_check import check_loss
-from trainlib.recipe.recipe import Recipe
-from trainlib.recipe.outputs import RecipeOutputs
+from trainlib.run.interrupts import Interrupts
+from trainlib.run.launch import as_in_a_new_process
 from trainlib.run.restore import optimizers_as_built, restore, restore_best, rewind
 from trainlib.run.resume import Start, claim_folder, decide
-from trainlib.run.summary import Launch
-from trainlib.run.summary import current_job
-from trainlib.run.summary import diverged_at
-from trainlib.run.summary import note_launch
-from trainlib.run.summary import provenance
-from trainlib.report.history import read_history
-from trainlib.run.summary import read_record
-from trainlib.run.summary import read_summary
-from trainlib.report.trackers import find_trackers
+from trainlib.run.summary import (
+    Launch,
+    current_job,
+    diverged_at,
+    note_launch,
+    provenance,
+    read_record,
+    read_summary,
+)
 
 log = logging.getLogger("trainlib")
 
@@ -85,7 +85,7 @@ class Run:
     ) -> None:
         if watcher := WATCHER.get():
             watcher.adjust(cfg, recipe, self)
-        self.best = Best(cfg.eval, recipe, self._facts)
+        self.best = Best(cfg.eval, self._facts)
         self._cfg, self._recipe, self._accelerator = cfg, recipe, accelerator
         self._progress = recipe.progress
         with naming_lines(cfg.source.origins):
@@ -99,12 +99,13 @@ class Run:
         self._identity = Identity.of(cfg, facts | facts_of_data(data), recipe.code_hashes())
         self.closing = ExitStack()  # What to undo when the run ends, however it does.
         self._logger: Logger | None = None
+        self._is_to_open = self._saves_on_signal = False
         self.writer, self._sharing = Writer(), Sharing(None, None)
         self._outputs = RecipeOutputs(recipe, cfg.seed, accelerator.device)
         self.objects: dict[str, Any] = {}
         self._optimizers_as_built: dict[str, Any] = {}
         self._data, self._changes = data, Changes({"model": nn.Module()})
-        self.guards = Guards({}, self._changes)
+        self.guards = Guards({"progress": self._progress}, self._changes)
         self._provenance: dict[str, Any] = {}
         self._launches: list[Launch] = []
         self._tracker_ids: dict[str, str] = {}
@@ -115,6 +116,8 @@ class Run:
     @staticmethod
     def isolated(launch: Callable[[Config], dict[str, Any]], cfg: Config) -> dict[str, Any]:
         """Return `launch(cfg)`, called as if in a new process, so that one can make many runs.
+
+        `trainlib.launch` does this too. Use this one to build the accelerator in your own way.
 
         Args:
             launch: A function that makes one run, from `build_accelerator` on.
@@ -142,6 +145,16 @@ class Run:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            if isinstance(error, Interrupted) and self._saves_on_signal:
+                self.interrupted(error)
+        except BaseException as failure:
+            error = failure
+            raise
+        finally:
+            self._close(error)
+
+    def _close(self, error: BaseException | None) -> None:
         if (watcher := WATCHER.get()) and watcher.hooks and isinstance(error, Exception):
             watcher.fail(error)
         self.writer.close()
@@ -175,6 +188,22 @@ class Run:
             f"Earlier checkpoints are untouched. Mend this and {self._same_command()}, or go on "
             f"elsewhere: --output_dir ANOTHER_FOLDER --resume {shlex.quote(str(self.folder))}"
         )
+
+    def build_val_loaders(self, model: nn.Module) -> tuple[Loader | None, dict[str, Loader]]:
+        """Return the loader of `eval.split`, or None, and those of `eval.extra_splits` by name.
+
+        Args:
+            model: The plain model. It scores one batch, so that a mistake shows before training.
+        """
+        cfg, recipe, data = self._cfg, self._recipe, self._data
+        others = {name: recipe.build_loader(data, name) for name in cfg.eval.extra_splits}
+        if "val" not in data and not cfg.needs_validation:
+            log.info(f"There is no 'val' among the splits ({', '.join(data)}): not validating.")
+            return None, others
+        val = recipe.build_loader(data, cfg.eval.split)
+        score = partial(evaluate, model, val, self._accelerator, **recipe.eval_functions)
+        self.best.check(score, recipe.compute_metrics)
+        return val, others
 
     def resume(self, objects: Mapping[str, Any]) -> bool:
         """Load the objects if there is a checkpoint, and open the folder for writing.
@@ -210,18 +239,40 @@ class Run:
             log.info(f"This run has already finished.{advice} To start anew, add --resume never.")
             console.show_results(read_summary(self.folder), self.folder)
             return False
-        plan_skips(self._progress)
+        self._plan_skips()
         loader = self._recipe.loader
         if "model" in objects and loader and loader.sampler.micro_batches > 1:
             obstacle = check_loss(unwrap(objects["model"]), self._recipe, self._accelerator)
             if obstacle:
                 log.info(f"A batch's loss is not compared with its parts': {obstacle}.")
-        on_main(self._open)
+        self._is_to_open = True
+        if not self.best.unconfirmed:  # Otherwise it may yet prove to be a mistake.
+            self._open()
+        self.closing.callback(ADOPT.reset, ADOPT.set(self._adopt))
         self.guards = Guards(self.objects, self._changes, must_be_exact=start.must_be_exact)
         self.closing.enter_context(register_optimizer_step_post_hook(self.guards.note_step))
         return True
 
+    def _plan_skips(self) -> None:
+        progress, last = self._progress, self._progress.total_steps
+        progress.steps_to_skip = {step for step in progress.steps_to_skip if step > progress.step}
+        if last and (late := sorted(step for step in progress.steps_to_skip if step > last)):
+            log.info(f"train.skip_steps has {name_some(late)}, but the run ends at step {last}.")
+
+    def _adopt(self, hooks: Hooks) -> bool:
+        """Hooks that share the run's progress are its own. By now the script has added them all."""
+        if is_own := hooks.shared["progress"] is self._progress:
+            self.best.watch(hooks)
+            self.guards.watch(hooks)
+            self._open()
+        return is_own
+
     def _open(self) -> None:
+        if self._is_to_open:
+            self._is_to_open = False
+            on_main(self._prepare_folder)
+
+    def _prepare_folder(self) -> None:
         start, folder, step = self._start, self.folder, self._progress.step
         self._provenance = provenance(self._cfg.source)
         if start.checkpoint is not None and start.is_own:  # Also when resumed from its config.yaml.
@@ -265,9 +316,10 @@ class Run:
             values: Numbers by name.
             prefix: Text to put before each name, such as "val/".
         """
+        self._open()
         self.writer.check()
         self.guards.check_orphans()
-        check_skipped(self._progress)
+        self.guards.check_skipped()
         if self._logger is not None and values:
             self._logged = Counter({self._progress.step: self._logged[self._progress.step] + 1})
             row = {prefix + name: value for name, value in values.items()}
@@ -325,9 +377,10 @@ class Run:
             self.writer.wait("checkpoint")
             return self._logger.flush() if self._logger else 0
 
+        self._open()
         self.guards.check_orphans()
         self.guards.check_replicas()
-        check_skipped(self._progress)
+        self.guards.check_skipped()
         facts = {
             **self._facts(),
             **self._lineage(),
@@ -372,8 +425,19 @@ class Run:
 
         on_main(write)
 
+    def save_on_signal(self, hooks: Hooks) -> None:
+        """From now on, a signal or `train.time_limit` makes the run save and raise `Interrupted`.
+
+        Args:
+            hooks: The run's hooks. Call it before you add jobs, so that a stop need not wait.
+        """
+        self.closing.enter_context(Interrupts(hooks, time_limit=self._cfg.train.time_limit))
+        self._saves_on_signal = True
+
     def interrupted(self, stop: Interrupted) -> None:
         """Save a checkpoint, wait until it is written, and say how to continue.
+
+        `save_on_signal` sees to this. Call it yourself if you enter `Interrupts` yourself.
 
         Args:
             stop: The `Interrupted` that was caught. Raise it again afterwards.
@@ -392,7 +456,8 @@ class Run:
         Args:
             model: The plain model, whose weights go to model.safetensors.
         """
-        check_skipped(self._progress)
+        self._open()
+        self.guards.check_skipped()
         if self.checkpoint is None and not self._progress.meters.skipped:
             self.guards.check_trained()
         last = gather_state(plain_state_dict(model))

@@ -13,8 +13,7 @@ from recipes.images import build_collate, build_model, compute_loss
 from recipes.images.batch import Batch, Pixels
 from tests.recipes.images.photos import class_folders, everything, load
 from tests.support import main, summary
-from trainlib.data.nested import copy_nest
-from trainlib.data.nested import map_nest
+from trainlib.data.nested import copy_nest, map_nest
 from trainlib.data.workers import _ToBePinned
 
 PIXELS = torch.tensor([0, 51, 255, 102], dtype=torch.uint8).view(2, 1, 2, 1)

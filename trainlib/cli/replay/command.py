@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainlib.checkpoint.files import remove, to_json, write_file, writing
-from trainlib.checkpoint.weight_files import NOT_SAVING
-from trainlib.checkpoint.weight_files import write_weights
+from trainlib.checkpoint.weight_files import NOT_SAVING, write_weights
 from trainlib.cli.replay.agreement import compare_with_log
 from trainlib.cli.replay.examination import AFTER, BEFORE
 from trainlib.cli.replay.going_on import START, command_to_go_on

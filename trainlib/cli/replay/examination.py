@@ -14,8 +14,8 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from trainlib.checkpoint.weights import load_weights
 from trainlib.checkpoint.weight_files import write_weights
+from trainlib.checkpoint.weights import load_weights
 from trainlib.cli.replay.batches import Seen, copy_batch
 from trainlib.cli.replay.debugger import stopping_in_the_loss
 from trainlib.cli.replay.layers import Layers

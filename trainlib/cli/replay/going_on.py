@@ -13,8 +13,8 @@ from trainlib.cli.replay.scratch import Scratch, layout_options, link_tree
 from trainlib.cli.replay.stored import StoredRun
 from trainlib.config.fields import escape
 from trainlib.config.reading import load_yaml
-from trainlib.run.folder import is_used
 from trainlib.report.history import METRICS
+from trainlib.run.folder import is_used
 
 START = "start"  # In the report's folder, this holds what the command reads.
 

@@ -21,8 +21,8 @@ from trainlib.cli.replay.nonfinite import NonfiniteWatch
 from trainlib.data.batches import MicroBatch
 from trainlib.data.nested import to_device
 from trainlib.loop.joint_loss import JointLoss
-from trainlib.loop.model_state import remember_buffers
 from trainlib.loop.losses import split_result
+from trainlib.loop.model_state import remember_buffers
 from trainlib.loop.outputs import per_sample
 from trainlib.seeding import set_generators
 

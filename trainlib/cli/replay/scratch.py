@@ -16,10 +16,8 @@ from trainlib.config.fields import escape
 from trainlib.config.reading import load_yaml
 from trainlib.data.build import fit_micro_batch_size
 from trainlib.errors import RunError, UserError
-from trainlib.run.summary import VARIABLES
-from trainlib.run.summary import Launch
 from trainlib.report.history import read_history
-from trainlib.run.summary import read_record
+from trainlib.run.summary import VARIABLES, Launch, read_record
 
 
 class Scratch:

@@ -14,13 +14,9 @@ from trainlib.checkpoint import store
 from trainlib.config.reading import load_yaml, read_file
 from trainlib.config.run_config import find_config
 from trainlib.errors import UserError
-from trainlib.recipe.importing import TEMPLATES
-from trainlib.recipe.importing import find_recipe
-from trainlib.run.summary import Launch
-from trainlib.run.summary import before_step
-from trainlib.run.summary import diverged_at
+from trainlib.recipe.importing import TEMPLATES, find_recipe
 from trainlib.report.history import read_history
-from trainlib.run.summary import read_record
+from trainlib.run.summary import Launch, before_step, diverged_at, read_record
 
 _UNREADABLE = (OSError, ValueError, KeyError, SafetensorError)
 

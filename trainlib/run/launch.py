@@ -1,4 +1,4 @@
-"""Keep a run, or the loading of one, from changing the process that it happens in."""
+"""Start a run, and keep it from changing the process that it happens in."""
 
 import gc
 import logging
@@ -9,13 +9,39 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 
+from trainlib.config.schema import Config
 from trainlib.distributed import launcher
+from trainlib.distributed.accelerator import build_accelerator
 from trainlib.internals import accelerate_states
 from trainlib.recipe.importing import importing_afresh
+from trainlib.recipe.recipe import Recipe
+from trainlib.report.console import start_console
 from trainlib.seeding import CPU, LAST, keeping_generators
 
 _last_run_raised = False
+
+
+def launch(work: Callable[[Any, Recipe, Accelerator], Any], cfg: Config) -> Any:
+    """Build the accelerator, import the recipe, and return `work(cfg, recipe, accelerator)`.
+
+    It all happens as if in a new process, so one process can launch many runs.
+
+    Args:
+        work: A function that makes one run.
+        cfg: The settings.
+    """
+    with as_in_a_new_process(compiles=bool(cfg.train.compile)):
+        accelerator = build_accelerator(
+            precision=cfg.train.precision,
+            deterministic=cfg.train.deterministic,
+            threads=cfg.train.threads,
+            timeout=cfg.train.timeout,
+            ddp=cfg.train.ddp,
+        )
+        start_console(cfg.log.level)
+        return work(cfg, Recipe(cfg, accelerator), accelerator)
 
 
 def _attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
