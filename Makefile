@@ -1,17 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-fast lint docs gpu
+.PHONY: train test test-fast test-system lint docs gpu
 
 # make train ARGS="--optimizer.lr 1e-3"
 train: .venv/.installed
 	$(BIN)/accelerate launch --quiet train.py $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal -m "not system" $(ARGS)
 
 test-fast: .venv/.installed-dev
-	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not slow and not system" $(ARGS)
+
+test-system: .venv/.installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m system $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -49,8 +49,11 @@ def train_step(model, batch, optimizer):
 _forks = multiprocessing.get_context("forkserver")
 PRELOADED.extend(
     [
-        "trainlib.run.reporter",
+        *(f"trainlib.run.{name}" for name in ("reporter", "results", "exits")),
+        "trainlib.config.parse",
         "trainlib.loop.epoch",
+        "trainlib.loop.prepare",
+        "torchmetrics",
         "torch.distributed.fsdp",
         "torch.distributed.checkpoint",
         "datasets",

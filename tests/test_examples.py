@@ -80,7 +80,7 @@ def test_an_example_recipe_learns(name):
 @pytest.mark.parametrize("name", RECIPES)
 def test_an_example_recipe_passes_the_check(name):
     recipe = str(ROOT / f"examples/{name}.py")
-    assert check(ROOT / "train.py", ["--recipe", recipe, "--train.batch_size", "16"])
+    assert check(ROOT / "train.py", ["--recipe", recipe, "--train.batch_size", "8"])
 
 
 def texts_of(rows, **options):

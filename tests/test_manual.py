@@ -142,6 +142,7 @@ def test_the_tutorials_run_learns_resumes_exactly_and_compares(spirals, capsys):
     assert "optimizer.lr" in capsys.readouterr().out and Path("compare.png").exists()
 
 
+@pytest.mark.system
 def test_the_tutorials_edited_step_gives_the_same_weights_on_two_processes(spirals):
     (diff,) = blocks(TUTORIAL, "diff")
     lines, script = diff.splitlines(keepends=True), Path("train.py").read_text()
@@ -286,6 +287,7 @@ def test_the_launcher_takes_the_cluster_commands(clone):
     assert kinds == ["MULTI_GPU", "FSDP", "MULTI_GPU"]
 
 
+@pytest.mark.system
 def test_the_slurm_commands_train_into_their_folders(clone):
     environment = slurm_environment(1, SLURM_ARRAY_TASK_ID="2")
     for command in commands("how-to/cluster", "sbatch"):

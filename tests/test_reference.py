@@ -77,7 +77,7 @@ def build_site(folder, page):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_links_into_the_repository_work_on_the_site(tmp_path):
     page = """[Home](../../README.md#a-step-2-ways) [`a.py`](../../examples/a.py)
 [All](../../examples) <img height="9" src="../x.png"> `table[0](../../LICENSE)`"""
@@ -93,7 +93,7 @@ def test_links_into_the_repository_work_on_the_site(tmp_path):
     assert "table[0](../../LICENSE)" in (site / "how-to/page.html").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.system
 @pytest.mark.parametrize(
     "link", ["[A](../../lost.py)", "[A](../../README.md#lost)", '<img src="lost.png">']
 )

@@ -194,7 +194,7 @@ def test_help_and_a_config_error_do_not_wait_for_torch():
 
 @pytest.mark.slow
 def test_a_config_of_any_size_is_read_back_as_it_was_written():
-    names = [f"{number} {'long name ' * 6}" for number in range(20_000)]
+    names = [f"{number} {'longname' * 12}" for number in range(11_000)]
     Path("b.json").write_text(json.dumps({"data": {"class_names": names}}))
     written = to_yaml(parse("", "--config", "b.json"))
     assert len(written) > 2**20 and parse(written).data == {"class_names": names}

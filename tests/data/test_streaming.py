@@ -272,9 +272,9 @@ def test_a_stream_needs_max_steps_and_samples():
         )
 
 
-def test_intervals_in_epochs_are_pointed_out_and_parts_of_one_refused(capsys):
+def test_a_stream_of_no_known_length_is_saved_by_the_clock_and_has_no_half_epochs():
     options = f"{write_recipe(RECIPE)} --data.kind torch --train.max_steps 3"
     train("run", options)
-    assert "checkpoint.every waits for the stream's end" in capsys.readouterr().out
+    assert "every: 10min" in Path("run/config.yaml").read_text()
     with pytest.raises(tl.UserError, match="steps_per_epoch is not known"):
         train("other", options, "--eval.every 0.5ep")

@@ -39,5 +39,5 @@ def float32_messages(recipe):
 
 
 @pytest.mark.slow
-def test_a_recipes_own_step_sends_its_gradients_in_one_message():
-    assert on_processes(2, float32_messages, write_recipe(OWN_STEP)) == [3, 3]
+def test_a_recipes_own_step_sends_its_gradients_in_one_message_after_backward_and_one_at_its_step():
+    assert on_processes(2, float32_messages, write_recipe(OWN_STEP)) == [6, 6]

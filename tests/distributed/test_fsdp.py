@@ -121,7 +121,7 @@ def test_kills_and_a_damaged_shard_change_nothing():
     assert_same_run("killed", "whole")
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_the_shipped_launch_config_shards():
     launcher = f"accelerate launch --config_file {ROOT}/launch/fsdp2.yaml"
     options = ["--train.micro_batch_size", "8", "--model.norm", "false"]

@@ -29,7 +29,7 @@ from tests.support import (
 )
 from trainlib.distributed.launcher import usable_cores
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.system
 
 ONE, TWO = "accelerate launch", "accelerate launch --multi_gpu --num_processes 2"
 RUN = [*BASE, "--output_dir", "run"]

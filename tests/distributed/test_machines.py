@@ -80,7 +80,7 @@ def finish(launchers):
     return [launcher.returncode for launcher in launchers], output
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_a_dead_host_and_a_cut_link_end_in_errors_and_the_run_comes_out_the_same(hosts):
     launchers = hosts.launch(TOY_DELAY="0.1")
     wait_until(Path("run/checkpoints/step-00000013").exists)
@@ -102,7 +102,7 @@ def test_a_dead_host_and_a_cut_link_end_in_errors_and_the_run_comes_out_the_same
     torch.testing.assert_close(weights("run"), weights(train("one", *OPTIONS)))
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_a_folder_that_the_hosts_do_not_share_is_refused(hosts):
     Path("other").mkdir()
     statuses, output = finish(hosts.launch(folders=(".", "other")))

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import BASE, ROOT, assert_same_run, summary, train_forked, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.system
 
 OPTIONS = ["--train.threads", "1", "--output_dir", "run"]
 # It starts the tasks and passes USR1 on. When the first has ended, it kills the others.

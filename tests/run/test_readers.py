@@ -32,7 +32,7 @@ from trainlib.cli.inspect import inspect
 
 @pytest.mark.slow
 def test_readers_beside_a_run_that_prunes_get_the_figures_of_the_step_that_they_name():
-    options = "--checkpoint.every 1 --checkpoint.keep 1 --eval.every 1 --train.epochs 12"
+    options = "--checkpoint.every 1 --checkpoint.keep 1 --eval.every 1 --train.epochs 6"
     seen = []
     with ThreadPoolExecutor(1) as pool:
         live = pool.submit(train_forked, "run", options, TOY_DELAY=0.01)

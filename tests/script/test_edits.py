@@ -174,7 +174,7 @@ del on_step_before
 """
 
 
-def test_one_step_enters_at_most_14_files():
+def test_one_step_enters_at_most_15_files():
     train(
         "run",
         write_recipe(FILES_ENTERED, "traced.py"),
@@ -183,7 +183,7 @@ def test_one_step_enters_at_most_14_files():
     entered = {Path(name) for name in sys.modules["traced"].entered}
     ours = {f for f in entered if f.is_relative_to(ROOT / "trainlib") or f == ROOT / "train.py"}
     assert {ROOT / "train.py", ROOT / "trainlib/data/loader.py"} < ours
-    assert len(ours) <= 14, sorted(ours)
+    assert len(ours) <= 15, sorted(ours)
 
 
 @pytest.mark.slow

@@ -49,5 +49,5 @@ def test_max_steps_ends_mid_epoch_with_a_validation_and_a_checkpoint():
 
 def test_a_metric_that_needs_more_than_one_batch_works_on_two_processes():
     code = "def compute_metrics(means, outputs):\n    return {'last': outputs['class'][36]}"
-    train_forked("run", write_recipe(code), "--eval.metric last", processes=2)
+    train_forked("run", write_recipe(code), "--eval.metric last --eval.goal max", processes=2)
     assert summary("run")["best"]["value"] in (0, 1, 2)

@@ -73,12 +73,14 @@ class Interrupts:
         previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
         self._closing.callback(signal.set_wakeup_fd, previous)
         self._has_stopped = threading.Event()
+        watcher = threading.Thread(target=self._watch, args=[reader], daemon=True)
+        watcher.start()
+        self._closing.callback(watcher.join)  # It refers to the model, by way of the hooks.
         self._closing.callback(self._has_stopped.set)
-        threading.Thread(target=self._watch, args=[reader, self._has_stopped], daemon=True).start()
 
-    def _watch(self, signals: socket.socket, has_stopped: threading.Event) -> None:
+    def _watch(self, signals: socket.socket) -> None:
         received, waited = set[int](), 0.0
-        while not has_stopped.wait(_TICK):
+        while not self._has_stopped.wait(_TICK):
             with suppress(OSError):  # No signal has come.
                 numbers = self._previous.keys() & set(signals.recv(4096))
                 if signal.SIGINT in numbers & received and not self._signal:
