@@ -32,6 +32,14 @@ class RunError(Exception):
     """The run cannot go on: it has diverged, or its files are damaged or cannot be written."""
 
 
+class Diverged(RunError):
+    """A step or the weights are not finite. `step` is the first such step, if that is known."""
+
+    def __init__(self, message: str, step: int | None = None) -> None:
+        super().__init__(message)
+        self.step = step
+
+
 class Interrupted(BaseException):
     """A signal or the time limit asked for a stop. `Interrupts` raises it on all processes.
 

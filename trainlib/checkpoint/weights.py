@@ -20,11 +20,10 @@ from trainlib.checkpoint.files import replacing, surviving
 from trainlib.checkpoint.fitting import LoadReport, fit_weights
 from trainlib.distributed.fsdp import local_tensor
 from trainlib.distributed.unwrapping import plain_name, unwrap
-from trainlib.errors import RunError, UserError, name_some
+from trainlib.errors import Diverged, UserError, name_some
 
 log = logging.getLogger("trainlib")
 
-NOT_SAVING = "Not saving weights that are no longer finite"
 # What a run, or `save_pretrained`, writes to a folder. An index lists the shards of a large model.
 _USUAL_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -41,7 +40,9 @@ def check_finite(state: Mapping[str, Any], keys: list[str]) -> None:
     tensors = {key: local_tensor(state[key]) for key in keys if key in state}
     # A sum is much faster than the test of each value, but it can overflow by itself.
     if bad := [k for k, t in tensors.items() if not (t.sum().isfinite() or t.isfinite().all())]:
-        raise RunError(f"{NOT_SAVING}: {name_some(bad)}. Try a lower lr.")
+        raise Diverged(
+            f"Not saving weights that are no longer finite: {name_some(bad)}. Try a lower lr."
+        )
 
 
 def write_weights(file: Path, state: Mapping[str, Any], facts: Mapping[str, Any]) -> None:

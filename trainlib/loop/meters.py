@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from trainlib.distributed.collectives import gather
-from trainlib.errors import RunError, UserError
+from trainlib.errors import Diverged, UserError
 from trainlib.loop.losses import MONITOR_PREFIX, copied, split_scalars
 
 log = logging.getLogger("trainlib")
@@ -112,9 +112,10 @@ class Meters:
         """`results` are those of the processes that had items."""
         faults = [fault for result in results if (fault := _fault(result))]
         if faults and any(_fault(result) and not result.get("skipped") for result in results):
-            raise RunError(
+            raise Diverged(
                 f"Step {step}: {_worst(faults)}. If no sample is at fault, try a lower lr, "
-                "train.clip_grad_norm, or train.on_nonfinite: skip."
+                "train.clip_grad_norm, or train.on_nonfinite: skip.",
+                step,
             )
         self._count_skips(step, faults)
         if faults and not all(math.isfinite(result.get("loss", 0)) for result in results):
@@ -134,9 +135,11 @@ class Meters:
             self.skipped += 1
             log.info(f"Step {step}: update skipped ({self.skipped} so far): {_worst(faults)}.")
         if self._streak >= MAX_SKIPS_IN_A_ROW:
-            raise RunError(
-                f"Giving up: all {self._streak} updates since step {step - self._streak + 1} were "
-                f"skipped. At step {step}, {_worst(faults)}."
+            first = step - self._streak + 1
+            raise Diverged(
+                f"Giving up: all {self._streak} updates since step {first} were skipped. "
+                f"At step {step}, {_worst(faults)}.",
+                first,
             )
 
     def read_recent(self) -> dict[str, float]:

@@ -16,7 +16,7 @@ from trainlib.checkpoint import store
 from trainlib.checkpoint.files import WriteError, fingerprint, to_json, write_file, writing
 from trainlib.checkpoint.sharing import Sharing
 from trainlib.checkpoint.state import Snapshot
-from trainlib.checkpoint.weights import NOT_SAVING, check_finite, must_be_finite, write_weights
+from trainlib.checkpoint.weights import check_finite, must_be_finite, write_weights
 from trainlib.checkpoint.writer import Writer
 from trainlib.config.fields import flatten, show, to_plain, to_yaml
 from trainlib.config.run_config import as_file, place_for_config
@@ -26,7 +26,7 @@ from trainlib.distributed.collectives import on_main
 from trainlib.distributed.fsdp import gather_state
 from trainlib.distributed.launcher import is_main
 from trainlib.distributed.unwrapping import plain_state_dict, unwrap
-from trainlib.errors import Interrupted, RunError, SettingError, naming_lines
+from trainlib.errors import Diverged, Interrupted, RunError, SettingError, naming_lines
 from trainlib.loop.compiling import compile_setting
 from trainlib.loop.hooks import WATCHER
 from trainlib.loop.skipping import check_skipped, plan_skips
@@ -47,7 +47,6 @@ from trainlib.run.resume import Start, claim_folder, decide
 from trainlib.run.summary import (
     Launch,
     current_job,
-    diverged_at,
     note_launch,
     provenance,
     read_history,
@@ -143,17 +142,18 @@ class Run:
         if (watcher := WATCHER.get()) and watcher.hooks and isinstance(error, Exception):
             watcher.fail(error)
         self.writer.close()
-        step = diverged_at(str(error))
-        if isinstance(error, RunError) and (step or NOT_SAVING in str(error)):
+        cause = {}
+        if isinstance(error, Diverged):
+            cause = {"diverged": True, "diverged_at": error.step}
             command = f"trainlib replay {shlex.quote(str(self.folder))}"
-            command += f" --step {step}" if step else ""
+            command += f" --step {error.step}" if error.step else ""
             error.args = (f"{error}\nTo find the sample or the layer at fault, run: {command}",)
         if error is not None:
             self._ending = "failed" if isinstance(error, Exception) else "interrupted"
         if isinstance(error, Exception) and self._logger is not None:
             log.error(f"{type(error).__name__}: {error}", extra={"file_only": True})
             with suppress(RunError):
-                self._write_summary("failed", error=str(error))
+                self._write_summary("failed", error=str(error), **cause)
         with suppress(OSError):  # A full disk has been reported already.
             self.closing.close()
         if isinstance(error, SettingError):  # Such as build_optimizer's, which sees no config file.

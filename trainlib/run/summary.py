@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -57,12 +56,6 @@ def weight_faults(folder: Path, summary: dict[str, Any], only: str = "") -> dict
     names = [name for name in expected if only in ("", name)]
     faults = {name: store.mismatch(folder / name, expected[name]) for name in names}
     return {name: fault for name, fault in faults.items() if fault}
-
-
-def diverged_at(error: str) -> int | None:
-    """The first step that was not finite, if that is what this message of the meters tells."""
-    found = re.match(r"(?:Step|Giving up: all \d+ updates since step) (\d+)\b", error)
-    return int(found[1]) if found else None
 
 
 def current_job() -> str | None:

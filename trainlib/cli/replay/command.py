@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainlib.checkpoint.files import remove, to_json, write_file, writing
-from trainlib.checkpoint.weights import NOT_SAVING, write_weights
+from trainlib.checkpoint.weights import write_weights
 from trainlib.cli.replay.agreement import compare_with_log
 from trainlib.cli.replay.examination import AFTER, BEFORE
 from trainlib.cli.replay.going_on import START, command_to_go_on
@@ -91,7 +91,7 @@ def _examine_death(run: StoredRun, scratch: Scratch, pdb: bool) -> tuple[int, li
     step, error = run.record["step"], run.record.get("error", "")
     if run.diverged_at:
         step = run.diverged_at
-    elif NOT_SAVING in error:  # They may have overflowed at any step since the last save.
+    elif run.record.get("diverged"):  # They may have overflowed at any step since the last save.
         step = max(step, 1)
         saved = max((at for at, _ in run.checkpoints() if at < step), default=0)
         legs = scratch.train(range(saved + 1, step + 1))

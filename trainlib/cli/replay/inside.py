@@ -14,8 +14,7 @@ from trainlib.cli.replay.examination import Examination, Task
 from trainlib.cli.replay.nonfinite import nonfinite_weights
 from trainlib.cli.trial import Watcher
 from trainlib.distributed.launcher import is_main
-from trainlib.errors import RunError, UserError
-from trainlib.run.summary import diverged_at
+from trainlib.errors import Diverged, RunError, UserError
 
 
 class Replay(Watcher):
@@ -90,4 +89,4 @@ class Replay(Watcher):
         if self._examination is not None:
             findings |= self._examination.conclude()
         # After any other error, the other processes may be elsewhere.
-        self.leave(findings, together=error is None or bool(diverged_at(str(error))))
+        self.leave(findings, together=error is None or isinstance(error, Diverged))

@@ -15,7 +15,7 @@ from trainlib.config.reading import load_yaml, read_file
 from trainlib.config.run_config import find_config
 from trainlib.errors import UserError
 from trainlib.run.importing import TEMPLATES, find_recipe
-from trainlib.run.summary import Launch, before_step, diverged_at, read_history, read_record
+from trainlib.run.summary import Launch, before_step, read_history, read_record
 
 _UNREADABLE = (OSError, ValueError, KeyError, SafetensorError)
 
@@ -36,7 +36,7 @@ class StoredRun:
         self._script, self._processes = script, processes
         self.history = read_history(folder)
         self.status: str = self.record["status"]
-        self.diverged_at = diverged_at(self.record.get("error", ""))
+        self.diverged_at = self.record.get("diverged_at")
         self.raised_at: int | None = None  # The step in or before which an exception ended it.
         if self.status == "failed" and self.diverged_at is None:
             self.raised_at = self.record["step"] + 1
