@@ -27,6 +27,7 @@ class MicroBatch:
     samples: int  # 0 for a filler, which only keeps this process in step with the others.
     number: int  # Its place in the run, whichever process gets it.
     dropped: int = 0  # The samples that the collate function has left out.
+    indices: Tensor | None = None  # Those that an indexed dataset was asked for.
 
     def data_on(self, device: torch.device) -> Any:
         return self.data if is_cpu(device) else to_device(self.data, device)

@@ -233,10 +233,11 @@ class IndexedLoader(Loader):
             fetched = self._fetch(self.dataset, ahead, seed, training)
         for batch in batches:
             batch.seed = seed
-            if indexes_tensors:
-                for micro in batch.micro_batches:
+            for micro in batch.micro_batches:
+                micro.indices = micro.data
+                if indexes_tensors:
                     micro.data = self._rows(micro.data)
-            else:
+            if not indexes_tensors:
                 self._fill(batch, fetched)
             yield batch
 
