@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from tests.support import ROOT, edit_script, words, write_recipe
-from trainlib.cli.lr_curve import Curve
+from trainlib.cli.lr import falling_range as find_range
 from trainlib.cli.main import main
 
 RATES = np.geomspace(1e-6, 10, 141)
@@ -14,7 +14,7 @@ NOISE = np.random.default_rng(0).normal(0, 0.05, 141)
 
 
 def falling_range(losses):
-    return Curve(list(RATES[: len(losses)]), list(losses)).falling_range()
+    return find_range(list(RATES[: len(losses)]), list(losses))
 
 
 @pytest.mark.parametrize("offset", [1, -50])

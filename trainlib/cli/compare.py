@@ -1,21 +1,32 @@
 """`trainlib compare`: the settings in which runs differ, their best results, and their curves."""
 
 import math
-import shutil
 import statistics
-import textwrap
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from trainlib.cli.compare_plot import draw_curves
-from trainlib.cli.seed_groups import ComparedRun, Group, group_by_seed
+import numpy as np
+
+from trainlib.cli.output import drawing, format_table, use_log_scale
+from trainlib.config.fields import show, walk
+from trainlib.config.schema import Config
 from trainlib.errors import UserError
 from trainlib.run.console import figure
-from trainlib.run.summary import read_record
+from trainlib.run.summary import read_history, read_record
 
-_MOST_COLUMNS = 4  # Of settings. More are listed below the table.
-_LONGEST_VALUE = 40
+_MOST_COLUMNS = 4  # Of settings. If more differ, they are listed below the table.
+_DEFAULTS = {key: show(value) for key, value, _ in walk(Config()) if not isinstance(value, dict)}
+_FREE = {key for key, _, rules in walk(Config()) if rules.get("free")}
+_FACTS = (
+    "info.",
+    "samples in ",
+    "content of ",
+    "splits",
+)  # Stored among the settings.
+_CODE = "the recipe's code"
 
 
 def compare(folders: list[Path], picture: Path, *, each: bool = False) -> None:
@@ -31,90 +42,174 @@ def compare(folders: list[Path], picture: Path, *, each: bool = False) -> None:
             print(f"{folder} is not a run's folder: left out.")
     if not runs:
         raise UserError("There are no runs to compare.")
-    groups = [Group([run]) for run in runs] if each else group_by_seed(runs)
+    groups = [SeedGroup([run]) for run in runs] if each else _group_by_seed(runs)
     chosen = (run.settings["eval.metric"].removeprefix("val/") for run in runs)
     metrics = [f"val/{name}" for name in dict.fromkeys(chosen)]
-    keys = _differing(groups)
 
-    columns = keys if len(keys) <= _MOST_COLUMNS else []
-    _show_table(groups, columns, metrics)
-    if keys and not columns:
-        _list_settings(groups, keys)
+    keys = _differing_keys(groups)
+    _print_table(groups, keys if len(keys) <= _MOST_COLUMNS else [], metrics)
+    if len(keys) > _MOST_COLUMNS:
+        _print_settings(groups, keys)
     if len(groups) < len(runs):
         print("Mean ± standard deviation (count), over the finished seeds if there are any.")
     labels = [group.name for group in groups]
     if len(shown := [key for key in keys if key != "seed"]) == 1:
-        labels = [f"{g.name}: {shown[0]} {_short(g.value(shown[0]))}" for g in groups]
-    draw_curves(groups, labels, ["train/loss", *metrics], picture)
+        labels = [f"{group.name}: {shown[0]} {group.value(shown[0])[-40:]}" for group in groups]
+    _draw_curves(groups, labels, ["train/loss", *metrics], picture)
     print(f"The curves are in {picture}.")
 
 
-def _differing(groups: list[Group]) -> list[str]:
-    """Facts about the data and the code follow from the settings, so they are shown only where
-    those do not tell the groups apart.
-    """
+class ComparedRun:
+    """`settings` has what the user chose, and `facts` what is known of the data and code."""
 
-    def varying(keys: Iterable[str]) -> list[str]:
-        return [key for key in dict.fromkeys(keys) if len({g.value(key) for g in groups}) > 1]
+    def __init__(self, folder: Path, record: dict[str, Any]) -> None:
+        self.folder, self.record, self.history = folder, record, read_history(folder)
+        stored = {key: show(value) for key, value in record["settings"].items()}
+        # A run that is older than a setting had its default.
+        stored |= {key: value for key, value in _DEFAULTS.items() if key not in stored}
+        del stored["output_dir"]
+        self.settings = {key: value for key, value in stored.items() if not key.startswith(_FACTS)}
+        self.facts = {key: value for key, value in stored.items() if key.startswith(_FACTS)}
+        self.facts[_CODE] = record.get("code", {}).get("the recipe", "-")[:8]
 
-    runs = [run for group in groups for run in group.runs]
-    keys = varying(key for run in runs for key in run.settings)
-    looks = [tuple(group.value(key) for key in keys if key != "seed") for group in groups]
-    for look in dict.fromkeys(looks):
-        alike = [group for group, own in zip(groups, looks, strict=True) if own == look]
-        for key in dict.fromkeys(key for group in alike for key in group.runs[0].facts):
-            if key not in keys and len({group.value(key) for group in alike} - {"-"}) > 1:
-                keys.append(key)
-    return keys
-
-
-def _short(value: str) -> str:
-    """Without its middle, since paths tend to differ at their end."""
-    half = _LONGEST_VALUE // 2
-    return value if len(value) <= _LONGEST_VALUE else f"{value[: half - 3]}...{value[-half:]}"
+    def curve(self, name: str) -> dict[int, float]:
+        """A figure at each step. The log has null for what was not finite."""
+        return {row["step"]: row[name] for row in self.history if row.get(name) is not None}
 
 
-def _show_table(groups: list[Group], keys: list[str], metrics: list[str]) -> None:
+@dataclass
+class SeedGroup:
+    """Runs that differ only in their seed."""
+
+    runs: list[ComparedRun]
+
+    @property
+    def name(self) -> str:
+        more = len(self.runs) - 1
+        return f"{self.runs[0].folder} +{more}" if more else str(self.runs[0].folder)
+
+    @property
+    def status(self) -> str:
+        counts = Counter(run.record["status"] for run in self.runs)
+        if len(self.runs) == 1:
+            return str(*counts)
+        return ", ".join(f"{count} {status}" for status, count in counts.most_common())
+
+    @property
+    def counted(self) -> list[ComparedRun]:
+        """The finished runs, if there are any: one that was cut short would spoil their mean."""
+        return [run for run in self.runs if run.record["status"] == "finished"] or self.runs
+
+    def value(self, key: str) -> str:
+        """Each value that a setting or a fact has among these runs."""
+        values = {(run.settings | run.facts).get(key, "-") for run in self.runs}
+        return ",".join(sorted(values, key=lambda value: (len(value), value)))
+
+
+def _group_by_seed(runs: list[ComparedRun]) -> list[SeedGroup]:
+    """Free settings, such as `num_workers`, count only where a seed would otherwise come twice."""
+    if all(run.settings["data_seed"] == run.settings["seed"] for run in runs):
+        for run in runs:  # That is what the default means.
+            run.settings["data_seed"] = _DEFAULTS["data_seed"]
+    return _partition(runs, [_experiment, _all_but_the_seed, id])
+
+
+def _all_but_the_seed(run: ComparedRun) -> frozenset[tuple[str, str]]:
+    # Unless `data_seed` is set, another seed can give another split, with other facts.
+    has_fixed_data = run.settings["data_seed"] != _DEFAULTS["data_seed"]
+    facts = run.facts if has_fixed_data else {_CODE: run.facts[_CODE]}
+    return frozenset(item for item in (run.settings | facts).items() if item[0] != "seed")
+
+
+def _experiment(run: ComparedRun) -> frozenset[tuple[str, str]]:
+    items = _all_but_the_seed(run)
+    return frozenset((k, v) for k, v in items if not {k, k.rpartition(".")[0]} & _FREE)
+
+
+def _partition(runs: list[ComparedRun], keys: list[Callable[[Any], Any]]) -> list[SeedGroup]:
+    """Group by the first key. A part that has some seed twice is divided by the next key."""
+    parts: dict[Any, list[ComparedRun]] = {}
+    for run in runs:
+        parts.setdefault(keys[0](run), []).append(run)
+    groups = []
+    for part in parts.values():
+        has_distinct_seeds = len({run.settings["seed"] for run in part}) == len(part)
+        groups += [SeedGroup(part)] if has_distinct_seeds else _partition(part, keys[1:])
+    return groups
+
+
+def _differing_keys(groups: list[SeedGroup]) -> list[str]:
+    """Facts follow from the settings, so they count only between groups with equal settings."""
+    settings = dict.fromkeys(key for group in groups for run in group.runs for key in run.settings)
+    keys = [key for key in settings if len({group.value(key) for group in groups}) > 1]
+    alike: dict[tuple[str, ...], list[SeedGroup]] = {}
+    for group in groups:
+        alike.setdefault(tuple(group.value(key) for key in keys if key != "seed"), []).append(group)
+    for twins in alike.values():
+        facts = (key for group in twins for key in group.runs[0].facts)
+        keys += [key for key in facts if len({group.value(key) for group in twins} - {"-"}) > 1]
+    return list(dict.fromkeys(keys))
+
+
+def _print_table(groups: list[SeedGroup], keys: list[str], metrics: list[str]) -> None:
     rows = [["run", "status", *keys, *(f"best {name}" for name in metrics), "at step"]]
     for group in groups:
         bests = [run.record["best"] for run in group.counted if run.record["best"]]
-        results = [
-            _result([best["metrics"][name] for best in bests if name in best["metrics"]], group)
-            for name in metrics
-        ]
+        results = [_mean([best["metrics"].get(name) for best in bests], group) for name in metrics]
         steps = sorted({best["step"] for best in bests}) or ["-"]
         at_step = f"{steps[0]} to {steps[-1]}" if len(steps) > 1 else str(steps[0])
-        values = [_short(group.value(key)) for key in keys]
-        rows.append([group.name, group.status, *values, *results, at_step])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        rows.append([group.name, group.status, *map(group.value, keys), *results, at_step])
+    print("\n".join(format_table(rows)))
 
 
-def _result(values: list[float | None], group: Group) -> str:
+def _mean(values: list[float | None], group: SeedGroup) -> str:
     finite = [value for value in values if value is not None and math.isfinite(value)]
     if not finite:
-        return figure(values[0]) if values else "-"
+        return "-"
     text = figure(statistics.fmean(finite))
     if len(finite) > 1:
         text += f" ± {figure(statistics.stdev(finite))}"
     return f"{text} ({len(finite)})" if len(group.runs) > 1 else text
 
 
-def _list_settings(groups: list[Group], keys: list[str]) -> None:
-    """Each setting's most common value once, and then how each group departs from those."""
-    usual = {key: Counter(g.value(key) for g in groups).most_common(1)[0][0] for key in keys}
-    lines = {"most runs": usual}
+def _print_settings(groups: list[SeedGroup], keys: list[str]) -> None:
+    """Print each setting's most common value once, and then how each group departs from those."""
+    usual = {key: statistics.mode(group.value(key) for group in groups) for key in keys}
+    rows = [["most runs", key, value] for key, value in usual.items()]
     for group in groups:
-        lines[group.name] = {k: group.value(k) for k in keys if group.value(k) != usual[k]}
-    indent = max(map(len, lines)) + 2
-    width = max(shutil.get_terminal_size((100, 24)).columns, indent + 60)
-    wrapper = textwrap.TextWrapper(
-        width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
-    )
-    print()
-    for name, settings in lines.items():
-        text = "  ".join(f"{key}={_short(value)}" for key, value in settings.items())
-        wrapper.initial_indent = name.ljust(indent)
-        print(wrapper.fill(text or "as most runs"))
-    print()
+        rows += [[group.name, k, group.value(k)] for k in keys if group.value(k) != usual[k]]
+    print("", *format_table(rows), "", sep="\n")
+
+
+def _draw_curves(groups: list[SeedGroup], labels: list[str], names: list[str], file: Path) -> None:
+    with drawing(file, 3.6 * len(names), 3 + 0.08 * len(groups)) as plot:
+        for axes, name in zip(plot.subplots(1, len(names)), names, strict=True):
+            lines = [_draw_group(axes, group, name, place) for place, group in enumerate(groups)]
+            values = [y for group in groups for run in group.runs for y in run.curve(name).values()]
+            if values and 0 < 100 * min(values) < max(values):  # As when one run blew up.
+                use_log_scale(axes.yaxis)
+            axes.set(xlabel="step", ylabel=name)
+        plot.legend(lines, labels, loc="outside lower center", ncols=2, frameon=False)
+
+
+def _draw_group(axes: Any, group: SeedGroup, name: str, place: int) -> Any:
+    """Draw the mean as far as all counted runs reach, and thin lines for all else.
+
+    A mean over the runs that are left would jump wherever one ends. Returns the mean's line.
+    """
+    style = {"color": f"C{place % 10}", "linestyle": ("-", "--", "-.")[place // 10 % 3]}
+    curves = [curve for run in group.counted if (curve := run.curve(name))]
+    first, last = max(map(min, curves), default=0), min(map(max, curves), default=0)
+    steps = sorted({step for curve in curves for step in curve if first <= step <= last})
+    values = np.array([np.interp(steps, list(curve), list(curve.values())) for curve in curves])
+    mean = values.mean(0) if curves else []  # `values` is (runs, steps).
+    (line,) = axes.plot(steps, mean, marker="." if len(steps) < 30 else "", **style)
+    if len(curves) > 1:
+        spread = values.std(0, ddof=1)
+        axes.fill_between(steps, mean - spread, mean + spread, color=line.get_c(), alpha=0.2, lw=0)
+    for run in group.runs:
+        curve, start = run.curve(name), last if run in group.counted else 0
+        if max(curve, default=0) > start:
+            rest = [step for step in curve if step >= start]
+            axes.plot(rest, [curve[step] for step in rest], lw=0.6, marker=".", ms=2, **style)
+    return line

@@ -8,11 +8,45 @@ from trainlib.errors import UserError
 from trainlib.run.exits import clean_exit
 
 
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
+def main(argv: list[str] | None = None) -> None:
+    parser = _build_parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if arguments.command not in ("check", "lr"):
+        parser.parse_args(argv)  # It refuses the rest.
+    is_sound = True
+    with clean_exit():
+        if arguments.command in ("check", "lr") and not (script := arguments.script).is_file():
+            raise UserError(f"There is no {script}. Run this beside train.py, or pass --script.")
+        if arguments.command == "new":
+            from trainlib.cli.new import new
+
+            new(arguments.folder, arguments.recipe)
+        elif arguments.command == "check":
+            from trainlib.cli.check import check
+
+            is_sound = check(arguments.script, rest)
+        elif arguments.command == "lr":
+            from trainlib.cli.lr import find_lr
+
+            sweep = arguments.min_lr, arguments.max_lr, arguments.steps
+            is_sound = find_lr(arguments.script, rest, *sweep, arguments.plot) is not None
+        elif arguments.command == "replay":
+            from trainlib.cli.replay import replay
+
+            del arguments.command
+            replay(**vars(arguments))
+        elif arguments.command == "inspect":
+            from trainlib.cli.inspect import inspect
+
+            is_sound = inspect(arguments.path)
+        else:
+            from trainlib.cli.compare import compare
+
+            compare(arguments.runs, arguments.plot, each=arguments.each)
+    sys.exit(0 if is_sound else 1)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="trainlib")
     commands = parser.add_subparsers(dest="command", required=True)
     new = commands.add_parser("new", help="start a project: train.py, a recipe and its configs")
@@ -63,39 +97,5 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = _parser()
-    arguments, rest = parser.parse_known_args(argv)
-    if arguments.command not in ("check", "lr"):
-        parser.parse_args(argv)  # It refuses the rest.
-    is_sound = True
-    with clean_exit():
-        if arguments.command in ("check", "lr") and not (script := arguments.script).is_file():
-            raise UserError(f"There is no {script}. Run this beside train.py, or pass --script.")
-        if arguments.command == "new":
-            from trainlib.cli.new import new
-
-            new(arguments.folder, arguments.recipe)
-        elif arguments.command == "check":
-            from trainlib.cli.check import check
-
-            is_sound = check(arguments.script, rest)
-        elif arguments.command == "lr":
-            from trainlib.cli.lr import find_lr
-
-            sweep = arguments.min_lr, arguments.max_lr, arguments.steps
-            is_sound = find_lr(arguments.script, rest, *sweep, arguments.plot) is not None
-        elif arguments.command == "replay":
-            from trainlib.cli.replay.command import replay
-
-            del arguments.command
-            replay(**vars(arguments))
-        elif arguments.command == "inspect":
-            from trainlib.cli.inspect import inspect
-
-            is_sound = inspect(arguments.path)
-        else:
-            from trainlib.cli.compare import compare
-
-            compare(arguments.runs, arguments.plot, each=arguments.each)
-    sys.exit(0 if is_sound else 1)
+def _path(text: str) -> Path:
+    return Path(text).expanduser()

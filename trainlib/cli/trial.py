@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.launcher import rank
+from trainlib.distributed.unwrapping import optimizers_in
 from trainlib.errors import RunError, UserError
 from trainlib.loop.hooks import WATCHER
 from trainlib.run.recipe import Recipe
@@ -35,58 +36,11 @@ _OTHER_LOOP = (
 _polling = threading.Lock()  # Of two threads that ask for an exit status, only one would get it.
 
 
-class Watcher:
-    """`Recipe`, `Run` and `train_one_epoch` call it, in a trial's processes."""
-
-    folder: Path  # The trial's.
-    recipe: Any = None
-    run: Any = None
-    hooks: Any = None  # Once the training has begun.
-
-    def adjust(self, cfg: Any, recipe: Any, run: Any = None) -> None:
-        """These are set here, so that no script can lead a trial into a real run's folder."""
-        self.recipe, self.run = recipe, run
-        cfg.output_dir, cfg.resume = str(self.folder / "run"), "auto"
-        cfg.log.trackers, cfg.log.profile, cfg.train.time_limit = [], False, None
-        cfg.checkpoint.every, cfg.checkpoint.at_start = None, False
-        recipe.analyze = recipe.export = None
-
-    def watch(self, model: Any, loader: Any, hooks: Any, step_fn: Any) -> tuple[Any, Any]:
-        """The loader and the step function for this epoch."""
-        if self.run is not None and hooks.shared["progress"] is not self.recipe.progress:
-            return loader, step_fn  # Such as a teacher's training.
-        if self.recipe is None or self.hooks not in (None, hooks):
-            _refuse()
-        if self.hooks is None:
-            self.hooks = hooks
-            self.start(model, loader)
-        return self.replace(loader, step_fn)
-
-    def start(self, model: Any, loader: Any) -> None:
-        """Add hooks. One of them ends the process, with `leave`."""
-
-    def replace(self, loader: Any, step_fn: Callable[..., Any]) -> tuple[Any, Any]:
-        return loader, step_fn
-
-    def fail(self, error: Exception) -> None:
-        """The run is about to end with this error."""
-
-    def leave(self, findings: Findings, *, together: bool = True) -> NoReturn:
-        """Exit before the run's final validation, with its last checkpoint on the disk."""
-        with suppress(RunError):
-            if self.run is not None:
-                self.run.writer.wait()
-        torch.save(findings, self.folder / f"findings-{rank()}.pt")
-        with suppress(RuntimeError):
-            if together:
-                gather(None)
-        sys.stdout.flush()
-        os._exit(0)
-
-
 @dataclass
 class Trial:
-    watcher: Watcher
+    """One launch of the script."""
+
+    watcher: "Watcher"
     script: Path
     arguments: list[str]
     folder: Path  # It gets the run, and each process's findings and errors.
@@ -151,16 +105,74 @@ class Trial:
         sys.path.insert(0, str(self.script.resolve().parent))
         self.watcher.folder = self.folder
         WATCHER.set(self.watcher)
-        if b"train_one_epoch(" not in self.script.read_bytes():  # Otherwise that may come later.
-            register_optimizer_step_pre_hook(self._refuse_other_loop)
+        register_optimizer_step_pre_hook(self.watcher.refuse_other_loop)
         runpy.run_path(str(self.script), run_name="__main__")
 
-    def _refuse_other_loop(self, *_: object) -> None:
-        """It has no end that we could set. A recipe may train something as it builds, though."""
-        if self.watcher.hooks is None:
-            files = {frame.filename for frame in traceback.extract_stack()}
-            if inspect.getfile(Recipe) not in files:
+
+class Watcher:
+    """`Recipe`, `Run` and `train_one_epoch` call it, in a trial's processes."""
+
+    folder: Path  # The trial's.
+    recipe: Any = None
+    run: Any = None
+    hooks: Any = None  # Once the training has begun.
+
+    def adjust(self, cfg: Any, recipe: Any, run: Any = None) -> None:
+        """Change the settings. No script can then lead the trial into a real run's folder."""
+        self.recipe, self.run = recipe, run
+        cfg.output_dir, cfg.resume = str(self.folder / "run"), "auto"
+        cfg.log.trackers, cfg.log.profile, cfg.train.time_limit = [], False, None
+        cfg.checkpoint.every, cfg.checkpoint.at_start = None, False
+        recipe.analyze = recipe.export = None
+
+    def watch(self, model: Any, loader: Any, hooks: Any, step_fn: Any) -> tuple[Any, Any]:
+        """Return the loader and the step function that this epoch is to use."""
+        if self.run is not None and hooks.shared["progress"] is not self.recipe.progress:
+            return loader, step_fn  # Such as a teacher's training.
+        if self.recipe is None or self.hooks not in (None, hooks):
+            _refuse()
+        if self.hooks is None:
+            self.hooks = hooks
+            self.start(model, loader)
+        return self.wrap(loader, step_fn)
+
+    def refuse_other_loop(self, optimizer: Optimizer, *_: object) -> None:
+        """Called before each optimizer's step. A script's own loop has no end that we could set.
+
+        A recipe may train something as it builds, and a script may train a teacher in its run.
+        """
+        if self.hooks is not None:
+            return
+        if self.run is not None:
+            if optimizer in self.saved_optimizers():
                 _refuse()
+        elif inspect.getfile(Recipe) not in {frame.filename for frame in traceback.extract_stack()}:
+            _refuse()
+
+    def saved_optimizers(self) -> list[Optimizer]:
+        saved = self.run.objects.values() if self.run else ()
+        return [optimizer for each in saved for optimizer in optimizers_in(each).values()]
+
+    def start(self, model: Any, loader: Any) -> None:
+        """Called before the first step, to add hooks. One of them ends the trial with `leave`."""
+
+    def wrap(self, loader: Any, step_fn: Callable[..., Any]) -> tuple[Any, Any]:
+        return loader, step_fn
+
+    def fail(self, error: Exception) -> None:
+        """The run is about to end with this error."""
+
+    def leave(self, findings: Findings, *, together: bool = True) -> NoReturn:
+        """Exit before the run's final validation, with its last checkpoint on the disk."""
+        with suppress(RunError):
+            if self.run is not None:
+                self.run.writer.wait()
+        torch.save(findings, self.folder / f"findings-{rank()}.pt")
+        with suppress(RuntimeError):
+            if together:
+                gather(None)
+        sys.stdout.flush()
+        os._exit(0)
 
 
 def _refuse() -> NoReturn:

@@ -156,7 +156,7 @@ def test_an_error_that_the_replay_does_not_meet_is_named():
         train("run", write_recipe(code), "--analyze.every 5")
     report = replay()
     assert report["step"] == 6 and report["error"] is None
-    assert "does not meet: no room" in report["notes"][0]
+    assert "no room" in report["notes"][0]
 
 
 def test_a_run_that_died_in_a_validation_gets_its_last_step():
@@ -329,4 +329,4 @@ def build_data():
     report = replay()
     first = report["samples"][0]
     assert (report["step"], first["index"], first["row"], first["name"]) == (5, None, 13, "n°77")
-    assert "no indices" in json.dumps(report["notes"]) and report["logged_figures"]["exact"]
+    assert "stream" in json.dumps(report["notes"]) and report["logged_figures"]["exact"]

@@ -11,28 +11,80 @@ import numpy as np
 import torch
 
 from trainlib.data.nests import is_column
-from trainlib.run import attributes
 
+Keys = tuple[Any, ...]  # The way from a batch to one of its leaves.
 _FILE, _NAME = re.compile("file|path", re.I), re.compile(r"name|(^|[._])(id|key)s?$", re.I)
 
 
-@dataclasses.dataclass
-class Seen:
-    """A micro-batch of the step, as it reached the loss."""
+def copy_batch(batch: Any) -> Any:
+    def copy_leaf(_: Keys, leaf: Any) -> Any:
+        if torch.is_tensor(leaf):
+            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
-    number: int
-    samples: int
-    indices: list[int] | None
-    data: Any
-    generators: dict[str, Any]  # As its forward pass found them.
-    has_run: bool = False
+    return _map(copy_leaf, batch)
+
+
+def one_sample(batch: Any, samples: int, row: int) -> Any:
+    """A batch of that sample alone. What has no entry for each sample stays whole."""
+
+    def cut(_: Keys, leaf: Any) -> Any:
+        return leaf[row : row + 1] if is_column(leaf) and len(leaf) == samples else leaf
+
+    return copy_batch(_map(cut, batch, samples))
+
+
+def flatten_batch(batch: Any, samples: int | None = None) -> dict[str, Any]:
+    """The batch's tensors and plain values, on the host, under dotted names such as "x" or "0"."""
+    found = {}
+
+    def note(path: Keys, leaf: Any) -> Any:
+        found[".".join(map(str, path)) or "batch"] = _plain(leaf)
+        return leaf
+
+    _map(note, batch, samples)
+    return found
+
+
+def is_finite(value: Any) -> bool:
+    """True for all that is no tensor of floats."""
+    if not torch.is_tensor(value) or not (value.is_floating_point() or value.is_complex()):
+        return True
+    values = value.detach()
+    if values.is_nested or values.layout != torch.strided:
+        values = values.coalesce().values() if values.is_sparse else values.values()
+    return bool(values.isfinite().all())
+
+
+def sample_names(columns: dict[str, Any]) -> dict[str, list[str]]:
+    """The column of text that tells the samples apart best, as "file" or as "name"."""
+    texts = {
+        key: column
+        for key, column in columns.items()
+        if isinstance(column, list) and all(isinstance(entry, str) for entry in column)
+    }
+    for title, pattern in (("file", _FILE), ("name", _NAME), ("name", re.compile(""))):
+        for key in filter(pattern.search, texts):
+            return {title: texts[key]}
+    return {}
+
+
+def tensors_in(nest: Any) -> list[torch.Tensor]:
+    """Unlike `_map`, it builds no copy, which the outputs of `transformers` refuse."""
+    if isinstance(nest, Mapping):
+        nest = list(nest.values())
+    elif dataclasses.is_dataclass(nest):
+        nest = [getattr(nest, field.name, None) for field in dataclasses.fields(nest)]
+    if isinstance(nest, list | tuple):
+        return [tensor for part in nest for tensor in tensors_in(part)]
+    return [nest] if torch.is_tensor(nest) else []
 
 
 def _map(
-    function: Callable[[attributes.Path, Any], Any],
+    function: Callable[[Keys, Any], Any],
     batch: Any,
     samples: int | None = None,
-    path: attributes.Path = (),
+    path: Keys = (),
     around: tuple[int, ...] = (),
 ) -> Any:
     """Unlike `map_nest`, it names each leaf, opens objects that have a `to` of their own, and takes
@@ -77,36 +129,6 @@ def _attributes(value: Any) -> list[str]:
     return names if holds_data and not isinstance(value, PurePath) else []
 
 
-def copy_batch(batch: Any) -> Any:
-    def copy_leaf(_: attributes.Path, leaf: Any) -> Any:
-        if torch.is_tensor(leaf):
-            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
-        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-
-    return _map(copy_leaf, batch)
-
-
-def one_sample(batch: Any, samples: int, row: int) -> Any:
-    """A batch of that sample alone. What has no entry for each sample stays whole."""
-
-    def cut(_: attributes.Path, leaf: Any) -> Any:
-        return leaf[row : row + 1] if is_column(leaf) and len(leaf) == samples else leaf
-
-    return copy_batch(_map(cut, batch, samples))
-
-
-def contents(batch: Any, samples: int | None = None) -> dict[str, Any]:
-    """The batch's tensors and plain values, on the host, under dotted names such as "x" or "0"."""
-    found = {}
-
-    def note(path: attributes.Path, leaf: Any) -> Any:
-        found[attributes.name_of(path) or "batch"] = _plain(leaf)
-        return leaf
-
-    _map(note, batch, samples)
-    return found
-
-
 def _plain(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray | np.generic):
         leaf = torch.from_numpy(np.array(leaf)) if leaf.dtype.kind in "biuf" else leaf.tolist()
@@ -115,32 +137,5 @@ def _plain(leaf: Any) -> Any:
     if isinstance(leaf, list | tuple):
         return [_plain(item) for item in leaf]
     if isinstance(leaf, Mapping) or _attributes(leaf):
-        return contents(leaf)
+        return flatten_batch(leaf)
     return leaf if type(leaf) in (bool, int, float, type(None)) else str(leaf)
-
-
-def nonfinite_parts(batch: Any) -> list[str]:
-    return [name for name, value in contents(batch).items() if not is_finite(value)]
-
-
-def is_finite(value: Any) -> bool:
-    """True for all that is no tensor of floats."""
-    if not torch.is_tensor(value) or not (value.is_floating_point() or value.is_complex()):
-        return True
-    values = value.detach()
-    if values.is_nested or values.layout != torch.strided:
-        values = values.coalesce().values() if values.is_sparse else values.values()
-    return bool(values.isfinite().all())
-
-
-def sample_names(columns: dict[str, Any]) -> dict[str, list[str]]:
-    """The column of text that tells the samples apart best, as "file" or as "name"."""
-    texts = {
-        key: column
-        for key, column in columns.items()
-        if isinstance(column, list) and all(isinstance(entry, str) for entry in column)
-    }
-    for title, pattern in (("file", _FILE), ("name", _NAME), ("name", re.compile(""))):
-        for key in filter(pattern.search, texts):
-            return {title: texts[key]}
-    return {}

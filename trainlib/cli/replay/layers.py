@@ -1,20 +1,22 @@
-"""Each layer's gradient norm, and the size of its update against its weights."""
+"""What a step does in each layer: its gradient, its update, and where values stop being finite."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from trainlib.cli.replay.batches import is_finite, tensors_in
 from trainlib.distributed.fsdp import full_tensor
 from trainlib.distributed.unwrapping import plain_name
 
 
-class Layers:
+class LayerNorms:
     """A layer is a module with parameters of its own that train. Use it on all processes."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -32,7 +34,7 @@ class Layers:
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        """Around the step."""
+        """Put it around the step."""
         before = {name: _on_host(each).clone() for name, each in self._parameters().items()}
         self._weights = {name: _norm(weights) for name, weights in before.items()}
         with register_optimizer_step_post_hook(self._claim):
@@ -63,11 +65,11 @@ class Layers:
             layers[name.rpartition(".")[0] or name].append(name)
         gradients, rows = self._unclaimed | self._gradients, []
         for layer, names in layers.items():
-            weights, update = _joined(self._weights, names), _joined(self._updates, names)
+            weights, update = _total_norm(self._weights, names), _total_norm(self._updates, names)
             rows.append(
                 {
                     "name": layer,
-                    "grad_norm": _joined(gradients, names),
+                    "grad_norm": _total_norm(gradients, names),
                     "weight_norm": weights,
                     "update_norm": update,
                     "update_ratio": update / weights if weights and update is not None else None,
@@ -76,7 +78,82 @@ class Layers:
         return rows
 
 
-def _joined(norms: dict[str, float], names: list[str]) -> float | None:
+class NonfiniteTracer:
+    """`faults` gets the first value that is not finite in a "forward" and in a "backward" pass.
+
+    A module's backward hook would change the graph, and forbid changes in place. So each node of
+    the graph is hooked instead, in the name of the innermost module that made it.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.faults: dict[str, dict[str, Any]] = {}
+        self._names = {module: plain_name(name) for name, module in model.named_modules()}
+        # The modules that are running, each with whether its input was finite.
+        self._stack: list[tuple[nn.Module | None, bool]] = [(None, True)]
+        self._nodes: set[Any] = set()
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as handles:
+            for module in self._names:
+                if not isinstance(module, torch.jit.ScriptModule):  # Those take no hooks.
+                    before, after = module.register_forward_pre_hook, module.register_forward_hook
+                    handles.enter_context(before(self._before_module, with_kwargs=True))
+                    handles.enter_context(after(self._after_module, always_call=True))
+            yield
+
+    def hook_graph(self, tensors: list[Tensor], maker: nn.Module | None) -> None:
+        """Hook the nodes that lead to these tensors, and that no other module has made."""
+        pending = [tensor.grad_fn for tensor in tensors]
+        while pending:
+            node = pending.pop()
+            if node is not None and node not in self._nodes and not hasattr(node, "variable"):
+                self._nodes.add(node)
+                node.register_hook(partial(self._after_node, maker, node.name()))
+                pending += [earlier for earlier, _ in node.next_functions]
+
+    def _before_module(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs = tensors_in((args, kwargs))
+        self.hook_graph(inputs, self._stack[-1][0])
+        # Masks hold minus infinity on purpose, and they are seldom a module's first input.
+        self._stack.append((module, all(map(is_finite, inputs[:1]))))
+
+    def _after_module(self, module: nn.Module, _: Any, output: Any) -> None:
+        had_finite_input, outputs = self._stack.pop()[1], tensors_in(output)
+        self.hook_graph(outputs, module)
+        if all(map(is_finite, outputs)):
+            return
+        text = f"The output of {self._title(module)} is not finite"
+        if not had_finite_input:
+            maker = self._title(self._stack[-1][0])
+            text = f"The input of {self._title(module)} is not finite. It comes from {maker}."
+        elif all(map(is_finite, module.parameters(recurse=False))):
+            text += ", though its input is."
+        else:
+            text += ", and neither are its weights."
+        self._note("forward", "output" if had_finite_input else "module input", module, text)
+
+    def _after_node(self, maker: nn.Module | None, operation: str, made: Any, given: Any) -> None:
+        if all(map(is_finite, made)):
+            return
+        if all(map(is_finite, given)):
+            text = f"The gradient stops being finite in {self._title(maker)}, at {operation}."
+        else:
+            text = f"The gradient is not finite when it reaches {self._title(maker)}."
+        self._note("backward", "gradient", maker, text)
+
+    def _note(self, phase: str, what: str, module: nn.Module | None, text: str) -> None:
+        name = None if module is None else self._names[module]
+        self.faults.setdefault(phase, {"what": what, "module": name, "text": text})
+
+    def _title(self, module: nn.Module | None) -> str:
+        if module is None:
+            return "the code around the model"
+        name = f"module {self._names[module]}" if self._names[module] else "the model"
+        return f"{name} ({type(module).__name__})"
+
+
+def _total_norm(norms: dict[str, float], names: list[str]) -> float | None:
     known = [norms[name] for name in names if name in norms]
     return math.hypot(*known) if known else None
 

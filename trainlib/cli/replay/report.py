@@ -1,141 +1,294 @@
-"""Join the processes' findings into a report, and show it."""
+"""Join the processes' findings into a report, write its files, and print it."""
 
 import math
+import os
+import shlex
+import shutil
+import sys
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from trainlib.cli.replay.samples import worst_first
-from trainlib.cli.trial import Findings
-from trainlib.errors import name_some
+from trainlib.checkpoint import store
+from trainlib.checkpoint.files import remove, to_json, write_file, writing
+from trainlib.checkpoint.weights import write_weights
+from trainlib.cli.output import drawing, format_table, use_log_scale
+from trainlib.cli.replay.retraining import Retrainer, StoredRun, link_tree
+from trainlib.cli.replay.samples import CAUSES
+from trainlib.cli.replay.watcher import AFTER, BEFORE
+from trainlib.config.fields import escape
+from trainlib.config.reading import load_yaml
+from trainlib.config.run_config import is_run_folder
+from trainlib.errors import UserError, name_some
 from trainlib.loop.samples import join
 from trainlib.run.console import figure
+from trainlib.run.folder import is_used
+from trainlib.run.identity import is_of_the_data
+from trainlib.run.summary import METRICS, Launch, read_record
 
-_SAMPLES_SHOWN, _LAYERS_SHOWN = 8, 12
+REPORT, PICTURE, BATCH, START = "report.json", "layers.png", "batch.safetensors", "start"
+_OUTPUTS = (REPORT, PICTURE, BATCH, BEFORE, AFTER, START)
+_SAMPLES_SHOWN, _LAYERS_SHOWN, _LAYERS_LABELLED = 8, 12, 80
 
-
-def micro_batches(findings: list[Findings]) -> list[dict[str, Any]]:
-    """Those of all processes, in the order of their samples."""
-    parts = [part for each in findings for part in each["micro_batches"]]
-    return sorted(parts, key=lambda part: part["number"])
-
-
-def whole_batch(findings: list[Findings]) -> dict[str, Any]:
-    """What has a row for each sample is joined. All else is named after its micro-batch."""
-    parts = micro_batches(findings)
-    batch = join([part["columns"] for part in parts])
-    for number, part in enumerate(parts):
-        for name, value in (part["columns"] | part["rest"]).items():
-            if name not in batch:
-                batch[f"micro-batch-{number}.{name}" if len(parts) > 1 else name] = value
-    return batch
+Row = dict[str, Any]
 
 
-def mean_loss(figures: list[dict[str, float]]) -> float:
-    """A step's loss, from what it has returned on each process."""
-    items = sum(each["items"] for each in figures)
-    return sum(each["loss"] * each["items"] for each in figures) / items
-
-
-def describe_step(findings: list[Findings]) -> dict[str, Any]:
-    parts = micro_batches(findings)
+def write_report(run: StoredRun, retrainer: Retrainer, step: int, to: Path) -> Row:
+    """Write the report on the step that has been inspected. docs/replay.md lists its keys."""
+    parts = [part for each in retrainer.findings for part in each["micro_batches"]]
+    parts.sort(key=lambda part: part["number"])
     samples = [sample for part in parts for sample in part["samples"]]
     samples = [sample | {"row": row} for row, sample in enumerate(samples)]
-    notes = [part["note"] for part in parts if part["note"]][:1]
-    if samples and samples[0]["index"] is None:
+    layers, ending = retrainer.findings[0]["layers"], retrainer.ending
+    nonfinite = _first_nonfinite(retrainer, step, parts, samples)
+    is_left_out = step in _skipped_steps(run.launch_of(step))
+
+    notes = [part["note"] for part in parts if part["note"]][:1] + retrainer.notes
+    if any(sample["index"] is None for sample in samples):
         notes.append(
-            "Streamed and generated samples have no indices, so they go by their row in the batch."
+            "Samples have no index if they are streamed or generated, or if the collate function "
+            "has dropped part of their micro-batch. They go by their row in the batch."
         )
-    figures = [each["figures"] for each in findings if each["figures"]]
-    return {
-        "loss": mean_loss(figures) if figures else None,
-        "grad_norm": figures[0]["grad_norm"] if figures else None,
-        "first_nonfinite": _first_nonfinite(findings, samples),
-        "samples": sorted(samples, key=worst_first),
-        "layers": findings[0]["layers"],
-        "notes": notes,
+    if run.is_fp16 and nonfinite and nonfinite["what"] == "gradient":
+        notes.append(
+            "In fp16, the loss scale makes a gradient overflow now and then. That alone is no "
+            "fault: the run drops the update and lowers the scale."
+        )
+    if run.error and step == run.last_step and not ending["error"]:
+        notes.append(f"The run failed with an error that the replay does not have: {run.error}")
+    if is_left_out:
+        notes.append("train.skip_steps leaves this step out, so it made no update.")
+
+    check_destination(to, run.folder)
+    with writing(to):
+        to.mkdir(parents=True, exist_ok=True)
+        for name in _OUTPUTS[1:]:
+            remove(to / name)
+            if (retrainer.folder / name).exists():
+                shutil.move(retrainer.folder / name, to)
+        write_weights(to / BATCH, _whole_batch(parts), {"step": step})
+        if layers:
+            _draw_layers(layers, f"Step {step}", to / PICTURE)
+        command = None if is_left_out else _resume_command(run, retrainer, step, to / START)
+    report = {
+        "run": str(run.folder),
+        "step": step,
+        **retrainer.figures.get(step, {"loss": None, "grad_norm": None}),
+        "logged_figures": _compare_with_log(run, retrainer, step, is_finite=not nonfinite),
+        "first_nonfinite": nonfinite,
+        # The message of a step that is not finite would only repeat what the report says.
+        "error": ending["error"] if ending["traceback"] or not nonfinite else None,
+        "traceback": ending["traceback"],
+        "notes": list(dict.fromkeys(notes)),
+        "command": command,
+        "samples": sorted(samples, key=_worst_first),
+        "layers": layers,
     }
+    write_file(to / REPORT, to_json(report, indent=2))
+    return report
 
 
-def _first_nonfinite(
-    findings: list[Findings], samples: list[dict[str, Any]]
-) -> dict[str, Any] | None:
-    """Only for a step that is not finite, since a sound one may have infinite masks."""
-    if all(each["is_finite"] for each in findings):
-        return None
-    faults: list[dict[str, Any]] = [
-        each["faults"][phase]
-        for phase in ("forward", "loss", "backward")
-        for each in findings
-        if phase in each["faults"]
-    ]
-    parts = [name for part in micro_batches(findings) for name in part["nonfinite_parts"]]
-    is_a_modules_own = bool(faults) and faults[0]["what"] == "output"
-    # With BatchNorm or a NaN in a second input, a module's own fault can follow from a sample's.
-    spoilt = [sample.get("fault", "").startswith("its input") for sample in samples]
-    if parts and (not is_a_modules_own or (any(spoilt) and not all(spoilt))):
-        text = f"The input already is not finite: the batch's {name_some(dict.fromkeys(parts))}."
-        return {"what": "input", "module": None, "text": text}
-    if faults:
-        return faults[0]
-    layers = findings[0]["layers"]
-    if not all(math.isfinite(each["figures"].get("loss", 0)) for each in findings):
-        text = "The loss is not finite, though the model's output is."
-        return {"what": "loss", "module": None, "text": text}
-    if not all(math.isfinite(each["figures"].get("grad_norm", 0)) for each in findings) and layers:
-        name = max(layers, key=lambda layer: _size(layer["grad_norm"]))["name"]
-        text = f"The gradient's norm is not finite. Its largest part is that of module {name}."
-        return {"what": "gradient", "module": name, "text": text}
-    names = list(dict.fromkeys(name for each in findings for name in each["overflowed"]))
-    text = f"After the step, these are not finite: {name_some(names)}."
-    return {
-        "what": "update",
-        "module": names[0].rpartition(".")[0] if names else None,
-        "text": text,
-    }
+def check_destination(to: Path, run: Path) -> None:
+    """A replay overwrites only what an earlier replay wrote."""
+    if to.resolve().is_relative_to(run.resolve()) or is_run_folder(to):
+        raise UserError(f"A replay writes into no run's folder. Pass another --to than {to}.")
+    if to.exists() and not to.is_dir():
+        raise UserError(f"--to takes a folder, and {to} is a file.")
+    is_ours = (to / REPORT).is_file() and b'"logged_figures"' in (to / REPORT).read_bytes()
+    for path in (to / name for name in _OUTPUTS):
+        if (path.exists() and not is_ours) or run.resolve().is_relative_to(path.resolve()):
+            raise UserError(f"The replay would overwrite {path}. Pass another --to.")
 
 
-def _size(value: float | None) -> float:
-    return math.inf if value is not None and math.isnan(value) else value or 0.0
-
-
-def show_report(report: dict[str, Any], folder: Path) -> None:
+def print_report(report: Row, folder: Path) -> None:
     lines = [report["logged_figures"]["text"], "", f"Step {report['step']}:"]
     if report["loss"] is not None:
         lines[-1] += f" loss {figure(report['loss'])}, gradient norm {figure(report['grad_norm'])}."
+        lines[-1] += "" if report["first_nonfinite"] else " All is finite."
     if report["first_nonfinite"]:
         lines.append(report["first_nonfinite"]["text"])
-    elif report["loss"] is not None:
-        lines[-1] += " All is finite."
     if report["error"]:
         lines.append(f"The replay ends with {report['error']}")
     lines += report["notes"]
 
-    samples, layers = report["samples"], report["layers"]
-    shown = samples[:_SAMPLES_SHOWN]
-    has_order = any(sample["loss"] is not None or "fault" in sample for sample in samples)
-    lines += [
-        "",
-        f"The {'worst' if has_order else 'first'} {len(shown)} of {len(samples)} samples:",
-    ]
-    lines += _table(shown, ["index", "row", "loss", "items", "file", "name", "fault"])
+    samples, layers = report["samples"][:_SAMPLES_SHOWN], report["layers"]
+    order = "worst" if any(s["loss"] is not None or "fault" in s for s in samples) else "first"
+    lines += ["", f"The {order} {len(samples)} of {len(report['samples'])} samples:"]
+    lines += _table(samples, ["index", "row", "loss", "items", "file", "name", "fault"])
     if len(layers) > _LAYERS_SHOWN:
         lines += ["", f"The {_LAYERS_SHOWN} of {len(layers)} layers with the largest gradients:"]
-        layers = sorted(layers, key=lambda layer: -_size(layer["grad_norm"]))[:_LAYERS_SHOWN]
+        layers = sorted(layers, key=_gradient_size, reverse=True)[:_LAYERS_SHOWN]
     elif layers:
         lines += ["", "The layers:"]
     lines += _table(layers, ["name", "grad_norm", "weight_norm", "update_ratio"])
-    lines += ["", f"In {folder}: {', '.join(report['files'])}."]
+    lines += ["", f"In {folder}: {', '.join(n for n in _OUTPUTS if (folder / n).is_file())}."]
     if report["command"]:
         lines += ["To go on from before this step, and leave it out:", f"  {report['command']}"]
     print("\n".join(lines).encode(errors="backslashreplace").decode())
 
 
-def _table(rows: list[dict[str, Any]], keys: list[str]) -> list[str]:
+def _first_nonfinite(
+    retrainer: Retrainer, step: int, parts: list[Row], samples: list[Row]
+) -> Row | None:
+    """None for a step that is finite, since such a step may well have infinite masks."""
+    figures = retrainer.figures.get(step, {"loss": 0, "grad_norm": 0})
+    if all(map(math.isfinite, figures.values())) and step not in retrainer.overflows:
+        return None
+    faults: dict[str, Row] = {}
+    for each in retrainer.findings:
+        faults = each["faults"] | faults
+    inputs = dict.fromkeys(name for part in parts for name in part["nonfinite_parts"])
+    is_made_by_module = faults.get("forward", {}).get("what") == "output"
+    # With BatchNorm or a NaN in a second input, a module's fault can follow from a few samples'.
+    spoilt = sum(sample.get("cause") == "input" for sample in samples)
+    if inputs and (not is_made_by_module or 0 < spoilt < len(samples)):
+        text = f"The input already is not finite: the batch's {name_some(inputs)}."
+        return {"what": "input", "module": None, "text": text}
+    if "forward" in faults:
+        return faults["forward"]
+    if not math.isfinite(figures["loss"]):
+        text = "The loss is not finite, though in compute_loss each module's output is."
+        return {"what": "loss", "module": None, "text": text}
+    if "backward" in faults:
+        return faults["backward"]
+    if not math.isfinite(figures["grad_norm"]):
+        name = max(retrainer.findings[0]["layers"], key=_gradient_size, default={}).get("name")
+        text = f"The gradient's norm is not finite. Its largest part is that of module {name}."
+        return {"what": "gradient", "module": name, "text": text}
+    names = retrainer.overflows[step]
+    text = f"After the step, these are not finite: {name_some(names)}."
+    return {"what": "update", "module": names[0].rpartition(".")[0], "text": text}
+
+
+def _compare_with_log(run: StoredRun, retrainer: Retrainer, step: int, *, is_finite: bool) -> Row:
+    """The result's "met" is None where the run has recorded nothing to compare with."""
+    logged, replayed = _repeatable_figures(run.history), _repeatable_figures(retrainer.history)
+    pairs = {key: (logged[key], replayed[key]) for key in logged if key in replayed}
+    misses = [
+        f"at step {at} the run logged {name} {then}, and the replay has {now}"
+        for (at, name), (then, now) in pairs.items()
+        if not math.isclose(then, now, rel_tol=1e-5, abs_tol=1e-9)
+    ]
+    if step == run.diverged_at and is_finite:
+        misses.append(f"the run's step {step} was not finite, and the replay's is")
+    has_gone_on = any(row["step"] >= step for row in [run.record, *run.history])
+    if retrainer.ending["error"] and run.status != "failed" and has_gone_on:
+        misses.append("the replay fails where the run went on")
+
+    met = not misses if misses or pairs or step == run.diverged_at else None
+    is_exact = bool(met) and all(then == now for then, now in pairs.values())
+    if misses:
+        text = f"The replay does NOT match the run: {misses[0]}. So this is not the run's own step."
+    elif pairs:
+        precision = "exactly" if is_exact else "but for rounding"
+        text = f"The replay matches {len(pairs)} of the run's logged figures {precision}."
+    else:
+        text = "The run has logged no figures of these steps to compare with."
+    if met and step == run.diverged_at:
+        text += " As in the run, the step is not finite."
+    if changes := _changes_since(run, read_record(retrainer.folder / "run"), run.launch_of(step)):
+        text += f" Changed since the run: {name_some(changes)}."
+    elif misses:
+        text += " Look for changed data or hardware, or on a GPU, at train.deterministic."
+    return {"met": met, "exact": is_exact, "compared": len(pairs), "text": text}
+
+
+def _repeatable_figures(history: list[Row]) -> dict[tuple[int, str], float]:
+    """Times never repeat, and what a hook logs need not. A null stands for NaN or infinity."""
+    return {
+        (row["step"], name): math.inf if value is None else value
+        for row in history
+        for name, value in row.items()
+        if name.partition("/")[0] in ("lr", "train", "train_epoch", "val")
+    }
+
+
+def _changes_since(run: StoredRun, replayed: Row, launch: Launch) -> list[str]:
+    changes = [key for key, sha in launch["code"].items() if replayed["code"].get(key, sha) != sha]
+    facts = {key: value for key, value in run.record["settings"].items() if is_of_the_data(key)}
+    changes += [f"the {k}" for k, v in facts.items() if replayed["settings"].get(k, v) != v]
+    if run.processes(launch) != launch["processes"]:
+        changes.append("the number of processes")
+    return changes
+
+
+def _resume_command(run: StoredRun, retrainer: Retrainer, step: int, kept: Path) -> str:
+    """The command that continues the run without this step. What it reads is written to `kept`.
+
+    A run that has stopped continues in its own folder, if that has a checkpoint to start from.
+    Any other is forked, so that a live, a finished or a read-only run stays as it is.
+    """
+    launch, folder = run.launch_of(step), run.folder.resolve()
+    directory = Path(str(launch["directory"])).resolve()
+
+    def spell(path: Path) -> str:
+        path = path.resolve()
+        return str(path.relative_to(directory) if path.is_relative_to(directory) else path)
+
+    config = kept / f"{run.record.get('name') or 'run'}.yaml"
+    write_file(config, launch["config"].encode())
+    skipped = ",".join(map(str, sorted({step, *_skipped_steps(launch, run.launches[-1])})))
+    words = [spell(Path(str(launch["script"]))), "--config", spell(config)]
+    words += ["--train.skip_steps", skipped, *run.layout_options(launch)]
+
+    own = store.by_step(run.folder / "checkpoints")
+    usable = [at for at in retrainer.checkpoints if launch["step"] <= at < step]
+    usable_own = [at for at in usable if at in own and retrainer.originals.get(at) == own[at]]
+    has_stopped = run.status in ("failed", "interrupted") and os.access(run.folder, os.W_OK)
+    if is_fork := not (has_stopped and (usable_own or not own)):
+        parent = folder.parent if os.access(folder.parent, os.W_OK) else Path("runs")
+        names = (f"{folder.name}-skip-{step}" + (f"-{n}" if n > 1 else "") for n in count(1))
+        folder = next(parent / name for name in names if not is_used(parent / name))
+    words += ["--output_dir", escape(spell(folder))]
+    if usable_own and not is_fork:
+        words += ["--resume", escape(spell(own[max(usable_own)]))]
+    elif usable:  # Beside the report, no run can prune it.
+        checkpoint = kept / "checkpoints" / store.checkpoint_name(max(usable))
+        link_tree(retrainer.checkpoints[max(usable)], checkpoint)
+        if (run.folder / METRICS).is_file():  # A fork takes its earlier rows from there.
+            write_file(kept / METRICS, (run.folder / METRICS).read_bytes())
+        words += ["--resume", escape(spell(checkpoint))]
+
+    if (processes := run.processes(launch)) > 1:
+        words[:0] = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"]
+    variables = [f"{name}={shlex.quote(value)}" for name, value in launch["environment"].items()]
+    command = " ".join([*variables, shlex.join([sys.executable, *words])])
+    return (
+        command if directory == Path.cwd() else f"(cd {shlex.quote(str(directory))} && {command})"
+    )
+
+
+def _skipped_steps(*launches: Launch) -> list[int]:
+    settings = [load_yaml(each["config"])["train"] for each in launches]
+    return [step for each in settings for step in each.get("skip_steps", ())]
+
+
+def _whole_batch(parts: list[Row]) -> Row:
+    """What has a row for each sample is joined. All else is named after its micro-batch."""
+    batch = join([part["columns"] for part in parts])
+    for number, part in enumerate(parts):
+        for name, value in part["contents"].items():
+            if name not in batch:
+                batch[f"micro-batch-{number}.{name}" if len(parts) > 1 else name] = value
+    return batch
+
+
+def _worst_first(sample: Row) -> tuple[int, float]:
+    if "cause" in sample:
+        return CAUSES.index(sample["cause"]), 0
+    return len(CAUSES), math.inf if sample["loss"] is None else -sample["loss"]
+
+
+def _gradient_size(layer: Row) -> float:
+    norm = layer["grad_norm"] or 0.0
+    return math.inf if math.isnan(norm) else norm
+
+
+def _table(rows: list[Row], keys: list[str]) -> list[str]:
     """Columns that are empty are left out."""
     keys = [key for key in keys if any(row.get(key) is not None for row in rows)]
-    cells = [keys, *([_cell(key, row.get(key)) for key in keys] for row in rows)] if rows else []
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+    cells = [[_cell(key, row.get(key)) for key in keys] for row in rows]
+    return [f"  {line}" for line in format_table([keys, *cells]) if line]
 
 
 def _cell(key: str, value: Any) -> str:
@@ -143,3 +296,20 @@ def _cell(key: str, value: Any) -> str:
         return f"{value:g}" if key == "items" else figure(value)
     text = "" if value is None else " ".join(str(value).split())
     return text if len(text) <= 80 or key == "file" else text[:77] + "..."
+
+
+def _draw_layers(layers: list[Row], title: str, file: Path) -> None:
+    """A logarithmic axis has no place for a value that is 0 or not finite, so it gets no dot."""
+    labels = {"grad_norm": "gradient norm, before clipping", "update_ratio": "update / weights"}
+    names, every = [layer["name"] for layer in layers], math.ceil(len(layers) / _LAYERS_LABELLED)
+    with drawing(file, 8, 1.1 + 0.16 * len(names) / every) as plot:
+        for axes, key in zip(plot.subplots(1, 2, sharey=True), labels, strict=True):
+            rows = [row for row, layer in enumerate(layers) if 0 < (layer[key] or 0) < math.inf]
+            if values := [layers[row][key] for row in rows]:
+                use_log_scale(axes.xaxis)
+                axes.set_xlim(min(values) / 4, max(values) * 4)  # So a power of 10 is in sight.
+            axes.plot(values, rows, "o", markersize=4)
+            axes.set_yticks(range(0, len(names), every), names[::every])
+            axes.set(xlabel=labels[key], ylim=(len(names) - 0.5, -0.5))
+            axes.grid(color="0.9")
+        plot.suptitle(title)

@@ -1,36 +1,49 @@
-"""Each sample's own loss."""
+"""Run the samples of a step one by one, to give each its own loss and to find those at fault."""
 
 import math
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainlib.cli.replay.alone import BatchContext
 from trainlib.cli.replay.batches import (
-    Seen,
-    contents,
     copy_batch,
+    flatten_batch,
     is_finite,
-    nonfinite_parts,
     one_sample,
     sample_names,
 )
-from trainlib.cli.replay.nonfinite import NonfiniteWatch
-from trainlib.data.batches import MicroBatch
+from trainlib.cli.replay.layers import NonfiniteTracer
 from trainlib.data.nests import to_device
+from trainlib.internals import BatchNorm
 from trainlib.loop.joint import JointLoss
 from trainlib.loop.looking import remember_buffers
 from trainlib.loop.losses import split_result
 from trainlib.loop.samples import per_sample
 from trainlib.seeding import set_generators
 
-# From the surest sign that a sample is the cause to the least sure.
-FAULTS = ("its input", "it raises", "its loss", "it overflows", "its gradient")
+# Where a sample can be at fault, from the surest sign that it is the cause to the least sure.
+CAUSES = ("input", "exception", "loss", "statistics", "gradient")
+_DROPOUTS = ("Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "DropPath", "StochasticDepth")
 
 
-class Samples:
+@dataclass
+class ForwardPass:
+    """A micro-batch of the step, and the generators, as they reached the loss."""
+
+    number: int
+    samples: int
+    indices: list[int] | None
+    data: Any
+    generators: dict[str, Any]
+    has_run: bool = False
+
+
+class SampleLosses:
     """`with_gradients` is for a step that was not finite: a sample's loss may be, all the same."""
 
     def __init__(
@@ -40,102 +53,67 @@ class Samples:
         self._with_gradients = with_gradients
         self._restore_buffers = remember_buffers(model)
 
-    def _loss(self, seen: Seen, data: Any) -> Tensor:
-        self._restore_buffers()
-        set_generators(seen.generators, self._accelerator.device)
-        with self._accelerator.autocast():
-            data = to_device(data, self._accelerator.device)
-            return split_result(self._recipe.compute_loss(self._model, data))[0]
-
-    def run_again(self, micro_batches: list[Seen], watch: NonfiniteWatch) -> None:
-        """Forward and backward without compiling, so that each module can be watched."""
-        with watch.attached(), suppress(Exception):  # The step itself has shown any error.
-            for seen in micro_batches:
-                watch.note_loss(loss := self._loss(seen, copy_batch(seen.data)))
-                loss.backward()
-
-    def look_at(self, seen: Seen) -> dict[str, Any]:
+    def describe(self, micro: ForwardPass) -> dict[str, Any]:
         """The micro-batch's contents and samples, and perhaps a "note" on their losses."""
-        everything = contents(seen.data, seen.samples)
-        columns = per_sample(everything, seen.samples)
-        names = sample_names(columns)
-        samples: list[dict[str, Any]] = [
-            {"index": None if seen.indices is None else seen.indices[row], "loss": None}
-            | {title: column[row] for title, column in names.items()}
-            for row in range(seen.samples)
-        ]
+        contents = flatten_batch(micro.data, micro.samples)
+        columns = per_sample(contents, micro.samples)
+        indices: list[Any] = micro.indices or [None] * micro.samples
+        samples = [{"index": index, "loss": None} for index in indices]
+        for title, names in sample_names(columns).items():
+            samples = [each | {title: name} for each, name in zip(samples, names, strict=True)]
         note: str | None
         if isinstance(self._recipe.compute_loss, JointLoss):
             note = "The recipe has a joint loss, so a sample has no loss of its own."
         elif not columns:
             note = "No part of the batch has a row for each sample, so none has a loss of its own."
         else:
-            note = self._add_losses(seen, samples)
-        masked = self._blame_inputs(samples, columns) if columns else set()
+            note = self._add_losses(micro, samples)
+        masked = self._blame_inputs(samples, columns)
         return {
-            "number": seen.number,
+            "number": micro.number,
             "samples": samples,
             "columns": columns,
-            "rest": {name: value for name, value in everything.items() if name not in columns},
-            "nonfinite_parts": [name for name in nonfinite_parts(seen.data) if name not in masked],
+            "contents": contents,
+            "nonfinite_parts": [name for name in _nonfinite(micro.data) if name not in masked],
             "note": note,
         }
 
-    def _blame_inputs(self, samples: list[dict[str, Any]], columns: dict[str, Any]) -> set[str]:
-        """Returns the parts in which NaN only marks what is missing: sound samples have it too."""
-        suspects, masked = [], set()
-        for row, sample in enumerate(samples):
-            parts = nonfinite_parts(one_sample(columns, len(samples), row))
-            if "fault" in sample or (self._with_gradients and sample["loss"] is None):
-                suspects.append((sample, parts))
-            elif sample["loss"] is not None:
-                masked.update(parts)
-        for sample, parts in suspects:
-            if spoilt := [name for name in parts if name not in masked]:
-                sample["fault"] = f"its input is not finite ({', '.join(spoilt)})"
-        return masked
+    def trace_nonfinite(self, passes: list[ForwardPass]) -> dict[str, Any]:
+        """Run the micro-batches forward and backward, and return the tracer's `faults`."""
+        tracer = NonfiniteTracer(self._model)
+        with tracer.attached(), suppress(Exception):  # The step itself has shown any error.
+            for micro in passes:
+                loss = self._loss(micro, copy_batch(micro.data))
+                tracer.hook_graph([loss], None)
+                loss.backward()
+        return tracer.faults
 
-    def _add_losses(self, seen: Seen, samples: list[dict[str, Any]]) -> str | None:
-        context, whole = BatchContext(self._model, seen.samples), math.nan
+    def _loss(self, micro: ForwardPass, data: Any) -> Tensor:
+        self._restore_buffers()
+        set_generators(micro.generators, self._accelerator.device)
+        with self._accelerator.autocast():
+            data = to_device(data, self._accelerator.device)
+            return split_result(self._recipe.compute_loss(self._model, data))[0]
+
+    def _add_losses(self, micro: ForwardPass, samples: list[dict[str, Any]]) -> str | None:
+        """Returns a note, unless the samples' losses average to that of their micro-batch."""
+        context, whole = _BatchContext(self._model, micro.samples), math.nan
         with context.running(None), suppress(Exception):  # The sample that raises is found below.
-            whole = float(self._loss(seen, copy_batch(seen.data)).detach())
+            whole = self._loss(micro, copy_batch(micro.data)).item()
         errors = {}
         for row, sample in enumerate(samples):
             try:
                 with context.running(row):
-                    sample |= self._own_loss(seen, one_sample(seen.data, seen.samples, row))
+                    sample |= self._run_sample(micro, one_sample(micro.data, micro.samples, row))
             except Exception as error:
                 errors[row] = f"{type(error).__name__}: {error}".splitlines()[0]
-            if row in context.overflowing:
-                sample.setdefault("fault", "it overflows BatchNorm's statistics")
+            if row in context.overflowing and "fault" not in sample:
+                sample.update(cause="statistics", fault="it overflows BatchNorm's statistics")
         if len(errors) == len(samples) > 1:
             return f"compute_loss cannot take one sample alone ({errors[0]}), so none has a loss."
         for row, text in errors.items():
-            samples[row]["fault"] = f"it raises {text}"
-        return self._compare_with(whole, samples)
+            samples[row].update(cause="exception", fault=f"it raises {text}")
 
-    def _own_loss(self, seen: Seen, data: Any) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        if self._recipe.count_items is not None:
-            own["items"] = MicroBatch(data, 1, seen.number).count(self._recipe.count_items)
-            if not own["items"]:
-                return own
-        loss = self._loss(seen, data)
-        own["loss"] = float(loss.detach())
-        if not math.isfinite(own["loss"]):
-            own["fault"] = f"its loss is {own['loss']}"
-        elif self._with_gradients and loss.requires_grad:
-            self._model.zero_grad()
-            loss.backward()
-            gradients = [parameter.grad for parameter in self._model.parameters()]
-            # A run also stops at finite gradients whose norm is not.
-            squares = (torch.square(each.abs()).sum() for each in gradients if each is not None)
-            if not all(map(is_finite, squares)):
-                own["fault"] = "its gradient is not finite"
-        return own
-
-    def _compare_with(self, whole: float, samples: list[dict[str, Any]]) -> str | None:
-        """A note, unless the samples' losses add up to that of their micro-batch."""
         counted = [(s["loss"], s.get("items", 1)) for s in samples if s["loss"] is not None]
         if not counted or not math.isfinite(whole) or any("fault" in each for each in samples):
             return None
@@ -149,9 +127,99 @@ class Samples:
             "numbers outside dropout modules."
         )
 
+    def _run_sample(self, micro: ForwardPass, data: Any) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        if self._recipe.count_items is not None:
+            found["items"] = float(self._recipe.count_items(data))
+            if not found["items"]:
+                return found
+        loss = self._loss(micro, data)
+        found["loss"] = loss.item()
+        if not math.isfinite(found["loss"]):
+            found.update(cause="loss", fault=f"its loss is {found['loss']}")
+        elif self._with_gradients and loss.requires_grad:
+            self._model.zero_grad()
+            loss.backward()
+            gradients = [each.grad for each in self._model.parameters() if each.grad is not None]
+            # A run also stops at finite gradients whose norm is not.
+            if not all(is_finite(each.abs().square().sum()) for each in gradients):
+                found.update(cause="gradient", fault="its gradient is not finite")
+        return found
 
-def worst_first(sample: dict[str, Any]) -> tuple[int, float]:
-    """A key to sort by."""
-    if "fault" in sample:
-        return [sample["fault"].startswith(each) for each in FAULTS].index(True), 0
-    return len(FAULTS), math.inf if sample["loss"] is None else -sample["loss"]
+    def _blame_inputs(self, samples: list[dict[str, Any]], columns: dict[str, Any]) -> set[str]:
+        """Returns the parts in which NaN only marks what is missing: sound samples have it too."""
+        suspects, masked = [], set()
+        for row, sample in enumerate(samples):
+            parts = _nonfinite(one_sample(columns, len(samples), row))
+            if "fault" in sample or (self._with_gradients and sample["loss"] is None):
+                suspects.append((sample, parts))
+            elif sample["loss"] is not None:
+                masked.update(parts)
+        for sample, parts in suspects:
+            if spoilt := ", ".join(name for name in parts if name not in masked):
+                sample.update(cause="input", fault=f"its input is not finite ({spoilt})")
+        return masked
+
+
+def _nonfinite(batch: Any) -> list[str]:
+    return [name for name, value in flatten_batch(batch).items() if not is_finite(value)]
+
+
+class _BatchContext:
+    """Gives a single sample the BatchNorm statistics and dropout masks that it had in its batch.
+
+    A pass over the whole batch records them. The statistics leave out the samples that are not
+    finite, so that such a sample does not spoil its neighbours.
+    """
+
+    def __init__(self, model: nn.Module, samples: int) -> None:
+        self._model, self._samples = model, samples
+        self._recorded: defaultdict[nn.Module, list[Tensor]] = defaultdict(list)  # For each call.
+        self.overflowing: set[int] = set()  # The rows that would have spoilt the statistics.
+
+    @contextmanager
+    def running(self, row: int | None) -> Iterator[None]:
+        """Put it around the pass of the sample in that row, or with None, of the whole batch."""
+        self._row, self._calls = row, Counter[nn.Module]()
+        with ExitStack() as stack:
+            for module in self._model.modules():
+                if module.training and isinstance(module, BatchNorm):
+                    for name in ("training", "running_mean", "running_var"):
+                        stack.callback(setattr, module, name, getattr(module, name))
+                    module.training = False
+                    stack.enter_context(module.register_forward_pre_hook(self._set_statistics))
+                elif module.training and type(module).__name__ in _DROPOUTS:
+                    stack.enter_context(module.register_forward_pre_hook(self._ask_for_mask))
+                    stack.enter_context(module.register_forward_hook(self._apply_mask))
+            yield
+
+    def _recall(self, module: nn.Module, make: Callable[[], Tensor]) -> Tensor:
+        recorded, call = self._recorded[module], self._calls[module]
+        self._calls[module] += 1
+        if self._row is None:
+            recorded.append(make())
+        return recorded[call] if call < len(recorded) else make()
+
+    def _set_statistics(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        def measure() -> Tensor:
+            values = inputs[0].detach().to(torch.promote_types(inputs[0].dtype, torch.float32))
+            is_sound = values.square().flatten(1).sum(1).isfinite()
+            if is_sound.any():
+                if self._row is None and len(values) == self._samples:
+                    self.overflowing.update((~is_sound).nonzero().flatten().tolist())
+                values = values[is_sound]
+            channels = values.transpose(0, 1).flatten(1)  # (B, C, ...) -> (C, all the rest)
+            return torch.stack([channels.mean(1), channels.var(1, correction=0)])
+
+        module.running_mean, module.running_var = self._recall(module, measure)
+
+    def _ask_for_mask(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        """Dropout turns an input of ones into its mask."""
+        self._input = inputs[0]
+        return torch.ones_like(self._input)
+
+    def _apply_mask(self, module: nn.Module, _: Any, drawn: Tensor) -> Tensor:
+        mask = self._recall(module, lambda: drawn)
+        if self._row is not None and mask.ndim and not len(mask) % self._samples:
+            mask = mask.chunk(self._samples)[self._row]
+        return self._input * mask if mask.shape == self._input.shape else self._input

@@ -1,0 +1,238 @@
+"""Train some steps of a stored run again, in a scratch folder, as its own launches did."""
+
+import math
+import os
+import shlex
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import yaml
+from safetensors import SafetensorError
+
+from trainlib.checkpoint import store
+from trainlib.checkpoint.files import link_or_copy
+from trainlib.cli.replay.watcher import ReplayWatcher, StepInspector
+from trainlib.cli.trial import Findings, Trial
+from trainlib.config.reading import load_yaml, read_file
+from trainlib.config.run_config import find_config
+from trainlib.data.build import fit_micro_batch_size
+from trainlib.errors import RunError, UserError
+from trainlib.run.importing import TEMPLATES, find_recipe
+from trainlib.run.summary import VARIABLES, Launch, before_step, read_history, read_record
+
+_UNREADABLE = (OSError, ValueError, KeyError, SafetensorError)
+
+
+class Retrainer:
+    """Runs trials of the run's script, and collects what they save, log and find."""
+
+    def __init__(self, run: "StoredRun", scratch: Path, *, pdb: bool) -> None:
+        self._run, self._scratch, self._pdb = run, scratch, pdb
+        self._trials = 0
+        self.checkpoints: dict[int, Path] = {}  # In the scratch folder: copies, and new ones.
+        self.originals: dict[int, Path] = {}  # Where the copies come from.
+        self.history: list[dict[str, Any]] = []
+        self.figures: dict[int, dict[str, float]] = {}  # Each step's loss and grad_norm.
+        self.overflows: dict[int, list[str]] = {}  # The weights that are not finite after a step.
+        self.notes: list[str] = []
+        # These are of the latest trial.
+        self.folder = scratch
+        self.findings: list[Findings] = []
+
+    @property
+    def has_inspected(self) -> bool:
+        return all("micro_batches" in each for each in self.findings)
+
+    @property
+    def ending(self) -> Findings:
+        """The findings of the process that failed first. The others only lost their connection."""
+        return min(self.findings, key=lambda each: (not each["error"], each["ended_at"]))
+
+    def inspect(self, step: int) -> None:
+        """Inspect this step, and train on to the next logged row, so as to compare with it."""
+        run = self._run
+        rows = (row["step"] for row in run.history if row["step"] >= step and "train/loss" in row)
+        later_launches = (each["step"] for each in run.launches if each["step"] >= step)
+        self.train(range(step, min([next(rows, step), *later_launches]) + 1), inspect_first=True)
+
+    def train(self, steps: range, *, inspect_first: bool = False) -> None:
+        """Train these steps and those that lead up to them, with one trial for each launch."""
+        first, last = steps[0], steps[-1]
+        start = self._copy_checkpoint_before(first)
+        origin = f"the checkpoint of step {start}" if start else "the start"
+        print(f"Training from {origin} to step {last}...", flush=True)
+        relaunches = [each["step"] for each in self._run.launches if start < each["step"] < last]
+        for begin, end in pairwise([start, *relaunches, last]):
+            if begin and begin not in self.checkpoints:
+                raise RunError(f"The run's script has saved no checkpoint at step {begin}.")
+            checkpoint = self.checkpoints[begin] if begin else None
+            if end < last:
+                watcher = ReplayWatcher(checkpoint, end, save_at=end)
+            elif inspect_first:
+                watcher = StepInspector(checkpoint, end, step=first, pdb=self._pdb)
+            else:  # One of these steps will be inspected next, so it saves just before them.
+                watcher = ReplayWatcher(checkpoint, end, save_at=first - 1 or None)
+            self._run_trial(self._run.launch_of(begin + 1), watcher)
+            if self.ending["error"]:
+                break
+
+    def _copy_checkpoint_before(self, step: int) -> int:
+        """Return the step of the newest intact checkpoint before that one, or 0.
+
+        It is copied before it is verified, since a live run may prune it.
+        """
+        at_hand = max((at for at in self.checkpoints if at < step), default=0)
+        for at, path in sorted(self._run.checkpoints(), key=lambda found: -found[0]):
+            if not at_hand < at < step:
+                continue
+            copy = self._scratch / "checkpoints" / store.checkpoint_name(at)
+            try:
+                link_tree(path, copy)
+                store.verify(copy)
+            except (OSError, store.DamagedCheckpoint):
+                shutil.rmtree(copy, ignore_errors=True)
+                self.notes.append(f"{path} is damaged or gone, so the replay starts before it.")
+            else:
+                self.checkpoints[at], self.originals[at] = copy, path
+                return at
+        return at_hand
+
+    def _run_trial(self, launch: Launch, watcher: ReplayWatcher) -> None:
+        self._trials += 1
+        self.folder = folder = self._scratch / f"trial-{self._trials}"
+        folder.mkdir()
+        (folder / "config.yaml").write_text(launch["config"], encoding="utf-8")
+        arguments = ["--config", str(folder / "config.yaml"), "--log.level", "error"]
+        arguments += self._run.layout_options(launch)
+        if self._pdb:
+            arguments += ["--train.timeout", "1000h"]  # The others wait for the one in pdb.
+        script, directory = Path(str(launch["script"])), Path(str(launch["directory"]))
+        trial = Trial(watcher, script, arguments, folder, self._run.processes(launch), directory)
+        inherited = {name: value for name, value in os.environ.items() if name not in VARIABLES}
+        trial.environment = inherited | launch["environment"]
+        try:
+            self.findings = trial.run()
+        except UserError as error:
+            raise UserError(f"The run cannot be trained again. Its script says: {error}") from None
+
+        self.history += read_history(folder / "run")
+        self.checkpoints = store.by_step(folder / "run" / "checkpoints") | self.checkpoints
+        for step in {step for each in self.findings for step in each["figures"]}:
+            parts = [each["figures"][step] for each in self.findings if step in each["figures"]]
+            loss = sum(part["loss"] * part["items"] for part in parts)
+            loss /= sum(part["items"] for part in parts)
+            self.figures[step] = {"loss": loss, "grad_norm": parts[0]["grad_norm"]}
+        for each in self.findings:
+            self.overflows |= each["overflows"]
+
+
+class StoredRun:
+    """What a run's folder tells of how it was trained. The folder is only read.
+
+    `script` and `processes` take the place of those that the run has recorded.
+    """
+
+    def __init__(self, folder: Path, script: Path | None, processes: int | None) -> None:
+        self.folder, self.record = folder, read_record(folder)
+        if "settings" not in self.record:
+            raise UserError(f"{folder} is not a run's folder: it has no summary and no checkpoint.")
+        if script is not None and not script.is_file():
+            raise UserError(f"There is no script {script}.")
+        if processes is not None and processes < 1:
+            raise UserError(f"--processes must be at least 1, not {processes}.")
+        self._script, self._processes = script, processes
+        self.history = read_history(folder)
+        self.status: str = self.record["status"]
+        self.error: str | None = self.record.get("error")
+        self.diverged_at: int | None = self.record.get("diverged_at")
+        # In fp16, the loss scale skips updates as a matter of course.
+        self.is_fp16 = self.record["settings"].get("train.precision") == "fp16"
+        self.launches: list[Launch] = self.record.get("launches") or [self._guess_launch()]
+        self.last_step = math.inf  # A live or a killed run may be past what it has recorded.
+        if self.status in ("finished", "interrupted", "failed"):
+            has_raised = self.status == "failed" and not self.diverged_at
+            self.last_step = self.record["step"] + has_raised
+
+    def launch_of(self, step: int) -> Launch:
+        """The launch that made this step, with its script and directory as they are found now."""
+        launch = (before_step(self.launches, step) or self.launches[:1])[-1].copy()
+        # The relative paths of the settings start in the directory. The project may have moved.
+        recorded = [Path(launch["directory"])] if launch["directory"] else []
+        places = [*filter(Path.is_dir, recorded), Path.cwd(), *self.folder.resolve().parents]
+        recipe = load_yaml(launch["config"])["recipe"]
+        directory = next((place for place in places if find_recipe(recipe, place)), places[0])
+        launch["script"] = str((self._script or self._find_script(launch, directory)).absolute())
+        launch["directory"] = str(directory)
+        return launch
+
+    def processes(self, launch: Launch) -> int:
+        return self._processes or launch["processes"]
+
+    def layout_options(self, launch: Launch) -> list[str]:
+        """The options that give the replay's processes the launch's threads and micro-batches."""
+        settings, options = load_yaml(launch["config"])["train"], []
+        if launch["threads"] and not settings["threads"]:
+            options += ["--train.threads", str(launch["threads"])]
+        if self.processes(launch) != launch["processes"] and not settings["micro_batch_size"]:
+            size = fit_micro_batch_size(None, settings["batch_size"], launch["processes"])
+            options += ["--train.micro_batch_size", str(size)]
+        return options
+
+    def checkpoints(self) -> Iterator[tuple[int, Path]]:
+        """Its own, and those of the run that it was forked from. They may be damaged."""
+        yield from store.by_step(self.folder / "checkpoints").items()
+        if not self.record.get("origin"):
+            return
+        origin = (self.folder.resolve() / self.record["origin"]).resolve()
+        folders = (origin / "checkpoints", origin, origin.parent)
+        for path in [origin, *(each for f in folders for each in store.by_step(f).values())]:
+            with suppress(*_UNREADABLE):
+                facts: dict[str, Any] = store.run_facts(path)
+                step = facts["progress"]["step"]
+                if "launches" not in facts:
+                    is_ancestor = path == origin
+                else:  # That run may have gone another way, or have been started anew.
+                    is_ancestor = facts["launches"] == before_step(self.launches, step)
+                if is_ancestor:
+                    yield step, path
+
+    def _find_script(self, launch: Launch, directory: Path) -> Path:
+        recorded = Path(launch["script"] or shlex.split(self.record.get("command", "train.py"))[0])
+        files = [directory / recorded, directory / recorded.name]
+        if launch["script"] is None:  # The first release recorded only the name.
+            files.append(TEMPLATES / recorded.name)
+        for file in filter(Path.is_file, files):
+            return file
+        raise UserError(f"The run was trained by {recorded}, which is gone. Name it with --script.")
+
+    def _guess_launch(self) -> Launch:
+        """The first release recorded no launches. Its checkpoints show how many processes ran."""
+        if (config := find_config(self.folder)) is None:
+            raise UserError(f"{self.folder} has lost its config.yaml. Its command restores that.")
+        settings = read_file(config)[0]
+        settings = {k: v for k, v in settings.items() if k not in ("output_dir", "resume")}
+        processes = 1
+        for checkpoint in store.by_step(self.folder / "checkpoints").values():
+            with suppress(*_UNREADABLE):
+                processes = len(store.read_state(checkpoint, "_generators"))
+        return Launch(
+            step=0,
+            script=None,
+            directory=None,
+            processes=processes,
+            threads=None,
+            environment={},
+            code=self.record.get("code", {}),
+            config=yaml.safe_dump(settings, allow_unicode=True, sort_keys=False),
+        )
+
+
+def link_tree(source: Path, target: Path) -> None:
+    """Copy a checkpoint, as hard links where that is possible. The source may be read-only."""
+    target.mkdir(parents=True)
+    for entry in source.iterdir():
+        (link_tree if entry.is_dir() else link_or_copy)(entry.resolve(), target / entry.name)
