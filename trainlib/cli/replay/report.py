@@ -180,8 +180,8 @@ def _compare_with_log(run: StoredRun, retrainer: Retrainer, step: int, *, is_fin
     if misses:
         text = f"The replay does NOT match the run: {misses[0]}. So this is not the run's own step."
     elif pairs:
-        precision = "exactly" if is_exact else "but for rounding"
-        text = f"The replay matches {len(pairs)} of the run's logged figures {precision}."
+        precision = "exactly" if is_exact else "to five digits"
+        text = f"The replay and the run's log agree {precision}, in all {len(pairs)} figures."
     else:
         text = "The run has logged no figures of these steps to compare with."
     if met and step == run.diverged_at:
