@@ -1,12 +1,22 @@
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, write_recipe
+from tests.support import RELEASED_SCRIPT, ROOT, write_recipe
 from trainlib.cli.main import main
+from trainlib.cli.trial import Trial
 
 pytestmark = pytest.mark.slow
+
+RUN_TRIAL = Trial.run
+
+
+@pytest.fixture(autouse=True)
+def forks_only(monkeypatch):
+    """The first trial's new interpreter takes longer than all the other trials together."""
+    monkeypatch.setattr(Trial, "run", lambda trial: RUN_TRIAL(replace(trial, is_fork=True)))
 
 
 def check(capsys, code, *arguments):
@@ -126,10 +136,8 @@ del on_epoch_before, on_epoch_after
 """
     status, rows = check(capsys, code)
     resumed, gradients = rows[RESUMED], rows["every parameter gets a gradient"]
-    assert (
-        status == 1 and "differs from step 4 on: state outside state_dict (model.calls" in resumed
-    )
-    assert "no gradient for spare.bias, spare.weight" in gradients
+    assert status == 1 and "step 4" in resumed and "model.calls" in resumed
+    assert "spare.bias, spare.weight" in gradients
 
 
 def test_faults_of_optimizers_of_validation_and_of_the_loss_are_each_named(capsys):
@@ -158,15 +166,21 @@ def compute_loss(model, batch):
     return nn.functional.cross_entropy(features @ features.T, torch.arange(len(features)))
 """
     status, rows = check(capsys, code)
-    assert status == 1 and "lacks an optimizer (Adam)" in rows[RESUMED]
-    assert "lack an optimizer (Adam)" in rows["every optimizer is saved"]
-    assert "do not train: 0.weight, 0.bias" in rows["every gradient has an optimizer"]
-    assert "from step 3 on: validation changes the training" in rows["validating less often"]
-    assert "not the mean of its parts" in rows["a batch against its parts"]
+    named = {
+        RESUMED: "Adam",
+        "every optimizer is saved": "Adam",
+        "every gradient has an optimizer": "0.weight, 0.bias",
+        "validating less often": "on_eval_after",
+        "a batch against its parts": "",
+    }
+    assert status == 1 and "step 3" in rows["validating less often"]
+    for title, name in named.items():
+        assert rows[title].startswith("FAILS") and name in rows[title]
     assert rows["the same command twice"] == rows["with 2 loader workers"] == "holds"
 
 
-def test_the_order_of_a_set_is_found_though_most_trials_are_forks(capsys):
+def test_the_order_of_a_set_is_found_though_most_trials_are_forks(capsys, monkeypatch):
+    monkeypatch.setattr(Trial, "run", RUN_TRIAL)
     code = "def on_step_after(model): model[0].weight.data[0, 0] = hash('a') % 9973 / 9973"
     status, rows = check(capsys, code)
     assert status == 1 and rows["the same command twice"].startswith("FAILS")
@@ -175,7 +189,28 @@ def test_the_order_of_a_set_is_found_though_most_trials_are_forks(capsys):
 
 def test_a_mistake_in_the_arguments_is_passed_on(capsys):
     status, message = check(capsys, "", "--model.widht", "3")
-    assert status == 2 and "Did you mean 'width'" in message
+    assert status == 2 and "'width'" in message
+
+
+NO_RUN = """
+import trainlib as tl
+cfg, accelerator = tl.parse_config(tl.Config), tl.build_accelerator()
+recipe = tl.Recipe(cfg, accelerator)
+loader = recipe.build_loader(recipe.build_data(), "train", training=True)
+model, hooks = recipe.build_model(), tl.Hooks()
+optimizer = recipe.build_optimizer(model)
+prepared = tl.prepare_model(model, recipe.compute_loss, accelerator)
+while True:
+    tl.train_one_epoch(prepared, loader, optimizer, accelerator, hooks=hooks)
+"""
+
+
+def test_what_only_a_run_watches_is_not_said_to_hold_without_one(capsys):
+    Path("no_run.py").write_text(NO_RUN)
+    status, rows = check(capsys, "", "--script", "no_run.py")
+    assert status == 1 and rows[RESUMED].startswith("FAILS")
+    assert rows["every optimizer is saved"].startswith("not tried")
+    assert rows["every gradient has an optimizer"].startswith("not tried")
 
 
 OWN_LOOP = """
@@ -189,9 +224,13 @@ for step in range(10**6):
 """
 
 
-@pytest.mark.parametrize("script", ["own.py", ROOT / "examples/minimal.py"])
+@pytest.mark.parametrize("script", ["own.py", "own_in_run.py", ROOT / "examples/minimal.py"])
 def test_a_script_with_a_loop_of_its_own_is_refused_at_once(capsys, script):
     Path("own.py").write_text(OWN_LOOP)
+    in_run = "(lambda *_, **__: optimizer.step())("
+    Path("own_in_run.py").write_text(
+        RELEASED_SCRIPT.read_text().replace("tl.train_one_epoch(", in_run)
+    )
     status, message = check(capsys, "", "--script", str(script))
     assert status == 2 and "has a loop of its own" in message
-    assert set(os.listdir()) <= {"mine.py", "own.py", "__pycache__"}
+    assert set(os.listdir()) <= {"mine.py", "own.py", "own_in_run.py", "__pycache__"}

@@ -15,7 +15,7 @@ from trainlib.cli.main import main
 @pytest.mark.slow
 def test_a_sweep_is_tabulated_by_what_differs_and_plotted(capsys):
     for lr in ("0.1", "0.01"):
-        train("runs/$lr_${optimizer.lr}", f"--optimizer.lr {lr}")
+        train("runs/$lr_${optimizer.lr}", f"--optimizer.lr {lr} --train.max_steps 2")
     Path("runs/notes.txt").touch()
     capsys.readouterr()
     with pytest.raises(SystemExit, match="0"):

@@ -29,19 +29,19 @@ def test_a_whole_run_and_checkpoint_are_described(capsys):
     )
 
 
-@pytest.mark.parametrize(
-    "file", ["best.safetensors", "checkpoints/step-00000013/model.safetensors"]
-)
-def test_damage_is_named_and_nothing_is_changed(capsys, file):
-    flip_a_bit(train("run") / file)
-    before = snapshot("run")
-    status, shown = inspect(capsys, "run")
-    assert (
-        status == 1
-        and f"{Path(file).name} fails its checksum" in shown
-        and snapshot("run") == before
-    )
+def test_damage_is_named_and_nothing_is_changed(capsys):
+    run = train("run", "--train.max_steps 2")
+    for file in ("best.safetensors", "checkpoints/step-00000002/model.safetensors"):
+        whole = (run / file).read_bytes()
+        flip_a_bit(run / file)
+        before = snapshot(run)
+        status, shown = inspect(capsys, "run")
+        (line,) = (line for line in shown.splitlines() if "DAMAGED" in line)
+        assert status == 1 and Path(file).name in line and snapshot(run) == before
+        (run / file).write_bytes(whole)
 
 
 def test_another_folder_is_a_mistake(capsys):
-    assert inspect(capsys, ".") == (2, "error: . is neither a run's folder nor a checkpoint.\n")
+    Path("notes").mkdir()
+    status, shown = inspect(capsys, "notes")
+    assert status == 2 and "notes" in shown

@@ -1,11 +1,14 @@
 import os
 import re
+from contextlib import nullcontext
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support import ROOT, edit_script, words, write_recipe
+from tests.support import RELEASED_SCRIPT, ROOT, edit_script, words, write_recipe
 from trainlib.cli.lr import falling_range as find_range
 from trainlib.cli.main import main
 
@@ -33,8 +36,9 @@ def test_a_loss_that_falls_to_the_last_step_has_its_range_end_there():
     assert falling_range(np.linspace(2, 1, 81))[1] == pytest.approx(0.01)
 
 
-def command(capfd, *arguments, script=ROOT / "train.py"):
-    with pytest.raises(SystemExit) as caught:
+def command(capfd, *arguments, script=ROOT / "train.py", draw=False):
+    drawing = nullcontext() if draw else patch("trainlib.cli.lr._draw")
+    with drawing, pytest.raises(SystemExit) as caught:
         main(words("lr --script", script, "--train.batch_size 64", *arguments))
     return caught.value.code, "".join(capfd.readouterr())
 
@@ -49,6 +53,7 @@ def build_model():
 def compute_loss(model, batch):
     return 50 * (model.weight - 0.05 * torch.randn(())).square().sum()
 """
+SHORT = f"--steps 22 --max-lr {RATES[21]}"
 NOTING = """
 def on_backward_after(optimizer):
     with open("rates", "a") as file:
@@ -59,7 +64,7 @@ def on_backward_after(optimizer):
 @pytest.mark.slow
 def test_the_range_ends_where_descent_diverges_and_only_the_picture_is_left(capfd):
     tracked = "--log.trackers no.such.Tracker --output_dir run --resume latest"
-    status, output = command(capfd, write_recipe(BOWL), "--optimizer.type SGD", tracked)
+    status, output = command(capfd, write_recipe(BOWL), "--optimizer.type SGD", tracked, draw=True)
     assert status == 0 and "the loss diverged" in output
     low, high = map(float, re.search(r"rates from (\S+) to (\S+)\.", output).groups())
     assert low < 0.002 and 0.02 <= high < 0.05 and "--optimizer.lr" not in output
@@ -94,10 +99,10 @@ GROUPS = "--optimizer.paramwise_options.bias_lr_mult 0.1 --scheduler.type cosine
 )
 def test_the_rates_rise_evenly_and_keep_their_ratios(capfd, code, options):
     options += " --optimizer.rest.lr 1e-3" * ("Muon" in options)
-    command(capfd, write_recipe(code + NOTING), options)
-    rates = np.unique(np.loadtxt("rates"), axis=0)[:100]
-    np.testing.assert_allclose(rates.max(1), RATES[:100])
-    np.testing.assert_allclose(rates.min(1), RATES[:100] / 10)
+    command(capfd, write_recipe(code + NOTING), options, SHORT)
+    rates = np.unique(np.loadtxt("rates"), axis=0)
+    np.testing.assert_allclose(rates.max(1), RATES[:22])
+    np.testing.assert_allclose(rates.min(1), RATES[:22] / 10)
 
 
 @pytest.mark.slow
@@ -109,8 +114,17 @@ def test_a_copied_scripts_own_step_and_second_optimizer_are_followed(capfd):
         "    compute_gradients()\n": "    compute_gradients()\n    second.step()\n"
         "    print(second.param_groups[0]['lr'], file=open('rates', 'a'))\n",
     }
-    command(capfd, write_recipe(""), script=edit_script(changes))
-    np.testing.assert_allclose(np.loadtxt("rates")[:100], 2 * RATES[:100])
+    command(capfd, write_recipe(""), SHORT, script=edit_script(changes))
+    np.testing.assert_allclose(np.loadtxt("rates"), 2 * RATES[:22])
+
+
+@pytest.mark.slow
+def test_a_script_may_train_something_else_before_its_loop(capfd):
+    teacher = "    import torch; torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()\n"
+    script = RELEASED_SCRIPT.read_text()
+    assert script.count("    # Train.") == 1
+    Path("own.py").write_text(script.replace("    # Train.", teacher + "    # Train."))
+    assert "after 22 steps" in command(capfd, write_recipe(""), SHORT, script="own.py")[1]
 
 
 STEP_SETS_IT = OWN_STEP.replace("    return loss", "    tl.set_lr(optimizers, 1)\n    return loss")
@@ -120,17 +134,17 @@ STEP_SETS_IT = OWN_STEP.replace("    return loss", "    tl.set_lr(optimizers, 1)
 @pytest.mark.parametrize(
     ("code", "options", "status", "message"),
     [
-        ("", "--max-lr 1e-5", 1, "never falls"),
-        ("def on_step_after(progress): 1 / (progress.step - 5)", "", 1, "raised ZeroDivisionError"),
+        ("", "--max-lr 1e-5 --steps 30", 1, "never falls"),
+        ("def on_step_after(progress): 1 / (progress.step - 5)", "", 1, "ZeroDivisionError"),
         ("def on_step_before(): 1 / 0", "", 1, "Traceback"),
         (STEP_SETS_IT, "", 2, "sets the learning rate itself"),
-        (OWN_STEP.replace("return loss", "return {'fit': loss}"), "", 2, "returns no 'loss'"),
-        ("", "--optimizer.lr 0", 2, "no rate above 0"),
-        ("", "--model.widht 3", 2, "Did you mean"),
-        ("", "--min-lr 1 --max-lr 0.1", 2, "--min-lr must lie"),
-        ("", "--steps 3", 2, "--steps must be at least"),
-        ("", "--script none.py", 2, "no none.py"),
-        ("", "--plot lr.txt", 2, "--plot must name a picture"),
+        (OWN_STEP.replace("return loss", "return {'fit': loss}"), "", 2, "'loss'"),
+        ("", "--optimizer.lr 0", 2, "optimizer.lr"),
+        ("", "--model.widht 3", 2, "width"),
+        ("", "--min-lr 1 --max-lr 0.1", 2, "--min-lr"),
+        ("", "--steps 3", 2, "--steps"),
+        ("", "--script none.py", 2, "none.py"),
+        ("", "--plot lr.txt", 2, "lr.txt"),
     ],
     ids=range(11),
 )

@@ -1,8 +1,9 @@
 """Run `trainlib replay`, and plant faults for it to find."""
 
 import json
-import subprocess
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.support import assert_equal, snapshot, train, weights, words
 from trainlib.cli.main import main
 
 EVERY_STEP = "--checkpoint.every 1 --checkpoint.keep null"
+SHORT = "--data.size 48 --log.every 2"  # 3 epochs of 3 steps.
 PLAIN = "--model.norm false --model.dropout 0"
 
 
@@ -36,10 +38,11 @@ def failed_run(*options):
     return str(caught.value)
 
 
-def replay(*options, run="run"):
-    """The report, which is in found/. The run must stay as it is."""
+def replay(*options, run="run", draw=False):
+    """The report, which is in found/. The run must stay as it is. Drawing doubles the time."""
     before = snapshot(run)
-    with pytest.raises(SystemExit) as caught:
+    drawing = nullcontext() if draw else patch("trainlib.cli.replay.report._draw_layers")
+    with drawing, pytest.raises(SystemExit) as caught:
         main(["replay", str(run), "--to", "found", *words(*options)])
     assert snapshot(run) == before
     if caught.value.code:
@@ -51,8 +54,3 @@ def assert_is_the_runs_step(report, run="run"):
     assert report["logged_figures"]["exact"], report["logged_figures"]
     checkpoint = f"{run}/checkpoints/step-{report['step']:08d}"
     assert_equal(weights("found", "weights-after"), weights(checkpoint))
-
-
-def paste(command):
-    done = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stdout + done.stderr

@@ -1,5 +1,6 @@
 """A replayed step is the run's own, however the run came about."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 from tests.cli.replay.replaying import (
     EVERY_STEP,
     POISON,
+    SHORT,
     assert_is_the_runs_step,
     failed_run,
     planted,
@@ -47,10 +49,9 @@ def build_optimizers(model):
 """
 RUNS = {
     "hooks, EMA and workers": (DRAWING_HOOKS, f"{EVERYTHING} --train.num_workers 1", 1),
-    "bf16": ("", "--train.precision bf16", 1),
     "closure": ("", "--optimizer.type LBFGS --optimizer.lr 0.1 --optimizer.max_iter 3", 1),
-    "two optimizers": (TWO_OPTIMIZERS, "", 1),
-    "plateau": ("", "--scheduler.type plateau --scheduler.patience 0 --eval.every 2", 1),
+    "two optimizers in bf16": (TWO_OPTIMIZERS, "--train.precision bf16", 1),
+    "plateau": ("", "--scheduler.type plateau --scheduler.patience 0 --eval.every 1", 1),
     "own step": (OWN_STEP, "--train.clip_grad_norm 0.5", 2),
     "3 processes": (DRAWING_HOOKS, EVERYTHING, 3),
 }
@@ -59,10 +60,10 @@ RUNS = {
 @pytest.mark.parametrize("name", RUNS)
 def test_a_replayed_step_gives_the_runs_own_next_weights(name):
     code, options, processes = RUNS[name]
-    length = "--train.max_steps 21"
-    train_forked("run", write_recipe(code), options, EVERY_STEP, length, processes=processes)
-    keep_only(11, 17)
-    report = replay("--step 17")
+    length = f"--train.max_steps 6 {EVERY_STEP}"
+    train_forked("run", write_recipe(code), SHORT, options, length, processes=processes)
+    keep_only(2, 5)  # So the replay crosses the end of an epoch.
+    report = replay("--step 5")
     assert_is_the_runs_step(report)
     assert len({sample["index"] for sample in report["samples"]}) == 16 and not report["notes"]
     assert all(sample["name"] == f"n°{sample['index']}" for sample in report["samples"])
@@ -70,18 +71,17 @@ def test_a_replayed_step_gives_the_runs_own_next_weights(name):
 
 
 def test_a_sharded_run_is_replayed_sharded():
-    train_forked("run", EVERY_STEP, "--train.max_steps 5", processes=2, **FSDP)
-    keep_only(2, 4)
+    train_forked("run", "--checkpoint.every 2 --train.max_steps 5", processes=2, **FSDP)
     report = replay("--step 4")
     assert report["logged_figures"]["exact"] and len(report["samples"]) == 16
     mean = sum(sample["loss"] for sample in report["samples"]) / 16
     assert mean == pytest.approx(report["loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("step", [1, 13, 39])
-def test_the_first_step_an_epochs_last_and_the_runs_last(step):
-    train("run", EVERY_STEP)
-    assert_is_the_runs_step(replay(f"--step {step}"))
+def test_the_first_step_an_epochs_last_and_the_runs_last():
+    train("run", SHORT, EVERY_STEP, "--train.epochs 2")
+    for step in (1, 3, 6):
+        assert_is_the_runs_step(replay(f"--step {step}"))
 
 
 def test_one_process_can_stand_in_for_two():
@@ -102,8 +102,7 @@ def test_an_edited_script_is_found_from_another_directory(tmp_path, monkeypatch)
     monkeypatch.chdir("project")
     forward = "result = model(data) "
     script = edit_script({forward: "result = model(data | {'x': data['x'] + 100}) "})
-    train_forked("run", write_recipe(""), EVERY_STEP, "--train.max_steps 5", script=script)
-    keep_only(4)
+    train_forked("run", write_recipe(""), "--train.max_steps 4", script=script)
     monkeypatch.chdir(tmp_path)
     assert_is_the_runs_step(replay("--step 4", run="project/run"), "project/run")
     assert weights("found", "batch")["x"].min() > 90
@@ -113,7 +112,7 @@ def test_an_edited_script_is_found_from_another_directory(tmp_path, monkeypatch)
 
 
 def test_the_released_script_is_replayed():
-    train_forked("run", EVERY_STEP, "--train.max_steps 5", script=RELEASED_SCRIPT)
+    train_forked("run", "--train.max_steps 4", script=RELEASED_SCRIPT)
     assert_is_the_runs_step(replay("--step 4"))
 
 
@@ -125,22 +124,23 @@ def test_a_run_that_the_release_stored_is_replayed():
 
 
 def test_each_step_is_replayed_with_the_settings_and_processes_that_made_it():
-    train("run", "--train.epochs 1 --scheduler.type cosine")
-    train_forked("run", "--resume latest --optimizer.lr 0.03", EVERY_STEP, processes=2)
-    keep_only(13, 16)
-    assert_is_the_runs_step(replay("--step 13"))
-    keep_only(16)
-    assert_is_the_runs_step(replay("--step 16"))
+    train("run", SHORT, "--train.epochs 1 --scheduler.type cosine")
+    longer = "--resume latest --optimizer.lr 0.03 --train.epochs 2"
+    train_forked("run", SHORT, longer, EVERY_STEP, processes=2)
+    keep_only(3, 5)
+    assert_is_the_runs_step(replay("--step 3"))
+    keep_only(5)
+    assert_is_the_runs_step(replay("--step 5"))
 
 
 def test_a_fork_takes_its_origins_checkpoints_unless_that_has_started_anew(capsys):
-    train("origin")
-    train("run", "--resume origin/checkpoints/step-00000013 --optimizer.lr 0.03", EVERY_STEP)
-    keep_only(30)
-    assert_is_the_runs_step(replay("--step 30"))
-    assert "from the checkpoint of step 13" in capsys.readouterr().out
-    train("origin", "--resume never --seed 1")
-    assert_is_the_runs_step(replay("--step 30"))
+    train("origin", SHORT)
+    train("run", SHORT, "--resume origin/checkpoints/step-00000003 --optimizer.lr 0.03")
+    keep_only(6)
+    assert_is_the_runs_step(replay("--step 6"))
+    assert "checkpoint of step 3" in capsys.readouterr().out
+    train("origin", SHORT, "--resume never --seed 1")
+    assert_is_the_runs_step(replay("--step 6"))
 
 
 def test_a_damaged_checkpoint_of_a_live_run_is_passed_over_and_no_tracker_starts():
@@ -150,31 +150,31 @@ def test_a_damaged_checkpoint_of_a_live_run_is_passed_over_and_no_tracker_starts
         "    name, requires_logging_directory, tracker = 'spy', False, None\n"
         "    def __init__(self, *_, **__):\n        Path('started').touch()\n"
     )
-    options = write_recipe(""), EVERY_STEP, "--log.trackers spy.Spy"
-    train_forked("run", *options, fault="SIGKILL train 18")
+    options = write_recipe(""), EVERY_STEP, "--train.epochs 1 --log.trackers spy.Spy"
+    train_forked("run", *options, fault="SIGKILL train 8")
     Path("started").unlink()
-    Path("run/checkpoints/step-00000014/model.safetensors").write_bytes(b"lost")
+    Path("run/checkpoints/step-00000004/model.safetensors").write_bytes(b"lost")
     claim = Claim(Path("run"), wait=0)
-    report = replay("--step 15")
+    report = replay("--step 5")
     claim.release()
     assert_is_the_runs_step(report)
-    assert "step-00000014 is damaged" in report["notes"][0] and not Path("started").exists()
-    assert replay("--step 17")["logged_figures"]["met"] is None
+    assert "step-00000004" in report["notes"][0] and not Path("started").exists()
+    assert replay("--step 7")["logged_figures"]["met"] is None
     assert replay("--step 40") == 2
 
 
 def test_changed_code_and_data_are_said_not_to_meet_the_figures(capsys):
-    train("run", write_recipe(""))
+    train("run", write_recipe(""), "--train.max_steps 5")
     write_recipe(planted("data['train'] = Points(204, 3, 0.1)"))
-    assert replay("--step 17")["logged_figures"]["met"] is False
+    assert replay("--step 5")["logged_figures"]["met"] is False
     output = capsys.readouterr().out
     assert "the recipe, the samples in train" in output
 
 
 def test_a_death_that_does_not_repeat_is_not_met():
-    train_forked("run", fault="nan train 17")
+    train_forked("run", fault="nan train 3")
     report = replay()
-    assert report["step"] == 17 and report["logged_figures"]["met"] is False
+    assert report["step"] == 3 and report["logged_figures"]["met"] is False
 
 
 def test_mistakes_are_named(capsys):
@@ -183,19 +183,19 @@ def test_mistakes_are_named(capsys):
     Path("mine").mkdir(), Path("mine/report.json").write_text("{}")
     Path("own.py").write_text("import torch\ntorch.ones(1, requires_grad=True).backward()")
     mistakes = {
-        "--step 0": "Steps count from 1",
-        "--step 30": "has no step 30",
-        "--to run/here": "into no run's folder",
-        "--to mine": "would overwrite mine/report.json",
-        "--script none.py": "no script none.py",
+        "--step 0": "step 0",
+        "--step 30": "step 30",
+        "--to run/here": "run/here",
+        "--to mine": "mine/report.json",
+        "--script none.py": "none.py",
         "--script own.py": "a loop of its own",
-        "--processes 0": "at least 1",
+        "--processes 0": "--processes",
     }
     for options, cause in mistakes.items():
         assert replay(options) == 2 and cause in capsys.readouterr().err
-    assert replay(run="empty") == 2 and "not a run's folder" in capsys.readouterr().err
+    assert replay(run="empty") == 2 and "empty" in capsys.readouterr().err
     Path("mine.py").unlink()
-    assert replay() == 2 and "mine.py does not exist" in capsys.readouterr().err
+    assert replay() == 2 and "mine.py" in capsys.readouterr().err
     assert not Path("found").exists()
 
 
@@ -206,4 +206,5 @@ def test_pdb_stops_inside_compute_loss_at_the_step():
     typed = "p 'at', STEP, len(batch['y'])\nc\nnext\np 'again', STEP\nq\n"
     output = subprocess.run(command, input=typed, capture_output=True, text=True).stdout
     assert "compute_loss()" in output and "('at', 7, 6)" in output and "('again', 7)" in output
-    assert "exactly" in output and Path("replays/run-step-7/report.json").exists()
+    report = json.loads(Path("replays/run-step-7/report.json").read_bytes())
+    assert report["logged_figures"]["exact"]

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import shutil
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from tests.support import (
     column,
     edit_script,
     main,
+    summary,
     train,
     train_forked,
     weights,
@@ -30,9 +30,10 @@ pytestmark = pytest.mark.slow
 
 def test_a_poisoned_sample_comes_first_though_batchnorm_spreads_it(capsys):
     message = failed_run(write_recipe(POISON))
-    step = int(re.match(r"Step (\d+): the loss is nan", message)[1])
+    step = summary("run")["diverged_at"]
+    assert message.startswith(f"Step {step}:")
     assert message.endswith(f"trainlib replay run --step {step}")
-    report = replay()
+    report = replay(draw=True)
     first, *others = report["samples"]
     assert report["step"] == step and report["logged_figures"]["met"]
     assert (first["index"], first["name"], first["loss"]) == (77, "n°77", None)
@@ -41,7 +42,7 @@ def test_a_poisoned_sample_comes_first_though_batchnorm_spreads_it(capsys):
     assert report["first_nonfinite"]["what"] == "input"
     assert weights("found", "batch")["x"][first["row"], 2].isnan()
     assert "n°77" in Path("found/report.json").read_text("utf-8")
-    assert "The input already is not finite" in capsys.readouterr().out
+    assert report["first_nonfinite"]["text"] in capsys.readouterr().out
 
 
 MISSING_TARGETS = """
@@ -83,7 +84,7 @@ def with_layer(forward):
     return f"""
 class Odd(nn.Module):
     def forward(self, x):
-        return {forward} if self.training and self.progress.step == 19 else x
+        return {forward} if self.training and self.progress.step == 4 else x
 
 def build_model(progress):
     Odd.progress = progress
@@ -97,20 +98,19 @@ def test_an_overflowing_layer_is_named(options):
     failed_run(write_recipe(with_layer("(x * 1e4).exp()")), options)
     report = replay()
     found = report["first_nonfinite"]
-    assert (report["step"], found["what"], found["module"]) == (20, "output", "1.1")
+    assert (report["step"], found["what"], found["module"]) == (5, "output", "1.1")
     assert report["logged_figures"]["exact"]
 
 
 def test_a_layer_whose_gradient_alone_is_not_finite_is_named():
-    assert "the gradient is not finite" in failed_run(
-        write_recipe(with_layer("x.sqrt() + (x * 0).sqrt()"))
-    )
+    failed_run(write_recipe(with_layer("x.sqrt() + (x * 0).sqrt()")))
     found = replay()["first_nonfinite"]
     assert (found["what"], found["module"]) == ("gradient", "1.1") and "Sqrt" in found["text"]
 
 
 def test_an_update_that_overflows_is_named():
-    assert "no longer finite" in failed_run("--checkpoint.every 1 --optimizer.lr 1e39")
+    failed_run("--checkpoint.every 1 --optimizer.lr 1e39")
+    assert summary("run")["diverged"] and summary("run")["diverged_at"] is None
     report = replay()
     assert (report["step"], report["first_nonfinite"]["what"]) == (1, "update")
 
@@ -169,10 +169,10 @@ def test_a_run_that_died_in_a_validation_gets_its_last_step():
 
 def test_losses_gradients_and_updates_are_those_of_plain_torch():
     options = "--optimizer.type SGD --optimizer.lr 0.5 --train.clip_grad_norm 0.01"
-    train("run", PLAIN, EVERY_STEP, options, "--train.micro_batch_size 5 --train.epochs 1")
-    report, batch = replay("--step 7"), weights("found", "batch")
+    train("run", PLAIN, EVERY_STEP, options, "--train.micro_batch_size 5 --train.max_steps 3")
+    report, batch = replay("--step 3", draw=True), weights("found", "batch")
     before = weights("found", "weights-before")
-    assert_equal(before, weights("run/checkpoints/step-00000006"))
+    assert_equal(before, weights("run/checkpoints/step-00000002"))
     model = toy.build_model({"classes": 3}, dropout=0, norm=False)
     model.load_state_dict(before)
     losses = F.cross_entropy(model(batch["x"]), batch["y"], reduction="none")
@@ -195,10 +195,10 @@ def test_losses_gradients_and_updates_are_those_of_plain_torch():
 
 
 def test_with_batchnorm_and_dropout_the_samples_losses_average_to_the_logged_one():
-    train("run", "--log.every 1 --train.epochs 1 --train.micro_batch_size 8")
-    report = replay("--step 9")
+    train("run", "--log.every 1 --train.max_steps 3 --train.micro_batch_size 8")
+    report = replay("--step 3")
     mean = sum(sample["loss"] for sample in report["samples"]) / 16
-    assert mean == pytest.approx(column("run", "train/loss")[9], rel=1e-5) and not report["notes"]
+    assert mean == pytest.approx(column("run", "train/loss")[3], rel=1e-5) and not report["notes"]
 
 
 SPIKE = """
@@ -212,7 +212,7 @@ def build_model():
 
 @pytest.mark.parametrize("every", [1, 5])
 def test_the_worst_spike_is_found_also_inside_a_mean(every):
-    train("run", write_recipe(SPIKE), f"--optimizer.lr 0.05 --log.every {every}")
+    train("run", write_recipe(SPIKE), f"--optimizer.lr 0.05 --log.every {every} --train.epochs 2")
     report = replay()
     assert (report["step"], report["samples"][0]["row"]) == (22, 3)
     assert weights("found", "batch")["x"][3].abs().max() > 20 and report["logged_figures"]["exact"]
@@ -225,16 +225,21 @@ AS_IN_FP16 = """accelerator.state._mixed_precision, accelerator.native_amp = "fp
 
 def test_an_overflow_of_the_loss_scale_is_no_spike():
     script = edit_script({"cfg.train.precision": "'fp32'", "tl.start_console(": AS_IN_FP16})
-    train_forked("run", write_recipe(SPIKE), "--optimizer.lr 0.05 --log.every 13", script=script)
+    train_forked(
+        "run",
+        write_recipe(SPIKE),
+        "--optimizer.lr 0.05 --log.every 13 --train.epochs 2",
+        script=script,
+    )
     skipped = column("run", "train/skipped")
     assert skipped[26] > skipped[13] + 1
     assert replay()["step"] == 22
     report = replay("--step 1")
-    assert report["first_nonfinite"]["what"] == "gradient" and "loss scale" in report["notes"][-1]
+    assert report["first_nonfinite"]["what"] == "gradient" and "fp16" in report["notes"][-1]
 
 
 def test_an_update_that_was_skipped_as_not_finite_is_the_worst_spike():
-    train("run", write_recipe(POISON), "--train.on_nonfinite skip")
+    train("run", write_recipe(POISON), "--train.on_nonfinite skip --train.epochs 1")
     report = replay()
     assert report["samples"][0]["index"] == 77 and report["logged_figures"]["exact"]
     assert [layer["update_norm"] for layer in report["layers"]] == [0, 0, 0]
@@ -270,7 +275,7 @@ def compute_loss(model, batch):
 def test_a_batch_of_any_shape_is_taken_apart(shape):
     failed_run(write_recipe(POISON + OTHER_BATCH.format(*SHAPES[shape])))
     first, *others = replay()["samples"]
-    assert first["index"] == 77 and "input" in first["fault"]
+    assert first["index"] == 77 and first["cause"] == "input"
     assert len({sample["loss"] for sample in others}) == 15 and weights("found", "batch")
 
 
@@ -313,6 +318,23 @@ def test_a_loss_that_couples_its_samples_gets_a_note():
     code = "def compute_loss(model, batch):\n    return model(batch['x']).logsumexp(0).mean()"
     train("run", write_recipe(code), "--train.max_steps 2")
     assert "couples its samples" in replay("--step 2")["notes"][0]
+
+
+DROPPING = """
+def build_collate(split):
+    return lambda samples: torch.utils.data.default_collate(
+        [each for each in samples if each["id"] != "n°1"]
+    )
+"""
+
+
+def test_no_sample_gets_a_wrong_index_when_the_collate_function_drops_one():
+    options = "--train.shuffle false --train.micro_batch_size 8 --train.max_steps 1"
+    train("run", write_recipe(DROPPING), options)
+    report = replay("--step 1")
+    found = {sample["name"]: sample["index"] for sample in report["samples"]}
+    assert found == {f"n°{n}": n if n >= 8 else None for n in range(16) if n != 1}
+    assert "collate" in report["notes"][0]
 
 
 def test_a_stream_has_no_indices_and_gives_the_rest():

@@ -2,13 +2,16 @@
 
 import os
 import re
+import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.cli.replay.replaying import failed_run, paste, replay
-from tests.support import assert_same_run, snapshot, train, train_forked, write_recipe
+import trainlib as tl
+from tests.cli.replay.replaying import SHORT, failed_run, replay
+from tests.support import assert_same_run, main, snapshot, train, train_forked, write_recipe
 
 pytestmark = pytest.mark.slow
 
@@ -19,47 +22,51 @@ def on_forward_before(batch, progress):
 """
 
 
+def run_here(command):
+    """Only one test gives the command to a shell, since a new interpreter takes seconds."""
+    _python, _script, *arguments = shlex.split(command)
+    main(*map(Path, arguments))
+
+
 def test_a_failed_run_goes_on_in_its_own_folder_past_one_bad_step_after_another():
-    recipe = write_recipe(BAD_STEPS.format((4, 30)))
-    train("whole", recipe, "--train.skip_steps [4,30]")
-    failed_run(recipe)
-    paste(f"! {replay()['command']}")
-    paste(replay()["command"])
+    recipe = write_recipe(BAD_STEPS.format((2, 8)))
+    train("whole", recipe, SHORT, "--train.skip_steps [2,8]")
+    failed_run(recipe, SHORT)
+    with pytest.raises(tl.RunError, match="Step 8"):
+        run_here(replay()["command"])
+    run_here(replay()["command"])
     assert_same_run("run", "whole")
-    report = replay("--step 30")
-    assert "leaves this step out" in report["notes"][0] and report["logged_figures"]["exact"]
+    report = replay("--step 8")
+    assert "train.skip_steps" in report["notes"][0] and report["logged_figures"]["exact"]
 
 
-def test_a_finished_run_is_forked_from_any_directory_also_once_it_has_pruned(tmp_path, monkeypatch):
-    Path("my project").mkdir()
-    monkeypatch.chdir("my project")
-    recipe = write_recipe("")
-    train("whole", recipe, "--train.skip_steps 19 --scheduler.type cosine")
-    train("run", recipe, "--scheduler.type cosine")
-    monkeypatch.chdir(tmp_path)
-    before, command = (
-        snapshot("my project/run"),
-        replay("--step 19", run="my project/run")["command"],
-    )
-    shutil.rmtree("my project/run/checkpoints/step-00000013")
-    paste(command)
-    assert_same_run("my project/run-skip-19", "my project/whole")
-    assert snapshot("my project/run").items() < before.items()
+def test_a_finished_run_is_forked_also_once_it_has_pruned():
+    train("whole", SHORT, "--train.skip_steps 5 --scheduler.type cosine")
+    before = snapshot(train("run", SHORT, "--scheduler.type cosine"))
+    command = replay("--step 5")["command"]
+    shutil.rmtree("run/checkpoints/step-00000003")
+    run_here(command)
+    assert_same_run("run-skip-5", "whole")
+    assert snapshot("run").items() < before.items()
 
 
 def test_a_failed_run_that_is_read_only_is_forked(monkeypatch):
-    failed_run(write_recipe(BAD_STEPS.format([17])))
+    failed_run(write_recipe(BAD_STEPS.format([5])), SHORT)
     access = os.access  # Root may write anywhere, whatever the folder's mode.
     monkeypatch.setattr(os, "access", lambda p, *a, **k: p != Path("run") and access(p, *a, **k))
     command = replay()["command"]
-    assert "--output_dir run-skip-17 --resume found/start/checkpoints/step-00000013" in command
+    assert "--output_dir run-skip-5 --resume found/start/checkpoints/step-00000003" in command
 
 
-def test_a_run_of_two_processes_goes_on_with_two():
-    recipe = write_recipe(BAD_STEPS.format([17]))
-    train_forked("whole", recipe, "--train.skip_steps 17", processes=2)
-    output = train_forked("run", recipe, processes=2, succeeds=False)[1]
-    report = replay(re.search("trainlib replay run (.*)", output)[1])
+def test_a_run_of_two_processes_goes_on_with_two_from_any_directory(tmp_path, monkeypatch):
+    Path("my project").mkdir()
+    monkeypatch.chdir("my project")
+    options = write_recipe(BAD_STEPS.format([5])), SHORT, "--train.epochs 2"
+    train_forked("whole", *options, "--train.skip_steps 5", processes=2)
+    output = train_forked("run", *options, processes=2, succeeds=False)[1]
+    monkeypatch.chdir(tmp_path)
+    report = replay(re.search("trainlib replay run (.*)", output)[1], run="my project/run")
     assert [sample["row"] for sample in report["samples"] if "fault" in sample] == [0, 8]
-    paste(report["command"])
-    assert_same_run("run", "whole")
+    done = subprocess.run(report["command"], shell=True, capture_output=True, timeout=120)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert_same_run("my project/run", "my project/whole")
