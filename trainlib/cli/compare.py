@@ -14,8 +14,9 @@ from trainlib.cli.output import drawing, format_table, use_log_scale
 from trainlib.config.fields import show, walk
 from trainlib.config.schema import Config
 from trainlib.errors import UserError
-from trainlib.run.console import figure
-from trainlib.run.summary import read_history, read_record
+from trainlib.report.console import figure
+from trainlib.report.history import read_history
+from trainlib.run.summary import read_record
 
 _MOST_COLUMNS = 4  # Of settings. If more differ, they are listed below the table.
 _DEFAULTS = {key: show(value) for key, value, _ in walk(Config()) if not isinstance(value, dict)}

@@ -23,7 +23,7 @@ from trainlib.distributed.launcher import rank
 from trainlib.distributed.unwrapping import optimizers_in
 from trainlib.errors import RunError, UserError
 from trainlib.loop.hooks import WATCHER
-from trainlib.run.recipe import Recipe
+from trainlib.recipe.recipe import Recipe
 
 Findings = dict[str, Any]  # What a watcher has seen on one process.
 

@@ -19,8 +19,8 @@ from trainlib.distributed.unwrapping import address, optimizers_in, plain_name, 
 from trainlib.errors import RunError, UserError, name_some
 from trainlib.internals import ignored_by_ddp
 from trainlib.loop.hooks import Hooks
-from trainlib.run.attributes import name_of
-from trainlib.run.changes import Changes
+from trainlib.recipe.attributes import name_of
+from trainlib.recipe.changes import Changes
 from trainlib.run.resume import GO_ON_ANYWAY
 
 log = logging.getLogger("trainlib")
@@ -128,6 +128,15 @@ class Guards:
             raise UserError(
                 "No step has changed any weight. The loss must come from the model with its "
                 "gradient, and a train_step of your own must call backward and step."
+            )
+
+    def check_skipped(self) -> None:
+        """Stop a loop of the script's own that has trained on a step of `train.skip_steps`."""
+        progress = self._objects["progress"]
+        if missed := [step for step in progress.steps_to_skip if step <= progress.step]:
+            raise UserError(
+                f"This script has not left out step {min(missed)}. train.skip_steps needs a script "
+                "that trains with train_one_epoch, and gives it the recipe's progress."
             )
 
     def check_orphans(self) -> None:

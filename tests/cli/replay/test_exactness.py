@@ -177,6 +177,15 @@ def test_a_death_that_does_not_repeat_is_not_met():
     assert report["step"] == 3 and report["logged_figures"]["met"] is False
 
 
+def test_a_run_from_before_the_summary_recorded_divergence_gets_its_bad_step():
+    failed_run(write_recipe(POISON))
+    record = summary("run")
+    step, _ = record.pop("diverged_at"), record.pop("diverged")
+    Path("run/summary.json").write_text(json.dumps(record))
+    report = replay()
+    assert report["step"] == step and report["samples"][0]["index"] == 77
+
+
 def test_mistakes_are_named(capsys):
     failed_run(write_recipe(POISON))
     Path("empty").mkdir()

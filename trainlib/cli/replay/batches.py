@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainlib.data.nests import is_column
+from trainlib.data.nested import is_column
 
 Keys = tuple[Any, ...]  # The way from a batch to one of its leaves.
 _FILE, _NAME = re.compile("file|path", re.I), re.compile(r"name|(^|[._])(id|key)s?$", re.I)

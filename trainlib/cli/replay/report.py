@@ -11,7 +11,7 @@ from typing import Any
 
 from trainlib.checkpoint import store
 from trainlib.checkpoint.files import remove, to_json, write_file, writing
-from trainlib.checkpoint.weights import write_weights
+from trainlib.checkpoint.weight_files import write_weights
 from trainlib.cli.output import drawing, format_table, use_log_scale
 from trainlib.cli.replay.retraining import Retrainer, StoredRun, link_tree
 from trainlib.cli.replay.samples import CAUSES
@@ -20,11 +20,12 @@ from trainlib.config.fields import escape
 from trainlib.config.reading import load_yaml
 from trainlib.config.run_config import is_run_folder
 from trainlib.errors import UserError, name_some
-from trainlib.loop.samples import join
-from trainlib.run.console import figure
+from trainlib.loop.outputs import join
+from trainlib.report.console import figure
+from trainlib.report.history import METRICS
 from trainlib.run.folder import is_used
 from trainlib.run.identity import is_of_the_data
-from trainlib.run.summary import METRICS, Launch, read_record
+from trainlib.run.summary import Launch, read_record
 
 REPORT, PICTURE, BATCH, START = "report.json", "layers.png", "batch.safetensors", "start"
 _OUTPUTS = (REPORT, PICTURE, BATCH, BEFORE, AFTER, START)

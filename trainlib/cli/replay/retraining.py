@@ -21,8 +21,9 @@ from trainlib.config.reading import load_yaml, read_file
 from trainlib.config.run_config import find_config
 from trainlib.data.build import fit_micro_batch_size
 from trainlib.errors import RunError, UserError
-from trainlib.run.importing import TEMPLATES, find_recipe
-from trainlib.run.summary import VARIABLES, Launch, before_step, read_history, read_record
+from trainlib.recipe.importing import TEMPLATES, find_recipe
+from trainlib.report.history import read_history
+from trainlib.run.summary import VARIABLES, Launch, before_step, read_record
 
 _UNREADABLE = (OSError, ValueError, KeyError, SafetensorError)
 

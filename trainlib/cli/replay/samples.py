@@ -18,12 +18,12 @@ from trainlib.cli.replay.batches import (
     sample_names,
 )
 from trainlib.cli.replay.layers import NonfiniteTracer
-from trainlib.data.nests import to_device
+from trainlib.data.nested import to_device
 from trainlib.internals import BatchNorm
-from trainlib.loop.joint import JointLoss
-from trainlib.loop.looking import remember_buffers
+from trainlib.loop.joint_loss import JointLoss
 from trainlib.loop.losses import split_result
-from trainlib.loop.samples import per_sample
+from trainlib.loop.model_state import remember_buffers
+from trainlib.loop.outputs import per_sample
 from trainlib.seeding import set_generators
 
 # Where a sample can be at fault, from the surest sign that it is the cause to the least sure.

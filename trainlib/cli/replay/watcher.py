@@ -20,7 +20,8 @@ import torch
 from filelock import FileLock
 from tqdm import tqdm
 
-from trainlib.checkpoint.weights import load_weights, must_be_finite, write_weights
+from trainlib.checkpoint.weight_files import must_be_finite, write_weights
+from trainlib.checkpoint.weights import load_weights
 from trainlib.cli.replay.batches import copy_batch, is_finite
 from trainlib.cli.replay.layers import LayerNorms
 from trainlib.cli.replay.samples import ForwardPass, SampleLosses

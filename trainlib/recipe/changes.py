@@ -19,12 +19,12 @@ from torch import nn
 from trainlib.checkpoint.encoding import decode, encode, take_apart
 from trainlib.data.attributes import GENERATORS, digest
 from trainlib.data.generators import state_accessors, states_of
-from trainlib.data.nests import leaves, to_device
+from trainlib.data.nested import leaves, to_device
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.launcher import rank
 from trainlib.distributed.unwrapping import address
 from trainlib.errors import UserError
-from trainlib.run.attributes import (
+from trainlib.recipe.attributes import (
     ABSENT,
     Attributes,
     Path,

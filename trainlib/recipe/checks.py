@@ -16,7 +16,7 @@ from trainlib.data.batches import BatchSampler, ceil_div
 from trainlib.data.loader import Loader
 from trainlib.errors import UserError
 from trainlib.intervals import parse_interval
-from trainlib.run.importing import own_function
+from trainlib.recipe.importing import own_function
 
 # Functions that other trainers call to set up the training, each with the way to do its work here.
 _OPTIMIZERS = "Set optimizer.type, or return a dict of optimizers from build_optimizers(model)"
@@ -70,17 +70,6 @@ def check_sync_batchnorm(model: nn.Module, sampler: BatchSampler, accelerator: A
         )
     if accelerator.device.type == "cpu":
         raise UserError("torch's SyncBatchNorm does not run on CPUs.")
-
-
-def has_eval_hooks(recipe: ModuleType, model: nn.Module, script: Path | None) -> bool:
-    """It is asked before the hooks are added, so a script's own are looked for in its text."""
-    in_script = (
-        script is not None
-        and script.is_file()
-        and bool(re.search(rb"eval(_step)?:after", script.read_bytes()))
-    )
-    names = "on_eval_after", "on_eval_step_after"
-    return in_script or any(hasattr(owner, name) for owner in (recipe, model) for name in names)
 
 
 def lengths_of(dataset: Any) -> Any:
