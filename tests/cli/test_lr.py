@@ -108,9 +108,10 @@ def test_the_rates_rise_evenly_and_keep_their_ratios(capfd, code, options):
 @pytest.mark.slow
 def test_a_copied_scripts_own_step_and_second_optimizer_are_followed(capfd):
     changes = {
-        "    # Resume. Any": "    global second\n"
-        "    second = torch.optim.SGD(model.parameters(), 0.002)\n    # Any",
-        '"loader": loader}': '"loader": loader, "second": second}',
+        '"loader": loader}': '"loader": loader, "second": build_second(model)}',
+        "def train_step(": "def build_second(model):\n    global second\n"
+        "    return (second := torch.optim.SGD(model.parameters(), 0.002))\n"
+        "def train_step(",
         "    compute_gradients()\n": "    compute_gradients()\n    second.step()\n"
         "    print(second.param_groups[0]['lr'], file=open('rates', 'a'))\n",
     }

@@ -168,7 +168,8 @@ def _find_unused_parameters(first: Findings) -> str | None:
 
 
 def _failure(findings: Findings) -> str:
-    return "it does not run: " + findings["error"].replace("\n", "\n    ")
+    message: str = findings["error"]
+    return "it does not run: " + message.replace("\n", "\n    ")
 
 
 def _gaps(one: Findings, other: Findings) -> dict[tuple[str, str], float]:

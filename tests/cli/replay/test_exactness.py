@@ -47,11 +47,11 @@ def build_optimizers(model):
     body = torch.optim.SGD(model[:2].parameters(), 0.1)
     return {"body": body, "head": torch.optim.Adam(model[4].parameters())}
 """
+PLATEAU = "--scheduler.type plateau --scheduler.patience 0 --eval.every 1"
 RUNS = {
     "hooks, EMA and workers": (DRAWING_HOOKS, f"{EVERYTHING} --train.num_workers 1", 1),
     "closure": ("", "--optimizer.type LBFGS --optimizer.lr 0.1 --optimizer.max_iter 3", 1),
-    "two optimizers in bf16": (TWO_OPTIMIZERS, "--train.precision bf16", 1),
-    "plateau": ("", "--scheduler.type plateau --scheduler.patience 0 --eval.every 1", 1),
+    "two optimizers, bf16, plateau": (TWO_OPTIMIZERS, f"--train.precision bf16 {PLATEAU}", 1),
     "own step": (OWN_STEP, "--train.clip_grad_norm 0.5", 2),
     "3 processes": (DRAWING_HOOKS, EVERYTHING, 3),
 }

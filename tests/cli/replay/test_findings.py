@@ -13,10 +13,10 @@ from tests import toy
 from tests.cli.replay.replaying import EVERY_STEP, PLAIN, POISON, failed_run, planted, replay
 from tests.recipes.images.photos import class_folders
 from tests.support import (
+    RELEASED_SCRIPT,
     ROOT,
     assert_equal,
     column,
-    edit_script,
     main,
     summary,
     train,
@@ -224,13 +224,11 @@ AS_IN_FP16 = """accelerator.state._mixed_precision, accelerator.native_amp = "fp
 
 
 def test_an_overflow_of_the_loss_scale_is_no_spike():
-    script = edit_script({"cfg.train.precision": "'fp32'", "tl.start_console(": AS_IN_FP16})
-    train_forked(
-        "run",
-        write_recipe(SPIKE),
-        "--optimizer.lr 0.05 --log.every 13 --train.epochs 2",
-        script=script,
-    )
+    script = RELEASED_SCRIPT.read_text().replace("cfg.train.precision", "'fp32'")
+    script = script.replace("tl.start_console(", AS_IN_FP16)
+    Path("fp16.py").write_text(script.replace("import trainlib", "import torch, trainlib"))
+    options = "--optimizer.lr 0.05 --log.every 13 --train.epochs 2"
+    train_forked("run", write_recipe(SPIKE), options, script="fp16.py")
     skipped = column("run", "train/skipped")
     assert skipped[26] > skipped[13] + 1
     assert replay()["step"] == 22

@@ -153,7 +153,8 @@ def _first_nonfinite(
     if "backward" in faults:
         return faults["backward"]
     if not math.isfinite(figures["grad_norm"]):
-        name = max(retrainer.findings[0]["layers"], key=_gradient_size, default={}).get("name")
+        layers = retrainer.findings[0]["layers"]
+        name = max(layers, key=_gradient_size)["name"] if layers else None
         text = f"The gradient's norm is not finite. Its largest part is that of module {name}."
         return {"what": "gradient", "module": name, "text": text}
     names = retrainer.overflows[step]
@@ -308,7 +309,7 @@ def _draw_layers(layers: list[Row], title: str, file: Path) -> None:
             rows = [row for row, layer in enumerate(layers) if 0 < (layer[key] or 0) < math.inf]
             if values := [layers[row][key] for row in rows]:
                 use_log_scale(axes.xaxis)
-                axes.set_xlim(min(values) / 4, max(values) * 4)  # So a power of 10 is in sight.
+                axes.set_xlim(min(values) / 10, max(values) * 10)  # So two ticks have labels.
             axes.plot(values, rows, "o", markersize=4)
             axes.set_yticks(range(0, len(names), every), names[::every])
             axes.set(xlabel=labels[key], ylim=(len(names) - 0.5, -0.5))
