@@ -20,7 +20,16 @@ ROWS = [
     ["distributed", "config"],
 ]
 DEPTHS = {package: depth for depth, row in enumerate(ROWS) for package in row}
-GROUND = {"arguments", "errors", "internals", "intervals", "seeding", "text", "transfers"}
+GROUND = {
+    "arguments",
+    "errors",
+    "internals",
+    "intervals",
+    "modules",
+    "seeding",
+    "text",
+    "transfers",
+}
 ENTRY_POINTS = {"trainlib.__init__", "trainlib.__main__"}
 
 

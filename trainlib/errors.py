@@ -1,8 +1,11 @@
 """The three ways in which trainlib ends a run early."""
 
 import difflib
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+
+SECRETS: dict[str, str] = {}  # Values from the environment, each with the text to show instead.
 
 
 class UserError(Exception):
@@ -68,3 +71,14 @@ def name_some(names: Iterable[object], most: int = 5) -> str:
     words = [str(name) for name in names]
     more = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + more
+
+
+def hide_secrets(message: str) -> str:
+    for value, reference in SECRETS.items():
+        message = message.replace(value, reference)
+    return message
+
+
+def as_argument(path: object) -> str:
+    """A path for a command that the user is to copy."""
+    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))

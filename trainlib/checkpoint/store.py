@@ -110,6 +110,13 @@ def check_version(version: int, path: Path) -> None:
         )
 
 
+def inside(folder: Path, name: str) -> Path:
+    """The file with a name that was read from the folder, which anyone may have written."""
+    if Path(name).anchor or ".." in Path(name).parts:
+        raise UserError(f"{folder} names a file outside itself, which no run does: {name!r}.")
+    return folder / name
+
+
 def mismatch(file: Path, expected: dict[str, Any]) -> str | None:
     """How a file differs from its fingerprint."""
     if not file.is_file():
@@ -125,7 +132,7 @@ def verify(folder: Path) -> None:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         check_version(manifest["format_version"], folder)
         files = {STATE: manifest["files"][STATE], **manifest["files"]}
-        faults = [fault for name in files if (fault := mismatch(folder / name, files[name]))]
+        faults = [fault for name in files if (fault := mismatch(inside(folder, name), files[name]))]
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         faults = [f"{MANIFEST} is missing or unreadable"]
     except OSError as error:  # No sign of damage, so no reason to fall back to an older one.
@@ -162,7 +169,7 @@ def read_state(folder: Path, name: str) -> Any:
 
 
 def _load(folder: Path, name: str) -> dict[str, Tensor]:
-    file = folder / f"{name}.safetensors"
+    file = inside(folder, f"{name}.safetensors")
     return load_file(file) if file.exists() else {}
 
 

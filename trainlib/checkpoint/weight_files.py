@@ -3,10 +3,10 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,6 +19,8 @@ from trainlib.checkpoint.files import replacing, surviving
 from trainlib.distributed.fsdp import local_tensor
 from trainlib.distributed.unwrapping import plain_name, unwrap
 from trainlib.errors import Diverged, UserError, name_some
+
+T = TypeVar("T")
 
 # What a run, or `save_pretrained`, writes to a folder. An index lists the shards of a large model.
 _USUAL_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -82,10 +84,14 @@ class ReadWeights(type(Path())):  # type: ignore[misc]
 
 def read_weights(path: str | Path) -> ReadWeights:
     """The state of all that `load_weights` takes, and the facts that were stored with it."""
+    return _outlasting_pruning(_read, path)
+
+
+def _outlasting_pruning(read: Callable[[Path], T], path: str | Path) -> T:
     while True:
         found = _locate(path)
         try:
-            return _read(found)
+            return read(found)
         except Exception:
             if found.exists():  # Otherwise a live run has pruned it, so there is a newer one.
                 raise
@@ -109,7 +115,10 @@ def read_info(path: str | Path) -> dict[str, Any]:
     Args:
         path: Anything that `load_weights` takes. Weights from elsewhere give an empty dict.
     """
-    file = _locate(path)
+    return _outlasting_pruning(_read_info, path)
+
+
+def _read_info(file: Path) -> dict[str, Any]:
     folder = file if file.is_dir() else file.parent
     if store.is_checkpoint(folder):
         store.verify(folder)
@@ -175,7 +184,7 @@ def _has_whole_sources(file: Path) -> bool:
     references = store.read_sharing(folder).get("references", {}).get(file.stem, {})
     needed = {store.STATE, file.name, *(f"{home}.safetensors" for home, _ in references.values())}
     needed |= {name for name in manifest if name.startswith(f"{store.SHARDS}/")}
-    return not any(store.mismatch(folder / name, manifest[name]) for name in needed)
+    return not any(store.mismatch(store.inside(folder, name), manifest[name]) for name in needed)
 
 
 def _read_safetensors(file: Path, weights: ReadWeights) -> None:

@@ -13,7 +13,9 @@ import numpy as np
 from trainlib.cli.output import drawing, format_table, use_log_scale
 from trainlib.config.fields import show, walk
 from trainlib.config.schema import Config
+from trainlib.data.attributes import digest
 from trainlib.errors import UserError
+from trainlib.recipe.importing import SCRIPT
 from trainlib.report.console import figure
 from trainlib.report.history import read_history
 from trainlib.run.summary import read_record
@@ -60,6 +62,13 @@ def compare(folders: list[Path], picture: Path, *, each: bool = False) -> None:
     print(f"The curves are in {picture}.")
 
 
+def _code_of(record: dict[str, Any]) -> str:
+    """A short checksum of the recipe and its modules."""
+    code = record.get("code", {})
+    digests = sorted(value for key, value in code.items() if key != SCRIPT)
+    return str(code.get("the recipe", digest(digests) if code else "-"))[:8]
+
+
 class ComparedRun:
     """`settings` has what the user chose, and `facts` what is known of the data and code."""
 
@@ -71,7 +80,7 @@ class ComparedRun:
         del stored["output_dir"]
         self.settings = {key: value for key, value in stored.items() if not key.startswith(_FACTS)}
         self.facts = {key: value for key, value in stored.items() if key.startswith(_FACTS)}
-        self.facts[_CODE] = record.get("code", {}).get("the recipe", "-")[:8]
+        self.facts[_CODE] = _code_of(record)
 
     def curve(self, name: str) -> dict[int, float]:
         """A figure at each step. The log has null for what was not finite."""

@@ -1,7 +1,10 @@
 """The `trainlib` command. Each subcommand is imported when it is run, so that `new` is quick."""
 
 import argparse
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from trainlib.errors import UserError
@@ -14,7 +17,7 @@ def main(argv: list[str] | None = None) -> None:
     if arguments.command not in ("check", "lr"):
         parser.parse_args(argv)  # It refuses the rest.
     is_sound = True
-    with clean_exit():
+    with clean_exit(), _until_the_pipe_closes():
         if arguments.command in ("check", "lr") and not (script := arguments.script).is_file():
             raise UserError(f"There is no {script}. Run this beside train.py, or pass --script.")
         if arguments.command == "new":
@@ -44,6 +47,17 @@ def main(argv: list[str] | None = None) -> None:
 
             compare(arguments.runs, arguments.plot, each=arguments.each)
     sys.exit(0 if is_sound else 1)
+
+
+@contextmanager
+def _until_the_pipe_closes() -> Iterator[None]:
+    """A reader such as `head` may leave before all is printed."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
 
 
 def _build_parser() -> argparse.ArgumentParser:

@@ -1,12 +1,11 @@
 """`trainlib new`: start a project from copies of the repository's own files."""
 
 import re
-import shlex
 import shutil
 from pathlib import Path
 
 from trainlib.checkpoint.files import writing
-from trainlib.errors import UserError, did_you_mean
+from trainlib.errors import UserError, as_argument, did_you_mean
 from trainlib.recipe.importing import TEMPLATES
 
 _DEFAULTS = {"images": "default.yaml", "depth": "depth_mono.yaml"}  # Otherwise: the recipe's name.
@@ -49,4 +48,4 @@ def new(folder: Path, recipe: str) -> None:
     default.write_bytes(default.read_bytes().replace(b" --config " + old_name, b""))
     install = f"pip install {_EXTRAS[recipe]} && " if recipe in _EXTRAS else ""
     print(f"Made {folder}, with the recipe '{recipe}'. Next:\n")
-    print(f"    {install}cd {shlex.quote(str(folder))} && accelerate launch train.py")
+    print(f"    {install}cd {as_argument(folder)} && accelerate launch train.py")

@@ -47,6 +47,7 @@ class Trial:
     processes: int = 1
     directory: Path = field(default_factory=Path.cwd)
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+    import_from: list[Path] = field(default_factory=list)
     is_quiet: bool = False
     is_fork: bool = True  # Forks are alike in what a new interpreter draws: the order of a set.
 
@@ -103,6 +104,7 @@ class Trial:
         os.chdir(self.directory)
         sys.argv = [str(self.script), *self.arguments, "--mode", "train"]
         sys.path.insert(0, str(self.script.resolve().parent))
+        sys.path += map(str, self.import_from)
         self.watcher.folder = self.folder
         WATCHER.set(self.watcher)
         register_optimizer_step_pre_hook(self.watcher.refuse_other_loop)

@@ -100,12 +100,18 @@ def to_plain(config: Any) -> Any:
     return config if config is None or isinstance(config, str | int | float) else str(config)
 
 
+class Reference(str):
+    """A text whose `${...}` has not been resolved, and is to be stored as it is."""
+
+
 def escape(value: Any) -> Any:
     """So that a text which holds `${` is read back as that text."""
     if isinstance(value, dict):
         return {key: escape(item) for key, item in value.items()}
     if isinstance(value, list):
         return [escape(item) for item in value]
+    if isinstance(value, Reference):
+        return str(value)
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainlib.config.environment import find_secrets, resolved
 from trainlib.config.fields import build, describe_settings, flatten, to_plain, walk
 from trainlib.config.reading import (
     check_expansion,
@@ -66,19 +67,37 @@ def parse_config(
 
     origins: dict[str, str] = {}
     with naming_lines(origins):
-        values = _resolve(schema(), files, as_typed, origins)
+        values, secrets = _resolve(schema(), files, as_typed, origins)
         config: C = build(schema, values, as_typed, [*defaults, *flatten(to_plain(schema()))])
     recipe = Path(config.recipe)
     name = files[-1].stem if files else recipe.resolve().name.removesuffix(".py")
     folders = [*(file.parent for file in reversed(files)), home]
-    config.source = Source(name, script, arguments, folders, as_typed, origins, files)
+    config.source = Source(name, script, arguments, folders, as_typed, origins, files, secrets)
     return config
 
 
+def inherit(cfg: Config, file: Path, keys: Collection[str]) -> None:
+    """Take these top-level settings from a run's config, apart from what was typed."""
+    source, schema = cfg.source, type(cfg)
+    typed = {key: text for key, text in source.as_typed.items() if key.partition(".")[0] in keys}
+    values, secrets = _resolve(schema(), [file], typed, {}, only=keys)
+    stored = build(schema, values | {"mode": "eval"}, typed, [])
+    vars(cfg).update({key: getattr(stored, key) for key in keys})
+    source.secrets = {k: v for k, v in source.secrets.items() if k[0] not in keys} | secrets
+    source.inherited = set(keys)
+
+
 def _resolve(
-    defaults: Config, files: list[Path], as_typed: dict[str, str], origins: dict[str, str]
-) -> Any:
-    """All layers merged, as plain values. It notes in `origins` which line set each key last."""
+    defaults: Config,
+    files: list[Path],
+    as_typed: dict[str, str],
+    origins: dict[str, str],
+    only: Collection[str] | None = None,
+) -> tuple[dict[str, Any], dict[Any, Any]]:
+    """All layers merged, as plain values, and the secrets among them.
+
+    It notes in `origins` which line set each key last.
+    """
     try:
         command_line = OmegaConf.create()
         for key, text in as_typed.items():
@@ -93,10 +112,11 @@ def _resolve(
         for key in as_typed:
             origins.pop(key, None)
         merged = _merge(merged, OmegaConf.to_container(command_line), defaults)
-        check_expansion(OmegaConf.to_container(merged))
-        values = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+        raw: Any = OmegaConf.to_container(merged)
+        check_expansion(raw)
+        values = {key: resolved(merged[key]) for key in (raw if only is None else only)}
         check_writable(values)
-        return values
+        return values, find_secrets(raw, values)
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
         key = error.full_key or "The config"

@@ -21,7 +21,9 @@ _MOST_ALIASED, _MOST_REFERENCED = 10_000, 100_000
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 # omegaconf 2.4 limits a file's size. 2.3, which Hydra needs, has no such limit and no such option.
 _ANY_SIZE = dict.fromkeys({"max_yaml_expanded_nodes"} & parameters(OmegaConf.load)[0].keys())
-_REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([^${}:]+?)\s*\}")
+_REFERENCE = re.compile(
+    r"""(?<!\\)\$\{\s*(?:oc\.[\w.]+\s*:[\s'"]*)?(\.*)([^${}:,'"]+?)[\s'"]*[,}]"""
+)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _NOT_YAML = re.compile(r"[\t\x7f-\x9f\u2028\u2029\ufffe\uffff]|\\u[dD]")  # But valid in JSON.
 _HINTS = {

@@ -184,6 +184,10 @@ class Source:
     as_typed: dict[str, str] = field(default_factory=dict)  # The command line's values.
     origins: dict[str, str] = field(default_factory=dict)  # The file and line that set each key.
     files: list[Path] = field(default_factory=list)
+    secrets: dict[tuple[Any, ...], Any] = field(default_factory=dict)  # See environment.py.
+    inherited: set[str] = field(default_factory=set)  # Sections that come from a stored run.
+    edited: list[Path] = field(default_factory=list)  # Files that the run's own copies replace.
+    directory: Path = field(default_factory=Path.cwd)
     began: float = field(default_factory=time.time)
 
     def gives(self, key: str) -> bool:

@@ -2,9 +2,7 @@
 
 import ast
 import re
-from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +14,7 @@ from trainlib.data.batches import BatchSampler, ceil_div
 from trainlib.data.loader import Loader
 from trainlib.errors import UserError
 from trainlib.intervals import parse_interval
+from trainlib.recipe.code import Code
 from trainlib.recipe.importing import own_function
 
 # Functions that other trainers call to set up the training, each with the way to do its work here.
@@ -31,13 +30,11 @@ _NOT_CALLED = {
 }
 
 
-def refuse_uncalled(
-    recipe: ModuleType, model: nn.Module, cfg: Config, code: Mapping[str, list[Path]]
-) -> None:
+def refuse_uncalled(recipe: ModuleType, model: nn.Module, cfg: Config, code: Code) -> None:
     """Stop at a function that would set up the training otherwise, and that nothing calls."""
     if not any(own_function(each, name) for each in (recipe, type(model)) for name in _NOT_CALLED):
         return
-    trees = [ast.parse(file.read_bytes()) for files in code.values() for file in files]
+    trees = [ast.parse(file.text) for file in code.files.values()]
     nodes = [node for tree in trees for node in ast.walk(tree)]
     names = [ast.unparse(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute)]
     used = {name.rpartition(".")[2] for name in names if not _OURS.fullmatch(name)}

@@ -3,7 +3,6 @@
 import hashlib
 import importlib
 import importlib.util
-import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,10 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from trainlib.errors import UserError, did_you_mean
+from trainlib.modules import SourceLoader, redirect, redirects
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries train.py and the recipes in templates/. In a clone they are one level up.
 TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
+
+RECIPE, SCRIPT = "#recipe", "#script"  # These stand beside the names of modules.
 
 # What importing recipes has done to this process.
 _recipe_names: set[str] = set()
@@ -33,7 +35,7 @@ def find_recipe(recipe: str, folder: Path) -> Path | None:
 
 
 def code_files(recipe: Path) -> list[Path]:
-    """All files of the recipe that is imported through this one."""
+    """The files of this recipe, whether it imports them or not."""
     if recipe.name == "__init__.py" or _is_part_of_a_package(recipe):
         return sorted(recipe.parent.rglob("*.py"))
     return [recipe]
@@ -52,6 +54,9 @@ def hash_code(files: Iterable[Path]) -> str:
 
 def import_recipe(recipe: str, folders: list[Path]) -> tuple[ModuleType, Path | None]:
     """The module, and its path. A relative one is tried from here, and then from `folders`."""
+    if stored := redirects().get(RECIPE):  # The name of a run's own.
+        _recipe_names.update(redirects())
+        return importlib.import_module(stored), None
     for folder in (Path(), *folders):
         if file := find_recipe(recipe, folder):
             return _import_file(file.resolve()), folder / Path(recipe).expanduser()
@@ -85,18 +90,17 @@ def _import_file(file: Path) -> ModuleType:
     origin = getattr(sys.modules.get(name), "__file__", None) or getattr(taken, "origin", None)
     if "." in name or (taken and (origin is None or Path(origin).resolve() != file)):
         name = f"recipe_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
-        os.environ[f"TRAINLIB_{name.upper()}"] = str(file)  # Workers look it up there.
+        redirect(redirects() | {name: [str(file), str(file)]})
     _recipe_names.add(name)
     _recipe_folders.add(location.parent)
     return _execute(name, file)
 
 
 def _execute(name: str, file: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec is not None
+    spec = importlib.util.spec_from_file_location(name, file, loader=SourceLoader(name, str(file)))
+    assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    # Not from its cached bytecode, which misses an edit of the same size within the same second.
-    exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
+    spec.loader.exec_module(module)
     return module
 
 
@@ -114,15 +118,35 @@ def importing_afresh() -> Iterator[None]:
     ours = set(map(id, _path_entries))
     hidden_entries = [entry for entry in sys.path if id(entry) in ours]
     sys.path[:] = [entry for entry in sys.path if id(entry) not in ours]
-    callers = dict(sys.modules)
+    callers, redirected = dict(sys.modules), redirects()
     try:
         yield
     finally:
+        redirect(redirected)
         brought = _brought_by_recipes(sys.modules.keys() - callers.keys())
         _left_by_runs.update(hidden | {name: sys.modules[name] for name in brought})
         sys.modules.update({name: hidden[name] for name in hidden.keys() - sys.modules.keys()})
         sys.modules.update({name: callers[name] for name in _recipe_names & callers.keys()})
         sys.path += [entry for entry in hidden_entries if entry not in sys.path]
+
+
+def use_modules(modules: dict[str, Any], folders: list[Path]) -> None:
+    """Inside `importing_afresh`, import these `redirects`, whatever the caller has imported.
+
+    Any other module is also looked for in the `folders`.
+    """
+    redirect(modules)
+    _recipe_names.update(modules)
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in modules}
+    loaded = {name: file for name, file in files.items() if file}
+    if any(modules[name] != [file, file] for name, file in loaded.items()):
+        for name in loaded:
+            del sys.modules[name]
+    sys.modules.pop(modules.get(RECIPE, ""), None)
+    for entry in map(str, folders):
+        if entry not in sys.path:
+            sys.path.append(entry)
+            _path_entries.append(entry)
 
 
 def _brought_by_recipes(names: set[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import partial
@@ -35,6 +36,7 @@ from trainlib.recipe.checks import (
     plan_for_a_stream,
     refuse_uncalled,
 )
+from trainlib.recipe.code import Code
 from trainlib.recipe.importing import code_files, hash_code, import_recipe, own_function
 from trainlib.seeding import seed_everything
 
@@ -76,7 +78,9 @@ class Recipe:
     """
 
     def __init__(self, cfg: Config, accelerator: Accelerator) -> None:
+        loaded_before = set(sys.modules)
         self.module, found = import_recipe(cfg.recipe, cfg.source.folders)
+        self.code = Code(self.module, cfg.source.script, loaded_before)
         self.path = cfg.recipe if found is None else str(found)  # As seen from the current folder.
         self.info: dict[str, Any] = {}
         self.progress = Progress()
@@ -88,7 +92,7 @@ class Recipe:
         self._context = {"info": self.info, "progress": self.progress, "run_mode": cfg.mode}
         # In mode predict, `Results` names the folder where `predict` may write files of its own.
         self.predict_context = self._context | {"predictions_folder": None}
-        self._build_data = self.require("build_data")
+        self.check_data: Callable[[Any], None] = lambda data: None  # `Results` sets it.
         self._build_model = self.require("build_model")
         self.compute_loss = self._find_loss()
         self._describe, self._build_collate = self._bind("describe"), self._bind("build_collate")
@@ -155,6 +159,10 @@ class Recipe:
         if section == "optimizer" and not takes_any:  # Its two defaults need not be taken.
             defaults = Config().optimizer
             settings = {k: v for k, v in settings.items() if k in named or defaults.get(k, ()) != v}
+        if section in source.inherited and "recipe" not in source.inherited and not takes_any:
+            settings = {
+                k: v for k, v in settings.items() if k in named or source.gives(f"{section}.{k}")
+            }
         for key in settings.keys() & named.keys():
             typed = source.as_typed.get(f"{section}.{key}")
             settings[key] = as_meant(settings[key], named[key].annotation, typed)
@@ -179,7 +187,7 @@ class Recipe:
         """
         seed_everything(self._data_seed, purpose="data")
         with self._accelerator.main_process_first():  # So that a cache is filled only once.
-            built = self._build_data()
+            built = self.require("build_data")()
         if not isinstance(built, Mapping):
             raise UserError(
                 f"build_data must return a mapping such as {{'train': ..., 'val': ...}}, "
@@ -190,6 +198,7 @@ class Recipe:
             data["val"] = data["validation"]
         if self._describe and not self.info and "train" in data:
             self.info.update(_as_json(self._describe(data)))
+        self.check_data(data)
         return data
 
     def build_model(self, *, whole: bool = False) -> nn.Module:
@@ -312,7 +321,7 @@ class Recipe:
             loader: The training loader. A recipe's or a model's step cannot accumulate gradients.
             default: The script's own step function.
         """
-        refuse_uncalled(self.module, model, self._cfg, self._code())
+        refuse_uncalled(self.module, model, self._cfg, self.code)
         own = self._bind("train_step")
         if own is None and callable(getattr(type(model), "train_step", None)):
             own = type(model).train_step  # type: ignore[attr-defined]
@@ -331,15 +340,12 @@ class Recipe:
         log.info(f"{'step':<11}the recipe's own train_step, in place of the script's")
         return as_step_fn(own)
 
-    def _code(self) -> dict[str, list[Path]]:
+    def code_hashes(self) -> dict[str, str]:
+        """Return checksums of the bytes of the recipe and of the training script."""
         parts = {"the recipe": code_files(Path(self.module.__file__ or ""))}
         if script := self._cfg.source.script:
             parts["the training script"] = [script]
-        return {name: [file for file in files if file.is_file()] for name, files in parts.items()}
-
-    def code_hashes(self) -> dict[str, str]:
-        """Return checksums of the recipe and the training script, to notice when they change."""
-        return {name: hash_code(files) for name, files in self._code().items()}
+        return {name: hash_code(files) for name, files in parts.items()}
 
 
 def _lazy_names(model: nn.Module) -> list[str]:

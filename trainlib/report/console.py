@@ -4,7 +4,6 @@ import errno
 import logging
 import math
 import os
-import shlex
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
@@ -14,6 +13,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from trainlib.distributed.launcher import is_main
+from trainlib.errors import as_argument, hide_secrets
 
 log = logging.getLogger("trainlib")
 
@@ -28,7 +28,7 @@ class _Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        self.waiting.append(line := prefix + record.getMessage())
+        self.waiting.append(line := prefix + hide_secrets(record.getMessage()))
         # A closed pipe or a full disk must not stand between a signal and its checkpoint.
         with suppress(OSError):
             if not getattr(record, "file_only", False):
@@ -141,6 +141,6 @@ def show_results(summary: Mapping[str, Any], folder: Path) -> None:
         lines.append(("best", f"{figures(best['metrics'])}  (step {best['step']})"))
     lines += [
         ("results", f"{folder}"),
-        ("curves", f"tensorboard --logdir {shlex.quote(str(folder))}"),
+        ("curves", f"tensorboard --logdir {as_argument(folder)}"),
     ]
     show_table(lines)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from trainlib.distributed.launcher import joined_group, rank, world_size
-from trainlib.errors import Interrupted, RunError, UserError
+from trainlib.errors import Interrupted, RunError, UserError, hide_secrets
 
 # For errors of torch's whose remedy is one of our settings.
 _ADVICE = {
@@ -67,7 +67,7 @@ def _exit(status: int, message: str = "") -> None:
         sys.stdout.flush()
         if message:
             prefix = f"[process {rank()}] " if rank() else ""
-            print(prefix + message, file=sys.stderr, flush=True)
+            print(prefix + hide_secrets(message), file=sys.stderr, flush=True)
     if world_size() > 1:  # An orderly exit can wait for ever for the other processes.
         os._exit(status)
     raise SystemExit(status)

@@ -42,6 +42,8 @@ class Claim:
         try:
             self._made = [path for path in (folder, *folder.parents) if not path.exists()]
             folder.mkdir(parents=True, exist_ok=True)
+            if (folder / _LOCK).is_symlink():
+                (folder / _LOCK).unlink()
             self._lock = _lock(folder, wait)
         except Timeout as busy:
             message = f"Another run is writing to {folder}. Stop it, or use another --output_dir."
@@ -135,7 +137,8 @@ def final_results(folder: Path) -> list[Path]:
 
 def scores(folder: Path) -> list[Path]:
     """What modes eval and predict have made from the run's weights."""
-    figures = [file for file in folder.glob("eval-*.json") if _begins_as_ours(file)]
+    notes = [*folder.glob("eval-*.json"), *folder.glob("predictions-*.json")]
+    figures = list(filter(_begins_as_ours, notes))
     rows = list(folder.glob("predictions-*.jsonl"))
     folders = [file.with_suffix("") for file in rows if file.with_suffix("").is_dir()]
     return sorted([*figures, *rows, *folders])
@@ -169,7 +172,7 @@ class Aside:
             within
             for number in count(1)
             if (within := Path("replaced", str(number)))
-            and not any((home / within).exists() for home in homes)
+            and not any(os.path.lexists(home / within) for home in homes)
         )
 
     def move(self, *paths: Path) -> None:

@@ -18,6 +18,7 @@ from trainlib.internals import accelerate_states
 from trainlib.recipe.importing import importing_afresh
 from trainlib.recipe.recipe import Recipe
 from trainlib.report.console import start_console
+from trainlib.run.stored import as_trained, run_of_the_weights
 from trainlib.seeding import CPU, LAST, keeping_generators
 
 _last_run_raised = False
@@ -32,7 +33,7 @@ def launch(work: Callable[[Any, Recipe, Accelerator], Any], cfg: Config) -> Any:
         work: A function that makes one run.
         cfg: The settings.
     """
-    with as_in_a_new_process(compiles=bool(cfg.train.compile)):
+    with as_in_a_new_process(cfg):
         accelerator = build_accelerator(
             precision=cfg.train.precision,
             deterministic=cfg.train.deterministic,
@@ -101,15 +102,20 @@ def keeping_the_process() -> Iterator[None]:
 
 
 @contextmanager
-def as_in_a_new_process(*, compiles: bool) -> Iterator[None]:
-    """Inside, a run finds nothing of earlier ones, and afterwards it has left nothing."""
+def as_in_a_new_process(cfg: Config) -> Iterator[None]:
+    """Inside, a run finds nothing of earlier ones, and afterwards it has left nothing.
+
+    In the modes eval and predict, it also finds the settings, code and data of the stored run.
+    """
     with _freeing_memory(), keeping_the_process(), ExitStack() as undo:
         launcher.STARTED = time.monotonic()  # A time limit counts from here.
+        if cfg.mode != "train":
+            undo.enter_context(as_trained(cfg, run_of_the_weights(cfg)))
         for state in accelerate_states():  # They would hold every run to the first one's precision.
             undo.callback(state.update, dict(state))
             undo.callback(state.clear)
             state.clear()
-        if compiles:  # After eight graphs of one function, torch would stop compiling it.
+        if cfg.train.compile:  # After eight graphs of one function, torch would stop compiling it.
             undo.callback(torch.compiler.reset)
         yield
 

@@ -10,6 +10,7 @@ from trainlib.checkpoint.store import find_checkpoint, run_facts
 from trainlib.config.run_config import find_config
 from trainlib.config.schema import Config
 from trainlib.errors import UserError, did_you_mean, name_some
+from trainlib.run.fingerprint import CAUSES
 from trainlib.run.folder import (
     Busy,
     Claim,
@@ -23,7 +24,7 @@ from trainlib.run.folder import (
     runs_named,
     scores,
 )
-from trainlib.run.identity import Identity
+from trainlib.run.identity import Identity, explains_other_samples
 from trainlib.run.summary import is_restart_of, read_record, weight_faults
 
 _MODES = ("auto", "latest", "never")
@@ -85,7 +86,9 @@ def _is_meant(folder: Path, cfg: Config, identity: Identity) -> bool:
             return True
         if summary.get("origin") != origin:
             return False
-    is_outdated = summary.get("status") == "finished" and identity.changed_code(summary)
+    # An unfinished run with other code or data is still the one that is meant, and is refused.
+    edits = identity.changed_code(summary) | identity.changed_data(summary)
+    is_outdated = summary.get("status") == "finished" and edits
     return "settings" in summary and not identity.differences(summary) and not is_outdated
 
 
@@ -144,7 +147,9 @@ def _find_checkpoint(start: Start, cfg: Config, identity: Identity, record: dict
     # Seen from a run that has moved, its origin lies elsewhere, but is still written alike.
     is_written_alike = origin and record.get("settings", {}).get("resume") == cfg.resume
     is_same_origin = record.get("origin") == origin or is_written_alike
-    is_same_command = is_same_origin and not identity.differences(record)
+    is_same_command = is_same_origin and not (
+        identity.differences(record) or identity.changed_code(record)
+    )
     own_checkpoints = os.path.relpath((folder / "checkpoints").resolve(), folder.resolve())
     if origin in (None, ".", own_checkpoints) or is_same_command:
         start.origin = record.get("origin")
@@ -164,22 +169,40 @@ def _compare(start: Start, cfg: Config, identity: Identity, record: dict[str, An
     if start.finished:  # It may have been cut short, under settings that no checkpoint has seen.
         since_the_end = identity.differences(record)
         start.changes = start.changes | since_the_end if since_the_end else {}
-    if start.changes and (start.checkpoint is None or (cfg.resume == "auto" and cfg.output_dir)):
-        raise UserError(
-            f"{start.folder} holds a run with other settings or data:\n"
-            + "".join(f"  {change}\n" for change in start.changes.values())
-            + ("Continue it with the new ones: --resume latest\n" if start.checkpoint else "")
-            + "Start anew, moving it aside:    --resume never\n"
-            + "Leave it as it is:              --output_dir ANOTHER_FOLDER"
-        )
+    last_launch = record if start.is_own else stored
+    edits = identity.changed_code(last_launch) | identity.changed_data(last_launch)
+    is_refused = bool(start.changes and cfg.resume == "auto" and cfg.output_dir)
+    start.changes |= edits
+    if edits and cfg.resume != "latest":  # A checkpoint that is named takes what can be explained.
+        is_refused |= cfg.resume in _MODES or not explains_other_samples(start.changes)
+    if is_refused or (start.changes and start.checkpoint is None):
+        raise UserError(_refusal(start))
     if start.checkpoint is not None:
         _refuse_skipping_the_past(start.checkpoint, cfg, stored)
     start.notices += [f"Changed {change}" for change in start.changes.values()]
-    for name in identity.changed_code(stored):
-        start.notices.append(f"Note that {name} has changed since this run was saved.")
+    if not edits and (edited := identity.edited_files(last_launch)):
+        start.notices.append(f"Going on after the failure, with the edited {name_some(edited)}.")
+    for name, now in identity.recipe.code_hashes().items():  # A run that has no code/ has these.
+        if last_launch.get("code", {}).get(name, now) != now:
+            start.notices.append(f"Note that {name} has changed since this run was saved.")
     key = "train.micro_batch_size"
     if stored.get("settings", {}).get(key) != identity.settings[key] and not start.finished:
         start.notices.append(f"{key} has changed: random draws and batch statistics will too.")
+
+
+def _refusal(start: Start) -> str:
+    place = start.folder if start.is_own else start.checkpoint
+    lines = [f"{place} holds a run with other settings, code or data:"]
+    lines += [f"  {change}" for change in start.changes.values()]
+    if not explains_other_samples(start.changes) and any("samples of" in k for k in start.changes):
+        lines.append(CAUSES)
+    if not start.is_own:
+        return "\n".join([*lines, "To take only its weights, use --init_from."])
+    if start.checkpoint:
+        lines.append("Continue it with the new ones: --resume latest")
+    lines.append("Start anew, moving it aside:    --resume never")
+    lines.append("Leave it as it is:              --output_dir ANOTHER_FOLDER")
+    return "\n".join(lines)
 
 
 def _refuse_skipping_the_past(checkpoint: Path, cfg: Config, stored: dict[str, Any]) -> None:

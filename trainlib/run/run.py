@@ -1,11 +1,11 @@
 """The record of one run: what train.py calls to resume, log, save and finish."""
 
 import logging
-import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 from accelerate import Accelerator
@@ -18,7 +18,8 @@ from trainlib.checkpoint.sharing import Sharing
 from trainlib.checkpoint.state import Snapshot
 from trainlib.checkpoint.weight_files import check_finite, must_be_finite, write_weights
 from trainlib.checkpoint.writer import Writer
-from trainlib.config.fields import flatten, show, to_plain, to_yaml
+from trainlib.config.environment import without_secrets
+from trainlib.config.fields import flatten, show, to_yaml
 from trainlib.config.run_config import as_file, place_for_config
 from trainlib.config.schema import Config
 from trainlib.data.loader import Loader
@@ -27,7 +28,16 @@ from trainlib.distributed.collectives import on_main
 from trainlib.distributed.fsdp import gather_state
 from trainlib.distributed.launcher import is_main
 from trainlib.distributed.unwrapping import plain_state_dict, unwrap
-from trainlib.errors import Diverged, Interrupted, RunError, SettingError, name_some, naming_lines
+from trainlib.errors import (
+    Diverged,
+    Interrupted,
+    RunError,
+    SettingError,
+    as_argument,
+    hide_secrets,
+    name_some,
+    naming_lines,
+)
 from trainlib.loop.compile import compile_setting
 from trainlib.loop.evaluation import evaluate
 from trainlib.loop.hooks import ADOPT, WATCHER, Hooks
@@ -41,6 +51,7 @@ from trainlib.report.history import read_history
 from trainlib.report.logger import Logger
 from trainlib.report.trackers import find_trackers
 from trainlib.run.best import Best
+from trainlib.run.fingerprint import Fingerprint
 from trainlib.run.folder import Aside, check_shared, final_results
 from trainlib.run.guards import Guards
 from trainlib.run.identity import Identity, changes_the_validation, facts_of_data
@@ -48,6 +59,7 @@ from trainlib.run.interrupts import Interrupts
 from trainlib.run.launch import as_in_a_new_process
 from trainlib.run.restore import optimizers_as_built, restore, restore_best, rewind
 from trainlib.run.resume import Start, claim_folder, decide
+from trainlib.run.stored import store_code
 from trainlib.run.summary import (
     Launch,
     current_job,
@@ -95,7 +107,10 @@ class Run:
         }
         compared = {key: value for key, value in recipe.info.items() if not key.startswith("_")}
         facts = flatten(self._as_launched, "train.") | flatten(compared, "info.")
-        self._identity = Identity.of(cfg, facts | facts_of_data(data), recipe.code_hashes())
+        facts |= facts_of_data(data)
+        self._identity = Identity.of(
+            cfg, facts, recipe, Fingerprint.of(cfg, recipe, data, accelerator.device)
+        )
         self.closing = ExitStack()  # What to undo when the run ends, however it does.
         self._logger: Logger | None = None
         self._is_to_open = self._saves_on_signal = False
@@ -122,7 +137,7 @@ class Run:
             launch: A function that makes one run, from `build_accelerator` on.
             cfg: The settings to call it with.
         """
-        with as_in_a_new_process(compiles=bool(cfg.train.compile)):
+        with as_in_a_new_process(cfg):
             return launch(cfg)
 
     def __enter__(self) -> Self:
@@ -160,7 +175,7 @@ class Run:
         cause = {}
         if isinstance(error, Diverged):
             cause = {"diverged": True, "diverged_at": error.step}
-            command = f"trainlib replay {shlex.quote(str(self.folder))}"
+            command = f"trainlib replay {as_argument(self.folder)}"
             command += f" --step {error.step}" if error.step else ""
             error.args = (f"{error}\nTo find the sample or the layer at fault, run: {command}",)
         if error is not None:
@@ -168,7 +183,7 @@ class Run:
         if isinstance(error, Exception) and self._logger is not None:
             log.error(f"{type(error).__name__}: {error}", extra={"file_only": True})
             with suppress(RunError):
-                self._write_summary("failed", error=str(error), **cause)
+                self._write_summary("failed", error=hide_secrets(str(error)), **cause)
         with suppress(OSError):  # A full disk has been reported already.
             self.closing.close()
         if isinstance(error, SettingError):  # Such as build_optimizer's, which sees no config file.
@@ -186,7 +201,7 @@ class Run:
             return "Mend this, or choose another --output_dir, and run the command again."
         return (
             f"Earlier checkpoints are untouched. Mend this and {self._same_command()}, or go on "
-            f"elsewhere: --output_dir ANOTHER_FOLDER --resume {shlex.quote(str(self.folder))}"
+            f"elsewhere: --output_dir ANOTHER_FOLDER --resume {as_argument(self.folder)}"
         )
 
     def build_val_loaders(self, model: nn.Module) -> tuple[Loader | None, dict[str, Loader]]:
@@ -279,13 +294,16 @@ class Run:
             self._provenance["name"] = read_record(folder).get("name", self._cfg.source.name)
         self._tracker_ids |= start.tracker_ids
         config, aside = place_for_config(folder, self._cfg.source.files), Aside(folder)
+        (code := self._recipe.code).add_imported()
+        store_code(folder, code, aside)
         rewind(start, step, self.best, config, aside)
         resolved, script = self._resolved_config(), self._cfg.source.script
-        self._launches = note_launch(start.checkpoint, step, resolved, script, self._identity.code)
+        self._launches = note_launch(start.checkpoint, step, resolved, script, code)
         self._write_summary("running")
         if config is not None:
             write_file(config, as_file(resolved))
 
+        aside.move(*filter(Path.is_symlink, [folder / "train.log", folder / "profile.json"]))
         with writing(folder / "train.log"):
             self.closing.enter_context(console.copying_console_to(folder / "train.log"))
         console.log_details(f"{self._provenance['command']}\n{to_yaml(resolved)}")
@@ -302,7 +320,7 @@ class Run:
             self._write_summary("running")
 
     def _resolved_config(self) -> dict[str, Any]:
-        resolved: dict[str, Any] = to_plain(self._cfg)
+        resolved: dict[str, Any] = without_secrets(self._cfg)
         resolved |= {"output_dir": str(self.folder), "recipe": self._recipe.path}
         resolved["train"] |= self._as_launched
         if resolved["resume"] == "never":  # That was meant for one launch.
@@ -513,6 +531,7 @@ class Run:
             "trackers": self._tracker_ids,
             "settings": self._identity.settings,
             "keep_was_typed": self._start.keep[1],
-            "code": self._identity.code,
+            "code": self._recipe.code.digests,
+            "fingerprint": self._identity.fingerprint.to_text(),
             "launches": self._launches,
         }

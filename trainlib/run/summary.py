@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from safetensors import SafetensorError
@@ -17,6 +17,7 @@ from trainlib.checkpoint import store
 from trainlib.config.fields import to_yaml
 from trainlib.config.schema import Source
 from trainlib.distributed.launcher import world_size
+from trainlib.recipe.code import Code
 
 _ALWAYS_THERE = {"status", "step", "metrics", "best", "settings"}
 # A launcher's variables that change how a step is computed, and that no setting stands for.
@@ -53,7 +54,7 @@ def weight_faults(folder: Path, summary: dict[str, Any], only: str = "") -> dict
     """How each weights file of a finished run differs from what was written."""
     expected = summary.get("files", {}) if summary.get("status") == "finished" else {}
     names = [name for name in expected if only in ("", name)]
-    faults = {name: store.mismatch(folder / name, expected[name]) for name in names}
+    faults = {name: store.mismatch(store.inside(folder, name), expected[name]) for name in names}
     return {name: fault for name, fault in faults.items() if fault}
 
 
@@ -92,7 +93,8 @@ class Launch(TypedDict):
     processes: int
     threads: int | None
     environment: dict[str, str]
-    code: dict[str, str]
+    code: dict[str, str]  # The digests of `Code`.
+    files: NotRequired[dict[str, list[str]]]  # For each of those, its module's name and its path.
     config: str  # As YAML, which unlike JSON can hold an infinity.
 
 
@@ -101,7 +103,7 @@ def note_launch(
     step: int,
     config: dict[str, Any],
     script: Path | None,
-    code: dict[str, str],
+    code: Code,
 ) -> list[Launch]:
     """The launches that led to the checkpoint, and then this one, unless it is just as the last."""
     stored = store.run_facts(checkpoint).get("launches", []) if checkpoint else []
@@ -114,11 +116,16 @@ def note_launch(
         processes=world_size(),
         threads=torch.get_num_threads(),
         environment={name: os.environ[name] for name in VARIABLES if name in os.environ},
-        code=code,
+        code=dict(code.digests),
+        files={key: [file.name, _from_here(file.path)] for key, file in code.files.items()},
         config=to_yaml(settings),
     )
     is_repeat = bool(earlier) and {**earlier[-1], "step": step} == launch
     return earlier if is_repeat else [*earlier, launch]
+
+
+def _from_here(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def before_step(launches: list[Launch], step: int) -> list[Launch]:

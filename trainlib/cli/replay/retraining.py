@@ -1,5 +1,6 @@
 """Train some steps of a stored run again, in a scratch folder, as its own launches did."""
 
+import json
 import math
 import os
 import shlex
@@ -13,6 +14,7 @@ from typing import Any
 import yaml
 from safetensors import SafetensorError
 
+from trainlib import modules
 from trainlib.checkpoint import store
 from trainlib.checkpoint.files import link_or_copy
 from trainlib.cli.replay.watcher import ReplayWatcher, StepInspector
@@ -21,8 +23,9 @@ from trainlib.config.reading import load_yaml, read_file
 from trainlib.config.run_config import find_config
 from trainlib.data.build import fit_micro_batch_size
 from trainlib.errors import RunError, UserError
-from trainlib.recipe.importing import TEMPLATES, find_recipe
+from trainlib.recipe.importing import TEMPLATES
 from trainlib.report.history import read_history
+from trainlib.run.stored import Project, find_project
 from trainlib.run.summary import VARIABLES, Launch, before_step, read_record
 
 _UNREADABLE = (OSError, ValueError, KeyError, SafetensorError)
@@ -111,10 +114,13 @@ class Retrainer:
         arguments += self._run.layout_options(launch)
         if self._pdb:
             arguments += ["--train.timeout", "1000h"]  # The others wait for the one in pdb.
-        script, directory = Path(str(launch["script"])), Path(str(launch["directory"]))
-        trial = Trial(watcher, script, arguments, folder, self._run.processes(launch), directory)
+        project, processes = self._run.project_of(launch), self._run.processes(launch)
+        script = project.script or Path(str(launch["script"]))
+        trial = Trial(watcher, script, arguments, folder, processes, project.home)
         inherited = {name: value for name, value in os.environ.items() if name not in VARIABLES}
         trial.environment = inherited | launch["environment"]
+        trial.environment[modules.VARIABLE] = json.dumps(project.modules)
+        trial.import_from = project.folders
         try:
             self.findings = trial.run()
         except UserError as error:
@@ -161,14 +167,20 @@ class StoredRun:
     def launch_of(self, step: int) -> Launch:
         """The launch that made this step, with its script and directory as they are found now."""
         launch = (before_step(self.launches, step) or self.launches[:1])[-1].copy()
-        # The relative paths of the settings start in the directory. The project may have moved.
-        recorded = [Path(launch["directory"])] if launch["directory"] else []
-        places = [*filter(Path.is_dir, recorded), Path.cwd(), *self.folder.resolve().parents]
-        recipe = load_yaml(launch["config"])["recipe"]
-        directory = next((place for place in places if find_recipe(recipe, place)), places[0])
-        launch["script"] = str((self._script or self._find_script(launch, directory)).absolute())
-        launch["directory"] = str(directory)
+        project = self.project_of(launch)
+        launch["script"] = str((self._script or self._find_script(launch, project)).absolute())
+        launch["directory"] = str(project.home)
+        launch["environment"] = {k: v for k, v in launch["environment"].items() if k in VARIABLES}
         return launch
+
+    def project_of(self, launch: Launch) -> Project:
+        facts = {
+            "recipe": load_yaml(launch["config"])["recipe"],
+            "folder": self.record.get("folder"),
+        }
+        project = find_project(self.folder.resolve(), {**launch, **facts}, to_score=False)
+        project.script = self._script.absolute() if self._script else project.script
+        return project
 
     def processes(self, launch: Launch) -> int:
         return self._processes or launch["processes"]
@@ -201,9 +213,10 @@ class StoredRun:
                 if is_ancestor:
                     yield step, path
 
-    def _find_script(self, launch: Launch, directory: Path) -> Path:
+    def _find_script(self, launch: Launch, project: Project) -> Path:
         recorded = Path(launch["script"] or shlex.split(self.record.get("command", "train.py"))[0])
-        files = [directory / recorded, directory / recorded.name]
+        files = [project.home / recorded, project.home / recorded.name]
+        files += [project.script] if project.script else []
         if launch["script"] is None:  # The first release recorded only the name.
             files.append(TEMPLATES / recorded.name)
         for file in filter(Path.is_file, files):

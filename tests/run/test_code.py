@@ -1,0 +1,195 @@
+"""A run carries its code, and edited code is a changed setting."""
+
+import json
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+import torch
+
+import trainlib as tl
+from tests.support import ROOT, assert_equal, fork, main, run_script, snapshot, summary, weights
+from trainlib.cli.replay import replay
+from trainlib.recipe.code import digest_of, has_same_model
+
+PROJECT = {
+    "mine/__init__.py": """
+import importlib, os, signal, torch
+from pathlib import Path
+from helper import SCALE
+from .network import build_model
+def build_data(path: str = "inputs.txt", extra: str = "plugin"):
+    x = torch.randn(64, 4) * float(Path(path).read_text()) * importlib.import_module(extra).GAIN
+    y = SCALE * x.sum(1, keepdim=True) + float(Path(__file__).with_name("bias.txt").read_text())
+    return dict.fromkeys(["train", "val"], torch.utils.data.TensorDataset(x, y))
+def compute_loss(model, batch):
+    return torch.nn.functional.mse_loss(model(batch[0]), batch[1])
+def on_step_after(progress):
+    if progress.step == 5 and os.environ.get("STOP"):
+        signal.raise_signal(signal.SIGTERM)
+""",
+    "mine/network.py": """
+from torch import nn
+def build_model():
+    from parts.activation import Activation
+    return nn.Sequential(nn.Linear(4, 8), Activation(), nn.Linear(8, 1))
+""",
+    "parts/activation.py": "from torch.nn import GELU as Activation",
+    "helper.py": "SCALE = 1.0",
+    "plugin.py": "GAIN = 1.0",
+    "unused.py": "",
+    "inputs.txt": "1",
+    "mine/bias.txt": "0.5",
+}
+TRAIN = "--recipe mine --train.batch_size 16 --train.epochs 2 --optimizer.lr 0.05"
+PREDICT = "\nimport json\nNAME = 'y'\ndef predict(model, batch): return {NAME: model(batch[0])}\n"
+
+
+def write_project(folder):
+    for name, text in PROJECT.items():
+        (file := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+
+
+def edit(name, old, new):
+    assert old in Path(name).read_text()
+    Path(name).write_text(Path(name).read_text().replace(old, new))
+
+
+def stop_midway(*options):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(tl.Interrupted):
+        patch.setenv("STOP", "1")
+        main(TRAIN, *options)
+
+
+def score(*options):
+    return main("--mode eval", *options)["metrics"]
+
+
+@pytest.fixture(autouse=True)
+def project(fresh_start, monkeypatch):
+    write_project("a")
+    monkeypatch.chdir("a")
+
+
+def test_the_folder_holds_the_script_and_the_modules_that_were_imported():
+    main(TRAIN)
+    stored = {name.as_posix(): text for name, text in snapshot("runs/mine/code").items()}
+    assert stored.pop("train.py") == (ROOT / "train.py").read_bytes()
+    imported = {k: v.encode() for k, v in PROJECT.items() if k.endswith(".py") and v}
+    assert stored == imported
+
+
+EDITS = [
+    ("helper.py", "1.0", "1.0 * 1"),
+    ("plugin.py", "1.0", "1.0 * 1"),
+    ("parts/activation.py", "GELU", "Tanh"),
+    ("mine/__init__.py", "mse_loss", "l1_loss"),
+]
+
+
+@pytest.mark.parametrize(("name", "old", "new"), EDITS)
+def test_an_edit_stops_a_resume_and_gives_both_commands(name, old, new):
+    stop_midway()
+    edit(name, old, new)
+    with pytest.raises(tl.UserError, match=f"(?s){name}.*--resume latest.*--resume never"):
+        main(TRAIN)
+    assert main(TRAIN, "--resume latest")["step"] == 8
+    assert new in Path("runs/mine/code", name).read_text()
+    assert Path("runs/mine/replaced/1/code", name).read_text() == PROJECT[name]
+
+
+def test_a_finished_runs_result_is_not_given_for_edited_code():
+    old = main(TRAIN)
+    edit("helper.py", "1.0", "-2.0")
+    with pytest.raises(tl.UserError, match="helper.py"):
+        main(TRAIN, "--output_dir runs/mine")
+    assert main(TRAIN)["metrics"] != old["metrics"] and summary("runs/mine") == old
+
+
+def test_comments_layout_and_other_files_do_not_count():
+    stop_midway()
+    edit("helper.py", "SCALE = 1.0", '"""Words."""\r\n\r\nSCALE = (\r\n  1.00  # More.\r\n)')
+    Path("unused.py").write_text("x = 1")
+    assert main(TRAIN)["metrics"] == main(TRAIN, "--output_dir whole")["metrics"]
+    assert digest_of(b"x = 1") != digest_of(b"x = 1.0") != digest_of(b"x = True")
+
+
+def test_after_an_exception_the_same_command_goes_on_with_the_cure():
+    fault = "    assert progress.step < 6\n    if progress"
+    edit("mine/__init__.py", "    if progress", fault)
+    with pytest.raises(AssertionError):
+        main(TRAIN)
+    edit("mine/__init__.py", fault, "    if progress")
+    assert main(TRAIN)["metrics"] == main(TRAIN, "--output_dir whole")["metrics"]
+    assert "Resuming at step 4" in Path("runs/mine/train.log").read_text()
+
+
+def test_weights_are_scored_in_their_own_model_unless_the_recipe_is_named():
+    best = main(TRAIN)["best"]["metrics"]
+    edit("parts/activation.py", "GELU", "Tanh")
+    assert score("--output_dir runs/mine") == best
+    assert isinstance(tl.load_run("runs/mine")[1], torch.nn.GELU)
+    assert score("--output_dir runs/mine --recipe mine") != best
+    assert isinstance(tl.load_run("runs/mine", recipe="mine")[1], torch.nn.Tanh)
+    assert json.loads(Path("runs/mine/eval-val.json").read_text())["metrics"] == best
+
+
+def test_predict_can_be_added_after_the_training():
+    main(TRAIN)
+    Path("mine/__init__.py").write_text(PROJECT["mine/__init__.py"] + PREDICT)
+    rows = Path(main("--mode predict --output_dir runs/mine")["file"]).read_text().splitlines()
+    assert len(rows) == 64 and "y" in json.loads(rows[0])
+
+
+@pytest.mark.parametrize(
+    "added", ["SCALE = 2", "def on_eval_before(): pass", "torch.nn.GELU = 0", "import a as torch"]
+)
+def test_what_is_added_and_may_reach_the_model_is_an_edit(added):
+    old = PROJECT["mine/__init__.py"].encode()
+    assert has_same_model(old, old + PREDICT.encode())
+    assert not has_same_model(old, old + added.encode())
+
+
+def test_another_projects_folder_lends_neither_code_nor_data(capfd):
+    best = main(TRAIN)["best"]["metrics"]
+    write_project("../b")
+    with chdir("../b"):
+        edit("parts/activation.py", "GELU", "Tanh"), edit("inputs.txt", "1", "3")
+        main(TRAIN)
+        assert score("--output_dir ../a/runs/mine") == best
+        assert score("--output_dir ../a/runs/mine --data.path inputs.txt") != best  # It is b's.
+        replay(Path("../a/runs/mine"), step=8)
+    assert json.loads(Path("../b/replays/mine-step-8/report.json").read_text())["is_exact"]
+
+
+def test_a_copy_of_the_folder_is_loaded_scored_and_replayed_once_its_project_is_gone():
+    edit("mine/__init__.py", 'Path(__file__).with_name("bias.txt").read_text()', "0.5")
+    script = Path(shutil.copy(ROOT / "train.py", "own.py")).absolute()
+    statuses, output, _ = fork(in_folder, Path.cwd(), script, *TRAIN.split())
+    assert statuses == [0], output
+    shutil.copytree("runs/mine", "../received/run"), shutil.copy("inputs.txt", "../received")
+    with chdir("../received"):
+        shutil.rmtree("../a")
+        before = snapshot("run")
+        assert_equal(dict(tl.load_run("run").state_dict()), weights("run", "best"))
+        replay(Path("run"), step=8)
+        assert json.loads(Path("replays/run-step-8/report.json").read_text())["is_exact"]
+        assert snapshot("run") == before
+        assert score("--output_dir run") == summary("run")["best"]["metrics"]
+        edit("run/code/helper.py", "1.0", "2.0")
+        with pytest.raises(tl.UserError, match="code/helper.py is missing or has been edited"):
+            tl.load_run("run")
+        Path("../a").mkdir()
+
+
+def in_folder(folder, script, *arguments):
+    with chdir(folder):
+        run_script(script, *arguments)
+
+
+def test_settings_that_are_not_typed_come_from_the_run():
+    best = main(TRAIN, "--seed 3 --output_dir run")["best"]["metrics"]
+    assert score("--recipe mine --output_dir run") == best
+    assert score("--recipe mine --output_dir run --seed 0") != best

@@ -1,0 +1,191 @@
+"""A run's code: the script, the recipe, and the project's own modules that those import."""
+
+import ast
+import hashlib
+import importlib.util
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from trainlib.modules import redirects
+from trainlib.recipe.importing import RECIPE, SCRIPT
+
+_TRAINLIB = Path(__file__).resolve().parent.parent
+_OF_ANOTHER_PROJECT = ("pyproject.toml", "setup.py", "pyvenv.cfg", "conda-meta")
+_ONLY_LOOK = ("predict", "compute_metrics", "analyze", "export")
+_STEER = ("on_", "build_", "compute_", "describe", "count_items")
+
+
+@dataclass
+class SourceFile:
+    name: str  # The module's, or SCRIPT.
+    path: Path
+    text: bytes
+
+    @property
+    def place(self) -> Path:
+        """Where a run keeps it in code/."""
+        return place_of(self.name, self.path)
+
+
+class Code:
+    """The sources as they were at the launch, under RECIPE, SCRIPT and the other modules' names."""
+
+    def __init__(self, recipe: ModuleType, script: Path | None, loaded_before: set[str]) -> None:
+        self.files: dict[str, SourceFile] = {}
+        self.digests: dict[str, str] = {}
+        self._searched, self._loaded_before = {recipe.__name__}, loaded_before
+        file = Path(redirects().get(recipe.__name__, [recipe.__file__ or ""])[0]).resolve()
+        self._roots = [Path.cwd(), *([script.resolve().parent] if script else [])]
+        if not {"site-packages", "dist-packages"} & set(file.parts):
+            self._roots += file.parents[recipe.__name__.count(".") + (file.stem == "__init__") :][
+                :1
+            ]
+            self._read(RECIPE, recipe.__name__, file)
+        if script:
+            self._read(SCRIPT, SCRIPT, script.resolve())
+        self.add_imported()
+
+    def add_imported(self) -> None:
+        """Add the modules that were imported by a computed name, such as that of a setting."""
+        self.add(sys.modules.keys() - self._loaded_before)
+
+    def add(self, names: Iterable[str]) -> None:
+        for name in sorted(set(names) - self._searched):
+            self._searched.add(name)
+            if (file := _find(name, self._roots)) is not None:
+                self._read(name, name, file)
+
+    def _read(self, key: str, name: str, file: Path) -> None:
+        if key in self.files or not file.is_file():
+            return
+        self.files[key] = SourceFile(name, file, text := file.read_bytes())
+        self.digests[key] = digest_of(text)
+        package = name if file.stem == "__init__" else name.rpartition(".")[0]
+        for imported in (*_imports(text, "" if key == SCRIPT else package), package):
+            parts = imported.split(".")
+            self.add(".".join(parts[: depth + 1]) for depth in range(len(parts)))
+
+    def changed_since(self, digests: dict[str, str]) -> list[str]:
+        """The names of the files that now differ. A new one comes with a change to another."""
+        self.add(digests)
+        changed = [key for key in digests if self.digests.get(key, digests[key]) != digests[key]]
+        return list(dict.fromkeys(str(self.files[key].place) for key in changed))
+
+
+def place_of(name: str, path: Path) -> Path:
+    if name == SCRIPT:
+        return Path(path.name)
+    parts = name.split(".")
+    return Path(*parts, path.name) if path.stem == "__init__" else Path("/".join(parts) + ".py")
+
+
+def _find(name: str, roots: list[Path]) -> Path | None:
+    """The module's file, if it is the project's own. Nothing is imported."""
+    top, *rest = name.split(".")
+    if name in redirects() and top.isidentifier():
+        return Path(redirects()[name][0])
+    with suppress(ValueError, ImportError):
+        if top.isidentifier() and (spec := importlib.util.find_spec(top)) is not None:
+            places = [*(spec.submodule_search_locations or ())]
+            stems = [Path(place, *rest) for place in places if "site-packages" not in place]
+            files = [f for stem in stems for f in (stem / "__init__.py", stem.with_suffix(".py"))]
+            for file in files if rest else [Path(spec.origin or "")]:
+                if file.suffix == ".py" and file.is_file() and _is_own(file.resolve(), roots):
+                    return file.resolve()
+    return None
+
+
+def _is_own(file: Path, roots: list[Path]) -> bool:
+    """It is if it lies below a root, and in no other project or environment there."""
+    if file.is_relative_to(_TRAINLIB) or file.is_relative_to(Path(ast.__file__).resolve().parent):
+        return False
+    for folder in file.parents:
+        if folder in roots:
+            return True
+        if folder.name.endswith("-packages"):
+            return False
+        if any((folder / name).exists() for name in _OF_ANOTHER_PROJECT):
+            return any(root.is_relative_to(folder) for root in roots)
+    return False
+
+
+def _parse(text: bytes) -> ast.Module:
+    """A module that is not Python stands for its bytes."""
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return ast.Module([ast.Expr(ast.Constant(text))], [])
+
+
+def _imports(text: bytes, package: str) -> Iterator[str]:
+    """Also those inside functions, which a launch may never reach and another mode may need."""
+    for node in ast.walk(_parse(text)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with suppress(ImportError):
+                parent = importlib.util.resolve_name(
+                    "." * node.level + (node.module or ""), package
+                )
+                yield from (f"{parent}.{alias.name}" for alias in node.names)
+
+
+def digest_of(text: bytes) -> str:
+    """Comments, docstrings and layout do not count, and neither does Python's version."""
+    return hashlib.sha256(repr(_outline(_parse(text))).encode()).hexdigest()[:16]
+
+
+def _outline(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_outline(each) for each in node if not _is_docstring(each)]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = {name: _outline(value) for name, value in ast.iter_fields(node) if name != "kind"}
+    return type(node).__name__, {k: v for k, v in fields.items() if v is not None and v != []}
+
+
+def _is_docstring(node: Any) -> bool:
+    is_constant = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return is_constant and isinstance(node.value.value, str)
+
+
+def has_same_model(old: bytes, new: bytes) -> bool:
+    """Whether the edits only concern functions such as `predict`, or define names that are new."""
+    before, after = _statements(old), _statements(new)
+    used = {name for each in before for name in _bound_by(each)}
+    used |= {node.id for each in before for node in ast.walk(each) if isinstance(node, ast.Name)}
+
+    def is_new(statement: ast.stmt) -> bool:
+        names = _bound_by(statement)
+        return bool(names) and not any(name in used or name.startswith(_STEER) for name in names)
+
+    return bool(_outline(before) == _outline([each for each in after if not is_new(each)]))
+
+
+def _statements(text: bytes) -> list[ast.stmt]:
+    """Those at the top level that can bear on the model, with one for each imported name."""
+    statements: list[ast.stmt] = []
+    for node in _parse(text).body:
+        if isinstance(node, ast.ImportFrom):
+            statements += [ast.ImportFrom(node.module, [name], node.level) for name in node.names]
+        elif isinstance(node, ast.Import):
+            statements += [ast.Import([name]) for name in node.names if name.asname]
+        else:
+            statements.append(node)
+    called = {n.id for each in statements for n in ast.walk(each) if isinstance(n, ast.Name)}
+    return [each for each in statements if not set(_bound_by(each)) & set(_ONLY_LOOK) - called]
+
+
+def _bound_by(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return [statement.name]
+    if isinstance(statement, ast.Import | ast.ImportFrom):
+        return [alias.asname or alias.name for alias in statement.names]
+    targets = getattr(statement, "targets", [getattr(statement, "target", None)])
+    is_plain = isinstance(statement, ast.Assign | ast.AnnAssign)
+    return [each.id for each in targets if is_plain and isinstance(each, ast.Name)]

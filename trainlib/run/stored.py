@@ -1,0 +1,188 @@
+"""Find a stored run's code, settings and data, for eval, predict, `load_run` and replay."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import chdir, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainlib.checkpoint.files import write_file
+from trainlib.checkpoint.store import inside
+from trainlib.config.parse import inherit
+from trainlib.config.run_config import CONFIG_NAMES, find_config
+from trainlib.config.schema import Config
+from trainlib.errors import UserError
+from trainlib.recipe.code import Code, digest_of, has_same_model, place_of
+from trainlib.recipe.importing import (
+    RECIPE,
+    SCRIPT,
+    TEMPLATES,
+    code_files,
+    find_recipe,
+    hash_code,
+    use_modules,
+)
+from trainlib.run.folder import Aside, is_a_path, numbered, runs_named
+from trainlib.run.summary import read_record
+
+OF_THE_RESULT = ("seed", "data_seed", "data", "model", "loss")
+
+
+@dataclass
+class Project:
+    """The code of a launch, and the directory from which its relative paths start."""
+
+    home: Path
+    modules: dict[str, Any] = field(default_factory=dict)  # As `trainlib.modules` lists them.
+    folders: list[Path] = field(default_factory=list)  # Where any other module may be.
+    script: Path | None = None
+    edited: list[Path] = field(default_factory=list)  # The files that the run's copies replace.
+
+
+def find_project(folder: Path, launch: Mapping[str, Any], *, to_score: bool) -> Project:
+    """Each file is the project's own if that is unchanged, and otherwise the run's copy.
+
+    `to_score` leaves out the script, and allows edits that leave the model as it is. A copy keeps
+    the original's `__file__`, so that it finds the data beside it.
+    """
+    project = Project(find_home(folder, launch))
+    project.folders = [project.home]
+    for key, (name, path) in launch.get("files", {}).items():
+        if key == SCRIPT and to_score:
+            continue
+        source = original = project.home / path
+        if not _has_digest(original, launch["code"][key]):
+            copy = _find_copy(folder, place_of(name, original), launch["code"][key])
+            if not original.is_file():
+                source = copy
+            elif not (to_score and has_same_model(copy.read_bytes(), original.read_bytes())):
+                source = copy
+                project.edited.append(original)
+        if key == SCRIPT:
+            project.script = source
+            continue
+        file = original if original.parent.is_dir() else source
+        project.modules[name] = [str(source), str(file)]
+        project.folders += file.parents[len(place_of(name, file).parts) - 1 :][:1]
+        if key == RECIPE:
+            project.modules[RECIPE] = name
+    project.folders.append(folder / "code")
+    return project
+
+
+def find_home(folder: Path, launch: Mapping[str, Any]) -> Path:
+    """That is where it was launched, unless the run has moved together with its project."""
+    recipe = launch.get("files", {}).get(RECIPE, ["", launch["recipe"]])[1]
+    noted = [Path(launch["directory"])] if launch.get("directory") else []
+
+    def is_as_trained(home: Path) -> bool:
+        if (file := find_recipe(recipe, home)) is None or Path(recipe).is_absolute():
+            return False
+        if "files" not in launch:
+            return bool(hash_code(code_files(file)) == launch["code"].get("the recipe"))
+        copy = folder / "code" / place_of(launch["files"].get(RECIPE, [""])[0], file)
+        return copy.is_file() and has_same_model(copy.read_bytes(), file.read_bytes())
+
+    around = [] if launch.get("folder") == str(folder) else filter(is_as_trained, folder.parents)
+    anywhere = [*folder.parents, Path.cwd(), TEMPLATES] if not Path(recipe).is_absolute() else []
+    with_a_recipe = [home for home in anywhere if find_recipe(recipe, home)]
+    with_a_recipe.sort(key=lambda home: not is_as_trained(home))
+    return [*around, *filter(Path.is_dir, noted), *with_a_recipe, Path.cwd()][0]
+
+
+def _has_digest(file: Path, digest: str) -> bool:
+    return file.is_file() and digest_of(file.read_bytes()) == digest
+
+
+def _find_copy(folder: Path, place: Path, digest: str) -> Path:
+    for code in (folder / "code", *folder.glob("replaced/*/code")):
+        if _has_digest(copy := inside(code, str(place)), digest):
+            return copy
+    raise UserError(
+        f"{folder / 'code' / place} is missing or has been edited, and the project no longer has "
+        "it as it was. To use other code, name it with --recipe."
+    )
+
+
+def store_code(folder: Path, code: Code, aside: Aside) -> None:
+    """Write code/. Any other files there stay, since it may be a folder of the user's."""
+    for file in {file.place: file for file in code.files.values()}.values():
+        target = folder / "code" / file.place
+        aside.move(*(link for link in target.parents[: len(file.place.parts)] if link.is_symlink()))
+        if not (target.is_file() and target.read_bytes() == file.text):
+            aside.move(target)
+            write_file(target, file.text)
+
+
+def output_folder(cfg: Config) -> Path:
+    """The run's folder in the modes eval and predict."""
+    if cfg.output_dir:
+        return Path(cfg.output_dir).expanduser()
+    return next(iter(runs_named(cfg.source.name).values()), numbered(cfg.source.name, 1))
+
+
+def run_of_the_weights(cfg: Config) -> Path:
+    """`eval.weights` may name those of another run, or of one of its checkpoints."""
+    if cfg.eval.weights not in ("best", "last"):
+        path = Path(cfg.eval.weights).expanduser().absolute()
+        in_checkpoints = [p.parent for p in path.parents[:2] if p.name == "checkpoints"]
+        for folder in (path, path.parent, *in_checkpoints):
+            if folder.is_dir() and (folder / "summary.json").is_file() and read_record(folder):
+                return folder
+    return output_folder(cfg)
+
+
+@contextmanager
+def as_trained(cfg: Config, run: Path, keys: tuple[str, ...] | None = None) -> Iterator[None]:
+    """Give `cfg` the run's settings, apart from those that the command gives.
+
+    Inside, imports and relative paths lead where they did in training. `importing_afresh` must be
+    around it. `keys` are the settings to take, if not those that a score depends on.
+    """
+    record, file, source = read_record(run), find_config(run), cfg.source
+    if file is None or (keys is None and not record):
+        yield
+        return
+    is_runs_own = not source.files or source.files[-1].name in CONFIG_NAMES
+    is_runs_own = is_runs_own or source.name == record.get("name")
+    if keys is None:
+        keys = (*OF_THE_RESULT, "recipe", *(() if source.files else ("train", "eval")))
+        if not is_runs_own:  # What another config sets is meant.
+            keys = tuple(key for key in keys if key not in source.origins)
+    inherit(cfg, file, [key for key in keys if key != "recipe" or key not in source.as_typed])
+    stored_recipe = record.get("settings", {}).get("recipe", cfg.recipe)
+    launch = {"code": record.get("code", {}), **record.get("launches", [{}])[-1]}
+    launch |= {"recipe": cfg.recipe, "folder": record.get("folder")}
+    if "recipe" in source.inherited:
+        project = find_project(run.resolve(), launch, to_score=True)
+    else:
+        project = Project(find_home(run.resolve(), launch | {"recipe": stored_recipe}))
+    source.edited = project.edited
+    if project.home != Path.cwd():
+        _make_absolute(cfg)
+    use_modules(project.modules, project.folders)
+    with chdir(project.home):
+        yield
+
+
+def _make_absolute(cfg: Config) -> None:
+    """The paths that the command gives start in the current directory."""
+
+    def absolute(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: absolute(f"{key}.{name}", item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [absolute(key, item) for item in value]
+        is_typed = any(f"{key}.".startswith(f"{typed}.") for typed in cfg.source.as_typed)
+        is_given = is_typed or key.partition(".")[0] not in cfg.source.inherited
+        return str(Path(value).expanduser().absolute()) if is_given and is_a_path(value) else value
+
+    for key in ("data", "model", "loss"):
+        setattr(cfg, key, absolute(key, getattr(cfg, key)))
+    cfg.output_dir = str(output_folder(cfg).absolute())
+    if cfg.eval.weights not in ("best", "last"):
+        cfg.eval.weights = str(Path(cfg.eval.weights).expanduser().absolute())
+    cfg.source.script = cfg.source.script and cfg.source.script.absolute()
+    cfg.source.folders = [each.absolute() for each in cfg.source.folders]
+    if "recipe" not in cfg.source.inherited and (file := find_recipe(cfg.recipe, Path())):
+        cfg.recipe = str(file.resolve())
