@@ -12,8 +12,6 @@ from .data.batches import GlobalBatch as GlobalBatch
 from .data.build import build_loader as build_loader
 from .data.generated import GeneratedData as GeneratedData
 from .data.hashing import hash_files as hash_files
-from .data.images import read_image as read_image
-from .data.names import natural_sorted as natural_sorted
 from .distributed.accelerator import build_accelerator as build_accelerator
 from .errors import Interrupted as Interrupted
 from .errors import RunError as RunError
@@ -34,6 +32,8 @@ from .optim.ema import ModelEma as ModelEma
 from .optim.schedule import build_scheduler as build_scheduler
 from .optim.schedule import scale_lr as scale_lr
 from .optim.schedule import set_lr as set_lr
+from .readers.image_files import read_image as read_image
+from .readers.names import natural_sorted as natural_sorted
 from .run.console import start_console as start_console
 from .run.exits import clean_exit as clean_exit
 from .run.interrupts import Interrupts as Interrupts

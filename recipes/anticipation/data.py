@@ -1,7 +1,5 @@
 """`build_data`: for each segment, the frames that lead up to it and its own first ones."""
 
-import hashlib
-import json
 import logging
 import math
 from collections import Counter, defaultdict
@@ -12,10 +10,11 @@ import numpy as np
 import torch
 
 from trainlib import UserError, natural_sorted
+from trainlib.readers.features import Arrays, Lmdb, open_features
+from trainlib.readers.files import hash_facts
+from trainlib.readers.segments import Segment, read_segments
 
 from .augment import Augment
-from .features import Arrays, Lmdb, open_features
-from .segments import Segment, read_segments
 from .simulation import simulate
 
 log = logging.getLogger("trainlib")
@@ -89,7 +88,7 @@ def build_data(
         features = Arrays(arrays)
     else:
         features = open_features(root := Path(path).expanduser())
-        table = _read_tables(root, segments, val_segments)
+        table = read_segments(root, segments, val_segments)
     extents = {video: features.frames_of(video) for video in {each.video for each in table}}
     splits = _split(table, run_mode)
     lead = -math.floor(-(gap + 1) * stride)  # From the last observed frame to the action.
@@ -113,22 +112,6 @@ def build_data(
     counts = ", ".join(f"{len(split):,} {name}" for name, split in data.items())
     log.info(f"{'segments':<11}{counts}; {len(info['classes']['action']):,} actions")
     return data
-
-
-def _read_tables(root: Path, segments: str | None, val_segments: str | None) -> list[Segment]:
-    usual = [folder / "segments.csv" for folder in (root, root.absolute().parent)]
-    found = next((file for file in usual if file.is_file()), usual[0])
-    table = read_segments(Path(segments).expanduser() if segments else found)
-    if val_segments is None:
-        return table
-    if any(segment.split == "val" for segment in table):
-        raise UserError("The table has a split 'val' of its own, so leave out data.val_segments.")
-    val = read_segments(Path(val_segments).expanduser())
-    for segment in table:
-        segment.split = segment.split or "train"
-    for segment in val:
-        segment.split = "val"
-    return table + val
 
 
 def _split(table: list[Segment], run_mode: str) -> dict[str, list[Segment]]:
@@ -185,4 +168,4 @@ def _classes(train: list[Segment]) -> dict[str, Any]:
 def _hash_content(split: Segments) -> str:
     rows = [[each.video, each.start, each.end, each.labels] for each in split.segments]
     features = split.features.checksum(dict.fromkeys(each.video for each in split.segments))
-    return hashlib.sha256(json.dumps([rows, features]).encode()).hexdigest()[:32]
+    return hash_facts(rows, features)

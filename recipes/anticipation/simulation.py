@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .segments import Segment
+from trainlib.readers.segments import Segment
 
 ACTIONS = ("wash", "peel", "cut", "pour", "stir", "fry", "season", "serve")
 FEATURES = 16

@@ -1,7 +1,5 @@
 """`build_data`: from `data.path` to the views of each split."""
 
-import hashlib
-import json
 import logging
 from dataclasses import replace
 from itertools import groupby
@@ -11,14 +9,20 @@ from typing import Any
 from torch import Tensor
 
 from trainlib import UserError, hash_files
+from trainlib.readers.files import hash_facts
+from trainlib.readers.kitti import Kitti, Target, find_drives
+from trainlib.readers.recordings import (
+    Recording,
+    find_photos,
+    find_recordings,
+    read_frame,
+    true_depth,
+)
 
-from .folders import Recording, find_recordings, read_frame, true_depth
-from .kitti import Kitti, Target, find_drives
 from .kitti_views import KittiViews, for_scoring, for_training
-from .photos import Photos, find_photos
+from .photos import Photos
 from .scene import rendered_recording
-from .views import Views as Views
-from .views import zoom_in as zoom_in
+from .views import Views
 
 log = logging.getLogger("trainlib")
 
@@ -241,6 +245,4 @@ def _hash_content(views: Views) -> str | None:
         elif views.truth_size:
             files.append(frame.disparity)
     paths = [file for file in files if isinstance(file, Path)]
-    if not paths:
-        return None
-    return hashlib.sha256(json.dumps([hash_files(*paths), facts]).encode()).hexdigest()[:32]
+    return hash_facts(hash_files(*paths), facts) if paths else None

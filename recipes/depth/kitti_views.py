@@ -1,7 +1,5 @@
 """KITTI's splits: views that are read when they are asked for, with a depth or path to score."""
 
-import hashlib
-import json
 import logging
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,10 +9,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from trainlib import UserError, hash_files
+from trainlib.readers.files import hash_facts
+from trainlib.readers.kitti import Target
+from trainlib.readers.recordings import Recording, true_depth
 
-from .folders import Recording, true_depth
-from .kitti import Target
-from .scans import eigen_pixels
+from .metrics import eigen_pixels
 from .views import Views
 
 log = logging.getLogger("trainlib")
@@ -52,7 +51,7 @@ def _truth(recording: Recording, at: int) -> Tensor:
     if camera.depth_maps:
         truth = true_depth(frame, recording, 1.0)
     else:
-        truth = camera.scanner.depth_map(frame.depth)
+        truth = camera.read_scan(frame.depth)
     assert truth is not None
     if not (truth := eigen_pixels(truth)).any():
         raise UserError(f"{frame.depth} gives no depth within 80 m in the part that is scored.")
@@ -96,7 +95,7 @@ def _begins_a_snippet(target: Target) -> bool:
 
 def _with_hash(views: KittiViews) -> KittiViews:
     """Of each file that the split reads. `hash_files` reads one again only if it has changed."""
-    digest = hashlib.sha256()
+    of_targets = []
     files: dict[str, None] = {}  # In their order, and each only once.
     for recording, at in views.targets:
         frames, frame = recording.frames, recording.frames[at]
@@ -109,12 +108,11 @@ def _with_hash(views: KittiViews) -> KittiViews:
         if views.scores_poses:
             places += range(at, at + SNIPPET)
             facts.append(camera.poses[frames.numbers[at : at + SNIPPET]].tolist())
-        digest.update(json.dumps(facts).encode())
+        of_targets.append(facts)
         read = [frames[place].image for place in places]
         read += [frame.right] if views.stereo else []
         read += [frame.depth] if views.canvas else []
         if views.canvas and not camera.depth_maps:  # These say where a scan's points fall.
             read += [camera.drive.parent / f"calib_{each}_to_cam.txt" for each in ("velo", "cam")]
         files |= dict.fromkeys(map(str, read))
-    digest.update(hash_files(*files).encode())
-    return replace(views, content_hash=digest.hexdigest()[:32])
+    return replace(views, content_hash=hash_facts(of_targets, hash_files(*files)))

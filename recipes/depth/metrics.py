@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .scans import FARTHEST, NEAREST
+NEAREST, FARTHEST = 1e-3, 80.0  # Metres.
+_CROP = 0.40810811, 0.99189189, 0.03594771, 0.96405229  # Top, bottom, left, right (Garg et al.).
 
 
 def _median(values: Tensor, known: Tensor) -> Tensor:
@@ -84,3 +85,16 @@ def score_path(path: Tensor, truth: Tensor) -> dict[str, Tensor]:
     ahead = F.pad(torch.arange(truth.shape[1], device=truth.device)[:, None], (2, 0)) + still
     paths = {"pose_error": path, "standing_still": still, "straight_ahead": ahead}
     return {name: trajectory_error(each, truth).mean() for name, each in paths.items()}
+
+
+def eigen_pixels(truth: Tensor) -> Tensor:
+    """The true depth (H, W), with 0 for all that Eigen's protocol leaves out."""
+    height, width = truth.shape
+    top, bottom, left, right = _CROP
+    crop = (
+        slice(int(top * height), int(bottom * height)),
+        slice(int(left * width), int(right * width)),
+    )
+    kept = torch.zeros_like(truth)
+    kept[crop] = truth[crop]
+    return kept.where((kept > NEAREST) & (kept < FARTHEST), 0)

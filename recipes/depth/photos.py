@@ -1,7 +1,5 @@
 """Mode predict: photos with no calibration, and the files that are written for each."""
 
-import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,13 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from trainlib import UserError, read_image
-
-from .folders import IMAGE_SUFFIXES, as_pixels, in_order, is_run_folder
-
-log = logging.getLogger("trainlib")
-
-_SUFFIXES = (*IMAGE_SUFFIXES, ".jfif", ".mpo", ".gif", ".avif", ".jp2")
-_UNREADABLE = (".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+from trainlib.readers.recordings import as_pixels
 
 
 @dataclass
@@ -37,27 +29,6 @@ class Photos:
         image = as_pixels(read_image(file), self.size) / 255
         name = file.absolute().relative_to(self.root.absolute())
         return {"image": image, "file": str(file), "name": str(name)}
-
-
-def find_photos(path: Path) -> list[Path]:
-    """The file itself, or the photos at any depth in the folder."""
-    if path.is_file():
-        return [path]
-    files = list(_files_in(path))
-    if unreadable := [file for file in files if file.suffix.lower() in _UNREADABLE]:
-        log.info(
-            f"{len(unreadable):,} photos such as {unreadable[0]} are in a format that cannot be "
-            "read, and are left out. Save them as JPEG."
-        )
-    return [file for file in files if file.suffix.lower() in _SUFFIXES]
-
-
-def _files_in(folder: Path) -> Iterator[Path]:
-    for entry in in_order(list(folder.iterdir())):
-        if not entry.is_dir():
-            yield entry
-        elif not is_run_folder(entry):
-            yield from _files_in(entry)
 
 
 def write_depth(disparity: Tensor, photo: Path, stem: Path) -> tuple[Path, Path]:

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from .folders import Frame, Recording
+from trainlib.readers.recordings import Frame, Recording
+
 from .geometry import pixel_rays, rigid_motion
 
 _ROOM = torch.tensor([[-2.5, -1.5, -2.0], [2.5, 1.0, 4.5]])  # Opposite corners, in metres.

@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from trainlib import read_image
-
-from .folders import Recording, as_pixels, read_frame, true_depth
+from trainlib.readers.recordings import Recording, as_pixels, read_frame, true_depth
 
 _MOST_PIXELS_KEPT = 2**16  # Only frames up to this size stay in memory once they are decoded.
 

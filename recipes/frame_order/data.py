@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from trainlib import UserError
+from trainlib.readers.videos import find_videos, hash_videos, read_videos
 
 from .simulation import SIDE, simulate
-from .videos import find_videos, hash_videos, read_videos
 
 log = logging.getLogger("trainlib")
 
@@ -69,18 +69,14 @@ def build_data(
         holdout = holdout or ("videos" if len(videos) > 1 else "stretch")
         if holdout == "videos":
             train, val = _hold_out_videos(videos)
+            train_hash, val_hash = map(hash_videos, _hold_out_videos(files))
         elif holdout == "stretch":
             train, val = ([np.split(v, [len(v) * 4 // 5])[i] for v in videos] for i in (0, 1))
-        else:
-            train, val, stride = (
-                [v[::2] for v in videos],
-                [v[1::2] for v in videos],
-                -(-stride // 2),
-            )
-        if holdout == "videos":
-            train_hash, val_hash = map(hash_videos, _hold_out_videos(files))
-        else:
             train_hash = val_hash = hash_videos(files)
+        else:
+            train, val = ([v[first::2] for v in videos] for first in (0, 1))
+            train_hash = val_hash = hash_videos(files)
+            stride = -(-stride // 2)
     data = {
         "train": Clips(train, frames, stride, picture, train_hash),
         "val": Clips(val, frames, stride, picture, val_hash),

@@ -9,15 +9,57 @@ import torch
 from torch import Tensor, nn
 
 from trainlib import UserError
+from trainlib.readers.images import ClassNames, Images, read_images
 
-from .batch import keep_whole
-from .data import build_data as build_data
-from .dataset import Images
+from .augment import Augment
 from .models import small_net, timm_net
-from .names import ClassNames
-from .reading.pixels import fit
 
 Batch = dict[str, Any]
+SAMPLE = Path(__file__).parent / "sample"
+
+
+def build_data(
+    info: dict[str, Any],
+    run_mode: str,
+    path: str | None = None,  # Default: the bundled sample of Fashion-MNIST.
+    size: int | tuple[int, int] | None = None,  # Default: their own up to 64 pixels, or else 64.
+    holdout: float | None = None,  # With no val split, the share of train to validate on: 0.1.
+    split_folders: bool | None = None,  # Whether train/ is a split. Default: by what it holds.
+    label_column: str | None = None,
+    class_names: list[str] | None = None,  # For labels that are the numbers 0, 1, ...
+    skip_bad: bool = False,
+    balance: bool = False,  # Draw each class equally often.
+    crop: float = 1.0,  # The smallest share of the area that a random crop keeps.
+    shift: int = 0,  # Pad by this many pixels, and crop back at random.
+    flip: bool = False,
+    erase: float = 0.0,  # The chance that a random box is erased.
+    mixup: float = 0.0,  # The alpha of its Beta distribution, such as 0.2.
+    cutmix: float = 0.0,  # Likewise, such as 1.
+    policy: str | None = None,  # randaugment, trivialaugment, ..., or timm's rand-m9-mstd0.5.
+    cache: bool = False,  # Keep resized images on the disk, and decode no photo twice.
+    eval_crop: float | str | None = None,  # Score the middle 0.875, or as this timm model does.
+) -> dict[str, Images]:
+    """In modes eval and predict, `info` comes with the weights, and no training data is needed."""
+    is_training = run_mode == "train"
+    augment = Augment(crop, shift, flip, erase, mixup, cutmix, policy) if is_training else None
+    data = read_images(
+        path or str(SAMPLE),
+        run_mode,
+        info,
+        size=size,
+        holdout=holdout,
+        split_folders=split_folders,
+        label_column=label_column,
+        class_names=class_names,
+        skip_bad=skip_bad,
+        cache=cache,
+        eval_crop=eval_crop,
+    )
+    if is_training:
+        data["train"].augment, labels = augment, data["train"].labels
+        if balance:
+            data["train"].sample_weights = 1 / labels.bincount()[labels].double()
+    return data
 
 
 def describe(data: dict[str, Images]) -> dict[str, Any]:
@@ -26,7 +68,11 @@ def describe(data: dict[str, Images]) -> dict[str, Any]:
 
 
 def build_collate(split: str) -> Callable[[Batch], Batch]:
-    return keep_whole
+    return _keep_whole
+
+
+def _keep_whole(batch: Batch) -> Batch:
+    return batch  # The dataset has made the whole batch already.
 
 
 def build_model(
@@ -40,17 +86,14 @@ def build_model(
     mirror: bool = False,  # Outside training, average over the image and its mirror image.
     activation: Literal["relu", "gelu"] = "relu",  # For the small net.
 ) -> nn.Module:
-    classes = len(info["classes"])
+    classes, size = len(info["classes"]), info["size"]
     if not 0 <= dropout < 1:
         raise UserError(f"model.dropout must be at least 0 and below 1, not {dropout}.")
     if name == "small":
-        model = small_net(
-            info["channels"], classes, info["size"], width, dropout, activation=activation
-        )
+        model = small_net(info["channels"], classes, size, width, dropout, activation=activation)
     else:  # In the other modes the run's own weights follow, so nothing is downloaded.
-        model = timm_net(
-            name, classes, info["size"], dropout, pretrained=pretrained and run_mode == "train"
-        )
+        download = pretrained and run_mode == "train"
+        model = timm_net(name, classes, size, dropout, pretrained=download)
     model.freeze_statistics, model.mirror = freeze_statistics, mirror
     if model.channels_last:
         model.to(memory_format=torch.channels_last)
@@ -104,33 +147,11 @@ def compute_metrics(means: dict[str, float], outputs: dict[str, Any]) -> dict[st
     return {"macro_f1": sum(2 * hits[name] / n for name, n in mentions.items()) / len(mentions)}
 
 
-@torch.no_grad()
 def analyze(
-    model: nn.Module,
-    data: dict[str, Images],
-    folder: Path,
-    info: dict[str, Any],
-    max_eval_samples: int | None = None,
+    model: nn.Module, data: dict[str, Images], folder: Path, max_eval_samples: int | None = None
 ) -> None:
-    from .figures import draw_confusion, draw_mistakes  # matplotlib is slow to import.
+    from trainlib.readers.images.figures import draw_figures  # matplotlib is slow to import.
 
     splits = (data[name] for name in ("val", "test", "train") if name in data)
-    val = next(split for split in splits if split.labels.min() >= 0)
-    classes, device = info["classes"], next(model.parameters()).device
-    labels = val.labels[:max_eval_samples]
-    batches = (val.__getitems__(part.tolist()) for part in torch.arange(len(labels)).split(32))
-    best = [model(batch["image"].to(device)).softmax(1).max(1) for batch in batches]
-    confidence, guesses = (torch.cat(column).cpu() for column in zip(*best, strict=True))
-    draw_confusion(labels.numpy(), guesses.numpy(), classes, folder / "confusion")
-    order = confidence.argsort(descending=True, stable=True)
-    worst = order[(guesses != labels)[order]][:18].tolist()
-    mistakes = [
-        (
-            fit(val.picture(i), tuple(info["size"])),
-            classes[val.labels[i]],
-            classes[guesses[i]],
-            confidence[i].item(),
-        )
-        for i in worst
-    ]
-    draw_mistakes(mistakes, folder / "mistakes")
+    labelled = next(split for split in splits if split.labels.min() >= 0)
+    draw_figures(model, labelled, folder, max_eval_samples)

@@ -1,9 +1,9 @@
 """Augmentation. All but `crop` and `policy` work on a whole batch at once."""
 
 import random
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,20 @@ from PIL import Image
 from torch import Tensor, nn
 
 from trainlib import UserError
+from trainlib.readers.extras import import_extra
+from trainlib.readers.images import crop_and_resize
 
-from .batch import blend
-from .models import import_extra
-from .reading.pixels import as_image, fit
+_TORCHVISION_POLICIES = {
+    "randaugment": "RandAugment",
+    "trivialaugment": "TrivialAugmentWide",
+    "autoaugment": "AutoAugment",
+    "augmix": "AugMix",
+}
 
 
 @dataclass
 class Augment:
-    """The settings of `data` that are of the same names. The defaults change nothing."""
+    """The dataset calls `one_image` if `is_by_image`, and then `batch` and `draw_mix`."""
 
     crop: float = 1.0
     shift: int = 0
@@ -36,75 +41,23 @@ class Augment:
         if min(self.shift, self.mixup, self.cutmix) < 0:
             raise UserError("data.shift, data.mixup and data.cutmix must not be negative.")
         if self.policy:
-            self._apply_policy(Image.new("RGB", (8, 8)))  # So that a wrong name fails now.
+            _build_policy(self.policy)  # So that a wrong name fails now.
 
     @property
     def is_by_image(self) -> bool:
         return self.crop < 1 or bool(self.policy)
 
-    @cached_property
-    def _apply_policy(self) -> Callable[[Image.Image], Any]:
-        names = {
-            "randaugment": "RandAugment",
-            "trivialaugment": "TrivialAugmentWide",
-            "autoaugment": "AutoAugment",
-            "augmix": "AugMix",
-        }
-        policy = str(self.policy).lower()
-        if policy in names:
-            transform = getattr(import_extra("torchvision.transforms.v2"), names[policy])()
-        elif policy.startswith("rand-"):
-            try:
-                transform = import_extra("timm.data").rand_augment_transform(
-                    policy, {"translate_pct": 0.45}
-                )
-            except (AssertionError, ValueError):
-                raise UserError(f"data.policy: timm cannot read '{policy}'.") from None
-        else:
-            raise UserError(
-                f"data.policy must be {', '.join(names)}, or timm's like rand-m9-mstd0.5."
-            )
-        return transform  # type: ignore[no-any-return]
-
-    def one_image(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    def one_image(self, pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+        """From uint8 (H, W, C) of any size to `size`, with a random crop and the policy."""
+        area, stretch, place = 1.0, 1.0, (0.5, 0.5)
         if self.crop < 1:
-            image = image.resize(size[::-1], box=self._crop_box(image.height, image.width, size))
-        image = fit(image, size)
-        return self._apply_policy(image.convert("RGB")) if self.policy else image
-
-    def one_copy(self, pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-        """The same for a resized copy, uint8 (H, W, C). torch resizes several times as fast."""
-        left, top, right, bottom = self._crop_box(pixels.shape[0], pixels.shape[1], size)
-        pixels = pixels[_whole_pixels(top, bottom), _whole_pixels(left, right)]
-        if pixels.shape[:2] != size:
-            part = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)  # (1, C, H, W)
-            part = nn.functional.interpolate(part, size, mode="bicubic", antialias=True)
-            pixels = part[0].permute(1, 2, 0).numpy()
+            area, stretch = random.uniform(self.crop, 1), (4 / 3) ** random.uniform(-0.5, 0.5)
+            place = random.random(), random.random()
+        pixels = crop_and_resize(pixels, size, area, stretch, place)
         if self.policy:
-            return np.asarray(self._apply_policy(as_image(pixels).convert("RGB")))
+            colours = Image.fromarray(np.broadcast_to(pixels, (*size, 3)))
+            return np.asarray(_build_policy(self.policy)(colours))
         return pixels
-
-    def _crop_box(
-        self, full_height: int, full_width: int, size: tuple[int, int]
-    ) -> tuple[float, float, float, float]:
-        """Left, top, right and bottom of the largest centred part with the proportions of `size`.
-
-        With `crop`, it is a random part instead, of at least that share of the largest.
-        """
-        scale, stretch = min(full_height / size[0], full_width / size[1]), 1.0
-        if self.crop < 1:
-            scale *= random.uniform(self.crop, 1) ** 0.5
-            stretch = (4 / 3) ** random.uniform(-0.5, 0.5)
-        height = min(size[0] * scale / stretch, full_height)
-        width = min(size[1] * scale * stretch, full_width)
-        if self.crop < 1:
-            top, left = (
-                random.uniform(0, full_height - height),
-                random.uniform(0, full_width - width),
-            )
-        else:
-            top, left = (full_height - height) / 2, (full_width - width) / 2
-        return left, top, min(left + width, full_width), min(top + height, full_height)
 
     def batch(self, pixels: Tensor) -> Tensor:
         """uint8 (B, H, W, C), shifted, flipped and erased, each image in its own way."""
@@ -123,11 +76,6 @@ class Augment:
             boxes = _boxes(area, torch.empty(count).uniform_(-1.1, 1.1).exp(), height, width)
             pixels = torch.where(boxes[..., None], torch.randint_like(pixels, 256), pixels)
         return pixels
-
-    def mix(self, images: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-        """Mix each image (B, C, H, W) with its neighbour. The targets become probabilities."""
-        shares, targets = self.draw_mix((images.shape[2], images.shape[3]), labels, classes)
-        return images if shares is None else blend(images, images.roll(1, 0), shares), targets
 
     def draw_mix(
         self, size: tuple[int, int], labels: Tensor, classes: int
@@ -148,10 +96,15 @@ class Augment:
         return mask, targets.lerp(targets.roll(1, 0), mask.float().mean((1, 2))[:, None])
 
 
-def _whole_pixels(start: float, stop: float) -> slice:
-    """At least one, however thin the image is."""
-    end = max(round(stop), 1)
-    return slice(min(round(start), end - 1), end)
+@cache
+def _build_policy(name: str) -> Any:
+    if kind := _TORCHVISION_POLICIES.get(name.lower()):
+        return getattr(import_extra("torchvision.transforms.v2"), kind)()
+    with suppress(AssertionError, ValueError):  # This is how timm refuses a name.
+        timm_data = import_extra("timm.data")
+        return timm_data.rand_augment_transform(name.lower(), {"translate_pct": 0.45})
+    choices = ", ".join(_TORCHVISION_POLICIES)
+    raise UserError(f"data.policy must be {choices}, or like rand-m9-mstd0.5, and not '{name}'.")
 
 
 def _boxes(area: Tensor, aspect: Tensor, height: int, width: int) -> Tensor:

@@ -1,6 +1,5 @@
 """The networks. Each has a `backbone` and a `head`, and takes images with values from 0 to 1."""
 
-import importlib
 from difflib import get_close_matches
 from functools import partial
 from typing import Any, Literal
@@ -9,15 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainlib import UserError
-
-
-def import_extra(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise UserError(
-            f"This needs {error.name}, from the extra 'vision'. Run: pip install timm torchvision"
-        ) from None
+from trainlib.readers.extras import import_extra
 
 
 class Classifier(nn.Module):
@@ -99,29 +90,22 @@ def timm_net(
     is_known = timm.is_model(name)
     if not is_known and ":" not in name:  # With a colon it is on the Hub or in a folder.
         near = get_close_matches(name, timm.list_models() + timm.list_pretrained(), n=1)
-        raise UserError(
-            f"timm has no model '{name}'." + (f" Did you mean '{near[0]}'?" if near else "")
-        )
+        hint = f" Did you mean '{near[0]}'?" if near else ""
+        raise UserError(f"timm has no model '{name}'.{hint}")
     try:
         settings = timm.models.get_pretrained_cfg(name) if is_known else None
         options = {"img_size": tuple(size)} if settings and settings.fixed_input_size else {}
         backbone = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
     except Exception as error:  # A wrong tag, a size that it cannot take, or a failed download.
-        raise UserError(
-            f"timm cannot build '{name}': {str(error).strip().partition(chr(10))[0]}"
-        ) from None
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"timm cannot build '{name}': {cause}") from None
     features = getattr(backbone, "head_hidden_size", None) or backbone.num_features
     mean, std = backbone.pretrained_cfg["mean"], backbone.pretrained_cfg["std"]
     model = Classifier(backbone, features, classes, dropout, mean, std)
     nn.init.normal_(model.head.weight, std=1e-3)  # So that a new head does not upset the backbone.
     # On a CPU, torch 2.14 corrupts memory in the channels-last backward pass of such a layer.
-    model.channels_last = not any(
-        isinstance(m, nn.Conv2d)
-        and m.kernel_size == (1, 1)
-        and m.stride != (1, 1)
-        and m.in_channels < 16
-        for m in backbone.modules()
-    )
+    strided = [m for m in backbone.modules() if isinstance(m, nn.Conv2d) and m.stride != (1, 1)]
+    model.channels_last = not any(m.kernel_size == (1, 1) and m.in_channels < 16 for m in strided)
     try:
         with torch.no_grad():
             model.eval()(torch.zeros(1, len(mean), *size))

@@ -1,6 +1,7 @@
 """Fine-tune any causal language model of `transformers`. See docs/language.md."""
 
 import math
+import random
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,16 +9,49 @@ from typing import Any
 import torch
 
 from trainlib import UserError
+from trainlib.readers.extras import import_extra
+from trainlib.readers.text import (
+    Blocks,
+    Corpus,
+    corpus_of,
+    from_pretrained,
+    load_tokenizer,
+    read_corpus,
+    tokenize_splits,
+)
 
-from .data import build_data as build_data
+from .generation import answer_prompt, continue_block
 from .lora import add_lora, save_adapter, save_merged
-from .loss import PADDING as PADDING
 from .loss import Batch, pad
 from .loss import compute_loss as compute_loss
 from .loss import compute_metrics as compute_metrics
 from .loss import count_items as count_items
-from .pretrained import load, load_tokenizer, transformers
-from .writing import answer_prompt, continue_block
+
+transformers = import_extra("transformers")
+transformers.logging.disable_progress_bar()
+
+
+def build_data(
+    path: str | None = None,  # A file of text, JSON, JSON Lines, CSV or TSV. Default: made-up sums.
+    val_path: str | None = None,  # Default: the end of `path` is held out.
+    holdout: float = 0.05,  # As a share of the lines or rows.
+    tokenizer: str | None = None,  # Usually the model's name. Default: bytes.
+    column: str = "text",  # The key or column of each row's text, or of its messages.
+    length: int = 128,  # The most tokens that the model sees at once.
+    pack: bool = True,  # Fill blocks with running text. Conversations are never packed.
+) -> dict[str, Blocks]:
+    if length < 2 or not 0 < holdout < 1:
+        raise UserError("data.length must be at least 2, and data.holdout between 0 and 1.")
+    corpus = read_corpus(path, column) if path else made_up_sums(as_chat=column == "messages")
+    train, val = (corpus, read_corpus(val_path, column)) if val_path else corpus.hold_out(holdout)
+    return tokenize_splits({"train": train, "val": val}, tokenizer, length, pack)
+
+
+def made_up_sums(*, as_chat: bool) -> Corpus:
+    terms = [divmod(number, 70) for number in random.sample(range(70 * 70), 70 * 70)]
+    chats = [{"prompt": f"{a} plus {b}?", "completion": f"{a + b}"} for a, b in terms[:1000]]
+    text = "".join(f"{a} plus {b} is {a + b}.\n" for a, b in terms)
+    return corpus_of(chats if as_chat else text, "the made-up sums")
 
 
 def describe(data: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +89,7 @@ def build_model(
             f"A pretrained model needs its own tokenizer: set data.tokenizer to {name}."
         )
     else:  # The weights are trained in fp32, whatever they were stored in.
-        model = load(transformers.AutoModelForCausalLM, name, dtype=torch.float32)
+        model = from_pretrained(transformers.AutoModelForCausalLM, name, dtype=torch.float32)
         if hasattr(model, "peft_config"):
             raise UserError(
                 f"{name} is an adapter. Name a whole model, such as one that was exported with "

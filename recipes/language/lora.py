@@ -8,15 +8,13 @@ from typing import Any
 from torch import nn
 
 from trainlib import UserError
+from trainlib.readers.extras import import_extra
 
 
 def add_lora(
     model: Any, rank: int, alpha: float | None, dropout: float, targets: list[str] | str | None
 ) -> Any:
-    try:
-        import peft
-    except ModuleNotFoundError:
-        raise UserError("model.lora_rank needs peft. Run: pip install peft") from None
+    peft = import_extra("peft")
     if rank < 1 or not 0 <= dropout < 1 or (alpha is not None and alpha <= 0):
         raise UserError(
             "model.lora_rank must be at least 1, model.lora_alpha above 0, and model.lora_dropout "
@@ -25,16 +23,17 @@ def add_lora(
     if isinstance(targets, str):
         targets = targets.replace(",", " ").split()
     _check_targets(model, targets or [])
-    options: dict[str, Any] = {
-        "r": rank,
-        "lora_alpha": alpha or 2 * rank,
-        "lora_dropout": dropout,
-        "target_modules": targets or "all-linear",
-    }
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=alpha or 2 * rank,
+        lora_dropout=dropout,
+        target_modules=targets or "all-linear",
+    )
     try:
         with warnings.catch_warnings():  # peft itself sets this right for GPT-2's kind of layer.
             warnings.filterwarnings("ignore", "fan_in_fan_out is set to")
-            return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+            return peft.get_peft_model(model, config)
     except ValueError as error:
         raise UserError(f"peft cannot adapt model.lora_targets: {error}") from None
 

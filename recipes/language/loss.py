@@ -2,22 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from trainlib.readers.text import PADDING, Sample
+
 Batch = dict[str, Tensor]
-PADDING = -100  # As a target. cross_entropy leaves it out.
 # With these in its config, a model adds terms to its loss, such as one that balances its experts.
 _OWN_TERMS = ("output_router_logits", "z_loss_coefficient")
-
-
-class Sample(TypedDict):
-    tokens: list[int]
-    labels: list[int]  # The tokens again, with PADDING for those that are not to be predicted.
 
 
 def pad(blocks: Sequence[list[int] | Sample]) -> Batch:

@@ -13,6 +13,7 @@ from recipes import depth
 from recipes.depth import geometry, losses, metrics, scene
 from tests.recipes.files import hashes, moved_copy, run_folder, watch_opens
 from tests.support import main, summary
+from trainlib.readers import recordings
 
 CAMERA = torch.tensor([[1.0, 1.0, 0.5, 0.5]])
 
@@ -145,7 +146,7 @@ def test_numbered_scenes_stay_together_and_disparity_becomes_depth():
 def test_after_a_zoom_each_pixel_still_lies_on_its_ray():
     rays = geometry.pixel_rays(CAMERA, 40, 60)[0]
     tl.seed_everything(0)
-    parts, camera = depth.data.zoom_in({"image": rays}, CAMERA[0], 2.0)
+    parts, camera = depth.views.zoom_in({"image": rays}, CAMERA[0], 2.0)
     assert camera[:2].tolist() == [2, 2]
     expected = geometry.pixel_rays(camera[None], 40, 60)[0]
     torch.testing.assert_close(parts["image"][:, 1:-1, 1:-1], expected[:, 1:-1, 1:-1])
@@ -224,8 +225,8 @@ def test_a_float_tiff_is_a_picture_from_0_to_1_or_a_depth_as_it_is():
     video(1), Path("video/RGB/0.PNG").unlink(), Path("video/depth/0.png").unlink()
     picture("video/RGB/0.tif", 0.4, np.float32), picture("video/depth/0.tif", 1500.5, np.float32)
     assert depth.build_data("predict", "video")["val"][0]["image"].unique() == 0.4
-    (recording,) = depth.folders.find_recordings(Path("video"))
-    truth = depth.folders.true_depth(recording.frames[0], recording, 1)
+    (recording,) = recordings.find_recordings(Path("video"))
+    truth = recordings.true_depth(recording.frames[0], recording, 1)
     assert truth.unique().tolist() == pytest.approx([1.5005])
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 import trainlib as tl
 from recipes import depth
-from recipes.depth import geometry, losses, metrics, networks, scans
+from recipes.depth import geometry, losses, metrics, networks
 from tests.gpu.test_simulated import on_gpu, waits_by_stage
 from tests.recipes.files import hashes, moved_copy, watch_opens
 from tests.support import assert_equal, main, summary, weights, words
@@ -166,7 +166,7 @@ def test_a_scan_is_projected_and_the_nearest_point_wins():
 def test_eigens_pixels_are_gargs_crop_within_80_metres():
     truth = torch.ones(375, 1242)
     truth[200, 100:102] = torch.tensor([80, 0.0009])
-    kept = scans.eigen_pixels(truth).nonzero()
+    kept = metrics.eigen_pixels(truth).nonzero()
     assert (kept.amin(0).tolist(), kept.amax(0).tolist()) == ([153, 44], [370, 1196])
     assert len(kept) == 218 * 1153 - 2
 

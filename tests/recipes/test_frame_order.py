@@ -8,9 +8,9 @@ from PIL import Image
 
 import trainlib as tl
 from recipes import frame_order
-from recipes.frame_order.videos import find_videos, read_videos
 from tests.recipes.files import hashes, moved_copy, run_folder, watch_opens
 from tests.support import main, summary
+from trainlib.readers.videos import find_videos, read_videos
 
 
 def test_shuffling_the_frames_only_shuffles_the_outputs():

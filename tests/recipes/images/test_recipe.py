@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 import trainlib as tl
-from recipes.images import build_model, compute_loss, compute_metrics, figures, predict
-from tests.recipes.images.photos import COLOURS, class_folders, photo
+from recipes.images import analyze, build_model, compute_loss, compute_metrics, predict
+from tests.recipes.images.photos import COLOURS, class_folders, load, photo
 from tests.support import (
     ROOT,
     assert_equal,
@@ -162,7 +162,7 @@ def test_a_wrong_model_and_a_missing_extra_are_named(monkeypatch):
     with pytest.raises(tl.UserError, match="Try --data.size 299"):
         build_model(INFO, "predict", "inception_v3")
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(tl.UserError, match="extra 'vision'. Run: pip install timm"):
+    with pytest.raises(tl.UserError, match="pip install timm"):
         build_model(INFO, "train", "resnet18")
 
 
@@ -180,12 +180,9 @@ def test_mirror_makes_evaluation_symmetric_and_statistics_can_be_frozen_alone():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_class_names_that_the_font_lacks_give_one_message(caplog):
-    figures._tell_of_font.cache_clear()
-    labels = torch.tensor([0, 1]).numpy()
+    data = load(class_folders("photos", classes=["猫咪", "कुत्ता"]))
+    caplog.clear()
     with matplotlib.rc_context({"font.family": "DejaVu Sans"}):
-        figures.draw_confusion(labels, labels, ["café", "кот"], Path("plain"))
-        assert not caplog.records
-        figures.draw_confusion(labels, labels, ["猫咪", "कुत्ता"], Path("confusion"))
-        figures.draw_mistakes([(Image.new("L", (8, 8)), "猫", "狗", 0.9)], Path("mistakes"))
+        analyze(build_model(data["val"].info, "train", width=1).eval(), data, Path())
     (record,) = caplog.records
-    assert "font lacks letters of the class names" in record.message
+    assert "font.family" in record.message

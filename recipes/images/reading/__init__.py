@@ -1,1 +1,0 @@
-"""Find the images that `data.path` means, with their labels, and check each one."""

@@ -1,0 +1,44 @@
+"""The files in a folder of data, and a checksum of what was read from them."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trainlib.errors import UserError
+
+_JUNK = ("thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r", "$recycle.bin")
+_RUN_FILES = ("config.yaml", "summary.json", "train.log")
+
+
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Every file at any depth that `entries` shows. Links are followed, but not in circles."""
+    if (real := folder.resolve()) in above:
+        return
+    for entry in entries(folder):
+        if entry.is_dir():
+            yield from walk(folder / entry.name, (*above, real))
+        else:
+            yield folder / entry.name
+
+
+def entries(folder: Path) -> list[os.DirEntry[str]]:
+    """By name, without hidden files, those that systems leave, and the folders of runs."""
+    try:
+        found = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from None
+    shown = [e for e in found if not e.name.startswith(".") and e.name.lower() not in _JUNK]
+    return [entry for entry in shown if not (entry.is_dir() and _is_a_run(entry.path))]
+
+
+def _is_a_run(folder: str) -> bool:
+    # Unlike a Path's, this test does not raise for a folder that may not be entered.
+    return all(os.path.exists(Path(folder, name)) for name in _RUN_FILES)  # noqa: PTH110
+
+
+def hash_facts(*facts: Any) -> str:
+    """A checksum of anything that JSON can hold, such as labels and the result of `hash_files`."""
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]

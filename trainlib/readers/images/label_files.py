@@ -1,0 +1,262 @@
+"""A table of files and labels: its header, which column is which, and each row's file."""
+
+import logging
+import os
+import re
+import zipfile
+from collections.abc import Callable
+from functools import cached_property
+from itertools import islice
+from pathlib import Path, PureWindowsPath
+
+from trainlib.errors import UserError
+from trainlib.readers.files import walk
+from trainlib.readers.image_files import is_image_name
+from trainlib.readers.images.class_folders import Parts
+from trainlib.readers.images.index import Index, Labels, Row
+from trainlib.readers.labels import clean, split_named
+from trainlib.readers.tables import read_rows
+
+log = logging.getLogger("trainlib")
+
+FILE_COLUMNS = (
+    *("file", "filename", "filepath", "filepaths", "path", "image", "imagepath", "imagefile"),
+    *("imagename", "img", "photo", "imageid", "id"),
+)
+LABEL_COLUMNS = ("label", "labels", "class", "classname", "category", "target")
+SPLIT_COLUMNS = ("split", "set", "subset", "dataset", "partition")
+SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+_ZERO = re.compile(r"|0([.,]0*)?(e\+0+)?|false", re.IGNORECASE)
+_ONE = re.compile(r"1([.,]0*)?(e\+0+)?|true", re.IGNORECASE)
+
+Line = tuple[int, list[str]]  # Its number, and its cells.
+
+
+def read_label_files(files: dict[str, Path], labels: Labels) -> dict[str, Index]:
+    """A file for each split, or one for "all". Paths count from the file's folder."""
+    found: dict[str, list[Row]] = {}
+    seen: dict[Path, tuple[str, str]] = {}
+    repeats = 0
+    for usual_split, file in files.items():
+        finder = Finder(file.parent)
+        header, rows = header_and_rows(file, finder.names_image)
+        rows = [row for row in rows if row[1] != header] or rows  # Joined files repeat it.
+        at_file = _file_column(file, header, rows, finder)
+        at_split = find_column(header, SPLIT_COLUMNS)
+        if not any(split_named(_cell(cells, at_split)) for _, cells in rows):
+            at_split = None
+        row_labels = _row_labels(file, header, rows, labels, {at_file, at_split})
+        width = len(header or rows[0][1])
+        for (line, cells), label in zip(rows, row_labels, strict=True):
+            name = _cell(cells, at_file).replace("\\", "/")
+            split = usual_split if at_split is None else _cell(cells, at_split)
+            split = split_named(split) or split
+            path, fault = finder.find(name, split) if name else (file.parent, "names no file")
+            if not fault and path.is_relative_to(file.parent):  # However it is listed.
+                name = path.relative_to(file.parent).as_posix()
+            if any(cells[width:]) or not split:
+                fault = "has more cells than there are columns" if split else "has no split"
+            elif not fault and seen.get(path) == (split, label):
+                repeats += 1
+                continue
+            elif not fault and seen.setdefault(path, (split, label)) != (split, label):
+                both = (seen[path][0], split) if seen[path][0] != split else (seen[path][1], label)
+                fault = f"is listed as both '{both[0]}' and '{both[1]}'"
+            fault = fault and f"{fault} ({file.name}, line {line})"
+            found.setdefault(split or "train", []).append((path, name, label or None, fault))
+    if repeats:
+        log.info(f"{repeats} row(s) repeat an earlier one, and count once.")
+    return {split: Index.of_files(rows, has_label_cells=True) for split, rows in found.items()}
+
+
+def header_and_rows(
+    file: Path, names_image: Callable[[str], bool], most_rows: int | None = None
+) -> tuple[list[str], list[Line]]:
+    """The header, which may be empty, and the rows under it. Titles above it are left out.
+
+    `names_image` looks a cell up on the disk, for a table with no usual header and no extensions.
+    """
+    if file.suffix.lower() in SPREADSHEETS or zipfile.is_zipfile(file):  # It may be renamed.
+        raise UserError(f"{file} is a spreadsheet. Save it as CSV.")
+    readings = (  # From the surest sign of the delimiter to the weakest.
+        read_rows(file, lambda cells: _names(cells, FILE_COLUMNS) and _names(cells, LABEL_COLUMNS)),
+        read_rows(file, lambda cells: any(map(is_image_name, cells))),
+        read_rows(file, lambda cells: any(map(names_image, cells))),
+        read_rows(file, lambda cells: any(map(is_image_name, cells[:1])), " "),
+        read_rows(file, lambda cells: any(map(names_image, cells[:1])), " "),
+        read_rows(file, lambda cells: _names(cells, FILE_COLUMNS)),
+    )
+    found = next(filter(None, (list(islice(reading, most_rows)) for reading in readings)), [])
+    lines = [(line, [clean(cell.rstrip("\x1a")) for cell in cells]) for line, cells in found]
+    lines = [(line, cells) for line, cells in lines if any(cells)]
+    for is_image in (is_image_name, names_image):
+        header, rows = _cut_off_header(lines, is_image)
+        if rows:
+            return header, rows
+    raise UserError(
+        f"{file} lists no images: none of its cells names one in {file.parent}. It needs the "
+        "columns 'file' and 'label'."
+    )
+
+
+def _cut_off_header(
+    rows: list[Line], is_image: Callable[[str], bool]
+) -> tuple[list[str], list[Line]]:
+    first = next((i for i, (_, cells) in enumerate(rows) if any(map(is_image, cells))), None)
+    top = [cells for _, cells in rows[:50][:first]]
+    if named := [i for i, cells in enumerate(top) if _names(cells, FILE_COLUMNS)]:
+        at = next((i for i in named if _names(top[i], LABEL_COLUMNS)), named[0])
+        return top[at], rows[at + 1 :]
+    if first is None:
+        return [], []
+    start = first
+    if is_image is not is_image_name:  # Then rows whose file is missing may come first.
+        width = sum(map(bool, rows[first][1]))
+        full = (i for i, (_, cells) in enumerate(rows) if sum(map(bool, cells)) >= width)
+        start = min(next(full) + 1, first)
+    above = rows[start - 1][1] if start else []  # It is a header if it is as full.
+    is_header = sum(map(bool, above)) >= max(2, sum(map(bool, rows[start][1])))
+    return above if is_header else [], rows[start:]
+
+
+def find_column(header: list[str], names: tuple[str, ...]) -> int | None:
+    """The first of the names that the header has, in any case and with any separators."""
+    keys = [re.sub(r"[\W_]", "", cell.lower()) for cell in header]
+    wanted = (re.sub(r"[\W_]", "", name.lower()) for name in names)
+    return next((keys.index(name) for name in wanted if name in keys), None)
+
+
+def _names(header: list[str], names: tuple[str, ...]) -> bool:
+    return find_column(header, names) is not None
+
+
+def _cell(cells: list[str], column: int | None) -> str:
+    return cells[column] if column is not None and column < len(cells) else ""
+
+
+def _file_column(file: Path, header: list[str], rows: list[Line], finder: "Finder") -> int | None:
+    """The column with a usual name, or with extensions, or else whose cells name the images."""
+    first = rows[0][1]
+    named = find_column(header, FILE_COLUMNS)
+    if is_image_name(_cell(first, named)):
+        return named
+    if (column := next((i for i, c in enumerate(first) if is_image_name(c)), None)) is not None:
+        return column
+    names = (_cell(cells, named) for _, cells in rows)
+    if any(name and (not finder.find(name, "")[1] or finder.names_image(name)) for name in names):
+        return named
+
+    columns = [tuple(_cell(cells, i) for _, cells in rows) for i in range(len(header or first))]
+    hits = {column: sum(map(finder.names_image, set(column))) for column in columns}
+    most = max(hits.values())
+    if not most or (named is not None and most < len(rows) / 2):
+        return named  # Its files are missing, and will be named.
+    best = [columns.index(column) for column, count in hits.items() if count == most]
+    if len(best) > 1:
+        raise UserError(
+            f"{file}: the columns {best[0] + 1} and {best[1] + 1} could both name the images. "
+            "Give the right one the header 'file'."
+        )
+    return best[0]
+
+
+def _row_labels(
+    file: Path, header: list[str], rows: list[Line], labels: Labels, taken: set[int | None]
+) -> list[str]:
+    """Each row's label, or "". The `taken` columns hold something else."""
+    if not labels.needed:
+        return [""] * len(rows)
+    column = find_column(header, (labels.column,) if labels.column else LABEL_COLUMNS)
+    others = [i for i, cell in enumerate(header or rows[0][1]) if cell and i not in taken]
+    if column is None and not labels.column:
+        if not others:
+            return [""] * len(rows)
+        known = [i for i in others if all(_cell(cells, i) in labels.classes for _, cells in rows)]
+        if header and len(others) > 1 and all(_is_mostly_marks(rows, i) for i in others):
+            return [_one_hot_label(file, header, row, others) for row in rows]
+        if len(others) == 1 or len(known) == 1:
+            column = (known or others)[0]
+    if column is None:
+        raise UserError(
+            f"{file}: which column holds the label? Name it 'label', or set data.label_column to "
+            f"one of: {', '.join(header) or '(there is no header)'}."
+        )
+    return [_cell(cells, column) for _, cells in rows]
+
+
+def _is_mostly_marks(rows: list[Line], column: int) -> bool:
+    cells = (_cell(cells, column) for _, cells in rows)
+    return sum(bool(_ZERO.fullmatch(c) or _ONE.fullmatch(c)) for c in cells) > len(rows) / 2
+
+
+def _one_hot_label(file: Path, header: list[str], row: Line, columns: list[int]) -> str:
+    line, cells = row
+    marked = []
+    for column in columns:
+        if _ONE.fullmatch(cell := _cell(cells, column)):
+            marked.append(header[column])
+        elif not _ZERO.fullmatch(cell):
+            raise UserError(
+                f"{file}, line {line}: {header[column]} is '{cell}', where one-hot columns hold 0 "
+                "or 1. If one column holds the label, name it in data.label_column."
+            )
+    if len(marked) > 1:
+        raise UserError(
+            f"{file}, line {line}, marks several labels: {', '.join(marked)}. This recipe gives "
+            "each image one class. To learn one column's 0 and 1, name it in data.label_column."
+        )
+    return marked[0] if marked else ""
+
+
+class Finder:
+    """Finds a listed file although its case or accents differ, as Windows and macOS would.
+
+    The list may leave out outer folders or the extension, or hold another machine's paths.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @cached_property
+    def _files(self) -> tuple[dict[Parts, list[Path]], dict[Parts, list[Path]]]:
+        """The files by their whole path in the folder, and by each ending of that path."""
+        by_whole: dict[Parts, list[Path]] = {}
+        by_ending: dict[Parts, list[Path]] = {}
+        outer = len(self.folder.parts)
+        for file in walk(self.folder):
+            *folders, name = (clean(part).casefold() for part in file.parts[outer:])
+            for last in (name, Path(name).stem) if is_image_name(name) else (name,):
+                parts = (*folders, last)
+                by_whole.setdefault(parts, []).append(file)
+                for start in range(len(parts)):
+                    by_ending.setdefault(parts[start:], []).append(file)
+        return by_whole, by_ending
+
+    def _matches(self, name: str) -> list[Path]:
+        by_whole, by_ending = self._files
+        parts = tuple(name.casefold().split("/"))
+        if not PureWindowsPath(name).anchor:
+            return by_ending.get(parts, [])
+        return [file for start in range(len(parts)) for file in by_whole.get(parts[start:], ())]
+
+    def names_image(self, cell: str) -> bool:
+        """Whether the cell could mean one of the folder's images."""
+        return any(is_image_name(file.name) for file in self._matches(cell.replace("\\", "/")))
+
+    def find(self, name: str, split: str) -> tuple[Path, str]:
+        """The path, and its fault if it has one."""
+        # Unlike a Path's, this test does not raise for another user's folder.
+        is_file = os.path.isfile
+        if is_file(path := self.folder / name):
+            return path, ""
+        if (above := self.folder.parent / name).is_relative_to(self.folder) and is_file(above):
+            return above, ""
+        matches = self._matches(name)
+        if len(matches) > 1:
+            matches = [f for f in matches if split_named(f.parent.name) == split] or matches
+        if len(matches) == 1:
+            return matches[0], ""
+        if not matches:
+            return path, "is missing"
+        first, second = (file.relative_to(self.folder) for file in matches[:2])
+        return path, f"could be any of {len(matches)} files, such as {first} and {second}"

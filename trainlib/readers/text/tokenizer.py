@@ -1,0 +1,39 @@
+"""Tokenizers and models by name, with short messages for what cannot be loaded."""
+
+from pathlib import Path
+from typing import Any
+
+from trainlib.errors import UserError
+from trainlib.readers.extras import import_extra
+
+_BYTES_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+def load_tokenizer(name: str | None) -> Any:
+    """With no name, one that has a token for each byte and needs no files."""
+    transformers = import_extra("transformers")
+    if name:
+        return from_pretrained(transformers.AutoTokenizer, name)
+    return transformers.ByT5Tokenizer(extra_ids=0, chat_template=_BYTES_TEMPLATE)
+
+
+def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
+    source = str(Path(name).expanduser()) if name[:1] == "~" else name
+    try:
+        return kind.from_pretrained(source, **options)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"transformers cannot load '{name}': {cause}") from None
+
+
+def encode(tokenizer: Any, text: str | list[str]) -> Any:
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def start_tokens(tokenizer: Any) -> list[int]:
+    """What the tokenizer itself puts before each input: its BOS token, or often nothing."""
+    plain, whole = encode(tokenizer, "a"), tokenizer("a")["input_ids"]
+    return list(whole[: whole.index(plain[0])]) if plain else []
