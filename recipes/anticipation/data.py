@@ -12,6 +12,7 @@ import torch
 from trainlib import UserError, natural_sorted
 from trainlib.readers.features import Arrays, Lmdb, open_features
 from trainlib.readers.files import hash_facts
+from trainlib.readers.labels import odd_labels
 from trainlib.readers.segments import Segment, read_segments
 
 from .augment import Augment
@@ -156,10 +157,9 @@ def _classes(train: list[Segment]) -> dict[str, Any]:
     classes, counts = {}, {}
     for name in train[0].labels:
         found = Counter(segment.labels[name] for segment in train)
-        usual = {label.casefold().rstrip("."): label for label, _ in reversed(found.most_common())}
-        for segment in train:
-            if (label := segment.labels[name]) != (other := usual[label.casefold().rstrip(".")]):
-                raise UserError(f"{segment.origin}: '{label}' is '{other}' elsewhere. Choose one.")
+        for label, fault in odd_labels(found.elements(), are_cells=False).items():
+            origin = next(each.origin for each in train if each.labels[name] == label)
+            raise UserError(f"{origin}: '{label}' {fault}. Choose one.")
         classes[name] = natural_sorted(found)
         counts[name] = [found[label] for label in classes[name]]
     return {"classes": classes, "counts": counts}

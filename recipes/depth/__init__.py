@@ -18,7 +18,6 @@ from .data import build_data as build_data
 from .geometry import camera_path, project, rigid_motion, sample
 from .metrics import median_scaled, score, score_kitti, score_path
 from .networks import Autoencoder, DepthModel, DepthNet, OrderedPoseNet, PoseNet
-from .photos import write_depth
 from .views import Views
 
 Batch = dict[str, Any]
@@ -163,6 +162,8 @@ def predict(
     if predictions_folder is None or "camera" in batch:  # For photos, the files alone hold it.
         rows["depth"] = 1 / disparities
     if predictions_folder is not None and "name" in batch:
+        from .figures import write_depth  # matplotlib is slow to import.
+
         frames = zip(disparities.cpu(), batch["file"], batch["name"], strict=True)
         written = [
             write_depth(d, Path(file), predictions_folder / name) for d, file, name in frames

@@ -20,9 +20,8 @@ from trainlib.readers.recordings import (
 )
 
 from .kitti_views import KittiViews, for_scoring, for_training
-from .photos import Photos
 from .scene import rendered_recording
-from .views import Views
+from .views import Photos, Views
 
 log = logging.getLogger("trainlib")
 
@@ -46,6 +45,11 @@ def hold_out(recordings: list[Recording], block: int) -> tuple[list[Recording], 
             places = list(run)
             part = replace(recording, frames=frames[places[0] : places[-1] + 1])
             (val if is_held else train).append(part)
+    if not val:
+        raise UserError(
+            "data.path is too small to hold a part out. Lower data.block, or set data.val_path or, "
+            "for KITTI, data.val_list."
+        )
     return train, val
 
 
@@ -105,8 +109,6 @@ def _folder_splits(
 ) -> dict[str, Views]:
     recordings = _read(path) if path else [rendered_recording(blank.size)]
     train, val = (recordings, _read(val_path)) if val_path else hold_out(recordings, block)
-    if not val:
-        raise UserError(f"{path} is too small to hold a part out. Set data.val_path or data.block.")
     for recording in (*recordings, *(val if val_path else ())):
         _check(recording, blank.size, blank.video, blank.stereo)
     data = {
@@ -132,11 +134,6 @@ def _kitti_splits(
     val: list[Target] = []
     if not (train_list or val_list):
         train, val = map(_every_frame, hold_out(kitti.recordings(), block))
-        if not val:
-            raise UserError(
-                f"{kitti.root} is too small to hold a part out. Set data.train_list and "
-                "data.val_list, or data.block."
-            )
     elif is_training and not train_list:
         raise UserError("data.val_list is set, so name the training frames in data.train_list.")
     if train_list and is_training:

@@ -1,11 +1,16 @@
-"""Input, prediction and truth, side by side."""
+"""Input, prediction and truth side by side, and the files that mode predict writes."""
 
 from pathlib import Path
 
 import matplotlib
+import numpy as np
 import torch
 from matplotlib.figure import Figure
+from PIL import Image
 from torch import Tensor
+from torch.nn import functional as F
+
+from trainlib import UserError, read_image
 
 
 @matplotlib.rc_context({"font.size": 8})
@@ -34,3 +39,19 @@ def draw_depths(views: list[tuple[Tensor, Tensor, Tensor | None]], file: Path) -
         axes.set_ylabel(title)
     figure.colorbar(shading, ax=panels[1:], label="Depth", extend="both")
     figure.savefig(file, dpi=150)
+
+
+def write_depth(disparity: Tensor, photo: Path, stem: Path) -> tuple[Path, Path]:
+    """An inverse depth (h, w) becomes a depth map and a coloured picture, at the photo's size."""
+    size = read_image(photo).size[::-1] if photo.is_file() else disparity.shape
+    nearness = F.interpolate(disparity[None, None], size, mode="bilinear")[0, 0].numpy()
+    low, high = np.percentile(disparity.numpy(), [0, 95])
+    colours = matplotlib.colormaps["magma"]((nearness - low) / max(high - low, 1e-9), bytes=True)
+    depth_file, picture_file = Path(f"{stem}.depth.npy"), Path(f"{stem}.depth.png")
+    try:
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        np.save(depth_file, 1 / nearness)
+        Image.fromarray(colours[..., :3]).save(picture_file)
+    except OSError as error:
+        raise UserError(f"Cannot write the depth of {photo} to {stem.parent}: {error}") from None
+    return depth_file, picture_file

@@ -1,13 +1,13 @@
 """The depth net, the pose net, and the autoencoder whose features are matched."""
 
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from trainlib import UserError
+from trainlib.readers.extras import import_extra
 
 from .geometry import reversed_pose
 
@@ -45,14 +45,9 @@ class TimmEncoder(nn.Module):
     def __init__(self, name: str, pretrained: bool, images: int = 1) -> None:
         """With several `images`, they come stacked as channels."""
         super().__init__()
+        timm = import_extra("timm")
         try:
-            import timm
-
-            net: Any = timm.create_model(
-                name, pretrained=pretrained, features_only=True, in_chans=3 * images
-            )
-        except ModuleNotFoundError:
-            raise UserError("This needs the extra 'vision'. Run: pip install timm") from None
+            net = timm.create_model(name, pretrained, features_only=True, in_chans=3 * images)
         except Exception as error:  # A wrong name, no pyramid, or a failed download.
             raise UserError(f"timm cannot build the encoder '{name}': {error}") from None
         self.net = net

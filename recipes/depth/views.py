@@ -89,6 +89,24 @@ class Views:
         return view
 
 
+@dataclass
+class Photos:
+    """A dataset for mode predict. Each photo is scaled to `size`, whatever its proportions."""
+
+    files: list[Path]
+    root: Path  # A photo's "name" is its path from here.
+    size: tuple[int, int]
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        file = self.files[index]
+        image = as_pixels(read_image(file), self.size) / 255
+        name = file.absolute().relative_to(self.root.absolute())
+        return {"image": image, "file": str(file), "name": str(name)}
+
+
 def zoom_in(
     images: dict[str, Tensor], camera: Tensor, factor: float
 ) -> tuple[dict[str, Tensor], Tensor]:

@@ -56,9 +56,10 @@ def build_data(
         eval_crop=eval_crop,
     )
     if is_training:
-        data["train"].augment, labels = augment, data["train"].labels
+        train = data["train"]
+        train.augment = augment
         if balance:
-            data["train"].sample_weights = 1 / labels.bincount()[labels].double()
+            train.sample_weights = 1 / train.labels.bincount()[train.labels].double()
     return data
 
 

@@ -2,7 +2,7 @@
 
 from difflib import get_close_matches
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +52,7 @@ def small_net(
     width: int,
     dropout: float,
     *,
-    activation: Literal["relu", "gelu"] = "relu",
+    activation: str = "relu",
 ) -> Classifier:
     """Pairs of convolutions that halve the image until it is at most 8 pixels, and a hidden layer.
 

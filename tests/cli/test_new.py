@@ -2,6 +2,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.recipes.test_configs import SMALLER
 from tests.support import ROOT, snapshot, summary, words
@@ -14,16 +15,30 @@ def new(*arguments):
     return ended.value.code
 
 
+@pytest.mark.parametrize("recipe", [path.stem for path in (ROOT / "recipes").glob("[!._]*")])
+def test_a_new_project_has_one_whole_recipe_and_a_default_config_for_it(recipe):
+    assert new("mine", "--recipe", recipe) == 0
+    copies = snapshot("mine")
+    default = yaml.safe_load(copies.pop(Path("configs/default.yaml")))
+    assert copies == {name: (ROOT / name).read_bytes() for name in copies}
+    assert list(Path("mine/recipes").iterdir()) == [Path("mine", default["recipe"])]
+    own = {file.relative_to(ROOT) for file in (ROOT / default["recipe"]).glob("*.py")}
+    assert Path(default["recipe"]).stem == recipe and own <= copies.keys()
+
+
+@pytest.mark.parametrize("recipe", ["images", "language"])
+def test_a_new_project_holds_only_what_its_user_edits(recipe):
+    new("mine", "--recipe", recipe)
+    code = [text for name, text in snapshot("mine").items() if name.suffix in (".py", ".yaml")]
+    assert sum(text.count(b"\n") for text in code) < 700
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "recipe", ["blank", "depth", "navigation", "frame_order", "anticipation", "language"]
-)
+@pytest.mark.parametrize("recipe", ["blank", "anticipation"])
 def test_a_new_project_trains_from_its_own_copies(recipe, capsys, monkeypatch):
     assert new("my project", "--recipe", recipe) == 0
     assert "cd 'my project' && accelerate launch train.py" in capsys.readouterr().out
     monkeypatch.chdir("my project")
-    assert [path.stem for path in Path("recipes").iterdir()] == [recipe]
-    assert Path("train.py").read_bytes() == (ROOT / "train.py").read_bytes()
     runpy.run_path("train.py")["main"](words(SMALLER.get(recipe, ""), "--train.max_steps 2"))
     assert summary("runs/default")["status"] == "finished"
 

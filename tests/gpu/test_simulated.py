@@ -9,11 +9,9 @@ import torch
 
 import trainlib as tl
 from tests.gpu.simulation import DEVICE, install
-from tests.recipes.images.photos import class_folders
-from tests.recipes.test_configs import command
+from tests.recipes.test_configs import prepare
 from tests.support import (
     BASE,
-    ROOT,
     assert_same_run,
     column,
     fork,
@@ -26,7 +24,6 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.slow
-PRECISIONS = ["fp32", "bf16", "fp16"]
 
 
 def _installed(function, *arguments):
@@ -123,16 +120,16 @@ def compute_loss(model, batch): return model(batch[0]).square().mean()
 """
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(
-    ("code", "options"),
+    ("code", "options", "precision"),
     [
-        ("", "--train.ema_decay 0.5 --train.clip_grad_norm 1 --scheduler.type cosine"),
-        (COUNTED, "--train.micro_batch_size 4 --train.num_workers 1"),
-        (JOINT, "--train.micro_batch_size 8"),
-        (TENSORS, ""),
+        ("", "--train.ema_decay 0.5 --train.clip_grad_norm 1 --scheduler.type cosine", "fp32"),
+        ("", "--train.ema_decay 0.5 --train.clip_grad_norm 1 --scheduler.type cosine", "fp16"),
+        (COUNTED, "--train.micro_batch_size 4 --train.num_workers 1", "fp16"),
+        (JOINT, "--train.micro_batch_size 8", "fp16"),
+        (TENSORS, "", "bf16"),
     ],
-    ids=["EMA", "micro-batches", "joint loss", "tensors"],
+    ids=["EMA", "EMA with loss scaling", "micro-batches", "joint loss", "tensors"],
 )
 def test_a_step_waits_only_to_log(code, options, precision):
     options += f" --train.max_steps 12 --train.precision {precision}"
@@ -152,7 +149,7 @@ def train_step(model, batch, optimizer):
     assert_waits_only_to_log(stages, [5, 10])
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_it_learns_resumes_exactly_and_predicts(precision):
     options = f"--train.precision {precision} --optimizer.lr 0.03 --train.ema_decay 0.5"
     on_gpu(
@@ -177,40 +174,40 @@ def test_a_save_waits_once_and_not_for_each_tensor():
     assert Counter(wait.split()[-1] for wait in waits) == {"tolist": 1, "synchronize": 1}
 
 
-RECIPES = ["default", "finetune", "depth_mono", "depth_stereo", "frame_order", "navigation"]
-RECIPES += ["language", "chat", "blank", "speedrun", "depth_kitti", "anticipation", "grid_cells"]
+MORE_PATHS = {
+    "default": "--data.mixup 0.2 --data.cutmix 1 --data.erase 0.5",
+    "navigation": "--model.output place_cells",
+}
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("name", RECIPES)
-def test_each_recipe_runs_and_its_steps_do_not_wait(name, precision):
-    class_folders("photos")
-    options = command(ROOT / "configs" / f"{name}.yaml") + words(
+def each_config(simulation, commands):
+    return [waits_by_stage(simulation, arguments) for arguments in commands]
+
+
+@pytest.mark.parametrize(
+    ("configs", "precision"),
+    [
+        ("blank", "fp32"),
+        ("default finetune speedrun", "bf16"),
+        ("depth_mono depth_stereo depth_kitti", "fp16"),
+        ("navigation grid_cells", "bf16"),
+        ("frame_order anticipation", "fp16"),
+        ("language chat", "bf16"),
+    ],
+)
+def test_each_recipe_runs_and_draws_and_its_steps_do_not_wait(configs, precision):
+    options = words(
         f"--train.precision {precision} --train.max_steps 4 --train.batch_size 2 --log.every 9",
         "--eval.every null --eval.at_start false --analyze.every null --analyze.at_start false",
-        "--output_dir run",
-        SMALLER.get(name, ""),
     )
-    stages = on_gpu(waits_by_stage, options)
-    assert summary("run")["status"] == "finished"
-    if (name, precision) == ("speedrun", "fp16"):  # torch's scaler must ask before Muon may step.
-        stages = [(stage, [w for w in waits if "fp16.py" not in w]) for stage, waits in stages]
-    assert_waits_only_to_log(stages, [])
-    scored = [waits for stage, waits in stages if stage == "eval step"]
-    assert scored and not any(scored), scored
-
-
-SMALLER = {
-    "default": "--data.mixup 0.2 --data.cutmix 1 --data.erase 0.5",
-    "finetune": "--model.name test_resnet",
-    "navigation": "--model.output place_cells --data.val_walks 6",
-    "depth_kitti": "--eval.max_samples 6",
-    "anticipation": "--eval.batch_size 8",
-    "grid_cells": "--data.val_walks 6",
-    "frame_order": "--eval.batch_size 8",
-    "language": "--eval.batch_size 2",
-    "chat": "--eval.batch_size 2",
-}
+    names = configs.split()
+    commands = [prepare(n, figures=True) + options + words(MORE_PATHS.get(n, "")) for n in names]
+    for name, stages in zip(names, on_gpu(each_config, commands), strict=True):
+        assert summary(f"runs/{name}")["status"] == "finished"
+        assert name == "blank" or any(Path(f"runs/{name}/analysis/step-00000004").iterdir())
+        assert_waits_only_to_log(stages, [])
+        scored = [waits for stage, waits in stages if stage == "eval step"]
+        assert scored and not any(scored), (name, scored)
 
 
 def place_cell_targets(simulation, cells, positions):

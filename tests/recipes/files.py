@@ -1,4 +1,4 @@
-"""For the tests of `content_hash`: move data, leave a run in it, and see which files are opened."""
+"""Move data, leave a run in it, see which files are opened, and write a recipe that draws none."""
 
 import builtins
 import io
@@ -47,3 +47,10 @@ def run_folder(folder):
     Image.new("RGB", (9, 9)).save(Path(folder, "analysis/figure.png"))
     for name in ("config.yaml", "summary.json", "train.log", "model.safetensors"):
         Path(folder, name).write_text("{}")
+
+
+def without_figures(recipe):
+    """The option for a shipped recipe less its `analyze`, which is most of a short run's time."""
+    module = str(recipe).removesuffix(".py").replace("/", ".")
+    Path("plain.py").write_text(f"from {module} import *\ndel analyze\n")
+    return "--recipe plain.py"

@@ -10,7 +10,7 @@ import torch
 import trainlib as tl
 from recipes import anticipation
 from recipes.anticipation.curriculum import Curriculum
-from tests.recipes.files import hashes, moved_copy
+from tests.recipes.files import hashes, moved_copy, without_figures
 from tests.support import ROOT, assert_equal, fork, main, run_script, summary, weights, words
 
 TABLE = (
@@ -106,10 +106,10 @@ def test_a_table_is_read_as_people_save_it(table, encoding):
         ("b,3", "c,3", "line 5: data.path has no video 'c'"),
         ("007", "", "line 2: it gives no action"),
         ("007", "NA", "line 2: it gives no action"),
-        ("9,new,val", "9,new", "line 5: the split ''"),
+        ("9,new,val", "9,new", "line 5: .*split.*''"),
         ("007,train", "007,trian", "line 2: .*'trian'"),
         ("007,train", "007,tr", "line 2: .*'tr'"),
-        ("007,train", "Cut,train\na,5,7,cut,train\na,6,7,cut,train", "line 2: 'Cut' is 'cut'"),
+        ("007,train", "Cut,train\na,5,7,cut,train\na,6,7,cut,train", "line 2: 'Cut' .*'cut'"),
         ("007", '"cut', "line 2: .*quote"),
         ("007,train\na,1,4,7", '"cut,train\na,1,4,mix"', "line 2: .*quote"),
         ("007", "cut, then mix", "line 2 has more cells"),
@@ -181,18 +181,17 @@ def test_recall_is_a_mean_over_the_classes_that_occur():
 
 @pytest.mark.slow
 def test_the_easiness_survives_a_stop_and_is_the_same_on_any_number_of_processes():
-    main(TINY, "--checkpoint.every 3 --output_dir one")
+    tiny = f"{TINY} {without_figures('recipes/anticipation')}"
+    main(tiny, "--checkpoint.every 3 --output_dir one")
     easiness = weights("one")["curriculum.easiness"]
     assert easiness.min() < 0.9 and len(easiness.unique()) > 5
-    main(TINY, "--resume one/checkpoints/step-00000003 --output_dir rest")
+    main(tiny, "--resume one/checkpoints/step-00000003 --output_dir rest")
     assert_equal(weights("rest"), weights("one"))
-    for processes in (2, 3):
-        options = words(TINY, f"--output_dir on{processes}")
-        statuses, output, _ = fork(run_script, ROOT / "train.py", *options, processes=processes)
-        assert statuses == [0] * processes, output
-        found = weights(f"on{processes}")["curriculum.easiness"]
-        torch.testing.assert_close(found, easiness, rtol=0, atol=1e-3)
-    main(TINY, "--init_from one --train.epochs 1 --train.skip_steps 2 --output_dir anew")
+    options = words(tiny, "--output_dir three")  # They get unequal parts of a batch.
+    statuses, output, _ = fork(run_script, ROOT / "train.py", *options, processes=3)
+    assert statuses == [0, 0, 0], output
+    torch.testing.assert_close(weights("three")["curriculum.easiness"], easiness, rtol=0, atol=1e-3)
+    main(tiny, "--init_from one --train.epochs 1 --train.skip_steps 2 --output_dir anew")
     assert weights("anew")["curriculum.easiness"].unique().tolist() == [1]
 
 

@@ -153,9 +153,10 @@ def test_after_a_zoom_each_pixel_still_lies_on_its_ray():
 
 
 def test_a_tint_changes_only_what_the_depth_net_sees_and_only_in_training():
-    plain, tinted = depth.build_data("train"), depth.build_data("train", tint=0.4)
-    view, held_out = tinted["train"][0], tinted["val"][0]
-    assert view["image"].equal(plain["train"][0]["image"])
+    video(14)
+    plain, tinted = (depth.build_data("train", "video", block=4, tint=t) for t in (0, 0.4))
+    view, held_out = tinted["train"][5], tinted["val"][0]
+    assert view["image"].equal(plain["train"][5]["image"])
     assert 0 < ((view["input"] - view["image"]).abs() / (view["image"] + 1e-6)).max() <= 0.4
     assert held_out["input"].equal(held_out["image"])
 
@@ -192,8 +193,9 @@ def test_bad_data_is_named_before_training(damage, message):
 @pytest.mark.slow
 def test_video_and_stereo_together_with_a_timm_encoder_and_then_predict():
     main(
-        "--recipe recipes/depth --data.stereo true --data.size [64,64] --model.encoder resnet10t",
+        "--recipe recipes/depth --data.stereo true --data.size [64,64] --model.encoder test_resnet",
         "--model.pretrained false --train.max_steps 2 --train.batch_size 4 --output_dir run",
+        "--eval.max_samples 4",
     )
     terms = {"photometric", "smooth", "feature_metric", "reconstruction", "discriminative"}
     assert {f"train/{name}" for name in terms} < tl.read_history("run")[0].keys()

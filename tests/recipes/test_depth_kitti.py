@@ -13,7 +13,7 @@ import trainlib as tl
 from recipes import depth
 from recipes.depth import geometry, losses, metrics, networks
 from tests.gpu.test_simulated import on_gpu, waits_by_stage
-from tests.recipes.files import hashes, moved_copy, watch_opens
+from tests.recipes.files import hashes, moved_copy, watch_opens, without_figures
 from tests.support import assert_equal, main, summary, weights, words
 
 DRIVE, OTHER = "2011_09_26/2011_09_26_drive_0001_sync", "2011_09_28/2011_09_28_drive_0002_sync"
@@ -267,7 +267,8 @@ def test_the_two_stages_and_online_refinement_on_drives_of_two_sizes():
     raw(), raw(OTHER, size=(38, 104)), write("train.txt", f"{DRIVE} 1 l\n{DRIVE} 2 r\n")
     write("test.txt", f"{DRIVE} 4 l\n{OTHER} 4 l\n")
     options = f"{TINY} --data.path raw --data.val_list test.txt --data.stereo true --data.gap 1"
-    options += " --train.epochs 2 --data.train_list train.txt --loss.curvature 0.1"
+    options += " --train.epochs 2 --data.train_list train.txt --loss.curvature 0.1 "
+    options += without_figures("recipes/depth")
     main(options, "--model.autoencoder_only true --output_dir first")
     options += " --model.autoencoder_from first"
     main(options, "--output_dir second")
@@ -286,7 +287,7 @@ def test_the_two_stages_and_online_refinement_on_drives_of_two_sizes():
 
 @pytest.mark.slow
 def test_any_photos_get_a_depth_map_and_a_picture_at_their_own_size():
-    main(TINY, "--train.max_steps 1 --output_dir photos/run")
+    main(TINY, "--train.max_steps 1 --eval.max_samples 4 --output_dir photos/run")
     sizes = {
         "left.jpg": (50, 70),
         "left.png": (9, 9),

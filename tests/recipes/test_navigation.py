@@ -12,6 +12,7 @@ from recipes.navigation.leaky import LeakyRNN
 from recipes.navigation.network import PlaceCells
 from recipes.navigation.rate_maps import autocorrelograms, grid_scores, rate_maps
 from recipes.navigation.walks import Walks, read_recorded
+from tests.recipes.files import without_figures
 from tests.support import main, summary
 
 L_SHAPE = [[0, 0], [1, 0], [1, 0.5], [0.5, 0.5], [0.5, 1], [0, 1]]
@@ -106,7 +107,8 @@ def test_a_recording_is_resampled_and_cut_and_other_units_are_refused():
 )
 def test_other_cells_codes_and_arenas_learn_the_start_at_least(options):
     main(
-        "--recipe recipes/navigation --model.units 32 --data.duration 0.5 --train.max_steps 150",
+        without_figures("recipes/navigation"),
+        "--model.units 32 --data.duration 0.5 --train.max_steps 150",
         "--optimizer.lr 1e-2 --train.batch_size 32 --output_dir run",
         options,
     )

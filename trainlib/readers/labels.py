@@ -12,7 +12,7 @@ _SPLITS = {
     "test": ("test", "testing", "t10k"),
 }
 # What R, pandas, SQL, spreadsheets and people write where there is no value.
-NO_VALUE = re.compile(r"(?i:#?n/?a|<na>|nan|null|\\n|#(value|ref|div/0)!|#name\?)|None|[-?]+|\[\]")
+NO_VALUE = re.compile(r"(?i:#?n/?a|<na>|nan|null|\\n|#[a-z/0]+[!?])|None|[-?]+|\[\]")
 _LIST_SIGNS = r"[,;|]"
 _ANY_SIGNS = r"\sand\s|[,;|/+&\s]"  # These also occur in the names of single classes.
 

@@ -82,7 +82,7 @@ def _split(cell: str, origin: str) -> str:
     """A name of the user's own, such as test_unseen, makes a split of its own."""
     name = unicodedata.normalize("NFKC", cell).lower().rstrip(".")
     if is_misspelt_split(name):
-        raise UserError(f"{origin}: the split '{cell}' seems to be a slip for train, val or test.")
+        raise UserError(f"{origin}: the split is '{cell}'. Did you mean train, val or test?")
     return _SPLITS.get(name, name)
 
 

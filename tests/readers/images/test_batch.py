@@ -99,10 +99,14 @@ def test_a_loss_that_alters_the_images_does_not_change_the_imported_predictions(
     Path("dark.py").write_text("""
 from recipes import images
 from recipes.images import *
+del analyze
 def compute_loss(model, batch):
     return images.compute_loss(model, {**batch, "image": batch["image"] * model.training})
 """)
     class_folders("photos/train"), class_folders("photos/val")
-    main("--recipe dark.py --data.path photos --model.width 4 --train.epochs 30 --output_dir run")
+    main(
+        "--recipe dark.py --data.path photos --model.width 4 --train.epochs 30 --output_dir run",
+        "--eval.every null --checkpoint.every null",
+    )
     scores = summary("run")["metrics"]
     assert scores["val/accuracy"] <= 0.5 and scores["val/macro_f1"] == 1

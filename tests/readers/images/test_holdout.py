@@ -9,6 +9,7 @@ from PIL import Image
 
 import trainlib as tl
 from recipes.images import build_data
+from tests.recipes.files import without_figures
 from tests.recipes.images.photos import class_folders, content, everything, files, load, photo
 from tests.support import main, summary
 from trainlib.readers.images import holdout
@@ -108,6 +109,7 @@ def test_older_weights_are_scored_on_what_their_run_validated_on():
 
 
 def test_the_checksums_are_no_setting_so_that_a_run_without_them_resumes():
-    main("--data.path", class_folders("photos"), "--train.max_steps 1 --output_dir run")
+    options = f"--data.path {class_folders('photos')} --train.max_steps 1 --output_dir run"
+    main(without_figures("recipes/images"), options)
     assert "_trained_images" in tl.read_info("run")
     assert "info._trained_images" not in summary("run")["settings"]

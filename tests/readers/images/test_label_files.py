@@ -236,7 +236,7 @@ def test_one_hot_columns():
     with pytest.raises(tl.UserError, match="1.png has no label"):
         load("set")
     labelled(["1,0", "1,1", "0,1"], "image,MEL,NV", "{number},{label}")
-    with pytest.raises(tl.UserError, match="line 3, marks several labels: MEL, NV"):
+    with pytest.raises(tl.UserError, match="line 3 .*MEL.*NV"):
         load("set")
     assert load("set", label_column="NV")["train"].info["classes"] == ["0", "1"]
 
@@ -244,7 +244,7 @@ def test_one_hot_columns():
 @pytest.mark.parametrize(
     ("head", "cells", "message"),
     [
-        ("image,MEL,NV", ["1,0", "0,1", "0.5,0"], "line 4: MEL is '0.5', where one-hot columns"),
+        ("image,MEL,NV", ["1,0", "0,1", "0.5,0"], "line 4 .*MEL.*0.5"),
         ("image,MEL,NV,age", ["1,0,40", "0,1,50"], "data.label_column .*MEL, NV, age"),
         ("image,label", ["", ""], "set has 0.*'label'"),
     ],
@@ -279,7 +279,7 @@ def test_a_spreadsheet_is_named_as_the_cause():
 
 def test_labels_in_another_format_are_named(caplog):
     photo("set/1.png"), Path("set/labels.json").touch()
-    with pytest.raises(tl.UserError, match="data.path at a CSV"):
+    with pytest.raises(tl.UserError, match="'label' of a CSV"):
         load("set")
     assert "set/labels.json" in caplog.text
 

@@ -15,7 +15,7 @@ from PIL import Image
 import trainlib as tl
 from recipes.images import build_data
 from tests.readers.images.test_scan import assert_same, write_source
-from tests.recipes.files import hashes, watch_opens
+from tests.recipes.files import hashes, watch_opens, without_figures
 from tests.recipes.images.photos import class_folders, everything, load, photo
 from tests.support import assert_same_run, fork, main, summary
 from trainlib.readers.images import resized, scan
@@ -214,7 +214,8 @@ def test_a_spawned_worker_is_sent_no_pixels(kind):
 def test_a_run_is_the_same_from_a_cold_or_a_warm_cache_and_with_workers():
     options = f"--data.path {class_folders('photos', 6, size=(50, 40))} --data.size 16 "
     options += "--data.cache true --data.crop 0.5 --data.policy randaugment --data.mixup 1 "
-    options += "--model.width 2 --train.batch_size 8 --train.epochs 2"
+    options += "--model.width 2 --train.batch_size 8 --train.epochs 2 "
+    options += without_figures("recipes/images")
     main(options, "--output_dir cold")
     main(options, "--output_dir warm --train.num_workers 2")
     assert_same_run("warm", "cold")

@@ -173,17 +173,6 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(monkeypatch):
     assert_same(load("photos"), first)
 
 
-def test_an_interrupted_write_leaves_no_entry(monkeypatch):
-    def interrupt(stream, **arrays):
-        stream.write(b"PK")
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(scan.np, "savez", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        load(photos())
-    assert entries() == []
-
-
 def test_the_entries_that_were_used_longest_ago_make_room(monkeypatch):
     arrays = {"values": torch.zeros(1000).numpy()}
     for age, name in enumerate("ab"):

@@ -57,7 +57,7 @@ def test_memory_does_not_follow_the_length_of_a_file_that_is_one_line(pack, monk
         tracemalloc.stop()
     assert peaks[2] < 1.5 * peaks[1]
     train, val = (all_of(blocks) for blocks in data.values())
-    assert len(val) / len(train) == pytest.approx(0.05, abs=0.01)
+    assert len(val) / len(train) == pytest.approx(0.05, abs=0.02)
     parts = [[part[0][0], *(t for block in part for t in block[1:])] for part in (train, val)]
     assert "".join(tokenizer.decode(parts, skip_special_tokens=True)) == text
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 import trainlib as tl
 from recipes.images import analyze, build_model, compute_loss, compute_metrics, predict
+from tests.recipes.files import without_figures
 from tests.recipes.images.photos import COLOURS, class_folders, load, photo
 from tests.support import (
     ROOT,
@@ -26,9 +27,10 @@ INFO = {"classes": list("abcdefg"), "size": [32, 32], "channels": 1}
 
 
 @pytest.mark.slow
-def test_the_quick_start_reaches_its_accuracy():
-    main()
-    assert summary("runs/default")["metrics"]["val/accuracy"] >= 0.85
+def test_the_quick_start_learns_in_a_fraction_of_its_time():
+    """.ci/wheel runs it in full, and checks its accuracy."""
+    main("--train.epochs 1 --model.width 8")
+    assert summary("runs/default")["metrics"]["val/accuracy"] >= 0.7
 
 
 @pytest.mark.slow
@@ -62,15 +64,15 @@ def test_from_photos_to_predictions_with_a_copied_recipe_and_the_run_folder_alon
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [16, 72])
-def test_all_augmentation_is_the_same_with_workers_and_on_two_processes(size):
-    options = f"--data.path {class_folders('photos', 6)} --data.size {size} --data.crop 0.5 "
-    options += "--data.shift 2 "
-    options += (
-        "--data.erase 0.5 --data.mixup 1 --data.cutmix 1 --data.balance true --model.width 2 "
-    )
-    options += (
-        "--train.batch_size 8 --train.micro_batch_size 4 --train.epochs 2 --optimizer.type SGD"
+def test_all_augmentation_is_the_same_with_workers_and_on_two_processes():
+    options = " ".join(
+        [
+            without_figures("recipes/images"),
+            f"--data.path {class_folders('photos', 6)} --data.size 72 --data.crop 0.5",
+            "--data.shift 2 --data.erase 0.5 --data.mixup 1 --data.cutmix 1 --data.balance true",
+            "--model.width 2 --train.batch_size 8 --train.micro_batch_size 4 --train.epochs 2",
+            "--optimizer.type SGD",
+        ]
     )
     main(options, "--output_dir alone")
     main(options, "--output_dir helped --train.num_workers 2")
@@ -84,7 +86,8 @@ def test_all_augmentation_is_the_same_with_workers_and_on_two_processes(size):
 
 @pytest.mark.slow
 def test_validation_makes_one_forward_pass_for_each_batch():
-    main(f"--data.path {class_folders('photos')} --output_dir run --train.epochs 1")
+    options = f"--data.path {class_folders('photos')} --output_dir run --train.epochs 1"
+    main(without_figures("recipes/images"), options)
     sizes = []
 
     def count(module, arguments):
@@ -146,8 +149,8 @@ def test_layer_decay_follows_a_timm_models_blocks():
 def test_a_frozen_backbone_keeps_its_weights_and_statistics():
     freeze = "--optimizer.paramwise_options.rules", Path("[{match: backbone, freeze: true}]")
     main(
-        "--data.path",
-        class_folders("photos"),
+        without_figures("recipes/images"),
+        f"--data.path {class_folders('photos')}",
         *freeze,
         "--train.epochs 2 --checkpoint.at_start --output_dir run",
     )

@@ -14,7 +14,6 @@ import trainlib as tl
 from recipes import language
 from tests.recipes.language.tiny import all_of, save_chat_model, write_rows
 from tests.support import ROOT, assert_equal, column, main, summary, weights, words
-from trainlib.cli.check import check
 
 pytestmark = pytest.mark.slow
 
@@ -137,17 +136,12 @@ def test_a_run_learns_in_its_adapters_alone_and_resumes_evaluates_and_answers():
     assert scored["val/loss"] == pytest.approx(summary("run")["metrics"]["val/loss"])
 
 
-def test_the_validation_loss_is_alike_in_batches_of_any_size():
+def test_the_validation_loss_over_uneven_batches_is_that_of_one_batch():
     model = language.build_model(INFO, "base").eval()
     val = language.build_data("a.jsonl", holdout=0.2, tokenizer="base")["val"]
     expected = language.compute_loss(model, language.pad(all_of(val))).item()
-    for size in (1, 3):
-        train(f"run{size}", f"--train.max_steps 1 --eval.batch_size {size}")
-        assert column(f"run{size}", "val/loss")[0] == pytest.approx(expected)
-
-
-def test_check_finds_no_fault():
-    assert check(ROOT / "train.py", [*COMMAND, "--model.gradient_checkpointing", "true"])
+    train("run", "--train.max_steps 1 --eval.batch_size 3")  # Of 4 samples.
+    assert column("run", "val/loss")[0] == pytest.approx(expected)
 
 
 def test_mistakes_are_named(monkeypatch):

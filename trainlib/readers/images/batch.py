@@ -1,6 +1,6 @@
 """A batch whose images travel as uint8, and become floats on the device where they are read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +11,11 @@ class Batch(dict[str, Any]):
     """A dict that holds its "image" as `Pixels` until that is first read, and as floats after."""
 
     has_labels = False  # True tells the loss that it need not wait for the device to find out.
+    # dict's own would pass `__getitem__` by.
+    get: Any = MutableMapping.get
+    setdefault: Any = MutableMapping.setdefault
+    items: Any = MutableMapping.items
+    values: Any = MutableMapping.values
 
     def __getitem__(self, key: str) -> Any:
         value = super().__getitem__(key)
@@ -22,27 +27,12 @@ class Batch(dict[str, Any]):
         """A copy, and a loader worker's message, hold the uint8 pixels too."""
         return Batch, (list(super().items()),), vars(self)
 
-    # The rest of dict's ways to read a value would pass `__getitem__` by.
-
-    def __iter__(self) -> Iterator[str]:  # With this, `dict(batch)` and `**batch` use it.
+    def __iter__(self) -> Iterator[str]:  # So that `dict(batch)` and `**batch` get floats too.
         return iter(self.keys())
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
 
     def pop(self, key: str, *default: Any) -> Any:
         value = super().pop(key, *default)
         return value.as_floats() if isinstance(value, Pixels) else value
-
-    def setdefault(self, key: str, default: Any = None) -> Any:
-        super().setdefault(key, default)
-        return self[key]
-
-    def items(self) -> Any:
-        return dict(self).items()
-
-    def values(self) -> Any:
-        return dict(self).values()
 
 
 class Pixels(NamedTuple):

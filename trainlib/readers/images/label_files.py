@@ -1,11 +1,10 @@
 """A table of files and labels: its header, which column is which, and each row's file."""
 
-import logging
 import os
 import re
 import zipfile
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path, PureWindowsPath
 
@@ -16,8 +15,6 @@ from trainlib.readers.images.class_folders import Parts
 from trainlib.readers.images.index import Index, Labels, Row
 from trainlib.readers.labels import clean, split_named
 from trainlib.readers.tables import read_rows
-
-log = logging.getLogger("trainlib")
 
 FILE_COLUMNS = (
     *("file", "filename", "filepath", "filepaths", "path", "image", "imagepath", "imagefile"),
@@ -36,7 +33,6 @@ def read_label_files(files: dict[str, Path], labels: Labels) -> dict[str, Index]
     """A file for each split, or one for "all". Paths count from the file's folder."""
     found: dict[str, list[Row]] = {}
     seen: dict[Path, tuple[str, str]] = {}
-    repeats = 0
     for usual_split, file in files.items():
         finder = Finder(file.parent)
         header, rows = header_and_rows(file, finder.names_image)
@@ -57,15 +53,12 @@ def read_label_files(files: dict[str, Path], labels: Labels) -> dict[str, Index]
             if any(cells[width:]) or not split:
                 fault = "has more cells than there are columns" if split else "has no split"
             elif not fault and seen.get(path) == (split, label):
-                repeats += 1
-                continue
+                continue  # A repeated row counts once.
             elif not fault and seen.setdefault(path, (split, label)) != (split, label):
                 both = (seen[path][0], split) if seen[path][0] != split else (seen[path][1], label)
                 fault = f"is listed as both '{both[0]}' and '{both[1]}'"
             fault = fault and f"{fault} ({file.name}, line {line})"
             found.setdefault(split or "train", []).append((path, name, label or None, fault))
-    if repeats:
-        log.info(f"{repeats} row(s) repeat an earlier one, and count once.")
     return {split: Index.of_files(rows, has_label_cells=True) for split, rows in found.items()}
 
 
@@ -191,21 +184,13 @@ def _is_mostly_marks(rows: list[Line], column: int) -> bool:
 
 def _one_hot_label(file: Path, header: list[str], row: Line, columns: list[int]) -> str:
     line, cells = row
-    marked = []
-    for column in columns:
-        if _ONE.fullmatch(cell := _cell(cells, column)):
-            marked.append(header[column])
-        elif not _ZERO.fullmatch(cell):
-            raise UserError(
-                f"{file}, line {line}: {header[column]} is '{cell}', where one-hot columns hold 0 "
-                "or 1. If one column holds the label, name it in data.label_column."
-            )
-    if len(marked) > 1:
+    marks = {header[i]: cells[i] for i in columns if not _ZERO.fullmatch(_cell(cells, i))}
+    if len(marks) > 1 or not all(map(_ONE.fullmatch, marks.values())):
         raise UserError(
-            f"{file}, line {line}, marks several labels: {', '.join(marked)}. This recipe gives "
-            "each image one class. To learn one column's 0 and 1, name it in data.label_column."
+            f"{file}, line {line} has {marks}, where one-hot columns hold a single 1. To learn "
+            "one column's values, name it in data.label_column."
         )
-    return marked[0] if marked else ""
+    return next(iter(marks), "")
 
 
 class Finder:
@@ -216,6 +201,7 @@ class Finder:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.find = cache(self._find)  # Thousands of rows may give one name that fits many files.
 
     @cached_property
     def _files(self) -> tuple[dict[Parts, list[Path]], dict[Parts, list[Path]]]:
@@ -243,7 +229,7 @@ class Finder:
         """Whether the cell could mean one of the folder's images."""
         return any(is_image_name(file.name) for file in self._matches(cell.replace("\\", "/")))
 
-    def find(self, name: str, split: str) -> tuple[Path, str]:
+    def _find(self, name: str, split: str) -> tuple[Path, str]:
         """The path, and its fault if it has one."""
         # Unlike a Path's, this test does not raise for another user's folder.
         is_file = os.path.isfile

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -226,19 +225,13 @@ def _load(key: str, name: str, arrays: list[str]) -> dict[str, np.ndarray] | Non
 
 
 def _save(key: str, name: str, arrays: dict[str, np.ndarray]) -> None:
-    """An entry appears whole or not at all. Without it, the next launch only takes longer."""
+    """If this fails or is cut short, `_load` notices, and the next launch only takes longer."""
     if not key:
         return
     file = _entry_file(key, name)
-    scratch = file.with_name(f"{uuid.uuid4().hex}.partial")
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with scratch.open("wb") as stream:
-                np.savez(stream, **arrays)  # type: ignore[arg-type]
-            scratch.replace(file)
-        finally:
-            scratch.unlink(missing_ok=True)
+        np.savez(file, **arrays)  # type: ignore[arg-type]
         total = 0
         for entry in sorted(file.parent.iterdir(), key=lambda each: -each.stat().st_mtime_ns):
             total += entry.stat().st_size

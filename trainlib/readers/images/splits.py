@@ -76,8 +76,8 @@ def read_images(
         if len(info["classes"]) < 2:
             raise UserError(
                 f"Training needs 2 classes or more, and {path} has {len(info['classes'])}. Put "
-                "each class's images in a folder of its own, or point data.path at a CSV file "
-                "with the columns 'file' and 'label'."
+                "each class's images in a folder of its own, or give each image's class in the "
+                "column 'label' of a CSV file."
             )
         info["training_data"] = fingerprint(splits["train"])
         refusals = split_for_training(splits, holdout)
