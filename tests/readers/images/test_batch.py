@@ -12,7 +12,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from recipes.images import build_collate, build_model, compute_loss
 from tests.recipes.images.photos import class_folders, everything, load
 from tests.support import main, summary
-from trainlib.data.nests import copy_nest, map_nest
+from trainlib.data.nested import copy_nest, map_nest
 from trainlib.data.workers import _ToBePinned
 from trainlib.readers.images.batch import Batch, Pixels
 

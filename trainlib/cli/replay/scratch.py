@@ -16,7 +16,8 @@ from trainlib.config.fields import escape
 from trainlib.config.reading import load_yaml
 from trainlib.data.build import fit_micro_batch_size
 from trainlib.errors import RunError, UserError
-from trainlib.run.summary import VARIABLES, Launch, read_history, read_record
+from trainlib.report.history import read_history
+from trainlib.run.summary import VARIABLES, Launch, read_record
 
 
 class Scratch:
