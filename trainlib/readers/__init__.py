@@ -1,1 +1,1 @@
-"""Readers of users' files, for the recipes to call. The rest of the library does not import them."""
+"""Readers of users' files, for recipes. The rest of the library does not import them."""

@@ -163,7 +163,7 @@ class Camera:
         file, to_camera = self.drive.parent / "calib_velo_to_cam.txt", np.eye(4)
         mounting = np.hstack([read_matrix(file, "R", 3, 3), read_matrix(file, "T", 3, 1)])
         to_camera[:3] = read_matrix(self._calibration, "R_rect_00", 3, 3) @ mounting
-        return self.projection @ to_camera
+        return np.asarray(self.projection @ to_camera)
 
     def read_scan(self, file: Path) -> Tensor:
         """A depth map (H, W), with 0 where no point falls, and the nearest where several do."""

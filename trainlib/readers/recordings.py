@@ -38,7 +38,8 @@ class Recording:
 
     name: str
     frames: Any  # A list of them, or KITTI's, which are made when they are asked for.
-    camera: tuple[float, float, float, float] = (1.0, 1.0, 0.5, 0.5)  # fx, fy, cx, cy in images.
+    # fx, fy, cx and cy, as shares of the image's width and height.
+    camera: tuple[float, float, float, float] = (1.0, 1.0, 0.5, 0.5)
     baseline: float = 0.1
     depth_unit: float = 1e-3
 

@@ -3,6 +3,7 @@ import struct
 from pathlib import Path
 
 import datasets
+import pyarrow.parquet
 import pytest
 import torch
 
@@ -87,3 +88,20 @@ def test_a_split_column_counts_and_a_labels_name_beats_another_columns_type():
     rows.to_parquet("all.parquet")
     data = load("all.parquet")
     assert (len(data["train"]), len(data["val"]), data["val"].info["classes"]) == (8, 4, ["x", "y"])
+
+
+@pytest.mark.parametrize("kind", ["paths alone", "some bytes", "large bytes", "categories"])
+def test_an_image_column_holds_bytes_or_paths_from_its_files_folder(kind):
+    files = sorted(Path(class_folders("photos")).glob("*/*.png"))
+    names = [str(file.relative_to("photos")) for file in files]
+    cells = [{"bytes": None, "path": name} for name in names]
+    columns = {
+        "paths alone": cells,
+        "some bytes": [{"bytes": files[0].read_bytes(), "path": "gone.png"}, *cells[1:]],
+        "large bytes": pyarrow.array([f.read_bytes() for f in files], pyarrow.large_binary()),
+        "categories": pyarrow.array(names).dictionary_encode(),
+    }
+    table = pyarrow.table({"image": columns[kind], "label": [file.parent.name for file in files]})
+    expected = content(load("photos", holdout=0))
+    pyarrow.parquet.write_table(table, "photos/all.parquet")
+    assert content(load("photos/all.parquet", holdout=0)) == expected

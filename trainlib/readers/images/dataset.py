@@ -125,6 +125,6 @@ class Images:
         stacked = np.empty((len(arrays), *self._size, self.info["channels"]), np.uint8)
         for index, array in enumerate(map(np.atleast_3d, arrays)):
             if array.shape[2] > self.info["channels"]:
-                array = np.atleast_3d(as_image(array).convert("L"))
+                array = np.asarray(as_image(array).convert("L"))[..., None]
             stacked[index] = array
         return torch.from_numpy(stacked)
