@@ -54,6 +54,7 @@ PRELOADED.extend(
         "trainlib.loop.epoch",
         "trainlib.loop.prepare",
         "torchmetrics",
+        "peft",
         "torch.distributed.fsdp",
         "torch.distributed.checkpoint",
         "datasets",
