@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from trainlib import read_image
-
-from .folders import Recording, as_pixels, read_frame, true_depth
+from trainlib.readers.recordings import Recording, as_pixels, read_frame, true_depth
 
 _MOST_PIXELS_KEPT = 2**16  # Only frames up to this size stay in memory once they are decoded.
 
@@ -88,6 +87,24 @@ class Views:
             truth = F.interpolate(truth[None, None], self.truth_size, mode="nearest-exact")
             view["depth"] = truth[0, 0]
         return view
+
+
+@dataclass
+class Photos:
+    """A dataset for mode predict. Each photo is scaled to `size`, whatever its proportions."""
+
+    files: list[Path]
+    root: Path  # A photo's "name" is its path from here.
+    size: tuple[int, int]
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        file = self.files[index]
+        image = as_pixels(read_image(file), self.size) / 255
+        name = file.absolute().relative_to(self.root.absolute())
+        return {"image": image, "file": str(file), "name": str(name)}
 
 
 def zoom_in(

@@ -13,6 +13,7 @@ from recipes import depth
 from recipes.depth import geometry, losses, metrics, scene
 from tests.recipes.files import hashes, moved_copy, run_folder, watch_opens
 from tests.support import main, summary
+from trainlib.readers import recordings
 
 CAMERA = torch.tensor([[1.0, 1.0, 0.5, 0.5]])
 
@@ -145,16 +146,17 @@ def test_numbered_scenes_stay_together_and_disparity_becomes_depth():
 def test_after_a_zoom_each_pixel_still_lies_on_its_ray():
     rays = geometry.pixel_rays(CAMERA, 40, 60)[0]
     tl.seed_everything(0)
-    parts, camera = depth.data.zoom_in({"image": rays}, CAMERA[0], 2.0)
+    parts, camera = depth.views.zoom_in({"image": rays}, CAMERA[0], 2.0)
     assert camera[:2].tolist() == [2, 2]
     expected = geometry.pixel_rays(camera[None], 40, 60)[0]
     torch.testing.assert_close(parts["image"][:, 1:-1, 1:-1], expected[:, 1:-1, 1:-1])
 
 
 def test_a_tint_changes_only_what_the_depth_net_sees_and_only_in_training():
-    plain, tinted = depth.build_data("train"), depth.build_data("train", tint=0.4)
-    view, held_out = tinted["train"][0], tinted["val"][0]
-    assert view["image"].equal(plain["train"][0]["image"])
+    video(14)
+    plain, tinted = (depth.build_data("train", "video", block=4, tint=t) for t in (0, 0.4))
+    view, held_out = tinted["train"][5], tinted["val"][0]
+    assert view["image"].equal(plain["train"][5]["image"])
     assert 0 < ((view["input"] - view["image"]).abs() / (view["image"] + 1e-6)).max() <= 0.4
     assert held_out["input"].equal(held_out["image"])
 
@@ -191,8 +193,9 @@ def test_bad_data_is_named_before_training(damage, message):
 @pytest.mark.slow
 def test_video_and_stereo_together_with_a_timm_encoder_and_then_predict():
     main(
-        "--recipe recipes/depth --data.stereo true --data.size [64,64] --model.encoder resnet10t",
+        "--recipe recipes/depth --data.stereo true --data.size [64,64] --model.encoder test_resnet",
         "--model.pretrained false --train.max_steps 2 --train.batch_size 4 --output_dir run",
+        "--eval.max_samples 4",
     )
     terms = {"photometric", "smooth", "feature_metric", "reconstruction", "discriminative"}
     assert {f"train/{name}" for name in terms} < tl.read_history("run")[0].keys()
@@ -224,8 +227,8 @@ def test_a_float_tiff_is_a_picture_from_0_to_1_or_a_depth_as_it_is():
     video(1), Path("video/RGB/0.PNG").unlink(), Path("video/depth/0.png").unlink()
     picture("video/RGB/0.tif", 0.4, np.float32), picture("video/depth/0.tif", 1500.5, np.float32)
     assert depth.build_data("predict", "video")["val"][0]["image"].unique() == 0.4
-    (recording,) = depth.folders.find_recordings(Path("video"))
-    truth = depth.folders.true_depth(recording.frames[0], recording, 1)
+    (recording,) = recordings.find_recordings(Path("video"))
+    truth = recordings.true_depth(recording.frames[0], recording, 1)
     assert truth.unique().tolist() == pytest.approx([1.5005])
 
 
