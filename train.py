@@ -54,7 +54,7 @@ def train(cfg: tl.Config, recipe: tl.Recipe, accelerator: Accelerator) -> dict[s
         prepared = tl.prepare_model(
             model, recipe.compute_loss, accelerator, compile=cfg.train.compile, return_dict=True
         )
-        step_fn = recipe.step_fn(model, loader, default=train_step)
+        step_fn = recipe.step_fn(model, loader, default=train_step)  # Unless it has its own.
         ema = tl.ModelEma(model, decay=cfg.train.ema_decay) if cfg.train.ema_decay else None
         hooks = recipe.build_hooks(model, optimizer)
 
@@ -64,6 +64,7 @@ def train(cfg: tl.Config, recipe: tl.Recipe, accelerator: Accelerator) -> dict[s
             return run.summary()  # It has finished already.
 
         # 3. Periodic work. It runs between steps in this order, and once more at the end.
+        # An interval is 500 (steps), "2ep" or "10%". A resume runs what a stop has left undone.
         run.save_on_signal(hooks)
         reporter = tl.Reporter(run, hooks, loader, cfg.log)
 

@@ -1,6 +1,7 @@
 """A run carries its code, and edited code is a changed setting."""
 
 import json
+import os
 import shutil
 from contextlib import chdir
 from pathlib import Path
@@ -161,7 +162,9 @@ def test_another_projects_folder_lends_neither_code_nor_data(capfd):
         assert score("--output_dir ../a/runs/mine") == best
         assert score("--output_dir ../a/runs/mine --data.path inputs.txt") != best  # It is b's.
         replay(Path("../a/runs/mine"), step=8)
-    assert json.loads(Path("../b/replays/mine-step-8/report.json").read_text())["is_exact"]
+    assert json.loads(Path("../b/replays/mine-step-8/report.json").read_text())["logged_figures"][
+        "exact"
+    ]
 
 
 def test_a_copy_of_the_folder_is_loaded_scored_and_replayed_once_its_project_is_gone():
@@ -170,18 +173,20 @@ def test_a_copy_of_the_folder_is_loaded_scored_and_replayed_once_its_project_is_
     statuses, output, _ = fork(in_folder, Path.cwd(), script, *TRAIN.split())
     assert statuses == [0], output
     shutil.copytree("runs/mine", "../received/run"), shutil.copy("inputs.txt", "../received")
-    with chdir("../received"):
-        shutil.rmtree("../a")
+    os.chdir("..")
+    shutil.rmtree("a")
+    with chdir("received"):
         before = snapshot("run")
         assert_equal(dict(tl.load_run("run").state_dict()), weights("run", "best"))
         replay(Path("run"), step=8)
-        assert json.loads(Path("replays/run-step-8/report.json").read_text())["is_exact"]
+        assert json.loads(Path("replays/run-step-8/report.json").read_text())["logged_figures"][
+            "exact"
+        ]
         assert snapshot("run") == before
         assert score("--output_dir run") == summary("run")["best"]["metrics"]
         edit("run/code/helper.py", "1.0", "2.0")
         with pytest.raises(tl.UserError, match="code/helper.py is missing or has been edited"):
             tl.load_run("run")
-        Path("../a").mkdir()
 
 
 def in_folder(folder, script, *arguments):

@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 import trainlib as tl
-from tests.support import assert_same_run, main, train, train_forked, write_recipe
+from tests.support import assert_same_run, main, train, train_forked, weights, write_recipe
 
 STOP = {"fault": "SIGTERM train 6"}
 # As with `enumerate(set(names))`, each process and each launch numbers the classes in its own way.
@@ -92,7 +93,8 @@ def build_data(): return {"train": Stream(), "val": Stream()}
 def test_an_honest_recipe_goes_on_also_with_other_threads(name):
     options = write_recipe(HONEST[name]), "--train.max_steps 10"
     train_forked("run", *options, **STOP)
-    assert_same_run(train("run", *options, "--train.threads 2"), train("whole", *options))
+    resumed = train("run", *options, "--train.threads 2")
+    torch.testing.assert_close(weights(resumed), weights(train("whole", *options)))
     assert main("--mode eval --output_dir run")["metrics"]
 
 

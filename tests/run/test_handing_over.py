@@ -125,12 +125,12 @@ def test_references_that_double_are_refused_by_load_run_too(form):
 
 def test_read_info_outlasts_the_pruning_of_its_checkpoint(monkeypatch):
     train_forked("run", "--checkpoint.keep 2", fault="SIGKILL train 31")
-    os.rename("run/checkpoints/step-00000026", "next")
+    Path("run/checkpoints/step-00000026").rename("next")
     run_facts = store.run_facts
 
     def prune_first(folder):
         if Path("next").exists():
-            os.rename("next", "run/checkpoints/step-00000026")
+            Path("next").rename("run/checkpoints/step-00000026")
             store.prune(folder.parent, 1)
         return run_facts(folder)
 

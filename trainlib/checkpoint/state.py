@@ -74,6 +74,7 @@ class Snapshot:
     ) -> None:
         objects = with_members(objects)
         states = {name: _state_of(name, objects) for name in objects}
+        # Our loaders seed them for each step, but a loop with another loader needs their states.
         generators = get_generators(accelerator.device if accelerator else CPU)
         states[_GENERATORS] = gather(generators) if accelerator else [generators]
         states[EXTRA] = {} if extra is None else extra

@@ -192,7 +192,9 @@ class IndexedLoader(Loader):
         self._drawn_by: Tensor | None = None  # The sample weights of the epoch under way.
 
     def state_dict(self) -> dict[str, Any]:
-        """The step says where it stands. A hook may have set the next epoch's weights, though."""
+        """`Progress` has the position. This has the epoch's sample weights, if a hook has since
+        set others.
+        """
         weights = self._drawn_by
         if weights is None or self.read_weights is None or weights.equal(self.read_weights()):
             return {}

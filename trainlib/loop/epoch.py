@@ -70,7 +70,7 @@ def train_one_epoch(
     hooks.shared.update(
         model=unwrap(model), optimizer=optimizer, accelerator=accelerator, progress=progress
     )
-    if watcher := WATCHER.get():
+    if watcher := WATCHER.get():  # Only in `trainlib check`, `lr` and `replay`.
         loader, step_fn = watcher.watch(model, loader, hooks, step_fn)
     schedulers, plateaus = _sort_schedulers(scheduler)
     if not _start_epoch(progress, hooks, loader):
@@ -81,7 +81,7 @@ def train_one_epoch(
     with refusing_scaled_gradients(accelerator.scaler):
         for batch in global_batches(loader, accelerator, epoch=epoch, start=start):
             began = time.perf_counter()
-            batch.reseed("step", device)
+            batch.reseed("step", device)  # From the seed and this batch's number in the run.
             hooks.fire("step:before", batch=batch)
             batch.outputs = {} if hooks.wants_step_outputs else None
             is_left_out = progress.step + 1 in progress.steps_to_skip

@@ -114,7 +114,8 @@ class Step:
         if count_items is not None:
             all_items = sum(items for _, items in passes)
             self._batch.items = all_items = all_reduce_sum(all_items) if self._sync else all_items
-        if self._joint and all_items:  # Every sample takes part, whatever its own items.
+        # A joint loss compares samples with each other, so all take part, whatever their items.
+        if self._joint and all_items:
             items_each = all_items / self._batch.samples
             return all_items, [(m, m.samples * items_each) for m in self._batch.micro_batches]
         # Collectives need equally many passes on every process, and a hook all samples' outputs.
@@ -168,7 +169,10 @@ class Step:
     def _around_pass(
         self, micro: MicroBatch, items: float, joint: JointPasses | None, *, ahead: bool
     ) -> ExitStack:
-        """On several processes, only the last pass syncs, and a filler leaves no trace."""
+        """On several processes, only the last pass syncs.
+
+        A pass with no items only keeps this process in step with the others, and leaves no trace.
+        """
         contexts, is_last = ExitStack(), micro is self._passes[-1][0] and not ahead
         if self._sync:
             contexts.enter_context(self._sync.last_pass() if is_last else self._sync.earlier_pass())
@@ -192,7 +196,7 @@ class Step:
         items, self._pass_items = self._pass_items, None
         if items is None:
             raise UserError("Call `backward` once for each micro-batch, with its summed losses.")
-        if self._micro is None:
+        if self._micro is None:  # A joint loss's first round, which only collects features.
             return
         loss, monitors, outputs = split_result(result)
         if self._batch.outputs is not None and self._micro.samples and not self._joint:
@@ -298,7 +302,8 @@ def train_step(
 ) -> dict[str, Any]:
     """Update the model once, with the gradient of the mean loss over the whole global batch.
 
-    It calls the parts of a `Step` in turn, and returns what `Step.update` does.
+    It calls the parts of a `Step` in turn, and returns what `Step.update` does. train.py has a
+    copy of it, for you to edit.
 
     Args:
         model: The result of `prepare_model`, or a plain model if you pass `compute_loss`.

@@ -153,9 +153,10 @@ def _brought_by_recipes(names: set[str]) -> list[str]:
     """Of these modules, the recipes, those that lie beside one, and the parts of both."""
 
     def is_beside_a_recipe(name: str) -> bool:
-        file = Path(getattr(sys.modules[name], "__file__", None) or "/")
-        location = file.parent if file.name == "__init__.py" else file
-        return file.suffix == ".py" and location.parent.resolve() in _recipe_folders
+        own = getattr(sys.modules[name], "__dict__", {})
+        places = [*own.get("__path__", ())] or [own.get("__file__") or "/"]
+        is_source = Path(places[0]).suffix in (".py", "")
+        return is_source and Path(places[0]).parent.resolve() in _recipe_folders
 
     neighbours = {name for name in names if "." not in name and is_beside_a_recipe(name)}
     prefixes = tuple(f"{name}." for name in neighbours | _recipe_names)

@@ -99,7 +99,7 @@ class Recipe:
         self.count_items, self.predict = self._bind("count_items"), self._find_predict()
         self.compute_metrics = self._bind("compute_metrics")
         self.analyze, self.export = self._bind("analyze"), self._bind("export")
-        if watcher := WATCHER.get():
+        if watcher := WATCHER.get():  # Only in `trainlib check`, `lr` and `replay`.
             watcher.adjust(cfg, self)
 
     def require(self, name: str) -> Callable[..., Any]:

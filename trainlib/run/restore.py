@@ -143,7 +143,7 @@ def _rewind_own(start: Start, step: int, history: bytes, aside: Aside) -> None:
     was_finished, later = summary.get("status") == "finished", after_step(folder, step)
     if not summary:
         aside.move(folder / "summary.json")
-    if was_finished or start.changes:
+    if was_finished or start.differences:
         aside.copy(folder / "summary.json", *_own_configs(folder))
     if was_finished:  # From here on, its results are no longer there.
         write_file(folder / "summary.json", to_json(summary | {"status": "running"}, 2))

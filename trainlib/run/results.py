@@ -104,7 +104,9 @@ class Results:
         self._data = facts | ({"fingerprint": digest(fingerprint.to_text())[:16]} if split else {})
         identity = Identity.of(cfg, facts, recipe, fingerprint)
         changes = identity.changed_data(self._record)
-        reasons = [*changes, *identity.differences(self._record), *cfg.source.as_typed]
+        reasons = changes | identity.differences(self._record)
+        if "recipe" not in cfg.source.inherited:
+            reasons |= identity.changed_code(self._record)
         # A recipe that asks for these may well build other data for this mode.
         asks = {"run_mode", "progress", "info"} & parameters(recipe.module.build_data)[0].keys()
         is_meant = asks or explains_other_samples(reasons) or "resume" in cfg.source.as_typed

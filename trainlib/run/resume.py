@@ -44,7 +44,7 @@ class Start:
     must_be_exact: bool = False  # Whether it goes on without having been told to.
     keep: tuple[int | None, bool] = None, False  # checkpoint.keep, and whether it was typed.
     tracker_ids: dict[str, str] = field(default_factory=dict)  # Those of the run that goes on.
-    changes: dict[str, str] = field(default_factory=dict)
+    differences: dict[str, str] = field(default_factory=dict)  # In settings, code or data.
     notices: list[str] = field(default_factory=list)
 
 
@@ -110,7 +110,7 @@ def decide(cfg: Config, identity: Identity, folder: Path, *, exports: bool) -> S
         _compare(start, cfg, identity, record)
     elif cfg.resume == "latest":
         start.notices.append(f"There is no checkpoint in {folder}: starting from the beginning.")
-    if start.finished and not start.changes:
+    if start.finished and not start.differences:
         _look_for_damage(start, record, exports)
     start.keep = _inherit_keep(cfg, record if start.checkpoint and start.is_own else {})
     if start.checkpoint and not (start.finished or start.mends):
@@ -122,7 +122,7 @@ def decide(cfg: Config, identity: Identity, folder: Path, *, exports: bool) -> S
                 "recipe's build_optimizers, train only the model's parameters, and start anew "
                 f"with --resume never. {GO_ON_ANYWAY}"
             )
-    if not start.finished or start.changes:
+    if not start.finished or start.differences:
         in_the_way = everything_of_a_run(folder)
         if start.checkpoint is not None and start.is_own:
             step = stored_facts(start.checkpoint)["progress"]["step"]
@@ -165,21 +165,21 @@ def _find_checkpoint(start: Start, cfg: Config, identity: Identity, record: dict
 def _compare(start: Start, cfg: Config, identity: Identity, record: dict[str, Any]) -> None:
     """Note how this launch differs from the stored run, or refuse it."""
     stored = stored_facts(start.checkpoint) if start.checkpoint else record
-    start.changes = identity.differences(stored)
+    start.differences = identity.differences(stored)
     if start.finished:  # It may have been cut short, under settings that no checkpoint has seen.
         since_the_end = identity.differences(record)
-        start.changes = start.changes | since_the_end if since_the_end else {}
+        start.differences = start.differences | since_the_end if since_the_end else {}
     last_launch = record if start.is_own else stored
     edits = identity.changed_code(last_launch) | identity.changed_data(last_launch)
-    is_refused = bool(start.changes and cfg.resume == "auto" and cfg.output_dir)
-    start.changes |= edits
+    is_refused = bool(start.differences and cfg.resume == "auto" and cfg.output_dir)
+    start.differences |= edits
     if edits and cfg.resume != "latest":  # A checkpoint that is named takes what can be explained.
-        is_refused |= cfg.resume in _MODES or not explains_other_samples(start.changes)
-    if is_refused or (start.changes and start.checkpoint is None):
+        is_refused |= cfg.resume in _MODES or not explains_other_samples(start.differences)
+    if is_refused or (start.differences and start.checkpoint is None):
         raise UserError(_refusal(start))
     if start.checkpoint is not None:
         _refuse_skipping_the_past(start.checkpoint, cfg, stored)
-    start.notices += [f"Changed {change}" for change in start.changes.values()]
+    start.notices += [f"Changed {change}" for change in start.differences.values()]
     if not edits and (edited := identity.edited_files(last_launch)):
         start.notices.append(f"Going on after the failure, with the edited {name_some(edited)}.")
     for name, now in identity.recipe.code_hashes().items():  # A run that has no code/ has these.
@@ -193,8 +193,10 @@ def _compare(start: Start, cfg: Config, identity: Identity, record: dict[str, An
 def _refusal(start: Start) -> str:
     place = start.folder if start.is_own else start.checkpoint
     lines = [f"{place} holds a run with other settings, code or data:"]
-    lines += [f"  {change}" for change in start.changes.values()]
-    if not explains_other_samples(start.changes) and any("samples of" in k for k in start.changes):
+    lines += [f"  {change}" for change in start.differences.values()]
+    if not explains_other_samples(start.differences) and any(
+        "samples of" in k for k in start.differences
+    ):
         lines.append(CAUSES)
     if not start.is_own:
         return "\n".join([*lines, "To take only its weights, use --init_from."])

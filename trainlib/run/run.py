@@ -94,7 +94,7 @@ class Run:
     def __init__(
         self, cfg: Config, recipe: Recipe, data: Mapping[str, Any], accelerator: Accelerator
     ) -> None:
-        if watcher := WATCHER.get():
+        if watcher := WATCHER.get():  # Only in `trainlib check`, `lr` and `replay`.
             watcher.adjust(cfg, recipe, self)
         self.best = Best(cfg.eval, self._facts)
         self._cfg, self._recipe, self._accelerator = cfg, recipe, accelerator
@@ -141,6 +141,8 @@ class Run:
             return launch(cfg)
 
     def __enter__(self) -> Self:
+        """Lock the folder, and choose its newest whole checkpoint if this is the same run."""
+
         def begin() -> Start:
             folder, claim = claim_folder(self._cfg, self._identity)
             self.closing.callback(claim.release)
@@ -233,23 +235,23 @@ class Run:
         start = self._start
         self.objects = {name: thing for name, thing in objects.items() if thing is not None}
         self.objects |= {"progress": self._progress, "best": self.best}
-        if "model" in objects:
+        if "model" in objects:  # What hooks change outside any state_dict is saved too.
             roots = changeable(unwrap(objects["model"]), self._recipe, self._data)
             self.objects["changes"] = self._changes = Changes(roots, self._accelerator.device)
         self._optimizers_as_built = optimizers_as_built(self.objects)
         self._sharing = Sharing(objects.get("model"), self._cfg.checkpoint.keep)
-        if start.checkpoint is not None and (start.changes or not start.finished):
+        if start.checkpoint is not None and (start.differences or not start.finished):
             self.extra |= restore(
                 start.checkpoint,
                 self.objects,
-                start.changes,
+                start.differences,
                 self._accelerator,
-                forget_best=changes_the_validation(self._cfg, start.changes),
+                forget_best=changes_the_validation(self._cfg, start.differences),
             )
-        if start.finished and (not start.changes or self._progress.done):
+        if start.finished and (not start.differences or self._progress.done):
             more = "raise eval.patience" if self._progress.stopped else "make it longer"
-            advice = f" For these changes to matter, {more}." if start.changes else ""
-            if changes_the_validation(self._cfg, start.changes):
+            advice = f" For these changes to matter, {more}." if start.differences else ""
+            if changes_the_validation(self._cfg, start.differences):
                 advice += " Its figures are from before; --mode eval scores it as things are now."
             log.info(f"This run has already finished.{advice} To start anew, add --resume never.")
             console.show_results(read_summary(self.folder), self.folder)
@@ -261,9 +263,12 @@ class Run:
             if obstacle:
                 log.info(f"A batch's loss is not compared with its parts': {obstacle}.")
         self._is_to_open = True
-        if not self.best.unconfirmed:  # Otherwise it may yet prove to be a mistake.
+        # If one batch has not shown eval.metric, it may be misspelt. The folder then stays as it is
+        # until `_adopt` has seen whether a hook can give it.
+        if not self.best.unconfirmed:
             self._open()
-        self.closing.callback(ADOPT.reset, ADOPT.set(self._adopt))
+        token = ADOPT.set(self._adopt)  # `Hooks` call it when they first fire.
+        self.closing.callback(ADOPT.reset, token)
         self.guards = Guards(self.objects, self._changes, must_be_exact=start.must_be_exact)
         self.closing.enter_context(register_optimizer_step_post_hook(self.guards.note_step))
         return True
