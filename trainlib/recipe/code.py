@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trainlib.modules import redirects
+from trainlib.modules import SourceLoader, redirects
 from trainlib.recipe.importing import RECIPE, SCRIPT
 
 _TRAINLIB = Path(__file__).resolve().parent.parent
@@ -52,7 +52,11 @@ class Code:
 
     def add_imported(self) -> None:
         """Add the modules that were imported by a computed name, such as that of a setting."""
-        self.add(sys.modules.keys() - self._loaded_before)
+        self._searched = {file.name for file in self.files.values()}  # sys.path may have grown.
+        for name in sorted(sys.modules.keys() - self._loaded_before):
+            loader = getattr(sys.modules[name], "__dict__", {}).get("__loader__")
+            if not isinstance(loader, SourceLoader):  # That loads another run's, as a teacher's.
+                self.add([name])
 
     def add(self, names: Iterable[str]) -> None:
         for name in sorted(set(names) - self._searched):
