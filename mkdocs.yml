@@ -49,6 +49,7 @@ nav:
       - how-to/lora.md
       - how-to/metrics.md
       - how-to/bad-step.md
+      - how-to/stages.md
       - how-to/sweep.md
       - how-to/cluster.md
       - step.md

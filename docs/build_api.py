@@ -11,14 +11,14 @@ ROOT = Path(__file__).resolve().parent.parent
 
 GROUPS = {
     "Starting": "build_accelerator seed_everything",
-    "Loading batches": "build_loader GlobalBatch GeneratedData",
+    "Loading batches": "build_loader resumable GlobalBatch GeneratedData",
     "Reading files": "open_text read_image hash_files natural_sorted",
     "Optimizing": "build_optimizer build_scheduler set_lr scale_lr ModelEma",
     "Training": "prepare_model train_one_epoch train_step Step sum_losses Progress Hooks",
     "Evaluating": "evaluate predict",
     "Saving and loading": "save_state load_state find_checkpoint load_weights read_info load_run",
     "Logging": "Meters Timers Logger read_history",
-    "Stopping": "Interrupts Interrupted UserError RunError clean_exit",
+    "Stopping": "should_stop Interrupts Interrupted UserError RunError clean_exit",
     "For copies of the script": (
         "parse_config Config setting launch start_console Recipe Run Reporter Results"
     ),

@@ -1,50 +1,47 @@
-"""An ordinary Accelerate script that takes four helpers. Stop it and run it again: it resumes.
+"""An ordinary Accelerate script that resumes exactly. Stop it at any time, and run it again.
 
 python examples/plain_loop.py [FOLDER]
 accelerate launch --multi_gpu --num_processes 2 examples/plain_loop.py [FOLDER]
 """
 
 import sys
-from pathlib import Path
 
 import torch
-from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate import Accelerator
 from accelerate.utils import set_seed
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from trainlib import build_optimizer, build_scheduler, load_state, save_state
+import trainlib as tl
 
-EPOCHS = 10
-folder = Path(sys.argv[1] if len(sys.argv) > 1 else "runs/plain_loop")
-accelerator = Accelerator(
-    cpu=not torch.accelerator.is_available(),  # So that processes on CPUs join too.
-    dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True),  # Shuffle by the epoch.
-)
+folder = sys.argv[1] if len(sys.argv) > 1 else "runs/plain_loop"
+accelerator = Accelerator(cpu=not torch.accelerator.is_available())  # Processes on CPUs join too.
 set_seed(0)
 
 points = torch.randn(2000, 2)
-loader = DataLoader(TensorDataset(points, (points.norm(dim=1) > 1.2).long()), 25, shuffle=True)
-model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 2))
-optimizer = build_optimizer(model, type="AdamW", lr=1e-2, weight_decay=0.01)
-model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
-scheduler = build_scheduler(optimizer, type="cosine", total_steps=EPOCHS * len(loader))
+labels = (points.norm(dim=1) > 1.2).long()
+loader = DataLoader(TensorDataset(points, labels), batch_size=25, shuffle=True)
+model: nn.Module = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 2))
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+model, optimizer = accelerator.prepare(model, optimizer)
+batches = tl.resumable(loader, accelerator)
+state = {"model": model, "optimizer": optimizer, "batches": batches}
+if checkpoint := tl.find_checkpoint(folder):
+    tl.load_state(checkpoint, state, accelerator=accelerator)
 
-state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
-epochs_done = 0
-if folder.exists():
-    epochs_done = load_state(folder, state, accelerator=accelerator)["epochs"]
-
-for epoch in range(epochs_done, EPOCHS):
-    loader.set_epoch(epoch)
-    losses = []
-    for inputs, labels in loader:
+for epoch in range(batches.epoch, 5):
+    model.train()
+    for inputs, targets in batches:
         optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(model(inputs), labels)
-        accelerator.backward(loss)
+        accelerator.backward(nn.functional.cross_entropy(model(inputs), targets))
         optimizer.step()
-        scheduler.step()
-        losses.append(loss.detach())
-    save_state(folder, state, accelerator=accelerator, extra={"epochs": epoch + 1})
-    accelerator.print(f"epoch {epoch + 1}: loss {torch.stack(losses).mean():.4f}", flush=True)
+        if (stop := tl.should_stop()) or batches.step % 50 == 0:
+            tl.save_state(f"{folder}/step-{batches.step}", state, accelerator=accelerator, keep=3)
+        if stop:
+            sys.exit(1)
+
+    model.eval()
+    with torch.no_grad():
+        logits = model(points.to(accelerator.device)).cpu()
+    accelerator.print(f"epoch {epoch + 1}: loss {nn.functional.cross_entropy(logits, labels):.6f}")
 accelerator.end_training()

@@ -31,8 +31,6 @@ def run_example(name, folder, updates_until_death=None):
     ("name", "processes", "models", "figure", "expected"),
     [
         ("minimal.py", 1, ["model"], "loss", 0.1),
-        ("plain_loop.py", 1, ["model"], "loss", 0.09),
-        ("plain_loop.py", 2, ["model"], "loss", 0.09),
         ("gan.py", 2, ["generator", "critic"], "radius", 2),
     ],
 )

@@ -29,6 +29,7 @@ GROUND = {
     "seeding",
     "text",
     "transfers",
+    "updates",
 }
 ENTRY_POINTS = {"trainlib.__init__", "trainlib.__main__"}
 

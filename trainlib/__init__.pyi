@@ -12,6 +12,7 @@ from .data.batches import GlobalBatch as GlobalBatch
 from .data.build import build_loader as build_loader
 from .data.generated import GeneratedData as GeneratedData
 from .data.hashing import hash_files as hash_files
+from .data.resumable import resumable as resumable
 from .distributed.accelerator import build_accelerator as build_accelerator
 from .errors import Interrupted as Interrupted
 from .errors import RunError as RunError
@@ -40,6 +41,7 @@ from .report.history import read_history as read_history
 from .report.logger import Logger as Logger
 from .run.exits import clean_exit as clean_exit
 from .run.interrupts import Interrupts as Interrupts
+from .run.interrupts import should_stop as should_stop
 from .run.launch import launch as launch
 from .run.loading import load_run as load_run
 from .run.reporter import Reporter as Reporter

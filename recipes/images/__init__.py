@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from trainlib import UserError
-from trainlib.readers.images import ClassNames, Images, read_images
+from trainlib.readers.images.batch import ClassNames
+from trainlib.readers.images.dataset import Images
+from trainlib.readers.images.splits import read_images
 
 from .augment import Augment
 from .models import small_net, timm_net

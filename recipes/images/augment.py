@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from trainlib import UserError
 from trainlib.readers.extras import import_extra
-from trainlib.readers.images import crop_and_resize
+from trainlib.readers.images.crops import crop_and_resize
 
 _TORCHVISION_POLICIES = {
     "randaugment": "RandAugment",

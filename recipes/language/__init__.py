@@ -10,15 +10,9 @@ import torch
 
 from trainlib import UserError
 from trainlib.readers.extras import import_extra
-from trainlib.readers.text import (
-    Blocks,
-    Corpus,
-    corpus_of,
-    from_pretrained,
-    load_tokenizer,
-    read_corpus,
-    tokenize_splits,
-)
+from trainlib.readers.text.corpus import Corpus, corpus_of, read_corpus
+from trainlib.readers.text.dataset import Blocks, tokenize_splits
+from trainlib.readers.text.tokenizer import from_pretrained, load_tokenizer
 
 from .generation import answer_prompt, continue_block
 from .lora import add_lora, save_adapter, save_merged

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from trainlib.readers.text import PADDING, Sample, Template
+from trainlib.readers.text.chat_template import Template
+from trainlib.readers.text.dataset import PADDING, Sample
 
 
 def continue_block(model: Any, tokenizer: Any, block: list[int], length: int) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from trainlib.readers.text import PADDING, Sample
+from trainlib.readers.text.dataset import PADDING, Sample
 
 Batch = dict[str, Tensor]
 # With these in its config, a model adds terms to its loss, such as one that balances its experts.

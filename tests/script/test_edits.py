@@ -34,8 +34,8 @@ OPTIONS = (
 PAGE = (ROOT / "docs/step.md").read_text()
 
 
-def edited_as_documented(heading):
-    diff = re.search(rf"## {heading}\n.*?```diff\n(.*?)```", PAGE, re.S)[1]
+def edited_as_documented(heading, page=PAGE):
+    diff = re.search(rf"## {heading}\n.*?```diff\n(.*?)```", page, re.S)[1]
     changes = {}
     for hunk in diff.split("@@\n"):
         lines = hunk.splitlines(keepends=True)

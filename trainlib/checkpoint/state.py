@@ -1,11 +1,14 @@
 """Save and load everything that a run needs to go on."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
+from accelerate.state import GradientState
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -23,8 +26,8 @@ from trainlib.checkpoint.store import EXTRA
 from trainlib.checkpoint.weight_files import check_finite, must_be_finite
 from trainlib.checkpoint.weights import fit_weights
 from trainlib.distributed.collectives import gather, on_each, on_main
-from trainlib.distributed.fsdp import is_shard
-from trainlib.distributed.unwrapping import plain_state_dict
+from trainlib.distributed.fsdp import is_shard, local_tensor
+from trainlib.distributed.unwrapping import optimizers_in, plain_state_dict
 from trainlib.errors import UserError, did_you_mean
 from trainlib.seeding import CPU, get_generators, set_generators
 from trainlib.transfers import wait_for_copies
@@ -39,11 +42,13 @@ def save_state(
     *,
     accelerator: Accelerator | None = None,
     extra: Any = None,
+    keep: int | None = None,
 ) -> None:
     """Save a checkpoint of these objects, the random generators and the fp16 loss scaler.
 
     The folder appears whole or not at all, and replaces an earlier checkpoint of that name. A
-    folder with other content is refused, and so are weights that are no longer finite.
+    folder with other content is refused, and so are weights that are no longer finite, and a save
+    that would lose accumulated gradients.
 
     Args:
         folder: The checkpoint's own folder.
@@ -51,9 +56,37 @@ def save_state(
         accelerator: With it, call this on all processes: process 0 writes, and a failure is raised
             on all. Without it, the scaler and a GPU's generator are not saved.
         extra: More to save: tensors, arrays, numbers, strings, and lists or dicts of them.
+        keep: Afterwards, remove all but this many of the newest checkpoints beside it. They must be
+            named by their steps, as in `checkpoints/step-500`.
     """
-    snapshot = Snapshot(Path(folder).expanduser().absolute(), objects, accelerator, extra)
-    on_main(snapshot.write) if accelerator else snapshot.write()
+    folder = Path(folder).expanduser().absolute()
+    if keep is not None and (keep < 1 or not re.fullmatch(r"step-\d+", folder.name)):
+        raise UserError(f"keep must be 1 or more, and needs a name like step-500: {folder.name}.")
+    check = partial(_check_nothing_accumulated, objects)
+    on_each(check) if accelerator else check()
+    snapshot = Snapshot(folder, objects, accelerator, extra)
+
+    def write() -> None:
+        snapshot.write()
+        if keep is not None:
+            store.prune(folder.parent, keep, newest=folder)
+
+    on_main(write) if accelerator else write()
+
+
+def _check_nothing_accumulated(objects: Mapping[str, Any]) -> None:
+    """Gradients that are not finite are those of an update that fp16 has skipped."""
+    loaders = [each for each in objects.values() if hasattr(type(each), "awaits_an_update")]
+    if GradientState().sync_gradients and not any(each.awaits_an_update() for each in loaders):
+        return
+    optimizers = [one for each in objects.values() for one in optimizers_in(each).values()]
+    held = [p for each in optimizers for group in each.param_groups for p in group["params"]]
+    norm = sum(float(local_tensor(p.grad).abs().sum()) for p in held if p.grad is not None)
+    if 0 < norm < math.inf:
+        raise UserError(
+            "A checkpoint would lose the gradients that have accumulated since the last update. "
+            "Save right after optimizer.step(): under accumulate, if accelerator.sync_gradients."
+        )
 
 
 class Snapshot:

@@ -225,9 +225,14 @@ def find_checkpoint(folder: str | Path) -> Path | None:
     return None
 
 
-def prune(parent: Path, keep: int | None) -> None:
-    """Remove all but the newest `keep` checkpoints, and whatever a kill left half done."""
-    for checkpoint in list(by_step(parent).values())[:-keep] if keep else ():
+def prune(parent: Path, keep: int | None, newest: Path | None = None) -> None:
+    """Remove all but the newest `keep` checkpoints, and whatever a kill left half done.
+
+    Those of later steps than `newest` are another run's, and stay.
+    """
+    found = [each for each in by_step(parent).values() if newest is None or is_checkpoint(each)]
+    found = found[: found.index(newest) + 1] if newest else found
+    for checkpoint in found[:-keep] if keep else ():
         with removing(checkpoint):
             remove(beside(checkpoint, "partial"))
             checkpoint.rename(beside(checkpoint, "partial"))  # So none is ever half there.

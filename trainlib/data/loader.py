@@ -34,6 +34,7 @@ class Fetcher:
     collate_fn: Callable[[Any], Any] | None
     device: torch.device  # Whose generator is seeded too. Workers leave the GPU alone.
     progress: Counters | None  # A worker's copy, to be set to each batch's step.
+    counts: bool = True  # Whether to find out if the collate function has left samples out.
     generators: PrivateGenerators | None = None  # Each worker finds its own copies.
 
     def __getitem__(self, task: Task) -> tuple[Any, int]:
@@ -68,9 +69,9 @@ class Fetcher:
             samples = [self.dataset[index] for index in indices]
         if self.collate_fn is None:
             return default_collate(samples), len(samples)
-        if isinstance(samples, list):
+        if self.counts and isinstance(samples, list):
             return collate_and_count(self.collate_fn, samples, len(indices))
-        return self.collate_fn(samples), len(indices)  # `__getitems__` has made the whole batch.
+        return self.collate_fn(samples), len(indices)  # `__getitems__` may make a whole batch.
 
 
 def read_twice(source: Iterator[T]) -> tuple[Iterator[T], Iterator[T]]:
@@ -88,6 +89,32 @@ def read_twice(source: Iterator[T]) -> tuple[Iterator[T], Iterator[T]]:
             yield own.popleft()
 
     return read(queues[0]), read(queues[1])
+
+
+def fetch_all(
+    fetcher: Fetcher, tasks: Iterable[Task], workers: int, device: torch.device, **options: Any
+) -> Iterator[tuple[Any, int]]:
+    """`options` are those of a `DataLoader`'s workers."""
+    if not workers:
+        return (_on_one_thread(fetcher, task) for task in tasks)
+    return fetch_in_workers(fetcher, tasks, workers, pin_memory=device.type == "cuda", **options)
+
+
+def fill(batch: GlobalBatch, fetched: Iterator[tuple[Any, int]], processes: int) -> None:
+    """Give the micro-batches their data, and count only the samples that it holds."""
+    for micro in batch.micro_batches:
+        asked = len(micro.data)
+        micro.data, held = next(fetched)
+        if held < micro.samples or not held:
+            micro.samples, micro.dropped = held, asked - held
+            if processes == 1:  # Several must agree: see `MicroBatch.count`.
+                batch.samples -= micro.dropped
+    if not all(micro.samples for micro in batch.micro_batches):
+        batch.micro_batches.sort(key=lambda micro: not micro.samples)
+        first, *others = batch.micro_batches
+        for micro in others:
+            if first.samples and not micro.samples:  # It serves as a filler.
+                micro.data = copy_nest(first.data)
 
 
 def _on_one_thread(fetcher: Fetcher, task: Task) -> Any:
@@ -118,19 +145,53 @@ class Loader(ABC):
     max_samples: int | None = None
     iteration: int = 0  # The epoch after the last one that was started.
     steps_per_epoch: int | None = field(default=None, init=False)
+    _start: int = field(default=0, init=False)  # Where a loaded state has left off in that epoch.
+    _place: tuple[int, int] = field(default=(0, 0), init=False)  # An epoch, and its steps so far.
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next `for` goes on with."""
+        return self.iteration
+
+    @property
+    def position(self) -> int:
+        """The steps of that epoch that it passes over, after `load_state`."""
+        return self._start
 
     def __iter__(self) -> Iterator[GlobalBatch]:
         """The next epoch, for loops that call `train_step` themselves."""
-        return self.global_batches(epoch=self.iteration)
+        return self.global_batches(epoch=self.iteration, start=self._start)
 
     def set_epoch(self, epoch: int) -> None:
-        self.iteration = epoch
+        if epoch != self.iteration:
+            self.iteration, self._start = epoch, 0
+
+    def global_batches(
+        self, *, epoch: int = 0, start: int = 0, purpose: str = "train", step: int | None = None
+    ) -> Iterator[GlobalBatch]:
+        """An epoch from its step `start` on. `step` is where the run stands."""
+        if purpose != "train":
+            yield from self._batches(epoch, start, purpose, "")
+            return
+        self.iteration, self._start = epoch + 1, 0
+        # Seeds follow a batch's number. After another batch size, its number may have been used.
+        steps = self.steps_per_epoch
+        shift = 0 if step is None or steps is None else step - epoch * steps - start
+        salt = f"{self.sampler.batch_size}/{shift}" if shift else ""
+        for position, batch in enumerate(self._batches(epoch, start, purpose, salt), start + 1):
+            self._place = epoch, position
+            yield batch
+        self._place = epoch + 1, 0
 
     @abstractmethod
-    def global_batches(
-        self, *, epoch: int = 0, start: int = 0, purpose: str = "train"
-    ) -> Iterator[GlobalBatch]:
-        """An epoch from its step `start` on."""
+    def _batches(self, epoch: int, start: int, purpose: str, salt: str) -> Iterator[GlobalBatch]:
+        """`salt` changes all that is drawn, but not the order of the samples."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"place": self._place}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.iteration, self._start = self._place = state.get("place", self._place)
 
     def _fetch(
         self, dataset: Any, batches: Iterable[GlobalBatch], seed: int, training: bool
@@ -156,26 +217,7 @@ class Loader(ABC):
                     number = micro.number % period if period else micro.number
                     yield indices, derive_seed(seed, "fetch", number), counters
 
-        if not self.num_workers:
-            return (_on_one_thread(fetcher, task) for task in tasks())
-        pin_memory = self.device.type == "cuda"
-        return fetch_in_workers(fetcher, tasks(), self.num_workers, pin_memory=pin_memory)
-
-    def _fill(self, batch: GlobalBatch, fetched: Iterator[tuple[Any, int]]) -> None:
-        """Give the micro-batches their data, and count only the samples that it holds."""
-        for micro in batch.micro_batches:
-            asked = len(micro.data)
-            micro.data, held = next(fetched)
-            if held < micro.samples or not held:
-                micro.samples, micro.dropped = held, asked - held
-                if self.sampler.processes == 1:  # Several must agree: see `MicroBatch.count`.
-                    batch.samples -= micro.dropped
-        if not all(micro.samples for micro in batch.micro_batches):
-            batch.micro_batches.sort(key=lambda micro: not micro.samples)
-            first, *others = batch.micro_batches
-            for micro in others:
-                if first.samples and not micro.samples:  # It serves as a filler.
-                    micro.data = copy_nest(first.data)
+        return fetch_all(fetcher, tasks(), self.num_workers, self.device)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -192,15 +234,14 @@ class IndexedLoader(Loader):
         self._drawn_by: Tensor | None = None  # The sample weights of the epoch under way.
 
     def state_dict(self) -> dict[str, Any]:
-        """`Progress` has the position. This has the epoch's sample weights, if a hook has since
-        set others.
-        """
+        """It has the epoch's sample weights too, if a hook has since set others."""
         weights = self._drawn_by
         if weights is None or self.read_weights is None or weights.equal(self.read_weights()):
-            return {}
-        return {"sample_weights": weights}
+            return super().state_dict()
+        return super().state_dict() | {"sample_weights": weights}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
         weights = state.get("sample_weights")
         if weights is not None and self.read_weights and len(weights) == self.sampler.size:
             self._drawn_by = weights
@@ -208,10 +249,8 @@ class IndexedLoader(Loader):
     def __len__(self) -> int:
         return self.sampler.steps
 
-    def global_batches(
-        self, *, epoch: int = 0, start: int = 0, purpose: str = "train"
-    ) -> Iterator[GlobalBatch]:
-        """An epoch from its step `start` on. No earlier sample is loaded."""
+    def _batches(self, epoch: int, start: int, purpose: str, salt: str) -> Iterator[GlobalBatch]:
+        """No sample from before the step `start` is loaded."""
         seed, training = derive_seed(self.seed, purpose), purpose == "train"
         if len(self.dataset) != self._length:
             raise UserError(
@@ -219,7 +258,6 @@ class IndexedLoader(Loader):
                 "epoch's length is fixed. To choose among its samples, change its sample_weights."
             )
         if training:
-            self.iteration = epoch + 1
             if self.read_weights and (not start or self._drawn_by is None):
                 self._drawn_by = self.read_weights().clone()
             order = epoch_order(self.sampler.size, seed, epoch, self.shuffle, self._drawn_by)
@@ -229,6 +267,7 @@ class IndexedLoader(Loader):
         else:
             order = torch.arange(self.sampler.size)
         batches = self.sampler.index_batches(order, self.rank, epoch, start, training=training)
+        seed = derive_seed(seed, salt) if salt else seed
         indexes_tensors = type(self.dataset) is TensorDataset and self.collate_fn is None
         if not indexes_tensors:
             batches, ahead = read_twice(batches)
@@ -240,7 +279,7 @@ class IndexedLoader(Loader):
                 if indexes_tensors:
                     micro.data = self._rows(micro.data)
             if not indexes_tensors:
-                self._fill(batch, fetched)
+                fill(batch, fetched, self.sampler.processes)
             yield batch
 
     def _rows(self, indices: Tensor) -> list[Tensor]:

@@ -77,6 +77,11 @@ def is_column(leaf: Any) -> bool:
     return isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0) > 0
 
 
+def count_rows(batch: Any) -> int:
+    """The length of its first column, which is taken for the number of its samples."""
+    return next((len(leaf) for leaf in leaves(batch) if is_column(leaf)), 1)
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     """The batch on the device, with its keys, dtypes and strings unchanged.
 

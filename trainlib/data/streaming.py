@@ -15,7 +15,7 @@ import torch
 
 from trainlib.data.batches import BatchSampler, GlobalBatch, MicroBatch, ceil_div
 from trainlib.data.generators import PrivateGenerators, states_of
-from trainlib.data.loader import Loader, read_twice
+from trainlib.data.loader import Loader, fill, read_twice
 from trainlib.distributed.collectives import gather
 from trainlib.errors import UserError
 from trainlib.internals import has_shuffle_buffer, is_split_by_node, skips_or_takes
@@ -76,12 +76,10 @@ class StreamLoader(Loader):
         # Divided, `skip` and `take` would pick other samples, and mix up training and validation.
         return is_even_enough and not skips_or_takes(self.dataset)
 
-    def global_batches(
-        self, *, epoch: int = 0, start: int = 0, purpose: str = "train"
-    ) -> Iterator[GlobalBatch]:
+    def _batches(self, epoch: int, start: int, purpose: str, salt: str) -> Iterator[GlobalBatch]:
+        """Each pass has a seed of its own, so it needs no salt."""
         seed, training = derive_seed(self.seed, f"{purpose}/{epoch}"), purpose == "train"
         if training:
-            self.iteration = epoch + 1
             if start:
                 self._check_layout()
             else:
@@ -89,7 +87,7 @@ class StreamLoader(Loader):
         steps, ahead = read_twice(self._steps(seed, epoch, start, purpose))
         fetched = self._fetch(None, (batch for batch, _ in ahead), seed, training)
         for batch, position in steps:
-            self._fill(batch, fetched)
+            fill(batch, fetched, self.sampler.processes)
             if training:
                 self._position = position
             yield batch
@@ -201,9 +199,10 @@ class StreamLoader(Loader):
     def state_dict(self) -> dict[str, Any]:
         """Call it on all processes."""
         positions = gather(self._position) if len(self._layout) > 1 else [self._position]
-        return {"layout": self._layout, "positions": positions}
+        return super().state_dict() | {"layout": self._layout, "positions": positions}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
         self._layout, positions = state.get("layout", self._layout), state.get("positions", [None])
         readers = self._layout[1] if len(self._layout) > 1 else 1
         position = positions[self.rank % readers] if len(positions) == readers else None

@@ -4,11 +4,12 @@ import atexit
 import os
 import signal
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from trainlib.data.nested import map_nest
 from trainlib.distributed.heap import return_large_blocks
@@ -43,16 +44,20 @@ def _mask_signals(*, blocked: bool) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def _start_worker(_: int) -> None:
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+def _start_worker(users_own: Callable[[int], None] | None, number: int) -> None:
+    for each in STOP_SIGNALS:
+        signal.signal(each, signal.SIG_IGN)
     _mask_signals(blocked=False)
     stop_with(os.getppid(), grace=0)
     return_large_blocks()
+    info: Any = get_worker_info()  # User code expects its own dataset there, and not our fetcher.
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if users_own is not None:
+        users_own(number)
 
 
 def fetch_in_workers(
-    fetcher: Any, tasks: Iterable[Any], count: int, *, pin_memory: bool
+    fetcher: Any, tasks: Iterable[Any], count: int, *, pin_memory: bool, **options: Any
 ) -> Iterator[Any]:
     """Computes `fetcher[task]` ahead of time in other processes, and yields the results in order.
 
@@ -65,8 +70,9 @@ def fetch_in_workers(
         collate_fn=_ToBePinned if pin_memory else _unchanged,
         num_workers=count,
         pin_memory=pin_memory,
-        worker_init_fn=_start_worker,
+        worker_init_fn=partial(_start_worker, options.pop("worker_init_fn", None)),
         generator=torch.Generator(),  # Without its own, it draws from the global one.
+        **options,
     )
     _mask_signals(blocked=True)  # Inherited: it covers the workers until they are set up.
     try:

@@ -11,7 +11,10 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainlib.data.batches import GlobalBatch
-from trainlib.data.dataloader import global_batches
+from trainlib.data.global_batches import global_batches
+from trainlib.data.loader import Loader
+from trainlib.data.resumable import ResumableLoader, can_resume, draw_seed
+from trainlib.distributed.collectives import gather
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
 from trainlib.loop.fp16 import refusing_scaled_gradients
@@ -40,6 +43,7 @@ def train_one_epoch(
     progress: Progress | None = None,
     hooks: Hooks | None = None,
     step_fn: Callable[..., Mapping[str, Any]] = train_step,
+    until: int | None = None,
     **step_options: Any,
 ) -> dict[str, float]:
     """Train from where `progress` stands to the end of the epoch, or of the run if that is sooner.
@@ -48,7 +52,8 @@ def train_one_epoch(
 
     Args:
         model: The result of `prepare_model`, or a plain model if you pass `compute_loss`.
-        loader: A loader from `build_loader`, a prepared `DataLoader`, or any iterable of batches.
+        loader: A loader from `build_loader` or `resumable`, a `DataLoader`, or any iterable of
+            batches. The last, and a `DataLoader` of a stream, do not resume exactly.
         optimizer: A torch optimizer, or a list or a mapping of them.
         accelerator: The `Accelerator` of this process.
         scheduler: A scheduler, or a list of them, to step after every step. torch's
@@ -60,6 +65,8 @@ def train_one_epoch(
         step_fn: Makes a step, as `step_fn(model, batch, optimizer, accelerator, hooks=hooks,
             **step_options)`, and returns a mapping of figures to log. With one of your own,
             `model` and `optimizer` can be anything, such as pairs.
+        until: Return once `progress.step` has reached this, without ending the run. The next call
+            goes on from there, and may have another optimizer or another loader.
         **step_options: Passed to `step_fn`. The default takes `compute_loss` and `Step`'s options.
 
     Returns:
@@ -73,13 +80,12 @@ def train_one_epoch(
     if watcher := WATCHER.get():  # Only in `trainlib check`, `lr` and `replay`.
         loader, step_fn = watcher.watch(model, loader, hooks, step_fn)
     schedulers, plateaus = _sort_schedulers(scheduler)
-    if not _start_epoch(progress, hooks, loader):
+    if not _start_epoch(progress, hooks, loader, until):
         return progress.meters.read_epoch()
 
     steps, means, waiting_since = _steps_of(loader), None, time.perf_counter()
-    epoch, start = progress.epoch, progress.step_in_epoch
     with refusing_scaled_gradients(accelerator.scaler):
-        for batch in global_batches(loader, accelerator, epoch=epoch, start=start):
+        for batch in _remaining_batches(loader, accelerator, progress):
             began = time.perf_counter()
             batch.reseed("step", device)  # From the seed and this batch's number in the run.
             hooks.fire("step:before", batch=batch)
@@ -110,7 +116,7 @@ def train_one_epoch(
                 means = _end_epoch(progress, hooks, loader, plateaus)
             else:
                 hooks.run_jobs(progress)
-                if progress.done:
+                if progress.done or progress.step == until:
                     return progress.meters.read_epoch()
             waiting_since = time.perf_counter()
     return _end_epoch(progress, hooks, loader, plateaus) if means is None else means
@@ -120,17 +126,29 @@ def _steps_of(loader: Any) -> int | None:
     return len(loader) if isinstance(loader, Sized) else getattr(loader, "steps_per_epoch", None)
 
 
-def _start_epoch(progress: Progress, hooks: Hooks, loader: Any) -> bool:
+def _start_epoch(progress: Progress, hooks: Hooks, loader: Any, until: int | None) -> bool:
     """Returns whether there is anything to train."""
     _set_train_mode(hooks.shared["model"], hooks.shared["optimizer"])
     if progress.done:
         log.info(f"Nothing to train: progress ended at step {progress.step}.")
     hooks.run_jobs(progress)  # Those for the start, or those that an interruption left.
-    if progress.done:
+    if progress.done or (until is not None and progress.step >= until):
         return False
     if progress.step_in_epoch == 0:
         _fire_seeded("epoch:before", hooks, loader)
     return True
+
+
+def _remaining_batches(loader: Any, accelerator: Accelerator, progress: Progress) -> Any:
+    """A batch size that changes within an epoch repeats a few samples, and misses none."""
+    size = loader.sampler.batch_size if isinstance(loader, Loader) else None
+    if size and progress.batch_size:
+        progress.step_in_epoch = progress.step_in_epoch * progress.batch_size // size
+    progress.batch_size = size
+    if progress.loader_seed is None and can_resume(loader):
+        progress.loader_seed = gather(draw_seed(loader))[0]
+    where = {"epoch": progress.epoch, "start": progress.step_in_epoch, "step": progress.step}
+    return global_batches(loader, accelerator, seed=progress.loader_seed or 0, **where)
 
 
 def _leave_out(model: Any, batch: GlobalBatch, *_: Any, hooks: Hooks, **__: Any) -> dict[str, Any]:
@@ -180,7 +198,12 @@ def _continue_counting(hooks: Hooks, loader: Any) -> Progress:
     if (last := hooks.implicit_progress) is not None:
         progress.step, progress.epoch, progress.jobs_done = last.step, last.epoch, last.jobs_done
     # Our loaders and prepared ones count their own epochs, and shuffle by that count.
-    progress.epoch = int(getattr(loader, "iteration", progress.epoch))
+    if isinstance(loader, Loader | ResumableLoader):
+        progress.epoch, progress.step_in_epoch = loader.epoch, loader.position
+        if last is None:
+            progress.step = progress.epoch * (progress.steps_per_epoch or 0) + loader.position
+    else:
+        progress.epoch = int(getattr(loader, "iteration", progress.epoch))
     hooks.implicit_progress = progress
     return progress
 

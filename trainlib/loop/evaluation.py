@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from trainlib.arguments import parameters
 from trainlib.data.batches import GlobalBatch, MicroBatch
-from trainlib.data.dataloader import global_batches
+from trainlib.data.global_batches import global_batches
 from trainlib.data.nested import copy_nest
 from trainlib.distributed.collectives import broadcast_buffers, gather
 from trainlib.distributed.fsdp import bind, is_sharded

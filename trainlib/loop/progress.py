@@ -40,6 +40,8 @@ class Progress:
         self.stopped = False
         self.jobs_done: list[str] = []  # At this step. See Hooks.every.
         self.steps_to_skip: set[int] = set()  # The loop takes each one out as it skips it.
+        self.batch_size: int | None = None  # That in which `step_in_epoch` counts.
+        self.loader_seed: int | None = None  # For a `DataLoader`, which has none of its own.
         self.meters = Meters()
         self.plan(steps_per_epoch, epochs=epochs, max_steps=max_steps)
 
@@ -122,7 +124,9 @@ class Progress:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the counters, the running means, and the jobs that have run at this step."""
-        state = {"stopped": self.stopped, "jobs_done": list(self.jobs_done)}
+        state: dict[str, Any] = {"stopped": self.stopped, "jobs_done": list(self.jobs_done)}
+        state["epochs"] = self._epochs if self._max_steps is None else None
+        state |= {"batch_size": self.batch_size, "loader_seed": self.loader_seed}
         return {**self.counters(), **state, "meters": self.meters.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -133,8 +137,14 @@ class Progress:
         """
         self.step, self.epoch = state["step"], state["epoch"]
         self.step_in_epoch, before = state["step_in_epoch"], state["steps_per_epoch"]
+        is_as_planned = before == (self.steps_per_epoch or before)
+        self.batch_size = state.get("batch_size") if is_as_planned else None
+        self.loader_seed = state.get("loader_seed")
         if before and self.steps_per_epoch:  # Another batch size keeps the share of the epoch.
             self.step_in_epoch = self.step_in_epoch * self.steps_per_epoch // before
         self.stopped, self.jobs_done = state["stopped"], list(state["jobs_done"])
         self.meters.load_state_dict(state["meters"])
         self.plan(self.steps_per_epoch or before, epochs=self._epochs, max_steps=self._max_steps)
+        has_same_epochs = self._epochs and state.get("epochs") == self._epochs
+        if is_as_planned and has_same_epochs and self._max_steps is None:
+            self.total_steps = state["total_steps"]  # Also if the script has changed its loader.

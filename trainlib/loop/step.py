@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainlib.data.batches import GlobalBatch, MicroBatch
-from trainlib.data.dataloader import as_global_batch
+from trainlib.data.global_batches import as_global_batch
 from trainlib.data.nested import copy_nest
 from trainlib.distributed.collectives import all_reduce_sum, broadcast_buffers
 from trainlib.distributed.gradients import GradientSync

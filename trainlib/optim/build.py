@@ -28,7 +28,7 @@ def build_optimizer(
 ) -> Optimizer:
     """Build an optimizer for a model's parameters, also for those that are thawed later.
 
-    Build it before `prepare_model`. It needs no `accelerator.prepare`.
+    Build it before `prepare_model`. With `train_one_epoch` it needs no `accelerator.prepare`.
 
     Args:
         model: The model to train.

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Literal
 
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.state import GradientState
 from torch.optim import Optimizer, lr_scheduler
 
 from trainlib.arguments import check_options, convert, find_class
@@ -17,6 +18,7 @@ from trainlib.errors import UserError
 from trainlib.intervals import Interval, to_steps
 from trainlib.optim.combined import as_one_optimizer
 from trainlib.optim.curves import CURVES, Curve, Frame, TorchCurve, constant, warmup_curve
+from trainlib.updates import update_counts
 
 log = logging.getLogger("trainlib")
 
@@ -37,7 +39,8 @@ def build_scheduler(
 ) -> "Schedule":
     """Build a schedule that scales the learning rates of all groups by one factor.
 
-    Do not pass it to `accelerator.prepare`. The formulas are in docs/optimization.md.
+    It needs no `accelerator.prepare`, and counts updates under `accelerator.accumulate`. The
+    formulas are in docs/optimization.md.
 
     Args:
         optimizer: A torch optimizer, or a list or a dict of them.
@@ -109,15 +112,30 @@ class Schedule:
         # Not saved: on resume the base rates come from the settings, which may have changed.
         self._bases = [(member, list[Any]()) for member in optimizers_in(optimizer).values()]
         self._best: float | None = None
-        self._stale, self._step = 0, -1
-        self.step()
+        self._stale, self._step = 0, 0
+        self._accumulation = GradientState()
+        self._updates: int | None = None  # They are counted once a batch has been accumulated.
+        self._move_to(0, takes_new_groups=True)
 
     def jump(self, step: int) -> None:
         """Set the rates for the step that follows `step` completed ones."""
         self._move_to(step, takes_new_groups=False)
 
     def step(self) -> None:
-        self._move_to(self._step + 1, takes_new_groups=True)
+        """Under `accelerator.accumulate`, it counts only the batches that end in an update."""
+        is_update = getattr(self._accumulation, "sync_gradients", True)
+        if not is_update or self._updates is not None:
+            before, self._updates = self._updates, self._count_updates()
+            if not is_update and before not in (None, self._updates):
+                raise UserError(
+                    "The optimizer has stepped on a batch that was to be accumulated. Under "
+                    "accelerator.accumulate, pass it through accelerator.prepare."
+                )
+        if is_update:
+            self._move_to(self._step + 1, takes_new_groups=True)
+
+    def _count_updates(self) -> int:
+        return sum(update_counts()[id(optimizer)] for optimizer, _ in self._bases)
 
     def _move_to(self, step: int, *, takes_new_groups: bool) -> None:
         """A group that was added keeps its own lr until a step has ended, also across a resume."""

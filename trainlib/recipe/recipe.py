@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import partial
@@ -37,6 +38,7 @@ from trainlib.recipe.checks import (
     refuse_uncalled,
 )
 from trainlib.recipe.code import Code
+from trainlib.recipe.frozen import Frozen
 from trainlib.recipe.importing import code_files, hash_code, import_recipe, own_function
 from trainlib.seeding import seed_everything
 
@@ -46,6 +48,7 @@ log = logging.getLogger("trainlib")
 _FUNCTIONS: dict[str, tuple[tuple[str, ...], str | None]] = {
     "build_data": ((), "data"),
     "build_model": ((), "model"),
+    "build_frozen": (("model",), None),
     "compute_loss": (("model", "batch"), "loss"),
     "compute_features": (("model", "batch"), None),
     "compute_joint_loss": (("model", "features"), "loss"),
@@ -89,7 +92,14 @@ class Recipe:
         self.loader: Loader | None = None  # That of training, once it is built.
         self.stored_changes: list[Any] = []  # Those of the weights that are to be loaded.
         self._data_seed = cfg.seed if cfg.data_seed is None else cfg.data_seed
-        self._context = {"info": self.info, "progress": self.progress, "run_mode": cfg.mode}
+        self._context: dict[str, Any] = {
+            "info": self.info,
+            "progress": self.progress,
+            "run_mode": cfg.mode,
+        }
+        self.frozen: Frozen | None = None  # Once the model is built.
+        if own_function(self.module, "build_frozen"):
+            self._context["frozen"] = None
         # In mode predict, `Results` names the folder where `predict` may write files of its own.
         self.predict_context = self._context | {"predictions_folder": None}
         self.check_data: Callable[[Any], None] = lambda data: None  # `Results` sets it.
@@ -146,9 +156,9 @@ class Recipe:
         named = parameters(function)[0]
         positional = list(named)[: len(given)]
         options = self._options(function, section, positional) if section else {}
-        context = self.predict_context if name == "predict" else self._context
+        context: Any = self.predict_context if name == "predict" else self._context
         if name == "analyze":  # It reads the splits itself, and not through a loader.
-            context = context | {"max_eval_samples": self._cfg.eval.max_samples}
+            context = ChainMap({"max_eval_samples": self._cfg.eval.max_samples}, context)
         injected = Injected(function, context, supplied=[*positional, *options], fill_kwargs=False)
         return partial(injected if injected.wants_any else function, **options)
 
@@ -211,6 +221,9 @@ class Recipe:
         model = self._build_model()
         if not isinstance(model, nn.Module):
             raise UserError(f"build_model must return an nn.Module, not {type(model).__name__}.")
+        if self.frozen is None and (build := self._bind("build_frozen")):
+            self.frozen = Frozen(build, model, self._cfg, self._accelerator.device)
+            self._context["frozen"] = self.predict_context["frozen"] = self.frozen.value
         if self.loader is not None and _lazy_names(model):
             self._materialise(model, self.loader)
         if whole:
@@ -256,7 +269,12 @@ class Recipe:
         return Optimizers(built)
 
     def build_loader(
-        self, data: Mapping[str, Any], split: str, *, training: bool = False
+        self,
+        data: Mapping[str, Any],
+        split: str,
+        *,
+        training: bool = False,
+        batch_size: int | None = None,
     ) -> Loader:
         """Call `build_loader` with the config's settings and the recipe's collate function.
 
@@ -264,6 +282,7 @@ class Recipe:
             data: The splits from `build_data`.
             split: The name of the split to load.
             training: Whether it is for training, and not for validation or prediction.
+            batch_size: In place of `train.batch_size`, for a further loader to train with.
         """
         cfg, processes = self._cfg, self._accelerator.num_processes
         split = "val" if split == "validation" and "val" in data else split
@@ -272,7 +291,8 @@ class Recipe:
             if not training and split == cfg.eval.split:
                 hint += " The setting eval.split names it."
             raise UserError(f"build_data returned no '{split}' split. {hint}")
-        micro = fit_micro_batch_size(cfg.train.micro_batch_size, cfg.train.batch_size, processes)
+        size = batch_size or cfg.train.batch_size
+        micro = fit_micro_batch_size(cfg.train.micro_batch_size, size, processes)
         if not training and cfg.eval.batch_size:
             micro = cfg.eval.batch_size
         # A joint loss depends on its batch, so in validation too that is the same on any layout.
@@ -280,7 +300,7 @@ class Recipe:
         loader = build_loader(
             data[split],
             self._accelerator,
-            batch_size=cfg.train.batch_size if is_global else micro * processes,
+            batch_size=size if is_global else micro * processes,
             micro_batch_size=micro,
             shuffle=training and cfg.train.shuffle,
             drop_last=training and cfg.train.drop_last,
@@ -293,7 +313,7 @@ class Recipe:
             lengths=lengths_of(data[split]) if training and cfg.train.group_by_length else None,
             max_samples=cfg.train.max_samples if training else cfg.eval.max_samples,
         )
-        if training:
+        if training and not (batch_size and self.loader):
             self.loader = loader
         if training and is_stream(data[split]):
             plan_for_a_stream(cfg, loader)
@@ -307,6 +327,7 @@ class Recipe:
             optimizer: The optimizer, for the hooks that ask for it.
         """
         shared = {"accelerator": self._accelerator, "progress": self.progress, "info": self.info}
+        shared |= {"frozen": self.frozen.value} if self.frozen else {}
         hooks = Hooks(model=model, optimizer=optimizer, **shared)
         hooks.register(self.module, model)
         return hooks

@@ -108,7 +108,7 @@ def _blocks(dataset: Any) -> Iterator[Block]:
         for batch in islice(loader.global_batches(purpose="eval"), _BLOCKS):
             yield _summarise(batch.micro_batches[0].data())
         return
-    fetcher = Fetcher(dataset, _as_it_is, CPU, None)
+    fetcher = Fetcher(dataset, _as_it_is, CPU, None, counts=False)
     spread = np.linspace(0, len(dataset) - 1, _BLOCKS * _BLOCK_SIZE).astype(int).tolist()
     for number in range(_BLOCKS):
         yield _summarise(fetcher[spread[number::_BLOCKS], number, {}][0]())

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from contextlib import ExitStack, suppress
+from functools import cache
 from math import inf
 from types import FrameType
 from typing import Any, Self
@@ -123,3 +124,21 @@ class Interrupts:
         if news == _TIME_IS_UP:
             raise Interrupted("the time limit", _TRY_AGAIN_LATER)
         raise Interrupted(signal.Signals(news).name, 128 + news)
+
+
+def should_stop() -> bool:
+    """Return whether a signal such as SIGTERM has asked a loop of your own to save and stop.
+
+    Call it on all processes after each update. They all get True at the same step, and from then
+    on. From its first call, those signals no longer end the process by themselves.
+    """
+    interrupts = _for_the_whole_process()
+    if not interrupts._has_stopped.is_set():
+        with suppress(Interrupted):
+            interrupts.stop_if_asked()
+    return interrupts._has_stopped.is_set()
+
+
+@cache
+def _for_the_whole_process() -> Interrupts:
+    return Interrupts(Hooks()).__enter__()

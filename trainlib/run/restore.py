@@ -92,7 +92,7 @@ def restore(
         getattr(objects.get(name), "reset", lambda: None)()
 
     progress = objects["progress"]
-    if isinstance(scheduler := objects.get("scheduler"), Schedule):
+    if isinstance(scheduler := objects.get("scheduler"), Schedule) and (changes or afresh):
         schedules = [thing for thing in objects.values() if isinstance(thing, Schedule)]
         saved_step = scheduler.state_dict()["step"]
         for each in schedules:

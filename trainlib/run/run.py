@@ -235,6 +235,8 @@ class Run:
         start = self._start
         self.objects = {name: thing for name, thing in objects.items() if thing is not None}
         self.objects |= {"progress": self._progress, "best": self.best}
+        if self._recipe.frozen:
+            self.objects["build_frozen"] = self._recipe.frozen
         if "model" in objects:  # What hooks change outside any state_dict is saved too.
             roots = changeable(unwrap(objects["model"]), self._recipe, self._data)
             self.objects["changes"] = self._changes = Changes(roots, self._accelerator.device)

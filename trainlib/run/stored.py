@@ -146,7 +146,7 @@ def as_trained(cfg: Config, run: Path, keys: tuple[str, ...] | None = None) -> I
     is_runs_own = not source.files or source.files[-1].name in CONFIG_NAMES
     is_runs_own = is_runs_own or source.name == record.get("name")
     if keys is None:
-        keys = (*OF_THE_RESULT, "recipe", *(() if source.files else ("train", "eval")))
+        keys = (*OF_THE_RESULT, "recipe", "init_from", *(() if source.files else ("train", "eval")))
         if not is_runs_own:  # What another config sets is meant.
             keys = tuple(key for key in keys if key not in source.origins)
     inherit(cfg, file, [key for key in keys if key != "recipe" or key not in source.as_typed])
