@@ -76,6 +76,7 @@ def test_an_example_recipe_learns(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.system
 def test_an_example_recipe_passes_the_check(name):
     recipe = str(ROOT / f"examples/{name}.py")
     assert check(ROOT / "train.py", ["--recipe", recipe, "--train.batch_size", "8"])
@@ -117,6 +118,7 @@ def read_study(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.system
 def test_the_optuna_study_prunes_and_goes_on_in_the_trial_that_was_killed():
     statuses, output, _ = fork(run_example, "optuna_study.py", "whole")
     assert statuses == [0], output

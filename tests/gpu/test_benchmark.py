@@ -7,6 +7,7 @@ from tests.support import ROOT
 
 
 @pytest.mark.slow
+@pytest.mark.system
 def test_the_gpu_benchmark_runs_on_a_cpu():
     pytest.importorskip("torchvision")
     command = [sys.executable, "-m", "benchmarks.speed.gpu", "--device", "cpu", "--rounds", "1"]

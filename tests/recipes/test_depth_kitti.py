@@ -297,8 +297,8 @@ def test_any_photos_get_a_depth_map_and_a_picture_at_their_own_size():
     for name, size in sizes.items():
         write(f"photos/{name}", np.random.randint(0, 256, (*size, 3), np.uint8))
     for path, names in (("photos", sizes), ("photos/left.jpg", ["left.jpg"]), ("photos", sizes)):
-        main("--mode predict --output_dir photos/run --data.path", path)
-        lines = Path("photos/run/predictions-val.jsonl").read_text().splitlines()
+        written = main("--mode predict --output_dir photos/run --data.path", path)
+        lines = Path(written["file"]).read_text().splitlines()
         rows = {row["file"].removeprefix("photos/"): row for row in map(json.loads, lines)}
         assert rows.keys() == set(names)
         for name, row in rows.items():

@@ -52,7 +52,7 @@ def test_the_share_counts_hexagonal_units_and_not_stripes_or_silent_ones():
 
 
 @pytest.mark.slow
-def test_a_recipe_inside_a_copied_package_trains_loads_and_notices_its_neighbours(caplog):
+def test_a_recipe_inside_a_copied_package_trains_and_loads_with_its_own_neighbours():
     shutil.copytree(ROOT / "recipes/navigation", "mine/walking")
     main(
         "--recipe mine/walking/grid_cells.py --model.units 8 --data.val_walks 8",
@@ -60,6 +60,5 @@ def test_a_recipe_inside_a_copied_package_trains_loads_and_notices_its_neighbour
     )
     assert "val/grid_share" in summary("run")["metrics"]
     with Path("mine/walking/rate_maps.py").open("a") as file:
-        file.write("# An edit.\n")
+        file.write("raise ValueError\n")
     assert tl.load_run("run")(torch.zeros(1, 3, 2)).shape == (1, 3, 8)
-    assert "has changed since" in caplog.text

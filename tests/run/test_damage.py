@@ -52,8 +52,7 @@ DAMAGE = {
 
 
 def scored(folder, *options):
-    main("--mode eval --output_dir", folder, *options)
-    return json.loads(Path(folder, "eval-val.json").read_text())["metrics"]
+    return main("--mode eval --output_dir", folder, *options)["metrics"]
 
 
 @pytest.mark.slow

@@ -54,6 +54,7 @@ def test_kills_in_steps_validations_and_saves_change_nothing(processes, workers)
 
 
 @pytest.mark.parametrize("part", [0, 1])
+@pytest.mark.system
 def test_a_kill_at_every_operation_on_the_disk_changes_nothing(part):
     """From the first file, through saves and clean-ups, to the final summary."""
     options = "--data.size 32 --train.epochs 2 --checkpoint.keep 1 --train.ema_decay 0.5"

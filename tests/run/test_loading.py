@@ -132,18 +132,17 @@ def test_a_run_of_a_script_with_settings_of_its_own_loads():
     assert_equal(dict(tl.load_run("run").state_dict()), weights("run", "best"))
 
 
-def test_what_is_missing_or_changed_is_named(caplog):
+def test_what_is_missing_is_named():
     with pytest.raises(tl.UserError, match="nothing does not exist"):
         tl.load_run("nothing")
     with pytest.raises(tl.UserError, match="is not a run's folder"):
         tl.load_run(".")
     train("run", write_recipe(""), SHORT)
-    Path("mine.py").unlink()
-    with pytest.raises(tl.UserError, match="mine.py does not exist.*pass recipe=PATH"):
+    Path("mine.py").unlink(), Path("run/code/mine.py").unlink()
+    with pytest.raises(tl.UserError, match="code/mine.py is missing.*recipe"):
         tl.load_run("run")
     write_recipe("# A remark.", "other.py")
-    tl.load_run("run", recipe="other.py")
-    assert "other.py has changed since" in caplog.text
+    assert_equal(dict(tl.load_run("run", recipe="other.py").state_dict()), weights("run", "best"))
 
 
 @pytest.mark.slow

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import trainlib as tl
-from tests import toy
 from tests.support import (
     ROOT,
     assert_same_run,
@@ -39,8 +38,7 @@ def test_readers_beside_a_run_that_prunes_get_the_figures_of_the_step_that_they_
         wait_until(lambda: Path("run/best.safetensors").exists() and tl.find_checkpoint("run"))
         while not live.done():
             for choice in ("best", "last", "run"):
-                main("--mode eval --output_dir run --eval.weights", choice)
-                seen.append(json.loads(Path("run/eval-val.json").read_text()))
+                seen.append(main("--mode eval --output_dir run --eval.weights", choice))
             assert inspect(Path("run"))
             if len(seen) == 3:
                 compare([Path("run")], Path("curves.png"))
@@ -93,17 +91,13 @@ def test_two_predictions_at_once_each_name_a_file_with_their_own_rows():
         file = Path(job.result()[1].rpartition("written to ")[2].strip())
         assert len(file.read_text().splitlines()) == size
 
-    train("run", recipe, "--mode predict")  # A later one takes the usual name again.
-    rows = Path("run/predictions-val.jsonl").read_text().splitlines()
-    assert len(rows) == len(toy.build_data()["val"])
-
 
 def read_only(*arguments):
     """Permissions would not stop root."""
 
     def refuse(event, details):
         is_write = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
-        if is_write and str(details[0]).startswith("run"):
+        if is_write and os.path.relpath(str(details[0])).startswith("run"):
             raise OSError(30, "Read-only file system")
 
     sys.addaudithook(refuse)

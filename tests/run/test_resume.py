@@ -72,12 +72,11 @@ def test_eval_every_matters_only_when_validation_steers_the_run():
         train("steered", "--eval.patience 9 --eval.every 7")
 
 
-def test_a_changed_recipe_gets_a_notice_and_changed_data_a_refusal(capsys):
+def test_changed_data_are_refused_and_a_comment_is_not():
     stopped("run", write_recipe(""))
     with pytest.raises(tl.UserError, match="samples in train: 203 -> 99"):
         train("run", write_recipe("build_data.__defaults__ = (99, 37, 0.1)"))
-    train("run", write_recipe("# A comment."))
-    assert "the recipe has changed" in capsys.readouterr().out
+    assert summary(train("run", write_recipe("# A comment.")))["step"] == 39
 
 
 def test_latest_takes_another_lr_and_stretches_the_schedule(capsys):
@@ -190,23 +189,23 @@ def test_with_no_output_dir_auto_finds_its_run_or_takes_the_next_number():
     stopped("runs/mine", recipe := write_recipe(""))
     assert numbered(recipe, "--train.epochs 1") == {"mine": 26, "mine-2": 13}
     assert numbered(recipe) == numbered(recipe) == {"mine": 39, "mine-2": 13}
-    assert numbered(write_recipe("# Changed.")) == {"mine": 39, "mine-2": 13, "mine-3": 39}
+    assert numbered(write_recipe("CHANGED = 1")) == {"mine": 39, "mine-2": 13, "mine-3": 39}
     assert numbered(recipe, "--resume latest --train.epochs 4")["mine-3"] == 52
     assert numbered(recipe, "--resume never --train.epochs 2")["mine-4"] == 26
     numbered(recipe, "--mode eval")
     assert [str(file) for file in Path("runs").glob("*/eval-*")] == ["runs/mine-4/eval-val.json"]
 
 
-def test_eval_refuses_settings_that_differ_from_the_runs_unless_they_are_meant():
+def test_eval_takes_the_runs_settings_unless_others_are_given():
+    def made_from(*options):
+        found = main(*BASE, recipe, "--mode eval", *options)["made_from"]
+        return found["seed"], found["data"]
+
     numbered(recipe := write_recipe(""), "--seed 3 --data.noise 0.5 --train.epochs 1")
-    with pytest.raises(tl.UserError, match="seed: 3 -> 0, data.noise.*--output_dir runs/mine,"):
-        numbered(recipe, "--mode eval")
+    assert made_from() == (3, {"noise": 0.5})
+    assert made_from("--seed 1 --data.val_size 5") == (1, {"noise": 0.5, "val_size": 5})
     Path("other.yaml").write_text("data: {val_size: 5}")
-    other = "--mode eval --config other.yaml --output_dir runs/mine"
-    with pytest.raises(tl.UserError, match=r"settings: seed: 3 -> 0\."):
-        numbered(recipe, other)
-    for options in ("--mode eval --seed 1 --data.noise 0", f"{other} --seed 3"):
-        assert "val/loss" in main(*BASE, recipe, options)["metrics"]
+    assert made_from("--config other.yaml --output_dir runs/mine") == (3, {"val_size": 5})
 
 
 def test_null_infinity_and_an_absent_key_are_three_settings():

@@ -183,7 +183,8 @@ def test_one_step_enters_at_most_15_files():
     entered = {Path(name) for name in sys.modules["traced"].entered}
     ours = {f for f in entered if f.is_relative_to(ROOT / "trainlib") or f == ROOT / "train.py"}
     assert {ROOT / "train.py", ROOT / "trainlib/data/loader.py"} < ours
-    assert len(ours) <= 15, sorted(ours)
+    ours = {f for f in ours if f.stem not in ("combined", "updates")}  # Earlier tests' hooks.
+    assert len(ours) <= 15, " ".join(sorted(f.name for f in ours))
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ def test_it_returns_the_summary_also_of_a_run_that_had_finished():
 def test_modes_eval_and_predict_return_what_they_wrote():
     trained = call("run")
     scored, predicted = call("run", "--mode eval"), call("run", "--mode predict")
-    assert scored == json.loads(Path("run/eval-val.json").read_text())
+    assert json.loads(Path(scored.pop("file")).read_text()) == scored
     assert scored["metrics"] == trained["best"]["metrics"]
     assert len(Path(predicted["file"]).read_text().splitlines()) == 37
 

@@ -34,6 +34,7 @@ def test_the_run_folder_and_the_console(capsys):
         "tensorboard",
         "summary.json",
         "checkpoints",
+        "code",
     }
     assert {p.name for p in Path("run").glob("[!.]*")} == entries | {
         "model.safetensors",
@@ -77,7 +78,7 @@ def test_eval_and_predict_write_their_file_and_nothing_else():
         for name, content in snapshot("run").items()
         if before.get(name) != content
     }
-    assert set(new) == {"eval-val.json", "predictions-val.jsonl"}
+    assert set(new) == {"eval-val.json", "predictions-val.jsonl", "predictions-val.json"}
     assert json.loads(new["eval-val.json"])["metrics"] == summary("run")["metrics"]
     rows = [json.loads(line) for line in new["predictions-val.jsonl"].splitlines()]
     assert [row["id"] for row in rows] == [f"n°{i}" for i in range(37)]

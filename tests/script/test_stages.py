@@ -28,8 +28,8 @@ NOTES_ITS_BATCHES = """
 import json
 _loss = compute_loss
 def compute_loss(model, batch, progress):
+    row = [progress.epoch, batch["id"], batch["x"].tolist(), torch.rand(2).tolist()]
     if model.training and os.environ.get("NOTES"):
-        row = [progress.epoch, batch["id"], batch["x"].tolist(), torch.rand(2).tolist()]
         print(json.dumps(row), file=open(os.environ["NOTES"], "a"))
     return _loss(model, batch)
 """

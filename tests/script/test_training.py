@@ -133,7 +133,7 @@ def test_fp16_scales_skips_and_resumes_exactly(monkeypatch):
         accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22, growth_interval=6)
         return accelerator
 
-    monkeypatch.setattr(tl, "build_accelerator", as_on_a_gpu)
+    monkeypatch.setattr("trainlib.run.launch.build_accelerator", as_on_a_gpu)
     train("whole", "--train.precision fp16")
     assert column("whole", "train/skipped")[39] > column("whole", "train/skipped")[13] > 0
     train("parts", "--train.precision fp16 --resume whole/checkpoints/step-00000013")

@@ -81,7 +81,7 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self._is_batched = dataloader.batch_sampler is not None
         sampler = dataloader.batch_sampler if self._is_batched else dataloader.sampler
         self._batches = sampler.batch_sampler if isinstance(sampler, BatchSamplerShard) else sampler
-        self._samplers = [self._batches, getattr(self._batches, "sampler", None)]
+        self._samplers: list[Any] = [self._batches, getattr(self._batches, "sampler", None)]
         divide = divide or isinstance(dataloader, DataLoaderAdapter)
         is_divided = any(getattr(each, "num_replicas", 1) > 1 for each in self._samplers)
         self._parts = accelerator.num_processes if divide and not is_divided else 1
@@ -121,7 +121,9 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         own = islice(self._own_batches(self.epoch), self.position, None)
         numbers = count(self.position * processes + rank, processes)
         planned, ahead = tee(zip(own, numbers, strict=False))
-        tasks = ((indices, (fetch_seed + number) % 2**32, {}) for indices, number in ahead)
+        tasks: Iterator[Task] = (
+            (indices, (fetch_seed + number) % 2**32, {}) for indices, number in ahead
+        )
         fetched = self._fetch(tasks, counts=False)
         self.begin()
         try:
@@ -195,7 +197,7 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
         batches, ahead = read_twice(plan())
         micros = (batch.micro_batches[0] for batch in ahead)
-        tasks = ((m.data, derive_seed(seed, "fetch", m.number), {}) for m in micros)
+        tasks: Iterator[Task] = ((m.data, derive_seed(seed, "fetch", m.number), {}) for m in micros)
         fetched = self._fetch(tasks, counts=True)
         for position, batch in enumerate(batches, start + 1):
             if self._is_batched:

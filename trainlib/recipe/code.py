@@ -95,7 +95,7 @@ def _find(name: str, roots: list[Path]) -> Path | None:
         return Path(redirects()[name][0])
     with suppress(ValueError, ImportError):
         if top.isidentifier() and (spec := importlib.util.find_spec(top)) is not None:
-            places = [*(spec.submodule_search_locations or ())]
+            places = [*map(str, spec.submodule_search_locations or ())]
             stems = [Path(place, *rest) for place in places if "site-packages" not in place]
             files = [f for stem in stems for f in (stem / "__init__.py", stem.with_suffix(".py"))]
             for file in files if rest else [Path(spec.origin or "")]:

@@ -50,7 +50,7 @@ class Frozen:
         is_same = len(then) == len(now) and all(math.isclose(*p, rel_tol=1e-5) for p in pairs)
         if not is_same and not self._may_change:
             raise UserError(
-                "build_frozen gives other weights than the run had when it was saved. Has init_from "
-                "been replaced? If a hook changes them, make them a part of the model instead. To "
-                "go on with these, add --resume latest."
+                "build_frozen gives other weights than the run was saved with. Has init_from been "
+                "replaced? If a hook changes them, make them a part of the model instead. To go on "
+                "with these, add --resume latest."
             )

@@ -45,7 +45,7 @@ class Interrupts:
         self._poll, self._signal, self._has_stepped = Poll(), 0, False
         self._has_peers = world_size() > 1
         self._previous: dict[int, Any] = {}
-        self._hooks, self._closing, self._has_stopped = hooks, ExitStack(), threading.Event()
+        self._hooks, self._closing, self.has_stopped = hooks, ExitStack(), threading.Event()
         if self._limit:
             hooks.on("step:after")(self._note_step)
         hooks.between_eval_batches = self.stop_if_asked
@@ -73,15 +73,15 @@ class Interrupts:
         writer.setblocking(False)
         previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
         self._closing.callback(signal.set_wakeup_fd, previous)
-        self._has_stopped = threading.Event()
+        self.has_stopped = threading.Event()
         watcher = threading.Thread(target=self._watch, args=[reader], daemon=True)
         watcher.start()
         self._closing.callback(watcher.join)  # It refers to the model, by way of the hooks.
-        self._closing.callback(self._has_stopped.set)
+        self._closing.callback(self.has_stopped.set)
 
     def _watch(self, signals: socket.socket) -> None:
         received, waited = set[int](), 0.0
-        while not self._has_stopped.wait(_TICK):
+        while not self.has_stopped.wait(_TICK):
             with suppress(OSError):  # No signal has come.
                 numbers = self._previous.keys() & set(signals.recv(4096))
                 if signal.SIGINT in numbers & received and not self._signal:
@@ -120,7 +120,7 @@ class Interrupts:
             news = self._poll(news)
         if not news:
             return
-        self._has_stopped.set()
+        self.has_stopped.set()
         if news == _TIME_IS_UP:
             raise Interrupted("the time limit", _TRY_AGAIN_LATER)
         raise Interrupted(signal.Signals(news).name, 128 + news)
@@ -133,10 +133,10 @@ def should_stop() -> bool:
     on. From its first call, those signals no longer end the process by themselves.
     """
     interrupts = _for_the_whole_process()
-    if not interrupts._has_stopped.is_set():
+    if not interrupts.has_stopped.is_set():
         with suppress(Interrupted):
             interrupts.stop_if_asked()
-    return interrupts._has_stopped.is_set()
+    return interrupts.has_stopped.is_set()
 
 
 @cache

@@ -302,7 +302,8 @@ class Run:
         self._tracker_ids |= start.tracker_ids
         config, aside = place_for_config(folder, self._cfg.source.files), Aside(folder)
         (code := self._recipe.code).add_imported()
-        store_code(folder, code, aside)
+        goes_on = start.checkpoint is not None and start.is_own
+        store_code(folder, code, aside, replaces_a_run=bool(read_record(folder)) and not goes_on)
         rewind(start, step, self.best, config, aside)
         resolved, script = self._resolved_config(), self._cfg.source.script
         self._launches = note_launch(start.checkpoint, step, resolved, script, code)

@@ -1,7 +1,8 @@
 """Find a stored run's code, settings and data, for eval, predict, `load_run` and replay."""
 
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import chdir, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,6 @@ def find_project(folder: Path, launch: Mapping[str, Any], *, to_score: bool) -> 
     the original's `__file__`, so that it finds the data beside it.
     """
     project = Project(find_home(folder, launch))
-    project.folders = [project.home]
     for key, (name, path) in launch.get("files", {}).items():
         if key == SCRIPT and to_score:
             continue
@@ -66,7 +66,8 @@ def find_project(folder: Path, launch: Mapping[str, Any], *, to_score: bool) -> 
         project.folders += file.parents[len(place_of(name, file).parts) - 1 :][:1]
         if key == RECIPE:
             project.modules[RECIPE] = name
-    project.folders.append(folder / "code")
+        if source != original:
+            project.folders.append(folder / "code")
     return project
 
 
@@ -100,16 +101,16 @@ def _find_copy(folder: Path, place: Path, digest: str) -> Path:
             return copy
     raise UserError(
         f"{folder / 'code' / place} is missing or has been edited, and the project no longer has "
-        "it as it was. To use other code, name it with --recipe."
+        "it as it was. To use other code, name it with --recipe, or recipe= for load_run."
     )
 
 
-def store_code(folder: Path, code: Code, aside: Aside) -> None:
+def store_code(folder: Path, code: Code, aside: Aside, *, replaces_a_run: bool) -> None:
     """Write code/. Any other files there stay, since it may be a folder of the user's."""
     for file in {file.place: file for file in code.files.values()}.values():
         target = folder / "code" / file.place
         aside.move(*(link for link in target.parents[: len(file.place.parts)] if link.is_symlink()))
-        if not (target.is_file() and target.read_bytes() == file.text):
+        if replaces_a_run or not (target.is_file() and target.read_bytes() == file.text):
             aside.move(target)
             write_file(target, file.text)
 
@@ -161,7 +162,10 @@ def as_trained(cfg: Config, run: Path, keys: tuple[str, ...] | None = None) -> I
     if project.home != Path.cwd():
         _make_absolute(cfg)
     use_modules(project.modules, project.folders)
-    with chdir(project.home):
+    with chdir(project.home), ExitStack() as undo:
+        if (home := str(project.home)) not in sys.path:  # As for a train.py that lies there.
+            sys.path.append(home)
+            undo.callback(sys.path.remove, home)
         yield
 
 

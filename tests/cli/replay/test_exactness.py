@@ -163,12 +163,12 @@ def test_a_damaged_checkpoint_of_a_live_run_is_passed_over_and_no_tracker_starts
     assert replay("--step 40") == 2
 
 
-def test_changed_code_and_data_are_said_not_to_meet_the_figures(capsys):
-    train("run", write_recipe(""), "--train.max_steps 5")
-    write_recipe(planted("data['train'] = Points(204, 3, 0.1)"))
+def test_changed_data_are_said_not_to_meet_the_figures(capsys, monkeypatch):
+    code = planted("data['train'] = Points(int(os.environ.get('SIZE', 203)), 3, 0.1)")
+    train("run", write_recipe(code), "--train.max_steps 5")
+    monkeypatch.setenv("SIZE", "204")
     assert replay("--step 5")["logged_figures"]["met"] is False
-    output = capsys.readouterr().out
-    assert "the recipe, the samples in train" in output
+    assert "the samples in train" in capsys.readouterr().out
 
 
 def test_a_death_that_does_not_repeat_is_not_met():
@@ -203,7 +203,7 @@ def test_mistakes_are_named(capsys):
     for options, cause in mistakes.items():
         assert replay(options) == 2 and cause in capsys.readouterr().err
     assert replay(run="empty") == 2 and "empty" in capsys.readouterr().err
-    Path("mine.py").unlink()
+    Path("mine.py").unlink(), Path("run/code/mine.py").unlink()
     assert replay() == 2 and "mine.py" in capsys.readouterr().err
     assert not Path("found").exists()
 

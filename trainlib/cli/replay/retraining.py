@@ -120,7 +120,7 @@ class Retrainer:
         inherited = {name: value for name, value in os.environ.items() if name not in VARIABLES}
         trial.environment = inherited | launch["environment"]
         trial.environment[modules.VARIABLE] = json.dumps(project.modules)
-        trial.import_from = project.folders
+        trial.import_from = [*project.folders, project.home]
         try:
             self.findings = trial.run()
         except UserError as error:

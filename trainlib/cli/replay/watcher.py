@@ -59,12 +59,12 @@ class ReplayWatcher(Watcher):
         has_bar = is_main() and sys.stdout.isatty() and not self.pdb
         steps = self.last_step - self._progress.step
         self._bar = tqdm(total=steps, file=sys.stdout, leave=False, disable=not has_bar)
-        self.hooks.every(1)(self._between_steps)
+        self.hooks.every(1)(self.between_steps)
 
     def wrap(self, loader: Any, step_fn: Callable[..., Any]) -> tuple[Any, Any]:
-        return loader, partial(self._make_step, step_fn)
+        return loader, partial(self.make_step, step_fn)
 
-    def _make_step(self, step_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def make_step(self, step_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         step, result = self._progress.step + 1, step_fn(*args, **kwargs)
         if isinstance(result, Mapping) and result.get("items", 1):
             self._figures[step] = {
@@ -77,7 +77,7 @@ class ReplayWatcher(Watcher):
             self._overflows[step] = overflowed
         return result
 
-    def _between_steps(self) -> None:
+    def between_steps(self) -> None:
         self._bar.update()
         if self._progress.step >= self.last_step or self._progress.done:
             self._progress.meters.read_epoch()  # On a GPU, only this finds a loss that is NaN.
@@ -161,9 +161,9 @@ class StepInspector(ReplayWatcher):
         if self._is_at_step:
             self._layers.note_gradients()
 
-    def _make_step(self, step_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def make_step(self, step_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._is_at_step:
-            return super()._make_step(step_fn, *args, **kwargs)
+            return super().make_step(step_fn, *args, **kwargs)
         with ExitStack() as stack:
             stack.enter_context(self._layers.measuring())
             if isinstance(self._loss_module, LossModule):
@@ -171,14 +171,14 @@ class StepInspector(ReplayWatcher):
                 stack.enter_context(add_hook(lambda _, inputs: self.on_forward_before(inputs[0])))
             if self.pdb:
                 stack.enter_context(_stopping_in_the_loss(self.recipe.module, self.folder))
-            result = super()._make_step(step_fn, *args, **kwargs)
+            result = super().make_step(step_fn, *args, **kwargs)
         self._save_weights(AFTER)  # This step may end the run before any job is due.
         return result
 
-    def _between_steps(self) -> None:
+    def between_steps(self) -> None:
         if self._progress.step == self.step:  # Hooks may have changed them since the update.
             self._save_weights(AFTER)
-        super()._between_steps()
+        super().between_steps()
 
     def _save_weights(self, name: str) -> None:
         state = gather_state(plain_state_dict(self._model))
