@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, islice, tee
+from itertools import chain, count, islice, pairwise, tee
 from typing import Any
 
 import torch
@@ -87,7 +87,8 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self._parts = accelerator.num_processes if divide and not is_divided else 1
         self._splits = self._parts > 1 and accelerator.split_batches  # Each batch, and not in turn.
         self._drop_last = getattr(self._batches, "drop_last", False)
-        self._updates, self._updates_at_batch, self._trains = update_counts(), -1, False
+        self._updates, self._trains = update_counts(), False  # A validation loader sees no update.
+        self._updates_at_batch: int | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("dataloader"), name)
@@ -97,9 +98,8 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
     @property
     def total_batch_size(self) -> int:
-        return int(self._batches.batch_size) * (
-            1 if self._splits else self._accelerator.num_processes
-        )
+        shares = 1 if self._splits else self._accelerator.num_processes
+        return int(self._batches.batch_size) * shares
 
     @property
     def step(self) -> int:
@@ -112,34 +112,32 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
             self.epoch, self.position = epoch, 0
 
     def __iter__(self) -> Iterator[Any]:
-        accelerator, device = self._accelerator, self._accelerator.device
+        device, rank = self._accelerator.device, self._accelerator.process_index
+        processes = self._accelerator.num_processes
         self._tell_epoch(self.epoch)
-        processes, rank = accelerator.num_processes, accelerator.process_index
-        fetch_seed, step_seed = (
-            derive_seed(self.seed, f"{p}/{self.epoch}") for p in ("fetch", "step")
-        )
+        seed = derive_seed(self.seed, f"own/{self.epoch}")
         own = islice(self._own_batches(self.epoch), self.position, None)
         numbers = count(self.position * processes + rank, processes)
+        planned: Iterator[Any]
         planned, ahead = tee(zip(own, numbers, strict=False))
-        tasks: Iterator[Task] = (
-            (indices, (fetch_seed + number) % 2**32, {}) for indices, number in ahead
-        )
-        fetched = self._fetch(tasks, counts=False)
+        fetched = self._fetch(((keys, derive_seed(seed, "fetch", n), {}) for keys, n in ahead))
         self.begin()
         try:
-            following = next(planned, None)
-            while following is not None:
-                number, following = following[1], next(planned, None)
+            for (_, number), following in pairwise(chain(planned, [None])):
                 batch = next(fetched)[0]
-                self._trains |= -1 != self._updates_at_batch != self._updates[None]
-                self._updates_at_batch = self._updates[None]
-                self.position, self.end_of_dataloader = self.position + 1, following is None
-                seed_generators((step_seed + number) % 2**32, device)
+                self._note_batch(is_last=following is None)
+                seed_generators(derive_seed(seed, "step", number), device)
                 yield batch if is_cpu(device) else to_device(batch, device)
             self.epoch, self.position = self.epoch + 1, 0
-            seed_generators(derive_seed(self.seed, f"end/{self.epoch}", rank), device)
+            seed_generators(derive_seed(seed, "end", rank), device)
         finally:
             self.end()
+
+    def _note_batch(self, *, is_last: bool) -> None:
+        updates = self._updates[None]
+        self._trains |= self._updates_at_batch not in (None, updates)
+        self._updates_at_batch, self.end_of_dataloader = updates, is_last
+        self.position += 1
 
     def awaits_an_update(self) -> bool:
         """Whether no optimizer has stepped since its last batch, which was one to train on."""
@@ -158,7 +156,7 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         rank, even = self._accelerator.process_index, self._accelerator.even_batches
         return BatchSamplerShard(order, self._parts, rank, self._splits, even)
 
-    def _fetch(self, tasks: Iterable[Task], *, counts: bool) -> Iterator[tuple[Any, int]]:
+    def _fetch(self, tasks: Iterable[Task], *, counts: bool = False) -> Iterator[tuple[Any, int]]:
         loader, device = self.dataloader, self._accelerator.device
         dataset, collate = loader.dataset, loader.collate_fn
         if not self._is_batched:
