@@ -23,6 +23,7 @@ from trainlib.seeding import CPU, derive_seed, is_cpu, keeping_generators, seed_
 from trainlib.updates import update_counts
 
 _AT_ONCE = 256  # Batches whose indices are drawn together. A sampler may have no end.
+_END = (None, -1)
 _WORKER_OPTIONS = ("worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout")
 
 
@@ -118,14 +119,13 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         seed = derive_seed(self.seed, f"own/{self.epoch}")
         own = islice(self._own_batches(self.epoch), self.position, None)
         numbers = count(self.position * processes + rank, processes)
-        planned: Iterator[Any]
         planned, ahead = tee(zip(own, numbers, strict=False))
         fetched = self._fetch(((keys, derive_seed(seed, "fetch", n), {}) for keys, n in ahead))
         self.begin()
         try:
-            for (_, number), following in pairwise(chain(planned, [None])):
+            for (_, number), following in pairwise(chain(planned, [_END])):
                 batch = next(fetched)[0]
-                self._note_batch(is_last=following is None)
+                self._note_batch(is_last=following is _END)
                 seed_generators(derive_seed(seed, "step", number), device)
                 yield batch if is_cpu(device) else to_device(batch, device)
             self.epoch, self.position = self.epoch + 1, 0
