@@ -43,6 +43,16 @@ class Buckets:
                 batch.clear()
 
 
+class Stateful:
+    def __init__(self):
+        self.indices, self.passes = list(range(22)), 0
+
+    def __iter__(self):
+        self.passes += 1
+        random.shuffle(self.indices)
+        return iter(self.indices[self.passes :] + self.indices[: self.passes])
+
+
 def set_offset(_):
     torch.utils.data.get_worker_info().dataset.offset = 100
 
@@ -50,6 +60,7 @@ def set_offset(_):
 LOADERS = {
     "shuffled": lambda data: DataLoader(data, 4, shuffle=True),
     "generator": lambda data: DataLoader(data, 4, True, generator=torch.Generator().manual_seed(1)),
+    "sampler with state": lambda data: DataLoader(data, 4, sampler=Stateful()),
     "batch sampler": lambda data: DataLoader(data, batch_sampler=Buckets()),
     "workers": lambda data: DataLoader(data, 4, True, num_workers=2, worker_init_fn=set_offset),
     "no batches": lambda data: DataLoader(
@@ -65,7 +76,7 @@ def go_on(loader, epochs=3):
 
 
 @pytest.mark.parametrize("kind", LOADERS)
-@pytest.mark.parametrize("batches", [6, 9])
+@pytest.mark.parametrize("batches", [6, 9, 12])
 def test_it_goes_on_with_the_same_batches_and_draws_and_reads_nothing_again(
     accelerator, kind, batches
 ):
@@ -202,3 +213,35 @@ def test_train_one_epoch_and_a_saved_loader_go_on_where_they_stood(accelerator, 
 
     assert run("stopped", stop_at)[0] == stop_at
     assert_equal(run("stopped"), run("whole"))
+
+
+def test_zipped_loaders_give_whole_epochs_and_a_loop_inside_a_loop_is_refused(accelerator):
+    a, b = (tl.resumable(DataLoader(range(16), 4), accelerator) for _ in range(2))
+    assert [len(list(zip(a, b, strict=False))) for _ in range(3)] == [4, 4, 4]
+    assert (b.epoch, b.position, b.step) == (3, 0, 12)
+    with pytest.raises(tl.UserError, match="Two loops"):
+        [list(a) for _ in a]
+
+
+def test_a_validation_loader_is_saved_beside_gradients_that_were_applied(accelerator):
+    optimizer = torch.optim.SGD((model := nn.Linear(1, 1)).parameters(), 0.1)
+    val = tl.resumable(DataLoader(range(2)), accelerator)
+    for _ in range(2):
+        model(torch.ones(1)).backward(), optimizer.step(), list(val)
+        tl.save_state("saved", {"optimizer": optimizer, "val": val})
+    assert tl.find_checkpoint("saved")
+
+
+def batches_of_train_one_epoch():
+    accelerator, seen = Accelerator(cpu=True), []
+    torch.manual_seed(accelerator.process_index)
+    skipping = accelerator.skip_first_batches(accelerator.prepare(DataLoader(range(16), 2)), 2)
+    for loader in (DataLoader(range(12), 12, shuffle=True), skipping):
+        note = lambda _, batch, *__, **___: seen.append(batch.micro_batches[0].data.tolist()) or {}  # noqa: E731
+        tl.train_one_epoch(None, loader, None, accelerator, step_fn=note)
+    return seen
+
+
+def test_a_processs_own_loader_has_its_own_order_and_a_skipping_one_is_divided_once():
+    first, second = on_processes(2, batches_of_train_one_epoch)
+    assert first[0] != second[0] and first[1:] == [[8, 9], [12, 13]]

@@ -44,7 +44,11 @@ def build_model():
     "mine/bias.txt": "0.5",
 }
 TRAIN = "--recipe mine --train.batch_size 16 --train.epochs 2 --optimizer.lr 0.05"
-PREDICT = "\nimport json\nNAME = 'y'\ndef predict(model, batch): return {NAME: model(batch[0])}\n"
+PREDICT = """
+import json
+NAME = json.dumps("y")
+def predict(model, batch): return {json.loads(NAME): model(batch[0])}
+"""
 
 
 def write_project(folder):
@@ -145,12 +149,21 @@ def test_predict_can_be_added_after_the_training():
 
 
 @pytest.mark.parametrize(
-    "added", ["SCALE = 2", "def on_eval_before(): pass", "torch.nn.GELU = 0", "import a as torch"]
+    "added",
+    [
+        "SCALE = 2",
+        "def on_eval_before(): pass",
+        "torch.nn.GELU = 0",
+        "import a as torch",
+        "import patch",
+        "@register\nclass Other: pass",
+    ],
 )
 def test_what_is_added_and_may_reach_the_model_is_an_edit(added):
     old = PROJECT["mine/__init__.py"].encode()
-    assert has_same_model(old, old + PREDICT.encode())
-    assert not has_same_model(old, old + added.encode())
+    assert has_same_model(old, old + PREDICT.encode(), True)
+    assert not has_same_model(old + b"def predict(): 1", old + b"def predict(): 2", False)
+    assert not has_same_model(old, old + added.encode(), True)
 
 
 def test_another_projects_folder_lends_neither_code_nor_data(capfd):
@@ -198,3 +211,24 @@ def test_settings_that_are_not_typed_come_from_the_run():
     best = main(TRAIN, "--seed 3 --output_dir run")["best"]["metrics"]
     assert score("--recipe mine --output_dir run") == best
     assert score("--recipe mine --output_dir run --seed 0") != best
+
+
+def test_best_weights_of_an_earlier_launch_are_scored_in_that_launchs_model():
+    stop_midway("--eval.goal max")
+    edit("parts/activation.py", "GELU", "Tanh")
+    edit("mine/__init__.py", "return torch.nn", "return 0.001 * torch.nn")
+    record = main(TRAIN, "--eval.goal max --resume latest")
+    assert (
+        record["best"]["step"] == 4 and score("--output_dir runs/mine") == record["best"]["metrics"]
+    )
+    assert score("--output_dir runs/mine --eval.weights last") == record["metrics"]
+
+
+def test_a_link_and_a_cloned_project_are_kept_and_a_renamed_config_names_no_recipe():
+    Path("helper.py").rename("../shared.py"), Path("helper.py").symlink_to("../shared.py")
+    Path("parts/setup.py").touch()
+    for name in ("first", "second"):
+        Path(f"{name}.yaml").write_text("recipe: mine\ntrain: {epochs: 1}")
+    best = main("--config first.yaml")["best"]["metrics"]
+    edit("helper.py", "1.0", "2.0"), edit("parts/activation.py", "GELU", "Tanh")
+    assert score("--config second.yaml --output_dir runs/first") == best

@@ -116,3 +116,23 @@ Points.__getitem__ = get
 """
     hashed = write_recipe(code + "Points.content_hash = 'a'", "hashed.py")
     assert_same_run(train("run", write_recipe(code)), train("hashed", hashed))
+
+
+def test_it_opens_no_file_for_workers_to_share_and_moves_none_that_is_open():
+    Path("bytes").write_bytes(bytes(range(256)))
+    code = """
+import functools
+early = open("bytes", "rb", buffering=0)
+late = functools.cache(lambda: open("bytes", "rb"))
+_get = Points.__getitem__
+def get(self, index):
+    early.seek(index), late()
+    return _get(self, index) | {"id": "runs"}
+Points.__getitem__ = get
+_model = build_model
+def build_model(info):
+    assert early.tell() == 0 and not late.cache_info().currsize
+    return _model(info)
+"""
+    for _ in range(2):  # The second time, there is a folder named like the samples' text.
+        assert main(write_recipe(code), "--train.epochs 1 --output_dir runs/a")["step"] == 2

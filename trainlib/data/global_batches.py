@@ -22,7 +22,7 @@ def global_batches(
     if can_resume(loader):
         if "epoch" in where and isinstance(loader, DataLoaderAdapter):  # It counts its epochs.
             ours.iteration += 1
-        ours, where["tell_epoch"] = ResumableLoader(loader, accelerator, seed, divide=False), False
+        ours = ResumableLoader(loader, accelerator, seed, divide=False)
     elif not hasattr(loader, "global_batches"):
         return _as_they_come(loader, accelerator, where.get("start", 0))
     batches: Iterator[GlobalBatch] = ours.global_batches(**where)

@@ -1,7 +1,6 @@
 """An ordinary `DataLoader`, made to go on from any batch with the same random numbers."""
 
-from collections.abc import Callable, Iterable, Iterator
-from copy import copy
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count, islice, pairwise, tee
@@ -9,20 +8,25 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.data_loader import BatchSamplerShard, DataLoaderAdapter, DataLoaderStateMixin
+from accelerate.data_loader import (
+    BatchSamplerShard,
+    DataLoaderAdapter,
+    DataLoaderStateMixin,
+    SkipBatchSampler,
+)
 from torch.utils.data import DataLoader
 
 from trainlib.data.batches import GlobalBatch, MicroBatch, ceil_div
 from trainlib.data.build import is_stream
-from trainlib.data.generators import PrivateGenerators
 from trainlib.data.loader import Fetcher, Task, fetch_all, fill, read_twice
 from trainlib.data.nested import count_rows, to_device
+from trainlib.data.samplers import SeededOrder, State, is_same, read_state, write_state
 from trainlib.distributed.collectives import all_reduce_sum, gather
 from trainlib.errors import UserError
-from trainlib.seeding import CPU, derive_seed, is_cpu, keeping_generators, seed_generators
+from trainlib.seeding import CPU, derive_seed, is_cpu, seed_generators
 from trainlib.updates import update_counts
 
-_AT_ONCE = 256  # Batches whose indices are drawn together. A sampler may have no end.
+_COUNTERS = ("seed", "epoch", "position", "step")
 _END = (None, -1)
 _WORKER_OPTIONS = ("worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout")
 
@@ -60,7 +64,9 @@ def can_resume(loader: Any) -> bool:
     """Whether its batches follow from its sampler, its dataset and its collate function."""
     plain = loader.base_dataloader if isinstance(loader, DataLoaderAdapter) else loader
     is_torchs = getattr(type(plain), "__iter__", None) is DataLoader.__iter__
-    return is_torchs and not is_stream(plain.dataset)
+    if not is_torchs or is_stream(plain.dataset) or getattr(loader, "skip_batches", False):
+        return False
+    return not any(isinstance(s, SkipBatchSampler) for s in (plain.sampler, plain.batch_sampler))
 
 
 def draw_seed(loader: DataLoader[Any]) -> int:
@@ -78,16 +84,20 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self, dataloader: Any, accelerator: Accelerator, seed: int, *, divide: bool = True
     ) -> None:
         self.dataloader, self.seed, self.epoch, self.position = dataloader, seed, 0, 0
+        self.step = 0  # The batches of all epochs so far.
         self.gradient_state, self._accelerator = accelerator.gradient_state, accelerator
         self._is_batched = dataloader.batch_sampler is not None
         sampler = dataloader.batch_sampler if self._is_batched else dataloader.sampler
         self._batches = sampler.batch_sampler if isinstance(sampler, BatchSamplerShard) else sampler
         self._samplers: list[Any] = [self._batches, getattr(self._batches, "sampler", None)]
+        self._is_told_its_epoch = divide  # A script that keeps its DataLoader does that itself.
         divide = divide or isinstance(dataloader, DataLoaderAdapter)
         is_divided = any(getattr(each, "num_replicas", 1) > 1 for each in self._samplers)
         self._parts = accelerator.num_processes if divide and not is_divided else 1
         self._splits = self._parts > 1 and accelerator.split_batches  # Each batch, and not in turn.
         self._drop_last = getattr(self._batches, "drop_last", False)
+        self._as_built = self._sampler_state() if self._is_told_its_epoch else {}
+        self._at_start: State = {}
         self._updates, self._trains = update_counts(), False  # A validation loader sees no update.
         self._updates_at_batch: int | None = None
 
@@ -102,21 +112,19 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         shares = 1 if self._splits else self._accelerator.num_processes
         return int(self._batches.batch_size) * shares
 
-    @property
-    def step(self) -> int:
-        """The batches of all epochs so far."""
-        return self.epoch * len(self) + self.position
-
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. The epoch under way stays where it is."""
         if epoch != self.epoch:
-            self.epoch, self.position = epoch, 0
+            self.epoch, self.position, self.end_of_dataloader = epoch, 0, False
 
     def __iter__(self) -> Iterator[Any]:
         device, rank = self._accelerator.device, self._accelerator.process_index
         processes = self._accelerator.num_processes
+        if self.end_of_dataloader:  # `zip` takes the last batch, and asks for no more.
+            self.set_epoch(self.epoch + 1)
+        self._updates_at_batch = None
         self._tell_epoch(self.epoch)
-        seed = derive_seed(self.seed, f"own/{self.epoch}")
+        epoch, seed = self.epoch, derive_seed(self.seed, f"own/{self.epoch}")
         own = islice(self._own_batches(self.epoch), self.position, None)
         numbers = count(self.position * processes + rank, processes)
         planned, ahead = tee(zip(own, numbers, strict=False))
@@ -127,30 +135,49 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
                 batch = next(fetched)[0]
                 self._note_batch(is_last=following is _END)
                 seed_generators(derive_seed(seed, "step", number), device)
+                step = self.step
                 yield batch if is_cpu(device) else to_device(batch, device)
-            self.epoch, self.position = self.epoch + 1, 0
+                if self.step != step:
+                    raise UserError(
+                        "Two loops are going through one resumable loader. Give each its own."
+                    )
+            self.set_epoch(epoch + 1)
             seed_generators(derive_seed(seed, "end", rank), device)
         finally:
+            if self.end_of_dataloader and self.epoch == epoch:
+                self.set_epoch(epoch + 1)
             self.end()
 
     def _note_batch(self, *, is_last: bool) -> None:
         updates = self._updates[None]
         self._trains |= self._updates_at_batch not in (None, updates)
         self._updates_at_batch, self.end_of_dataloader = updates, is_last
-        self.position += 1
+        self.position, self.step = self.position + 1, self.step + 1
 
     def awaits_an_update(self) -> bool:
         """Whether no optimizer has stepped since its last batch, which was one to train on."""
         return self._updates_at_batch == self._updates[None] and (self.position > 0 or self._trains)
 
     def _tell_epoch(self, epoch: int) -> None:
+        """A sampler's state, such as a list that it shuffles, is set as it was at the start."""
+        if self.position:
+            write_state(self._samplers, self._as_built | self._at_start)
+        else:
+            self._at_start = self._changed_state()
         for owner in (*self._samplers, self.dataloader.dataset):
             if hasattr(owner, "set_epoch"):
                 owner.set_epoch(epoch)
 
+    def _sampler_state(self) -> State:
+        return read_state(self._samplers, self.dataloader.dataset)
+
+    def _changed_state(self) -> State:
+        now = self._sampler_state()
+        return {k: v for k, v in now.items() if not is_same(v, self._as_built.get(k))}
+
     def _own_batches(self, epoch: int) -> Any:
         """The indices of this process's batches. The last are filled up, as Accelerate does."""
-        order = _SeededOrder(self._batches, derive_seed(self.seed, f"order/{epoch}"))
+        order = SeededOrder(self._batches, derive_seed(self.seed, f"order/{epoch}"))
         if self._parts == 1:
             return order
         rank, even = self._accelerator.process_index, self._accelerator.even_batches
@@ -174,12 +201,12 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         epoch: int = 0,
         start: int = 0,
         purpose: str = "train",
-        tell_epoch: bool = True,
         **_: Any,
     ) -> Iterator[GlobalBatch]:
         """For `train_one_epoch` and `evaluate`, which need no duplicates to fill up with."""
         is_training, processes = purpose == "train", self._accelerator.num_processes
-        if is_training and tell_epoch:
+        if is_training and self._is_told_its_epoch:
+            self.epoch, self.position = epoch, start
             self._tell_epoch(epoch)
         seed, rank = derive_seed(self.seed, f"{purpose}/{epoch}"), self._accelerator.process_index
 
@@ -210,14 +237,14 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
                     else micro.samples * processes
                 )
             if is_training:
-                self.epoch, self.position = epoch, position
+                self.epoch, self.position, self.step = epoch, position, self.step + 1
             yield batch
         if is_training:
             self.epoch, self.position = epoch + 1, 0
 
     def _shares(self, epoch: int) -> Iterator[list[Any]]:
         """For each step, the indices of each process that has any."""
-        order = iter(_SeededOrder(self._batches, derive_seed(self.seed, f"order/{epoch}")))
+        order = iter(SeededOrder(self._batches, derive_seed(self.seed, f"order/{epoch}")))
         while shares := list(islice(order, 1 if self._splits else self._parts)):
             if self._splits:
                 size = ceil_div(self._batches.batch_size, self._parts)
@@ -226,49 +253,34 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
                 yield shares
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"seed": self.seed, "epoch": self.epoch, "position": self.position}
-        return state | {"layout": self._layout()}
+        """Call it on all processes, if the sampler keeps state."""
+        changed = self._at_start if self.position else self._changed_state()
+        state = {name: getattr(self, name) for name in _COUNTERS}
+        state |= {"layout": self._layout(), "is_at_end": self.end_of_dataloader}
+        return state | {"samplers": gather(changed) if changed else [{}]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["position"] and state["layout"] != self._layout():
-            raise UserError(
-                "The loader was saved in the middle of an epoch, on {} processes and with a batch "
-                "size of {}. Resume it in the same way, or from the end of an epoch.".format(
-                    *state["layout"]
+        self.seed, self.epoch, self.position, self.step = (state[name] for name in _COUNTERS)
+        self.end_of_dataloader = False
+        own = state["samplers"][self._accelerator.process_index % len(state["samplers"])]
+        self._at_start = own
+        write_state(self._samplers, self._at_start)
+        if self.position and state["layout"] != self._layout():
+            if not state["is_at_end"]:
+                raise UserError(
+                    "The loader was saved in the middle of an epoch, on {} processes, with a batch "
+                    "size of {} and {} samples. Resume it in the same way, or from the end of an "
+                    "epoch.".format(*state["layout"])
                 )
-            )
-        self.seed, self.epoch, self.position = state["seed"], state["epoch"], state["position"]
+            self.set_epoch(self.epoch + 1)
 
     def _layout(self) -> list[int | None]:
-        return [self._accelerator.num_processes, getattr(self._batches, "batch_size", None)]
-
-
-@dataclass
-class _SeededOrder:
-    """A batch sampler that draws the same on every process and in every launch."""
-
-    sampler: Any
-    seed: int
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("sampler"), name)
-
-    def __len__(self) -> int:
-        return len(self.sampler)
-
-    def __iter__(self) -> Iterator[Any]:
-        private, source = PrivateGenerators(self.sampler), None
-        for number in count():
-            with keeping_generators(CPU), private.kept():
-                seed_generators(seed := (self.seed + number) % 2**32)
-                private.seed(seed)
-                source = source or iter(self.sampler)
-                batches = [
-                    copy(each) for each in islice(source, _AT_ONCE)
-                ]  # It may reuse its list.
-            yield from batches
-            if len(batches) < _AT_ONCE:
-                return
+        samples = len(self.dataset) if isinstance(self.dataset, Sized) else None
+        return [
+            self._accelerator.num_processes,
+            getattr(self._batches, "batch_size", None),
+            samples,
+        ]
 
 
 @dataclass

@@ -2,11 +2,12 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.data_loader import DataLoaderAdapter
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -15,6 +16,7 @@ from trainlib.data.global_batches import global_batches
 from trainlib.data.loader import Loader
 from trainlib.data.resumable import ResumableLoader, can_resume, draw_seed
 from trainlib.distributed.collectives import gather
+from trainlib.distributed.launcher import rank
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
 from trainlib.loop.fp16 import refusing_scaled_gradients
@@ -73,6 +75,8 @@ def train_one_epoch(
         The epoch's means of the loss, the gradient norm and the loss function's other scalars.
     """
     hooks, device = hooks or Hooks(), accelerator.device
+    if until is not None and (progress is None or isinstance(loader, Iterator)):
+        raise UserError("`until` needs a Progress, and a loader that can be read again.")
     progress = progress or _continue_counting(hooks, loader)
     hooks.shared.update(
         model=unwrap(model), optimizer=optimizer, accelerator=accelerator, progress=progress
@@ -141,14 +145,19 @@ def _start_epoch(progress: Progress, hooks: Hooks, loader: Any, until: int | Non
 
 def _remaining_batches(loader: Any, accelerator: Accelerator, progress: Progress) -> Any:
     """A batch size that changes within an epoch repeats a few samples, and misses none."""
-    size = loader.sampler.batch_size if isinstance(loader, Loader) else None
+    sampler = (
+        loader.sampler if isinstance(loader, Loader) else getattr(loader, "batch_sampler", None)
+    )
+    size = getattr(sampler, "batch_size", None)
     if size and progress.batch_size:
         progress.step_in_epoch = progress.step_in_epoch * progress.batch_size // size
     progress.batch_size = size
-    if progress.loader_seed is None and can_resume(loader):
-        progress.loader_seed = gather(draw_seed(loader))[0]
+    if not progress.loader_seeds and can_resume(loader):
+        progress.loader_seeds = gather(draw_seed(loader))
+    seeds = progress.loader_seeds or [0]  # A prepared loader is divided, so all need one order.
+    seed = seeds[0 if isinstance(loader, DataLoaderAdapter) else rank() % len(seeds)]
     where = {"epoch": progress.epoch, "start": progress.step_in_epoch, "step": progress.step}
-    return global_batches(loader, accelerator, seed=progress.loader_seed or 0, **where)
+    return global_batches(loader, accelerator, seed=seed, **where)
 
 
 def _leave_out(model: Any, batch: GlobalBatch, *_: Any, hooks: Hooks, **__: Any) -> dict[str, Any]:

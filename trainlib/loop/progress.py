@@ -41,7 +41,7 @@ class Progress:
         self.jobs_done: list[str] = []  # At this step. See Hooks.every.
         self.steps_to_skip: set[int] = set()  # The loop takes each one out as it skips it.
         self.batch_size: int | None = None  # That in which `step_in_epoch` counts.
-        self.loader_seed: int | None = None  # For a `DataLoader`, which has none of its own.
+        self.loader_seeds: list[int] = []  # Each process's, for a `DataLoader`, which has none.
         self.meters = Meters()
         self.plan(steps_per_epoch, epochs=epochs, max_steps=max_steps)
 
@@ -126,7 +126,7 @@ class Progress:
         """Return the counters, the running means, and the jobs that have run at this step."""
         state: dict[str, Any] = {"stopped": self.stopped, "jobs_done": list(self.jobs_done)}
         state["epochs"] = self._epochs if self._max_steps is None else None
-        state |= {"batch_size": self.batch_size, "loader_seed": self.loader_seed}
+        state |= {"batch_size": self.batch_size, "loader_seeds": self.loader_seeds}
         return {**self.counters(), **state, "meters": self.meters.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -139,7 +139,7 @@ class Progress:
         self.step_in_epoch, before = state["step_in_epoch"], state["steps_per_epoch"]
         is_as_planned = before == (self.steps_per_epoch or before)
         self.batch_size = state.get("batch_size") if is_as_planned else None
-        self.loader_seed = state.get("loader_seed")
+        self.loader_seeds = state.get("loader_seeds", [])
         if before and self.steps_per_epoch:  # Another batch size keeps the share of the epoch.
             self.step_in_epoch = self.step_in_epoch * self.steps_per_epoch // before
         self.stopped, self.jobs_done = state["stopped"], list(state["jobs_done"])

@@ -3,10 +3,13 @@
 import ast
 import hashlib
 import importlib.util
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from itertools import islice
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +18,8 @@ from trainlib.modules import SourceLoader, redirects
 from trainlib.recipe.importing import RECIPE, SCRIPT
 
 _TRAINLIB = Path(__file__).resolve().parent.parent
-_OF_ANOTHER_PROJECT = ("pyproject.toml", "setup.py", "pyvenv.cfg", "conda-meta")
+_MOST_FILES = 300  # Another project that lies in this one and has more is taken for a library.
+_HARMLESS_DECORATORS = re.compile(r"no_grad|inference_mode|dataclass|cache")
 _ONLY_LOOK = ("predict", "compute_metrics", "analyze", "export")
 _STEER = ("on_", "build_", "compute_", "describe", "count_items")
 
@@ -99,13 +103,15 @@ def _find(name: str, roots: list[Path]) -> Path | None:
             stems = [Path(place, *rest) for place in places if "site-packages" not in place]
             files = [f for stem in stems for f in (stem / "__init__.py", stem.with_suffix(".py"))]
             for file in files if rest else [Path(spec.origin or "")]:
-                if file.suffix == ".py" and file.is_file() and _is_own(file.resolve(), roots):
-                    return file.resolve()
+                if file.suffix == ".py" and file.is_file():
+                    return next(
+                        (f for f in (file.resolve(), file.absolute()) if _is_own(f, roots)), None
+                    )
     return None
 
 
 def _is_own(file: Path, roots: list[Path]) -> bool:
-    """It is if it lies below a root, and in no other project or environment there."""
+    """It is if it lies below a root, or in the project of one, and in no installed library."""
     if file.is_relative_to(_TRAINLIB) or file.is_relative_to(Path(ast.__file__).resolve().parent):
         return False
     for folder in file.parents:
@@ -113,9 +119,17 @@ def _is_own(file: Path, roots: list[Path]) -> bool:
             return True
         if folder.name.endswith("-packages"):
             return False
-        if any((folder / name).exists() for name in _OF_ANOTHER_PROJECT):
-            return any(root.is_relative_to(folder) for root in roots)
+        if (folder / "pyproject.toml").exists() or (folder / "setup.py").exists():
+            if any(root.is_relative_to(folder) for root in roots):
+                return True
+            if _is_large(folder):
+                return False
     return False
+
+
+@cache
+def _is_large(project: Path) -> bool:
+    return any(islice(project.rglob("*.py"), _MOST_FILES, None))
 
 
 def _parse(text: bytes) -> ast.Module:
@@ -141,7 +155,9 @@ def _imports(text: bytes, package: str) -> Iterator[str]:
 
 def digest_of(text: bytes) -> str:
     """Comments, docstrings and layout do not count, and neither does Python's version."""
-    return hashlib.sha256(repr(_outline(_parse(text))).encode()).hexdigest()[:16]
+    with suppress(RecursionError):  # Generated code may be nested without bounds.
+        text = repr(_outline(_parse(text))).encode()
+    return hashlib.sha256(text).hexdigest()[:16]
 
 
 def _outline(node: Any) -> Any:
@@ -158,38 +174,52 @@ def _is_docstring(node: Any) -> bool:
     return is_constant and isinstance(node.value.value, str)
 
 
-def has_same_model(old: bytes, new: bytes) -> bool:
-    """Whether the edits only concern functions such as `predict`, or define names that are new."""
-    before, after = _statements(old), _statements(new)
-    used = {name for each in before for name in _bound_by(each)}
-    used |= {node.id for each in before for node in ast.walk(each) if isinstance(node, ast.Name)}
+def has_same_model(old: bytes, new: bytes, is_recipe: bool) -> bool:
+    """Whether the edits only define new names, or concern a recipe's functions like `predict`."""
+    may_differ = _ONLY_LOOK if is_recipe else ()
+    before, after = _statements(old, may_differ), _statements(new, may_differ)
+    taken = _names_in(before) | {name for each in before for name in _bound_by(each)}
+    used = _names_in(_parse(new).body)
 
     def is_new(statement: ast.stmt) -> bool:
-        names = _bound_by(statement)
-        return bool(names) and not any(name in used or name.startswith(_STEER) for name in names)
+        """An import that nothing uses, or a decorator, may register or patch something."""
+        names, decorators = _bound_by(statement), getattr(statement, "decorator_list", ())
+        if isinstance(statement, ast.Import | ast.ImportFrom) and names[0] not in used:
+            return False
+        if not all(_HARMLESS_DECORATORS.search(ast.unparse(each)) for each in decorators):
+            return False
+        return bool(names) and not any(name in taken or name.startswith(_STEER) for name in names)
 
-    return bool(_outline(before) == _outline([each for each in after if not is_new(each)]))
+    with suppress(RecursionError):
+        return repr(_outline(before)) == repr(_outline([s for s in after if not is_new(s)]))
+    return False
 
 
-def _statements(text: bytes) -> list[ast.stmt]:
-    """Those at the top level that can bear on the model, with one for each imported name."""
+def _names_in(statements: list[ast.stmt]) -> set[str]:
+    return {n.id for each in statements for n in ast.walk(each) if isinstance(n, ast.Name)}
+
+
+def _statements(text: bytes, without: Iterable[str]) -> list[ast.stmt]:
+    """Those at the top level, with one for each imported name."""
     statements: list[ast.stmt] = []
     for node in _parse(text).body:
         if isinstance(node, ast.ImportFrom):
             statements += [ast.ImportFrom(node.module, [name], node.level) for name in node.names]
         elif isinstance(node, ast.Import):
-            statements += [ast.Import([name]) for name in node.names if name.asname]
+            statements += [ast.Import([name]) for name in node.names]
         else:
             statements.append(node)
-    called = {n.id for each in statements for n in ast.walk(each) if isinstance(n, ast.Name)}
-    return [each for each in statements if not set(_bound_by(each)) & set(_ONLY_LOOK) - called]
+    uncalled = set(without) - _names_in(statements)
+    return [each for each in statements if uncalled.isdisjoint(_bound_by(each))]
 
 
 def _bound_by(statement: ast.stmt) -> list[str]:
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return [statement.name]
     if isinstance(statement, ast.Import | ast.ImportFrom):
-        return [alias.asname or alias.name for alias in statement.names]
-    targets = getattr(statement, "targets", [getattr(statement, "target", None)])
-    is_plain = isinstance(statement, ast.Assign | ast.AnnAssign)
-    return [each.id for each in targets if is_plain and isinstance(each, ast.Name)]
+        return [alias.asname or alias.name.partition(".")[0] for alias in statement.names]
+    if isinstance(statement, ast.Assign):
+        return [*_names_in([ast.Expr(each) for each in statement.targets])]
+    return (
+        [*_names_in([ast.Expr(statement.target)])] if isinstance(statement, ast.AnnAssign) else []
+    )

@@ -38,6 +38,8 @@ class Frozen:
         self._all, self._may_change = nn.ModuleList(parts), cfg.resume == "latest"
         if not set(self._all.parameters()).isdisjoint(model.parameters()):
             raise UserError("build_frozen returned the model's own weights. Use copy.deepcopy.")
+        if any(map(nn.parameter.is_lazy, self._all.parameters())):
+            raise UserError("build_frozen returned lazy layers. Run a batch through them first.")
         self._all.to(device).eval().requires_grad_(False)
 
     def state_dict(self) -> dict[str, Any]:

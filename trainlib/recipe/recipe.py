@@ -119,6 +119,11 @@ class Recipe:
             name: One of the names that a recipe can define, such as "predict".
         """
         if (function := self._bind(name)) is None:
+            if self._cfg.source.edited:
+                raise UserError(
+                    f"The run's own recipe has no {name}, and yours has other edits too. To use "
+                    f"yours, add --recipe {self._cfg.recipe}"
+                )
             own = [n for n, v in vars(self.module).items() if callable(v) and n not in _FUNCTIONS]
             near = get_close_matches(name, own, n=1)
             raise UserError(
@@ -221,7 +226,7 @@ class Recipe:
         model = self._build_model()
         if not isinstance(model, nn.Module):
             raise UserError(f"build_model must return an nn.Module, not {type(model).__name__}.")
-        if self.frozen is None and (build := self._bind("build_frozen")):
+        if self.frozen is None and (build := self._bind("build_frozen")) and self._needs_frozen():
             self.frozen = Frozen(build, model, self._cfg, self._accelerator.device)
             self._context["frozen"] = self.predict_context["frozen"] = self.frozen.value
         if self.loader is not None and _lazy_names(model):
@@ -238,6 +243,10 @@ class Recipe:
             model.to(self._accelerator.device)
         apply_to_model(model, self.stored_changes, self._accelerator.device)
         return model
+
+    def _needs_frozen(self) -> bool:
+        predict = own_function(self.module, "predict")
+        return self._cfg.mode != "predict" or bool(predict and "frozen" in parameters(predict)[0])
 
     def _materialise(self, model: nn.Module, loader: Loader) -> None:
         """Give lazy layers their shapes from a training batch, and leave no other trace of it."""

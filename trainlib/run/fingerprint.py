@@ -3,12 +3,14 @@
 import copy
 import json
 import os
+import re
 import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from numbers import Number
 from pathlib import Path
@@ -17,7 +19,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from trainlib.config.fields import flatten
 from trainlib.config.schema import Config
@@ -26,11 +27,10 @@ from trainlib.data.build import build_loader, is_stream
 from trainlib.data.hashing import hash_files
 from trainlib.data.loader import Fetcher
 from trainlib.distributed.collectives import gather
+from trainlib.distributed.forking import in_a_fork
 from trainlib.errors import UserError, name_some
-from trainlib.recipe.attributes import remember
-from trainlib.recipe.recipe import Recipe
 from trainlib.run.folder import is_a_path
-from trainlib.seeding import CPU, keeping_generators
+from trainlib.seeding import CPU
 
 CAUSES = (
     "Either the data or the code that reads them were edited, or build_data gives other data each "
@@ -40,6 +40,8 @@ CAUSES = (
 _BLOCKS, _BLOCK_SIZE, _SECONDS = 4, 8, 0.25
 _MOST_FILES, _MOST_BYTES = 200, 2**27
 _TOLERANCE = 1e-3  # Machines differ in their rounding, and in how they decode a JPEG.
+_LOOKS_LIKE_A_PATH = re.compile(r"/.*|\S*/\S*")
+_IS_WRITTEN_TO = re.compile(r"cache|(^|[._])(te?mp|scratch|logs?|out|output)($|_)")
 _ONE_PROCESS: Any = SimpleNamespace(num_processes=1, process_index=0, device=CPU)
 
 Block = dict[str, Any]  # For each field of some samples, a checksum or two means.
@@ -54,17 +56,12 @@ class Fingerprint:
     names: dict[str, str] = field(default_factory=dict)  # Those names. They are not stored.
 
     @classmethod
-    def of(
-        cls, cfg: Config, recipe: Recipe, data: Mapping[str, Any], device: torch.device
-    ) -> "Fingerprint":
+    def of(cls, cfg: Config, data: Mapping[str, Any]) -> "Fingerprint":
         """Call it on all processes. It raises if they have different data."""
         unhashed = {k: v for k, v in data.items() if getattr(v, "content_hash", None) is None}
         found = cls()
         if unhashed:
-            roots = {"model": nn.Module(), "data": unhashed, "recipe": vars(recipe.module)}
-            with keeping_generators(device), ExitStack() as undo:
-                undo.callback(remember(roots, 2**20))
-                found.samples = {split: _sample(each) for split, each in unhashed.items()}
+            found.samples = in_a_fork(partial(_sample_all, unhashed)) or {}
             for name, file in _named_files(cfg):
                 key = _checksum(repr(name))
                 found.files[key], found.names[key] = _hash_file(file), name
@@ -90,6 +87,15 @@ class Fingerprint:
         return found
 
 
+def _sample_all(data: Mapping[str, Any]) -> dict[str, list[Block]]:
+    """Slow data get fewer samples, and the splits other than `train` may then get none."""
+    samples, deadline = {}, time.monotonic() + 4 * _SECONDS
+    for split in sorted(data, key=lambda split: split != "train"):
+        if time.monotonic() < deadline:
+            samples[split] = _sample(data[split])
+    return samples
+
+
 def _sample(dataset: Any) -> list[Block]:
     """Each block is read twice, and what even that does not repeat is left out."""
     blocks, deadline = [], time.monotonic() + _SECONDS
@@ -102,7 +108,7 @@ def _sample(dataset: Any) -> list[Block]:
 
 
 def _blocks(dataset: Any) -> Iterator[Block]:
-    if is_stream(dataset):  # Reading it would move it on.
+    if is_stream(dataset):  # One that cannot be copied may have a source that is read only once.
         options: Any = {"batch_size": _BLOCK_SIZE, "collate_fn": _as_it_is, "seed": 0}
         loader = build_loader(copy.deepcopy(dataset), _ONE_PROCESS, **options)
         for batch in islice(loader.global_batches(purpose="eval"), _BLOCKS):
@@ -156,7 +162,7 @@ def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
             return
         value = value.detach().float() if value.is_floating_point() else value.detach()
     if isinstance(value, str | bytes):
-        if not is_a_path(value):
+        if not _LOOKS_LIKE_A_PATH.fullmatch(str(value)):
             yield name, repr(value)
     elif _is_array(value):
         if (array := np.asarray(value)).size and array.dtype.kind in "biufU":
@@ -190,7 +196,7 @@ def _named_files(cfg: Config) -> Iterator[tuple[str, Path]]:
     others = [Path.cwd(), Path(cfg.output_dir or "runs").expanduser().resolve()]
     for key, value in flatten(cfg.data, "data.").items():
         for number, text in enumerate(value if isinstance(value, list) else [value]):
-            if not is_a_path(text):
+            if not is_a_path(text) or _IS_WRITTEN_TO.search(key):
                 continue
             path = Path(text).expanduser().resolve()
             if any(other.is_relative_to(path) for other in others):

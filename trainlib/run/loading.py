@@ -1,5 +1,6 @@
 """`load_run`: a run's model, for use outside train.py."""
 
+from contextvars import Context
 from pathlib import Path
 from typing import Any, cast
 
@@ -39,14 +40,17 @@ def load_run(
         raise UserError(f"{folder} has lost its config.yaml. Its training command restores that.")
     record, cfg = read_record(folder), Config(mode="eval", output_dir=str(folder))
     usual = record.get("settings", {}).get("eval.weights", cfg.eval.weights)
-    found = choose_weights(folder, str(weights or usual))
+    cfg.eval.weights = str(weights or usual)
+    found = choose_weights(folder, cfg.eval.weights)
     if recipe is not None:
         cfg.recipe = cfg.source.as_typed["recipe"] = str(recipe)
 
     # No other settings, since a copied train.py may have added its own.
     with keeping_the_process(), as_trained(cfg, folder, ("recipe", "seed", "model", "loss")):
         try:
-            functions = Recipe(cfg, cast(Any, None))  # Only its data and devices need Accelerate.
+            # In a context of its own, so that check and replay pass over a run's teacher.
+            # Only its data and devices need Accelerate.
+            functions = Context().run(Recipe, cfg, cast(Any, None))
         except UserError as error:
             raise UserError(
                 f"{error} To load {folder} with a recipe that has moved, pass recipe=PATH."

@@ -11,7 +11,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState
 from filelock import FileLock, Timeout
 
 from trainlib.arguments import parameters
@@ -99,7 +98,7 @@ class Results:
         """Note what the data are. Other samples for no known reason would give a false score."""
         cfg, recipe = self._cfg, self._recipe
         split = {name: each for name, each in data.items() if name == cfg.eval.split}
-        fingerprint = Fingerprint.of(cfg, recipe, split, PartialState().device)
+        fingerprint = Fingerprint.of(cfg, split)
         facts = {key: value for key, value in facts_of_data(split).items() if key != "splits"}
         self._data = facts | ({"fingerprint": digest(fingerprint.to_text())[:16]} if split else {})
         identity = Identity.of(cfg, facts, recipe, fingerprint)
@@ -115,6 +114,8 @@ class Results:
                 f"These differ from what the run had: {name_some(changes.values())}. {CAUSES} "
                 "To score them as they are, add --resume latest."
             )
+        if changes:
+            log.info(f"These differ from what the run had: {name_some(changes.values())}.")
 
     def _describe(self) -> dict[str, Any]:
         """What a result is made from."""
@@ -250,3 +251,7 @@ def tell_of_edits(cfg: Config, recipe: Recipe, record: Mapping[str, Any]) -> Non
     then = record.get("code", {}).get("the recipe")  # A run that has no code/ has this checksum.
     if then not in (None, recipe.code_hashes()["the recipe"]):
         log.warning(f"{recipe.module.__file__} has changed since the run was trained.")
+    elif then:
+        log.info("This run has no code/, so it gets the recipe's modules as they are now.")
+    if Path.cwd() != cfg.source.directory:
+        log.info(f"The run's own paths start in {Path.cwd()}.")

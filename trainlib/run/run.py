@@ -108,9 +108,7 @@ class Run:
         compared = {key: value for key, value in recipe.info.items() if not key.startswith("_")}
         facts = flatten(self._as_launched, "train.") | flatten(compared, "info.")
         facts |= facts_of_data(data)
-        self._identity = Identity.of(
-            cfg, facts, recipe, Fingerprint.of(cfg, recipe, data, accelerator.device)
-        )
+        self._identity = Identity.of(cfg, facts, recipe, Fingerprint.of(cfg, data))
         self.closing = ExitStack()  # What to undo when the run ends, however it does.
         self._logger: Logger | None = None
         self._is_to_open = self._saves_on_signal = False

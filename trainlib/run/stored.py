@@ -1,5 +1,7 @@
 """Find a stored run's code, settings and data, for eval, predict, `load_run` and replay."""
 
+import math
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, chdir, contextmanager
@@ -23,7 +25,7 @@ from trainlib.recipe.importing import (
     hash_code,
     use_modules,
 )
-from trainlib.run.folder import Aside, is_a_path, numbered, runs_named
+from trainlib.run.folder import Aside, is_a_path, is_used, numbered, runs_named
 from trainlib.run.summary import read_record
 
 OF_THE_RESULT = ("seed", "data_seed", "data", "model", "loss")
@@ -55,7 +57,9 @@ def find_project(folder: Path, launch: Mapping[str, Any], *, to_score: bool) -> 
             copy = _find_copy(folder, place_of(name, original), launch["code"][key])
             if not original.is_file():
                 source = copy
-            elif not (to_score and has_same_model(copy.read_bytes(), original.read_bytes())):
+            elif not (
+                to_score and has_same_model(copy.read_bytes(), original.read_bytes(), key == RECIPE)
+            ):
                 source = copy
                 project.edited.append(original)
         if key == SCRIPT:
@@ -82,13 +86,14 @@ def find_home(folder: Path, launch: Mapping[str, Any]) -> Path:
         if "files" not in launch:
             return bool(hash_code(code_files(file)) == launch["code"].get("the recipe"))
         copy = folder / "code" / place_of(launch["files"].get(RECIPE, [""])[0], file)
-        return copy.is_file() and has_same_model(copy.read_bytes(), file.read_bytes())
+        return copy.is_file() and has_same_model(copy.read_bytes(), file.read_bytes(), True)
 
     around = [] if launch.get("folder") == str(folder) else filter(is_as_trained, folder.parents)
-    anywhere = [*folder.parents, Path.cwd(), TEMPLATES] if not Path(recipe).is_absolute() else []
+    anywhere = [*folder.parents, Path.cwd(), *([] if "files" in launch else [TEMPLATES])]
+    anywhere = [] if Path(recipe).is_absolute() else anywhere
     with_a_recipe = [home for home in anywhere if find_recipe(recipe, home)]
     with_a_recipe.sort(key=lambda home: not is_as_trained(home))
-    return [*around, *filter(Path.is_dir, noted), *with_a_recipe, Path.cwd()][0]
+    return [*around, *filter(is_used, noted), *with_a_recipe, Path.cwd()][0]
 
 
 def _has_digest(file: Path, digest: str) -> bool:
@@ -149,10 +154,12 @@ def as_trained(cfg: Config, run: Path, keys: tuple[str, ...] | None = None) -> I
     if keys is None:
         keys = (*OF_THE_RESULT, "recipe", "init_from", *(() if source.files else ("train", "eval")))
         if not is_runs_own:  # What another config sets is meant.
-            keys = tuple(key for key in keys if key not in source.origins)
+            is_same_recipe = cfg.recipe == record.get("settings", {}).get("recipe")
+            given = source.origins.keys() - ({"recipe"} if is_same_recipe else set())
+            keys = tuple(key for key in keys if key not in given)
     inherit(cfg, file, [key for key in keys if key != "recipe" or key not in source.as_typed])
     stored_recipe = record.get("settings", {}).get("recipe", cfg.recipe)
-    launch = {"code": record.get("code", {}), **record.get("launches", [{}])[-1]}
+    launch = {"code": record.get("code", {}), **_launch_of_the_weights(cfg, record)}
     launch |= {"recipe": cfg.recipe, "folder": record.get("folder")}
     if "recipe" in source.inherited:
         project = find_project(run.resolve(), launch, to_score=True)
@@ -167,6 +174,21 @@ def as_trained(cfg: Config, run: Path, keys: tuple[str, ...] | None = None) -> I
             sys.path.append(home)
             undo.callback(sys.path.remove, home)
         yield
+
+
+def _launch_of_the_weights(cfg: Config, record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A later launch may have had other code."""
+    step: float
+    launches, choice = record.get("launches", [{}]), cfg.eval.weights
+    if in_checkpoint := re.search(r"checkpoints/step-(\d+)/?(?!best)[^/]*$", choice):
+        step = int(in_checkpoint[1])
+    elif Path(choice).stem == "best" and record.get("best"):
+        step = record["best"]["step"]
+    else:
+        step = math.inf
+    earlier = [each for each in launches if each.get("step", 0) < step]
+    launch: Mapping[str, Any] = (earlier or launches[:1])[-1]
+    return launch
 
 
 def _make_absolute(cfg: Config) -> None:
