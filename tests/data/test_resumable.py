@@ -245,3 +245,19 @@ def batches_of_train_one_epoch():
 def test_a_processs_own_loader_has_its_own_order_and_a_skipping_one_is_divided_once():
     first, second = on_processes(2, batches_of_train_one_epoch)
     assert first[0] != second[0] and first[1:] == [[8, 9], [12, 13]]
+
+
+def test_a_ramp_of_dataloaders_misses_no_sample_and_repeats_no_draw(accelerator):
+    progress, rows, draws = tl.Progress(16, max_steps=60), [], []
+
+    def note(model, batch, *_, **__):
+        rows.extend((progress.epoch, row) for row in batch.micro_batches[0].data.tolist())
+        draws.append(float(torch.rand(())))
+        return {}
+
+    while not progress.done:
+        loader = DataLoader(range(32), [2, 4, 2, 8][progress.step // 5 % 4], shuffle=True)
+        options = {"progress": progress, "step_fn": note, "until": progress.step // 5 * 5 + 5}
+        tl.train_one_epoch(None, loader, None, accelerator, **options)
+    assert len(set(draws)) == 60
+    assert set(rows) >= {(epoch, row) for epoch in range(progress.epoch) for row in range(32)}

@@ -196,28 +196,25 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         return fetch_all(fetcher, tasks, loader.num_workers, device, **options)
 
     def global_batches(
-        self,
-        *,
-        epoch: int = 0,
-        start: int = 0,
-        purpose: str = "train",
-        **_: Any,
+        self, *, epoch: int = 0, start: int = 0, purpose: str = "train", step: int = 0
     ) -> Iterator[GlobalBatch]:
         """For `train_one_epoch` and `evaluate`, which need no duplicates to fill up with."""
         is_training, processes = purpose == "train", self._accelerator.num_processes
         if is_training and self._is_told_its_epoch:
             self.epoch, self.position = epoch, start
             self._tell_epoch(epoch)
-        seed, rank = derive_seed(self.seed, f"{purpose}/{epoch}"), self._accelerator.process_index
+        rank = self._accelerator.process_index
+        # After another batch size in this epoch, the numbers from `start` on may have been used.
+        seed = derive_seed(self.seed, f"{purpose}/{epoch}/{step - start}")
 
         def plan() -> Iterator[GlobalBatch]:
-            for step, shares in islice(enumerate(self._shares(epoch)), start, None):
+            for number, shares in islice(enumerate(self._shares(epoch)), start, None):
                 sizes = [len(share) if self._is_batched else 1 for share in shares]
                 place = rank % self._parts
                 own, size = (shares[place], sizes[place]) if place < len(shares) else (shares[0], 0)
-                micro = MicroBatch(own, size, step * processes + rank)
+                micro = MicroBatch(own, size, number * processes + rank)
                 yield GlobalBatch(
-                    [micro], sum(sizes) * processes // self._parts, step * processes, seed
+                    [micro], sum(sizes) * processes // self._parts, number * processes, seed
                 )
 
         batches, ahead = read_twice(plan())
