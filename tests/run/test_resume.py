@@ -293,7 +293,13 @@ def test_a_version_2_run_goes_on_with_its_frozen_layer_its_average_and_what_hook
     main("--config run/config.yaml")
     assert "Resuming at step 6" in Path("run/train.log").read_text()
     expected = weights(ROOT / "tests/fixtures", "v2-final") | {"2.weight": torch.eye(512)}
-    torch.testing.assert_close(weights("run"), expected, atol=1e-4, rtol=1e-4)
+    ours = weights("run")
+    # A bias before a BatchNorm has only rounding errors for gradients, which differ by the CPU,
+    # and the running mean takes a part of it. Without the hook's shift, that mean is off by 0.3.
+    del ours["0.0.bias"], expected["0.0.bias"]
+    mean = "0.1.running_mean"
+    torch.testing.assert_close(ours.pop(mean), expected.pop(mean), atol=0.1, rtol=0)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_second_rewind_with_other_settings_starts_from_the_named_checkpoint_again():
