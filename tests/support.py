@@ -3,12 +3,14 @@
 import json
 import multiprocessing
 import os
+import random
 import runpy
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -87,8 +89,13 @@ def train(folder, *arguments):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """A port of this test worker's own, below those that the system hands to any socket."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    first = 10000 + 200 * (worker % 90)
+    for port in random.SystemRandom().sample(range(first, first + 200), 200):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError(f"No port is free from {first} on.")
 
 
 def _child(function, arguments, environment, scratch, rank):
