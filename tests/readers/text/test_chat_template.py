@@ -137,16 +137,64 @@ def test_other_ways_to_write_a_conversation():
     assert marked(language.build_data("a.csv", "a.csv", tokenizer="tokenizer")["val"]) == [one]
 
 
-def test_tools_and_their_calls_reach_the_template():
-    call = "{{ m.tool_calls[0].name if m.tool_calls else m.content }}"
-    save_tokenizer(
-        template="{{ tools[0].name if tools }}{% for m in messages %}" + call + "</s>{% endfor %}"
-    )
-    calling = {"role": "assistant", "content": None, "tool_calls": [{"name": "add"}]}
-    result = {"role": "tool", "content": "2"}
-    messages = [*turns("1+1"), calling, result, {"role": "assistant", "content": "two"}]
-    row = {"messages": messages, "tools": [{"name": "T:"}]}
-    assert marked(build(row)) == ["T:1+1</s>[add</s>]2</s>[two</s>]"]
+CALL = {"name": "add", "arguments": {"to": 17}}
+NAMES_ONLY = CHAT_ML.replace(
+    "m.content", "(m.tool_calls[0].function.name if m.tool_calls else m.content)"
+)
+NO_SYSTEM = BRACKETS.replace("in messages", "in messages if m.role != 'system'")
+
+
+@pytest.mark.parametrize(
+    ("template", "more", "row", "missing"),
+    [
+        (CHAT_ML, {"tool_calls": [CALL]}, {}, "tool_calls, at 'add'"),
+        (NAMES_ONLY, {"tool_calls": [CALL]}, {}, "at 'to'"),
+        (CHAT_ML, {"reasoning_content": "why"}, {}, "reasoning_content, at 'why'"),
+        (CHAT_ML, {}, {"tools": [{"name": "add"}]}, "the tool, at 'add'"),
+        (NO_SYSTEM, {}, {"system": "Be."}, "'system'"),
+        (
+            CHAT_ML.replace("m.content", "m.content.split('</think>')[-1]"),
+            {"content": "<think>why</think>b"},
+            {},
+            "content, at 'why",
+        ),
+    ],
+    ids=["call", "arguments", "reasoning", "tools", "system", "think"],
+)
+def test_a_template_that_leaves_out_what_the_row_says_stops_the_run(template, more, row, missing):
+    save_tokenizer(template=template)
+    messages = [*turns("a"), {"role": "assistant", "content": "", **more}]
+    with pytest.raises(tl.UserError, match=f"line 1: .*leaves out .*{missing}"):
+        build({"messages": messages, **row})
+
+
+def test_a_template_may_escape_a_text_and_open_its_reasoning_in_the_prompt():
+    content = "(m.content | tojson if m.role == 'user' else m.content.replace('\n', ' '))"
+    save_tokenizer(template=THINKING.replace("think:", "<think>").replace("m.content", content))
+    (sample,) = marked(build({"messages": turns('"a"\nnext', "<think>why\nso</think>b")}))
+    assert sample.endswith("<think>[why so</think>b<|end|>]")
+
+
+def test_the_space_before_an_answer_is_learnt_and_a_call_may_lack_it():
+    answer = "('{' + m.tool_calls[0].function.name if m.tool_calls else ' ' + m.content)"
+    save_tokenizer(template=MOVING.replace("m.content + eos_token", answer + " + eos_token"))
+    calling = {"role": "assistant", "tool_calls": [{"name": "f"}]}
+    rows = [{"messages": [*turns("a", system="S"), last]} for last in (turns("a", "b")[1], calling)]
+    assert marked(build(*rows)) == ["(Sa)[ b</s>]", "(Sa)[{f</s>]"]
+
+
+def test_the_date_that_a_template_writes_is_the_same_on_every_day():
+    date = "{{ strftime_now('%d %b %Y') if strftime_now is defined }}"
+    save_tokenizer(template=date + BRACKETS)
+    assert marked(build({"messages": turns("a", "b")})) == ["26 Jul 2024<s>(a) [b</s>]"]
+
+
+def test_the_end_tokens_are_those_of_the_answers_in_the_data():
+    ending = "('<|end|>' if m.content == 'call' else eos_token)"
+    tokenizer = save_tokenizer(template=BRACKETS.replace("eos_token", ending))
+    ends = build({"messages": turns("a", "call", "c", "d")}).end_tokens
+    assert tokenizer.convert_ids_to_tokens(ends) == ["</s>", "<|end|>"]
+    assert build({"text": "a"}).end_tokens == []
 
 
 def test_a_row_with_a_text_stays_a_document():
@@ -186,11 +234,11 @@ def test_blocks_of_text_have_their_lengths_too():
 @pytest.mark.parametrize(
     ("template", "row", "message"),
     [
-        (CHAT_ML, {"messages": [{"from": "gpt", "value": "a"}]}, "line 2: .*needs a 'role'"),
-        (CHAT_ML, {"messages": [{"role": "Human", "content": "a"}]}, "know the role 'human'"),
+        (CHAT_ML, {"messages": [{"speaker": "gpt", "text": "a"}]}, "line 2: .*needs a 'role'"),
+        (CHAT_ML, {"messages": [{"role": "Asistant", "content": "a"}]}, "know the role 'asistant'"),
         (CHAT_ML, {"messages": "a"}, "line 2: 'messages' must be a list"),
         (CHAT_ML, {"prompt": "a", "completion": 7}, "line 2: .*must be text, not 7"),
-        (CHAT_ML, {"prompt": "a", "response": "b"}, "line 2 .*'prompt' and 'completion'"),
+        (CHAT_ML, {"prompt": "a", "response": "b"}, "line 2: .*'prompt' and 'completion'"),
         (CHAT_ML, {"messages": turns([{"type": "image"}], "b")}, "line 2: .*must be text"),
         (CHAT_ML, {"text": "a"}, "line 2: .*both conversations and documents"),
         (

@@ -52,7 +52,7 @@ def test_a_windows_encoding_is_refused():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"text": "a"}\n{"text": "b"}\n{"txt": "c"}', "line 3 has no text .* keys are: txt"),
+        ('{"text": "a"}\n{"text": "b"}\n{"txt": "c"}', "line 3: .* no text .* keys are: txt"),
         ('{"text": "a"}\n{"text": \n{"text": "c"}', "a.jsonl, line 2 .*JSON"),
         ("", "not a file with text"),
     ],
@@ -111,8 +111,8 @@ def test_a_cell_may_be_long():
         ("a.csv", "id,text\n", "has no rows"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4 has more cells"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: .*quotes"),
-        ("a.csv", "id,text\n1,a\n2\n", "line 3 has no text"),
-        ("a.json", '[{"text": "a"}, {"text": 1}]', "row 2 has no text"),
+        ("a.csv", "id,text\n1,a\n2\n", "line 3: .* no text"),
+        ("a.json", '[{"text": "a"}, {"text": 1}]', "row 2: .* no text"),
         ("a.json", '[{"text": "a"}, {"text": "b', "row 2 is not valid JSON"),
         ("a.json", '[{"text": "a"}', "row 2 is not valid JSON"),
         ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "a.json, row 2 .*JSON"),

@@ -1,4 +1,4 @@
-"""The lines or rows of a file of text, JSON or CSV, and the part of them that is held out."""
+"""The lines or rows of a file or a dataset, and the part of them that is held out."""
 
 import io
 import json
@@ -18,10 +18,12 @@ from trainlib.data.hashing import hash_files
 from trainlib.errors import UserError
 from trainlib.readers import tables
 from trainlib.readers.files import hash_facts
-from trainlib.readers.text.conversations import Conversation, chat_columns, conversation_in
+from trainlib.readers.text.arrow import find_dataset, numbered_rows, parquet_rows
+from trainlib.readers.text.conversations import LAYOUTS, Conversation, chat_columns, conversation_in
 from trainlib.text import open_text
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+_ROWS = (*_JSON, *_TABLES, ".parquet")
 _PIECE = 2**13  # Characters. A longer row is kept as several pieces with the same row number.
 _BLOCK = 2**16  # A JSON array is read this many characters at a time.
 _FEATURES = datasets.Features(
@@ -33,12 +35,19 @@ _FEATURES = datasets.Features(
 
 def read_corpus(path: str, column: str) -> "Corpus":
     """`column` is the key or the column of each row's text, or of its messages."""
-    if not (file := Path(path).expanduser().absolute()).is_file() or not file.stat().st_size:
+    file = Path(path).expanduser().absolute()
+    suffix = file.suffix.lower()
+    if file.is_file() and file.stat().st_size:
+        content_hash, is_plain_text = hash_files(file), suffix not in _ROWS
+        generate = partial(_pieces_of, file, column)
+    elif suffix not in (*_ROWS, ".txt") and (dataset := find_dataset(path)):
+        content_hash = hash_files(*(each["filename"] for each in dataset.cache_files))
+        generate, is_plain_text = partial(_pieces_of_dataset, dataset, path, column), False
+    else:
         raise UserError(f"{file} is not a file with text in it.")
-    content_hash, suffix = hash_files(file), file.suffix.lower()
     key = content_hash, suffix, column
-    pieces = cached(partial(_pieces_of, file, column), _FEATURES, key, rows_in_memory=1000)
-    return Corpus(pieces, path, suffix not in _JSON + _TABLES, content_hash, key)
+    pieces = cached(generate, _FEATURES, key, rows_in_memory=1000)
+    return Corpus(pieces, path, is_plain_text, content_hash, key)
 
 
 def corpus_of(content: str | list[dict[str, Any]], name: str) -> "Corpus":
@@ -119,23 +128,28 @@ def cached(
         raise
 
 
+def _pieces_of_dataset(rows: datasets.Dataset, name: str, column: str) -> Iterator[dict[str, Any]]:
+    return _pieces_of_rows(numbered_rows(rows, rows.features), name, column)
+
+
 def _pieces_of(file: Path, column: str) -> Iterator[dict[str, Any]]:
+    if file.suffix.lower() == ".parquet":
+        yield from _pieces_of_rows(parquet_rows(file), file, column)
+        return
     with open_text(file) as stream:
         if "\0" in (start := stream.read(_BLOCK))[:1024]:
-            raise UserError(f"{file} is not text, JSON or CSV. If it is compressed, unpack it.")
+            raise UserError(f"{file} is not text. If it is compressed, unpack it.")
         stream.seek(0)
         if file.suffix.lower() in _JSON:
             read = _json_array if start.lstrip().startswith("[") else _json_lines
-            pieces = _pieces_of_rows(read(stream, file), file, column)
+            yield from _pieces_of_rows(read(stream, file), file, column)
         elif file.suffix.lower() in _TABLES:
             table = tables.read_table(file, chat_columns(column), has_texts=True)
-            pieces = _pieces_of_rows(((f"line {n}", row) for n, row in table), file, column)
+            yield from _pieces_of_rows(((f"line {n}", row) for n, row in table), file, column)
+        elif start:
+            yield from _pieces_of_lines(stream)
         else:
-            pieces = _pieces_of_lines(stream)
-        if (first := next(pieces, None)) is None:
-            raise UserError(f"{file} has no rows with '{column}': see data.column.")
-        yield first
-        yield from pieces
+            raise UserError(f"{file} is not a file with text in it.")
 
 
 def _pieces_of_lines(stream: TextIO) -> Iterator[dict[str, Any]]:
@@ -156,23 +170,36 @@ def _pieces_of_rows(
             yield {"row": row, "text": None}
             continue
         where = f"{file}, {place}"
-        text = value.get(column) if isinstance(value, dict) else value
-        if conversation := conversation_in(value, column, where):
-            text = json.dumps(conversation, ensure_ascii=False)
-        elif not isinstance(text, str):
-            keys = f" Its keys are: {', '.join(value)}." if isinstance(value, dict) else ""
-            raise UserError(
-                f"{where} has no text under '{column}': see data.column.{keys} A conversation "
-                "needs 'messages', or 'prompt' and 'completion'."
-            )
-        kinds.add(conversation is None)
+        try:
+            text, is_chat = _text_of(value, column)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+        kinds.add(is_chat)
         if len(kinds) > 1:
             raise UserError(f"{where}: a file cannot have both conversations and documents.")
         if half := re.search(r"[\ud800-\udfff]", text):  # JSON can hold it, and no tokenizer can.
             raise UserError(f"{where} has half of a character: {half[0]!a}.")
-        chat_place = place if conversation else None
+        chat_place = place if is_chat else None
         for start in range(0, max(1, len(text)), _PIECE):
             yield {"row": row, "text": text[start : start + _PIECE], "chat_place": chat_place}
+    if not kinds:
+        raise UserError(f"{file} has no rows with '{column}': see data.column.")
+
+
+def _text_of(row: Any, column: str) -> tuple[str, bool]:
+    """Its document or, as JSON, its conversation, and whether it is the latter."""
+
+    def refuse(value: Any) -> None:
+        raise UserError(f"{value!r:.60} is neither text nor a number.")
+
+    if conversation := conversation_in(row, column):
+        return json.dumps(conversation, ensure_ascii=False, default=refuse), True
+    if isinstance(text := row.get(column) if isinstance(row, dict) else row, str):
+        return text, False
+    keys = f" Its keys are: {', '.join(row)}." if isinstance(row, dict) else ""
+    raise UserError(
+        f"It has no text under '{column}': see data.column.{keys} A conversation needs {LAYOUTS}."
+    )
 
 
 def _json_lines(stream: TextIO, file: Path) -> Iterator[tuple[str, Any]]:

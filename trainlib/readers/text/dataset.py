@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 import datasets
 import numpy as np
+import pyarrow.compute
 from datasets.fingerprint import Hasher
 from numpy.typing import NDArray
 
@@ -24,7 +25,8 @@ _BUFFER = 2**18  # The tokens that are gathered before they are written to the c
 _FEATURES = datasets.Features(
     tokens=datasets.List(datasets.Value("int32")),
     size=datasets.Value("int32"),
-    is_target=datasets.List(datasets.Value("bool")),  # Only a conversation has these two.
+    is_target=datasets.List(datasets.Value("bool")),  # Only a conversation has the last three.
+    ends=datasets.List(datasets.Value("int32")),
     place=datasets.Value("string"),
 )
 
@@ -84,6 +86,18 @@ class Blocks:
         sizes = self.rows.select_columns("size").with_format("numpy")[:]["size"]
         return np.asarray(sizes, np.int64)
 
+    @property
+    def largest_token(self) -> int:
+        return int(pyarrow.compute.max(self._joined("tokens")).as_py())
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """Those with which the answers end. A call of a tool may have another than a text."""
+        return sorted(self._joined("ends").unique().to_pylist())
+
+    def _joined(self, column: str) -> Any:
+        return pyarrow.compute.list_flatten(self.rows.data.column(column))
+
 
 def _rows(
     corpus: Corpus, split: str, tokenizer: Any, length: int, pack: bool
@@ -93,7 +107,7 @@ def _rows(
         return
     block = None
     for block in blocks_of(corpus, tokenizer, length, pack):
-        yield {"tokens": block, "size": len(block), "is_target": None, "place": None}
+        yield dict.fromkeys(_FEATURES) | {"tokens": block, "size": len(block)}
     if block is None:
         raise UserError(f"{corpus.name} has too little text for the '{split}' split.")
 
@@ -106,8 +120,8 @@ def _chat_rows(corpus: Corpus, template: Template) -> Iterator[dict[str, Any]]:
         except UserError as error:
             raise UserError(f"{corpus.name}, {place}: {error}") from None
         # One with no answer is kept too, with the size 0, so that each launch can report it.
-        for tokens, is_target in samples or [([], [])]:
-            yield {"tokens": tokens, "size": len(tokens), "is_target": is_target, "place": place}
+        for sample in samples or [{"tokens": [], "is_target": [], "ends": []}]:
+            yield sample | {"size": len(sample["tokens"]), "place": place}
 
 
 def _usable_chats(rows: datasets.Dataset, name: str, split: str, length: int) -> datasets.Dataset:
