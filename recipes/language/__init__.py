@@ -1,32 +1,31 @@
 """Fine-tune any causal language model of `transformers`. See docs/language.md."""
 
+import logging
 import math
 import random
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from trainlib import UserError
-from trainlib.readers.extras import import_extra
 from trainlib.readers.text.corpus import Corpus, corpus_of, read_corpus
 from trainlib.readers.text.dataset import Blocks, tokenize_splits
-from trainlib.readers.text.tokenizer import from_pretrained, load_tokenizer
+from trainlib.readers.text.tokenizer import load_tokenizer
 
-from .generation import answer_prompt, continue_block
+from .batches import Batch, pad
+from .batches import count_items as count_items
+from .generation import answer_prompt, continue_block, stop_at
 from .lora import add_lora, save_adapter, save_merged
-from .loss import Batch, pad
 from .loss import compute_loss as compute_loss
 from .loss import compute_metrics as compute_metrics
-from .loss import count_items as count_items
+from .loss import find_shortcuts
+from .models import choose_dtype, load_pretrained, take_dtype_of_loaded_weights, tiny_gpt2
 
-transformers = import_extra("transformers")
-transformers.logging.disable_progress_bar()
+log = logging.getLogger("trainlib")
 
 
 def build_data(
-    path: str | None = None,  # A file of text, JSON, JSON Lines, CSV or TSV. Default: made-up sums.
+    path: str | None = None,  # A file, or a dataset on the Hub. Default: made-up sums.
     val_path: str | None = None,  # Default: the end of `path` is held out.
     holdout: float = 0.05,  # As a share of the lines or rows.
     tokenizer: str | None = None,  # Usually the model's name. Default: bytes.
@@ -49,7 +48,12 @@ def made_up_sums(*, as_chat: bool) -> Corpus:
 
 
 def describe(data: dict[str, Any]) -> dict[str, Any]:
-    return {"tokenizer": data["train"].tokenizer, "length": data["train"].length}
+    return {
+        "tokenizer": data["train"].tokenizer,
+        "length": data["train"].length,
+        "_largest_token": max(getattr(split, "largest_token", 0) for split in data.values()),
+        "_end_tokens": getattr(data["train"], "end_tokens", []),
+    }
 
 
 def build_model(
@@ -63,43 +67,40 @@ def build_model(
     lora_dropout: float = 0.0,
     lora_targets: list[str] | str | None = None,  # Default: all linear layers but the output's.
     lora_merge: bool = False,  # Export a whole model, and not the adapter alone.
+    dtype: str | None = None,  # Of LoRA's frozen base: fp32, bf16 or fp16. Default: as stored.
 ) -> Any:
-    tokenizer = load_tokenizer(info["tokenizer"])
+    base_dtype = choose_dtype(dtype, is_frozen=bool(lora_rank))
     if name is None:
-        if width < 4 or width % 4 or layers < 1:
-            raise UserError("model.width must be a multiple of 4, and model.layers at least 1.")
-        ends = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.eos_token_id)
-        config = transformers.GPT2Config(
-            vocab_size=len(tokenizer),
-            n_positions=info["length"],
-            n_embd=width,
-            n_layer=layers,
-            n_head=4,
-            **ends,
-        )
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = tiny_gpt2(load_tokenizer(info["tokenizer"]), info["length"], width, layers)
+        model.to(base_dtype)
     elif info["tokenizer"] is None:
         raise UserError(
             f"A pretrained model needs its own tokenizer: set data.tokenizer to {name}."
         )
-    else:  # The weights are trained in fp32, whatever they were stored in.
-        model = from_pretrained(transformers.AutoModelForCausalLM, name, dtype=torch.float32)
-        if hasattr(model, "peft_config"):
-            raise UserError(
-                f"{name} is an adapter. Name a whole model, such as one that was exported with "
-                "model.lora_merge. To go on from a run's adapter, use --init_from with its weights."
-            )
-    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
-        raise UserError(f"The tokenizer {info['tokenizer']} has more tokens than {name} knows.")
+    else:
+        model = load_pretrained(name, base_dtype)
+    if (token := info.get("_largest_token", 0)) >= model.get_input_embeddings().num_embeddings:
+        raise UserError(
+            f"The data has the token {load_tokenizer(info['tokenizer']).decode(token)!r}, number "
+            f"{token} of {info['tokenizer']}, for which {name} has no embedding."
+        )
     if info["length"] > (most := getattr(model.config, "max_position_embeddings", math.inf)):
         raise UserError(f"{name} reads at most {most} tokens. Lower data.length.")
     if gradient_checkpointing:  # The reentrant kind does not work with DDP's unused parameters.
         # transformers 5 has renamed the method, and warns of the old name.
         enable = getattr(model, "activation_checkpointing_enable", None)
         (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    new_ends = stop_at(model, info.get("_end_tokens", []))
+    model.longest_sample = info["length"]
+    find_shortcuts(model)
     if lora_rank:
         model = add_lora(model, lora_rank, lora_alpha, lora_dropout, lora_targets)
-        model.is_exported_merged = lora_merge or name is None  # No one could load the tiny base.
+        # No one could load the tiny base. And an adapter is loaded with its base's end tokens.
+        model.is_exported_merged = lora_merge or name is None or bool(new_ends)
+        if name and new_ends and not lora_merge:
+            log.info(f"{name} does not stop at the end of a turn, so the export will be merged.")
+        if dtype is None:
+            model.register_load_state_dict_pre_hook(take_dtype_of_loaded_weights)
     # The balance of a mixture of experts is taken over the tokens of one pass, and is meant so.
     model.loss_per_micro_batch = getattr(model.config.get_text_config(), "output_router_logits", 0)
     return model.train()  # `from_pretrained` leaves the model's dropout off.
@@ -121,10 +122,11 @@ def analyze(model: Any, data: dict[str, Any], folder: Path, info: dict[str, Any]
 
 
 def export(model: Any, folder: Path, info: dict[str, Any]) -> None:
-    if isinstance(model, transformers.PreTrainedModel):
+    if not hasattr(model, "peft_config"):
         model.save_pretrained(folder)
     elif model.is_exported_merged:
         save_merged(model, folder)
+        save_adapter(model, folder / "adapter")
     else:
         save_adapter(model, folder)
     load_tokenizer(info["tokenizer"]).save_pretrained(folder)

@@ -4,8 +4,16 @@ from typing import Any
 
 import torch
 
-from trainlib.readers.text.chat_template import Template
 from trainlib.readers.text.dataset import PADDING, Sample
+
+
+def stop_at(model: Any, end_tokens: list[int]) -> list[int]:
+    """Have the model and its export stop writing at these tokens too. Returns the new ones."""
+    known = model.generation_config.eos_token_id
+    known = [known] if isinstance(known, int) else list(known or [])
+    if new := [token for token in end_tokens if token not in known]:
+        model.generation_config.eos_token_id = known + new
+    return new
 
 
 def continue_block(model: Any, tokenizer: Any, block: list[int], length: int) -> str:
@@ -20,15 +28,8 @@ def answer_prompt(model: Any, tokenizer: Any, sample: Sample, length: int) -> st
     """The model's likeliest answer in place of the conversation's last, and that one."""
     tokens, labels = sample["tokens"], sample["labels"]
     begin = len(labels) - labels[::-1].index(PADDING)
-    end_of_turn = tokenizer.convert_tokens_to_ids(Template(tokenizer).end_of_turn)
-    written = _generate(
-        model,
-        tokenizer,
-        tokens[:begin],
-        max_new_tokens=min(128, length + 1 - begin),
-        do_sample=False,
-        eos_token_id=list({end_of_turn, tokenizer.eos_token_id} - {None}),
-    )
+    most = min(128, length + 1 - begin)
+    written = _generate(model, tokenizer, tokens[:begin], max_new_tokens=most, do_sample=False)
     parts = {"Prompt": tokens[:begin], "Answer": written, "Held-out answer": tokens[begin:]}
     return "".join(f"[{title}]\n{tokenizer.decode(part)}\n" for title, part in parts.items())
 

@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from trainlib import UserError
@@ -58,9 +59,12 @@ def save_adapter(model: Any, folder: Path) -> None:
 
 
 def save_merged(model: Any, folder: Path) -> None:
-    """Merging overwrites weights, and undoing it rounds them. So a copy on the host is merged."""
+    """Merging overwrites weights, and undoing it rounds them. So a copy on the host is merged.
+
+    That is in fp32: half precision would round much of what the adapters add away.
+    """
     on_host: dict[int, Any] = {
-        id(weight): nn.Parameter(weight.detach().to("cpu", copy=True), requires_grad=False)
+        id(weight): nn.Parameter(weight.detach().to("cpu", torch.float32, copy=True), False)
         for weight in model.parameters()
     }
     twin = copy.deepcopy(model, on_host)

@@ -1,53 +1,86 @@
-"""Batches of tokens, and the loss of predicting each next one."""
+"""The loss of predicting each next token. It computes only what that needs."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
-from trainlib.readers.text.dataset import PADDING, Sample
+from trainlib.readers.text.dataset import PADDING
 
-Batch = dict[str, Tensor]
+from .batches import Batch, count_items, in_few_shapes, round_up
+from .packing import allow_packing, packed_inputs
+
 # With these in its config, a model adds terms to its loss, such as one that balances its experts.
 _OWN_TERMS = ("output_router_logits", "z_loss_coefficient")
-
-
-def pad(blocks: Sequence[list[int] | Sample]) -> Batch:
-    """Padding goes on the right, where no real token of a causal model can see it."""
-    samples = [b if isinstance(b, dict) else Sample(tokens=b, labels=b) for b in blocks]
-    tokens = pad_sequence([torch.tensor(sample["tokens"]) for sample in samples], True, PADDING)
-    labels = pad_sequence([torch.tensor(sample["labels"]) for sample in samples], True, PADDING)
-    return {
-        "inputs": tokens[:, :-1].clamp(min=0),
-        "targets": labels[:, 1:],
-        "is_real": tokens[:, 1:] != PADDING,
-    }
-
-
-def count_items(batch: Batch) -> Tensor:
-    return (batch["targets"] != PADDING).sum()
+_MOST_LOGITS = 2**26  # At a time. In fp32, they take 256 MB.
 
 
 def compute_loss(model: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
-    config = model.config.get_text_config()
-    if any(getattr(config, name, None) for name in _OWN_TERMS):
+    is_compiled = torch.compiler.is_compiling()
+    if is_compiled:
+        batch = in_few_shapes(batch, getattr(model, "longest_sample", 0))
+    if any(getattr(model.config.get_text_config(), name, None) for name in _OWN_TERMS):
         return _models_own_loss(model, batch)
-    # Not every model takes targets that are shifted already, so the plain loss is computed here.
-    return _cross_entropy(model(input_ids=batch["inputs"], use_cache=False).logits, batch)
+
+    is_packed = batch["inputs"].size(1) <= getattr(model, "packs_up_to", 0)
+    inputs = {"input_ids": batch["inputs"]}
+    if is_packed:
+        inputs = packed_inputs(batch["inputs"], batch["places"], batch["slots"])
+    if getattr(model, "has_separate_head", False):
+        states = model.get_decoder()(**inputs, use_cache=False).last_hidden_state
+    else:
+        states = model(**inputs, use_cache=False).logits
+    return _cross_entropy(model, *_at_the_targets(states, batch, is_packed, is_compiled))
 
 
-def _cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
-    loss = F.cross_entropy(logits.flatten(0, 1).float(), batch["targets"].flatten())
-    return _zero_without_targets(loss, batch)
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _at_the_targets(
+    states: Tensor, batch: Batch, is_packed: bool, is_compiled: bool
+) -> tuple[Tensor, Tensor]:
+    """(targets, width) and (targets,). It cuts the graph, so the model's part ignores the count."""
+    sample, position = batch["scored"]
+    rows = batch["slots"][sample, position] if is_packed else sample * states.size(1) + position
+    targets = batch["targets"][sample, position]
+    if is_compiled:
+        more = min(round_up(len(rows)), batch["targets"].numel()) - len(rows)
+        rows, targets = F.pad(rows, (0, more)), F.pad(targets, (0, more), value=PADDING)
+    return states.flatten(0, 1).index_select(0, rows), targets
 
 
-def _zero_without_targets(loss: Tensor, batch: Batch) -> Tensor:
-    """A mean over no tokens is NaN. `build_data` makes no such sample, but an edited one may."""
-    return torch.where(count_items(batch) > 0, loss, 0)
+def _cross_entropy(model: Any, states: Tensor, targets: Tensor) -> Tensor:
+    """In parts. The backward pass computes the logits of all but the last part again."""
+
+    def summed(states: Tensor, targets: Tensor) -> Tensor:
+        logits = _logits(model, states) if getattr(model, "has_separate_head", False) else states
+        return F.cross_entropy(logits.float(), targets, reduction="sum")
+
+    size = max(1, _MOST_LOGITS // model.config.get_text_config().vocab_size)
+    *earlier, last = zip(states.split(size), targets.split(size), strict=True)
+    sums = [checkpoint(summed, *part, use_reentrant=False) for part in earlier] + [summed(*last)]
+    return torch.stack(sums).sum() / (targets != PADDING).sum().clamp(min=1)
+
+
+def _logits(model: Any, hidden: Tensor) -> Tensor:
+    logits: Tensor = model.get_output_embeddings()(hidden)
+    if cap := getattr(model.config.get_text_config(), "final_logit_softcapping", None):
+        logits = torch.tanh(logits / cap) * cap
+    return logits
+
+
+@torch.no_grad()
+def find_shortcuts(model: Any) -> None:
+    """Try which of `compute_loss`'s shortcuts give this model's own logits, and note them on it."""
+    inputs = torch.tensor([[3, 4, 5]], device=model.eval().device)
+    try:
+        expected = model(input_ids=inputs, use_cache=False).logits
+        hidden = model.get_decoder()(input_ids=inputs, use_cache=False).last_hidden_state
+        model.has_separate_head = torch.equal(_logits(model, hidden), expected)
+    except Exception:  # Its parts may be laid out in any way, and its kernels may need a GPU.
+        model.has_separate_head = False
+    allow_packing(model)
 
 
 def _models_own_loss(model: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
@@ -58,10 +91,11 @@ def _models_own_loss(model: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
         shift_labels=batch["targets"].contiguous(),
         use_cache=False,
     )
-    loss = _zero_without_targets(output.loss, batch)
+    loss = torch.where(count_items(batch) > 0, output.loss, 0)  # A mean over no tokens is NaN.
     if model.training:
         return loss
-    return {"loss": loss, "cross_entropy": _cross_entropy(output.logits, batch)}
+    plain = F.cross_entropy(output.logits.flatten(0, 1).float(), batch["targets"].flatten())
+    return {"loss": loss, "cross_entropy": plain}
 
 
 def compute_metrics(means: dict[str, float], outputs: Any) -> dict[str, float]:

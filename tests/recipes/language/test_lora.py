@@ -155,3 +155,72 @@ def test_mistakes_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(tl.UserError, match="pip install peft"):
         language.build_model(INFO, "base", lora_rank=2)
+
+
+@pytest.mark.parametrize("rank", ["null", "8"])
+def test_the_export_of_a_base_model_stops_where_its_turns_end(rank):
+    save_chat_model(ends_turns=False)
+    write_rows([{"prompt": "a", "completion": "the cat"}] * 20)
+    targets = "--model.lora_targets [down_proj,lm_head] --model.lora_dropout 0"
+    train("run", f"--model.lora_rank {rank} --train.max_steps 30", targets)
+    model = transformers.AutoModelForCausalLM.from_pretrained("run/export")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("run/export")
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "a"}], add_generation_prompt=True, return_tensors="pt"
+    )
+    written = model.generate(**prompt, max_new_tokens=9)[0, prompt["input_ids"].size(1) :]
+    assert tokenizer.decode(written) == "the cat<|end|>"
+    assert Path("run/export/adapter/adapter_config.json").exists() == (rank != "null")
+
+
+def test_a_tokenizer_may_have_more_tokens_than_the_model_if_the_data_lacks_them():
+    tokenizer = transformers.AutoTokenizer.from_pretrained("base")
+    tokenizer.add_tokens(["<image>"])
+    tokenizer.save_pretrained("base")
+    train("run", "--train.max_steps 1")
+    assert summary("run")["status"] == "finished"
+    write_rows([{"prompt": "a", "completion": "b"}, {"prompt": "<image>", "completion": "b"}])
+    with pytest.raises(tl.UserError, match="'<image>'.*no embedding"):
+        train("other")
+
+
+def dtypes(weights):
+    return {("lora_" in name, weight.dtype) for name, weight in weights.items()}
+
+
+@pytest.mark.parametrize(
+    ("stored", "setting", "cpu", "expected"),
+    [
+        (torch.float32, None, "AVX512", torch.float32),
+        (torch.bfloat16, None, "AVX512", torch.bfloat16),
+        (torch.float16, None, "AVX512", torch.bfloat16),
+        (torch.bfloat16, None, "AVX2", torch.float32),
+        (torch.float32, "bf16", "AVX2", torch.bfloat16),
+        (torch.bfloat16, "float32", "AVX512", torch.float32),
+    ],
+)
+def test_a_frozen_base_has_its_stored_size_and_what_trains_is_fp32(
+    stored, setting, cpu, expected, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: cpu)
+    save_chat_model(dtype=stored)
+    model = language.build_model(INFO, "base", lora_rank=2, dtype=setting)
+    assert dtypes(model.state_dict()) == {(False, expected), (True, torch.float32)}
+    assert model.packs_up_to and model.has_separate_head
+    assert language.build_model(INFO, "base").dtype == torch.float32
+    with pytest.raises(tl.UserError, match="model.lora_rank"):
+        language.build_model(INFO, "base", dtype="bf16")
+    with pytest.raises(tl.UserError, match="model.dtype .*'int8'"):
+        language.build_model(INFO, "base", lora_rank=2, dtype="int8")
+
+
+@pytest.mark.parametrize(("first", "later"), [("AVX2", "AVX512"), ("AVX512", "AVX2")])
+def test_a_run_goes_on_in_the_type_that_its_base_began_in(first, later, monkeypatch):
+    save_chat_model(dtype=torch.bfloat16)
+    options = "--train.max_steps 4 --checkpoint.every 2 --checkpoint.keep 2 --model.lora_merge true"
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: first)
+    train("run", options)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: later)
+    train("rest", options, "--resume run/checkpoints/step-00000002")
+    assert_equal(weights("rest"), weights("run"))
+    assert transformers.AutoModelForCausalLM.from_pretrained("rest/export").dtype == torch.float32

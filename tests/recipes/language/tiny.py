@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from recipes import language
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "été", "猫", "12345", "it's", "...", " ", "\n"]
-BOS, EOS = 0, 1
+BOS, EOS, END_OF_TURN = 0, 1, 3
 # With a default system message, and a line break after each turn's end.
 CHAT_ML = (
     "{% if messages[0].role != 'system' %}{{ '<|start|>system\nHelp.<|end|>\n' }}{% endif %}"
@@ -56,7 +56,7 @@ def text_of(blocks):
     return [language.load_tokenizer(blocks.tokenizer).decode(block) for block in all_of(blocks)]
 
 
-def save_chat_model(folder="base"):
+def save_chat_model(folder="base", *, dtype=None, ends_turns=True):
     """A tiny Llama with dropout and tied embeddings, and its tokenizer."""
     tokenizer = save_tokenizer(folder, template=CHAT_ML)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
@@ -67,10 +67,10 @@ def save_chat_model(folder="base"):
         tie_word_embeddings=True,
         initializer_range=0.2,
         bos_token_id=BOS,
-        eos_token_id=EOS,
+        eos_token_id=[EOS, END_OF_TURN] if ends_turns else EOS,
         **sizes,
     )
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    transformers.LlamaForCausalLM(config).to(dtype).save_pretrained(folder)
 
 
 def write_rows(rows, file="a.jsonl"):

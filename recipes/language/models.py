@@ -1,0 +1,70 @@
+"""The model to start from: a pretrained one, or a tiny untrained GPT-2."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from trainlib import UserError
+from trainlib.readers.extras import import_extra
+from trainlib.readers.text.tokenizer import from_pretrained
+
+transformers = import_extra("transformers")
+transformers.logging.disable_progress_bar()
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def tiny_gpt2(tokenizer: Any, length: int, width: int, layers: int) -> Any:
+    if width < 4 or width % 4 or layers < 1:
+        raise UserError("model.width must be a multiple of 4, and model.layers at least 1.")
+    config = transformers.GPT2Config(
+        vocab_size=len(tokenizer),
+        n_positions=length,
+        n_embd=width,
+        n_layer=layers,
+        n_head=4,
+        bos_token_id=tokenizer.eos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def load_pretrained(name: str, dtype: torch.dtype | None) -> Any:
+    """With no `dtype`, the weights keep the size that they are stored in."""
+    model = from_pretrained(transformers.AutoModelForCausalLM, name, dtype=dtype or _as_fast_here())
+    if hasattr(model, "peft_config"):
+        raise UserError(
+            f"{name} is an adapter. Name a whole model, such as one that was exported with "
+            "model.lora_merge. To go on from a run's adapter, use --init_from with its weights."
+        )
+    if dtype is None and model.dtype == torch.float16:  # Unscaled, its gradients would underflow.
+        return load_pretrained(name, torch.bfloat16)
+    return model
+
+
+def _as_fast_here() -> torch.dtype | str:
+    """A CPU without AVX-512 computes in bf16 over ten times as slowly as in fp32."""
+    has_kernels = torch.accelerator.is_available() or "512" in torch.backends.cpu.get_cpu_capability()
+    return "auto" if has_kernels else torch.float32
+
+
+def choose_dtype(setting: str | None, *, is_frozen: bool) -> torch.dtype | None:
+    """None leaves it to the stored weights."""
+    if setting is None:
+        return None if is_frozen else torch.float32
+    names = _DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
+    if setting not in names:
+        raise UserError(f"model.dtype must be one of {', '.join(names)}, not '{setting}'.")
+    if not is_frozen and names[setting] != torch.float32:
+        raise UserError(
+            "model.dtype is that of a frozen base, so it needs model.lora_rank. Weights that train "
+            f"stay in fp32. To compute in half precision, set train.precision to bf16."
+        )
+    return names[setting]
+
+
+def take_dtype_of_loaded_weights(model: Any, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """A hook for `load_state_dict`, so that a run goes on in the type that it began in."""
+    for name, weight in model.named_parameters():
+        if not weight.requires_grad and type(weight.data) is torch.Tensor:  # Not a shard of FSDP's.
+            weight.data = weight.data.to(state.get(prefix + name, weight).dtype)

@@ -1,0 +1,109 @@
+"""Run a batch as one row of tokens: with no padding, and with shared beginnings only once.
+
+All layers but attention treat each token by itself, so they get that row. For attention, the
+samples are laid out side by side again. So it needs no mask, and no sample can see another.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from trainlib.readers.extras import import_extra
+
+transformers = import_extra("transformers")
+_ATTENTION = "trainlib_sdpa"
+_sdpa = transformers.AttentionInterface()["sdpa"]
+
+
+def pack(samples: Sequence[list[int]]) -> dict[str, Tensor]:
+    """The indices that lead from the padded batch to the row, and back.
+
+    `places` (2, tokens) has the sample and the position of each token of the row. `slots`
+    (samples, length) says where each token of the batch is in the row.
+    """
+    slot_after: dict[tuple[int, int], int] = {}  # By the slot before it, and the token.
+    places, slots = list[tuple[int, int]](), []
+    for number, tokens in enumerate(samples):
+        slot, own = -1, []
+        for position, token in enumerate(tokens):
+            slot = slot_after.setdefault((slot, token), len(places))
+            if slot == len(places):
+                places.append((number, position))
+            own.append(slot)
+        slots.append(torch.tensor(own))
+    return {"places": torch.tensor(places).T, "slots": pad_sequence(slots, batch_first=True)}
+
+
+def packed_inputs(inputs: Tensor, places: Tensor, slots: Tensor) -> dict[str, Tensor]:
+    """The model's keyword arguments for the row."""
+    sample, position = places
+    return {
+        "input_ids": inputs[sample, position][None],
+        "position_ids": position[None],
+        # transformers hands a mask of four dimensions to the attention as it is, and builds none.
+        "attention_mask": slots[None, None],
+        "places": sample * slots.size(1) + position,
+    }
+
+
+def _attend(
+    layer: Any, *arguments: Any, places: Tensor | None = None, **options: Any
+) -> tuple[Tensor, Any]:
+    if places is None:  # An ordinary batch, as in `generate`.
+        return _sdpa(layer, *arguments, **options)  # type: ignore[no-any-return]
+    *packed, mask = arguments
+    slots = mask[0, 0]
+
+    def side_by_side(states: Tensor) -> Tensor:
+        """From (1, heads, tokens, width) to (samples, heads, length, width)."""
+        by_token = states[0].transpose(0, 1)
+        return by_token.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+
+    output, _ = _sdpa(layer, *map(side_by_side, packed), None, **options)
+    return output.flatten(0, 1).index_select(0, places)[None], None
+
+
+transformers.AttentionInterface.register(_ATTENTION, _attend)
+transformers.AttentionMaskInterface.register(
+    _ATTENTION, transformers.AttentionMaskInterface()["sdpa"]
+)
+
+
+def allow_packing(model: Any) -> None:
+    """Set `model.packs_up_to`, the longest samples that the model can take as one row."""
+    config, model.packs_up_to = model.config.get_text_config(), 0
+    # Chunked attention comes with a scale that follows the place in the row.
+    if config._attn_implementation != "sdpa" or getattr(config, "attention_chunk_size", None):
+        return
+    config._attn_implementation = _ATTENTION
+    try:
+        is_same = _gives_the_same_packed(model)
+    except Exception:  # Older models know neither other kinds of attention nor further keywords.
+        is_same = False
+    if is_same:
+        model.packs_up_to = getattr(config, "sliding_window", None) or float("inf")
+    else:
+        config._attn_implementation = "sdpa"
+
+
+@torch.no_grad()
+def _gives_the_same_packed(model: Any) -> bool:
+    """It does not if it ignores `position_ids`, or has a convolution or a recurrence.
+
+    The middle sample holds a NaN, so that even the faintest leak shows in the last one.
+    """
+    samples, poisoned = [[3, 4, 5], [6, 7, 8], [3, 9, 4]], 8
+    inputs = torch.tensor(samples, device=model.device)
+    packing = {name: index.to(model.device) for name, index in pack(samples).items()}
+
+    def poison(_: Any, arguments: tuple[Tensor], embedded: Tensor) -> Tensor:
+        return embedded.masked_fill(arguments[0][..., None] == poisoned, torch.nan)
+
+    expected = model(input_ids=inputs, use_cache=False).logits[::2].float()
+    with model.get_input_embeddings().register_forward_hook(poison):
+        row = model(**packed_inputs(inputs, **packing), use_cache=False).logits[0]
+    rounding = 1e-4 if row.dtype == torch.float32 else 3e-2
+    return bool((row[packing["slots"][::2]] - expected).norm() <= rounding * expected.norm())
