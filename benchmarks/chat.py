@@ -25,7 +25,7 @@ from benchmarks.speed import trials
 from benchmarks.speed.trials import ROOT, Figures, in_turns, median, peer, ratio
 
 MODEL, BATCH, RANK, WARMUP, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 16, 1, 6
-WORDS = "the a card bank my is when where how can I get new money sent today why not it".split()
+TEXT = "the a card bank my is when where how can I get new money sent today why not it"
 IN_FP32 = {"bf16": False, "gradient_checkpointing": False}
 IN_BF16 = {"gradient_checkpointing": False, "model_init_kwargs": {"dtype": torch.bfloat16}}
 # Each row has the options of trainlib and those of TRL.
@@ -46,7 +46,9 @@ def write_chats(file: Path) -> None:
     draw = random.Random(0)
 
     def text(words: int) -> str:
-        return " ".join(draw.choices(WORDS, k=round(words * draw.lognormvariate(-0.125, 0.5))))
+        return " ".join(
+            draw.choices(TEXT.split(), k=round(words * draw.lognormvariate(-0.125, 0.5)))
+        )
 
     count = BATCH * (WARMUP + STEPS + 1)
     rows = [{"prompt": text(140), "completion": text(55)} for _ in range(count)]

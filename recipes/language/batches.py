@@ -12,6 +12,8 @@ from trainlib.readers.text.dataset import PADDING, Sample
 from .packing import pack
 
 Batch = dict[str, Tensor]
+_BY_POSITION, _BY_TOKEN = ("inputs", "targets", "is_real", "slots"), ("places", "scored")
+_FILLER = {"inputs": 0, "targets": PADDING, "is_real": 0, "slots": 0, "places": 0, "scored": -1}
 
 
 def pad(blocks: Sequence[list[int] | Sample]) -> Batch:
@@ -23,34 +25,35 @@ def pad(blocks: Sequence[list[int] | Sample]) -> Batch:
     samples = [b if isinstance(b, dict) else Sample(tokens=b, labels=b) for b in blocks]
     tokens = pad_sequence([torch.tensor(sample["tokens"]) for sample in samples], True, PADDING)
     labels = pad_sequence([torch.tensor(sample["labels"]) for sample in samples], True, PADDING)
-    return {
+    batch = {
         "inputs": tokens[:, :-1].clamp(min=0),
         "targets": labels[:, 1:],
         "is_real": tokens[:, 1:] != PADDING,
         "scored": (labels[:, 1:] != PADDING).nonzero().T,  # Each target's sample and position.
         **pack([sample["tokens"][:-1] for sample in samples]),
     }
+    return batch | _widened(batch)
 
 
 def count_items(batch: Batch) -> Tensor:
     return (batch["targets"] != PADDING).sum()
 
 
-def round_up(size: int) -> int:
-    """To a power of two."""
-    return max(64, 1 << (size - 1).bit_length())
+def _widened(batch: Batch) -> Batch:
+    """Copies that are padded to powers of two, for `in_few_shapes`."""
+
+    def widen(names: tuple[str, ...]) -> Batch:
+        size = max(64, 1 << (max(batch[name].size(1) for name in names) - 1).bit_length())
+        return {
+            f"wide_{name}": F.pad(batch[name], (0, size - batch[name].size(1)), value=_FILLER[name])
+            for name in names
+        }
+
+    return widen(_BY_POSITION) | widen(_BY_TOKEN)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def in_few_shapes(batch: Batch, longest: int) -> Batch:
-    """Pad further, since `torch.compile` compiles each shape anew, and gives up after eight."""
-
-    def widen(name: str, size: int) -> Tensor:
-        value = PADDING if name == "targets" else 0
-        return F.pad(batch[name], (0, size - batch[name].size(1)), value=value).contiguous()
-
-    samples, length = batch["inputs"].shape
-    length = max(length, min(round_up(length), longest))
-    tokens = min(round_up(batch["places"].size(1)), samples * length)
-    wider = {name: widen(name, length) for name in ("inputs", "targets", "is_real", "slots")}
-    return batch | wider | {"places": widen("places", tokens)}
+def in_few_shapes(batch: Batch, longest: int | None) -> Batch:
+    """For `torch.compile`, which compiles each shape anew, and gives up after eight."""
+    by_position = {name: batch[f"wide_{name}"][:, :longest] for name in _BY_POSITION}
+    most_tokens = by_position["inputs"].numel()
+    return by_position | {name: batch[f"wide_{name}"][:, :most_tokens] for name in _BY_TOKEN}

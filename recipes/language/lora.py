@@ -11,6 +11,8 @@ from torch import nn
 from trainlib import UserError
 from trainlib.readers.extras import import_extra
 
+from .linear import make_lean
+
 
 def add_lora(
     model: Any, rank: int, alpha: float | None, dropout: float, targets: list[str] | str | None
@@ -34,9 +36,11 @@ def add_lora(
     try:
         with warnings.catch_warnings():  # peft itself sets this right for GPT-2's kind of layer.
             warnings.filterwarnings("ignore", "fan_in_fan_out is set to")
-            return peft.get_peft_model(model, config)
+            model = peft.get_peft_model(model, config)
     except ValueError as error:
         raise UserError(f"peft cannot adapt model.lora_targets: {error}") from None
+    make_lean(model)
+    return model
 
 
 def _check_targets(model: Any, targets: list[str]) -> None:

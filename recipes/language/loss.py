@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from trainlib.readers.text.dataset import PADDING
 
-from .batches import Batch, count_items, in_few_shapes, round_up
+from .batches import Batch, count_items, in_few_shapes
+from .linear import InFp32
 from .packing import allow_packing, packed_inputs
 
 # With these in its config, a model adds terms to its loss, such as one that balances its experts.
@@ -19,9 +20,8 @@ _MOST_LOGITS = 2**26  # At a time. In fp32, they take 256 MB.
 
 
 def compute_loss(model: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
-    is_compiled = torch.compiler.is_compiling()
-    if is_compiled:
-        batch = in_few_shapes(batch, getattr(model, "longest_sample", 0))
+    if torch.compiler.is_compiling():
+        batch = in_few_shapes(batch, getattr(model, "longest_sample", None))
     if any(getattr(model.config.get_text_config(), name, None) for name in _OWN_TERMS):
         return _models_own_loss(model, batch)
 
@@ -33,21 +33,11 @@ def compute_loss(model: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
         states = model.get_decoder()(**inputs, use_cache=False).last_hidden_state
     else:
         states = model(**inputs, use_cache=False).logits
-    return _cross_entropy(model, *_at_the_targets(states, batch, is_packed, is_compiled))
 
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _at_the_targets(
-    states: Tensor, batch: Batch, is_packed: bool, is_compiled: bool
-) -> tuple[Tensor, Tensor]:
-    """(targets, width) and (targets,). It cuts the graph, so the model's part ignores the count."""
     sample, position = batch["scored"]
+    targets = batch["targets"][sample, position].masked_fill(sample < 0, PADDING)
     rows = batch["slots"][sample, position] if is_packed else sample * states.size(1) + position
-    targets = batch["targets"][sample, position]
-    if is_compiled:
-        more = min(round_up(len(rows)), batch["targets"].numel()) - len(rows)
-        rows, targets = F.pad(rows, (0, more)), F.pad(targets, (0, more), value=PADDING)
-    return states.flatten(0, 1).index_select(0, rows), targets
+    return _cross_entropy(model, states.flatten(0, 1).index_select(0, rows.clamp(min=0)), targets)
 
 
 def _cross_entropy(model: Any, states: Tensor, targets: Tensor) -> Tensor:
@@ -73,14 +63,19 @@ def _logits(model: Any, hidden: Tensor) -> Tensor:
 @torch.no_grad()
 def find_shortcuts(model: Any) -> None:
     """Try which of `compute_loss`'s shortcuts give this model's own logits, and note them on it."""
-    inputs = torch.tensor([[3, 4, 5]], device=model.eval().device)
+    with InFp32():  # In bf16, rounding alone moves the logits by up to a tenth.
+        model.has_separate_head = _has_separate_head(model.eval())
+        allow_packing(model)
+
+
+def _has_separate_head(model: Any) -> bool:
+    inputs = torch.tensor([[3, 4, 5]], device=model.device)
     try:
         expected = model(input_ids=inputs, use_cache=False).logits
         hidden = model.get_decoder()(input_ids=inputs, use_cache=False).last_hidden_state
-        model.has_separate_head = torch.equal(_logits(model, hidden), expected)
+        return torch.equal(_logits(model, hidden), expected)
     except Exception:  # Its parts may be laid out in any way, and its kernels may need a GPU.
-        model.has_separate_head = False
-    allow_packing(model)
+        return False
 
 
 def _models_own_loss(model: Any, batch: Batch) -> Tensor | dict[str, Tensor]:

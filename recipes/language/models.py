@@ -31,7 +31,7 @@ def tiny_gpt2(tokenizer: Any, length: int, width: int, layers: int) -> Any:
 
 def load_pretrained(name: str, dtype: torch.dtype | None) -> Any:
     """With no `dtype`, the weights keep the size that they are stored in."""
-    model = from_pretrained(transformers.AutoModelForCausalLM, name, dtype=dtype or _as_fast_here())
+    model = from_pretrained(transformers.AutoModelForCausalLM, name, dtype=dtype or "auto")
     if hasattr(model, "peft_config"):
         raise UserError(
             f"{name} is an adapter. Name a whole model, such as one that was exported with "
@@ -40,12 +40,6 @@ def load_pretrained(name: str, dtype: torch.dtype | None) -> Any:
     if dtype is None and model.dtype == torch.float16:  # Unscaled, its gradients would underflow.
         return load_pretrained(name, torch.bfloat16)
     return model
-
-
-def _as_fast_here() -> torch.dtype | str:
-    """A CPU without AVX-512 computes in bf16 over ten times as slowly as in fp32."""
-    has_kernels = torch.accelerator.is_available() or "512" in torch.backends.cpu.get_cpu_capability()
-    return "auto" if has_kernels else torch.float32
 
 
 def choose_dtype(setting: str | None, *, is_frozen: bool) -> torch.dtype | None:
@@ -58,12 +52,14 @@ def choose_dtype(setting: str | None, *, is_frozen: bool) -> torch.dtype | None:
     if not is_frozen and names[setting] != torch.float32:
         raise UserError(
             "model.dtype is that of a frozen base, so it needs model.lora_rank. Weights that train "
-            f"stay in fp32. To compute in half precision, set train.precision to bf16."
+            "stay in fp32. To compute in half precision, set train.precision to bf16."
         )
     return names[setting]
 
 
-def take_dtype_of_loaded_weights(model: Any, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+def take_dtype_of_loaded_weights(
+    model: Any, state: Mapping[str, Any], prefix: str, *_: Any
+) -> None:
     """A hook for `load_state_dict`, so that a run goes on in the type that it began in."""
     for name, weight in model.named_parameters():
         if not weight.requires_grad and type(weight.data) is torch.Tensor:  # Not a shard of FSDP's.

@@ -13,6 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trainlib.readers.extras import import_extra
 
+from .linear import is_slow
+
 transformers = import_extra("transformers")
 _ATTENTION = "trainlib_sdpa"
 _sdpa = transformers.AttentionInterface()["sdpa"]
@@ -55,15 +57,24 @@ def _attend(
     if places is None:  # An ordinary batch, as in `generate`.
         return _sdpa(layer, *arguments, **options)  # type: ignore[no-any-return]
     *packed, mask = arguments
-    slots = mask[0, 0]
+    slots, dtype = mask[0, 0], packed[0].dtype
 
-    def side_by_side(states: Tensor) -> Tensor:
-        """From (1, heads, tokens, width) to (samples, heads, length, width)."""
-        by_token = states[0].transpose(0, 1)
-        return by_token.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+    def attend(slots: Tensor) -> Tensor:
+        """From (1, heads, tokens, width) to (samples * length, heads, width)."""
+        by_token = (states[0].transpose(0, 1).index_select(0, slots.flatten()) for states in packed)
+        inputs = [states.unflatten(0, slots.shape).transpose(1, 2) for states in by_token]
+        inputs = [states.float() if is_slow(states) else states for states in inputs]
+        output: Tensor = _sdpa(layer, *inputs, None, **options)[0]
+        return output.flatten(0, 1).to(dtype)
 
-    output, _ = _sdpa(layer, *map(side_by_side, packed), None, **options)
-    return output.flatten(0, 1).index_select(0, places)[None], None
+    if slots.is_cpu and not torch.compiler.is_compiling():
+        # A CPU gains nothing from one large call, so each sample goes without its padding.
+        lengths = (1 + slots[:, 1:].count_nonzero(1)).tolist()
+        outputs = [attend(own[None, :length]) for own, length in zip(slots, lengths, strict=True)]
+        output = pad_sequence(outputs, batch_first=True).flatten(0, 1)
+    else:
+        output = attend(slots)
+    return output.index_select(0, places)[None], None
 
 
 transformers.AttentionInterface.register(_ATTENTION, _attend)
@@ -102,8 +113,7 @@ def _gives_the_same_packed(model: Any) -> bool:
     def poison(_: Any, arguments: tuple[Tensor], embedded: Tensor) -> Tensor:
         return embedded.masked_fill(arguments[0][..., None] == poisoned, torch.nan)
 
-    expected = model(input_ids=inputs, use_cache=False).logits[::2].float()
+    expected = model(input_ids=inputs, use_cache=False).logits[::2]
     with model.get_input_embeddings().register_forward_hook(poison):
         row = model(**packed_inputs(inputs, **packing), use_cache=False).logits[0]
-    rounding = 1e-4 if row.dtype == torch.float32 else 3e-2
-    return bool((row[packing["slots"][::2]] - expected).norm() <= rounding * expected.norm())
+    return bool((row[packing["slots"][::2]] - expected).norm() <= 1e-3 * expected.norm())

@@ -114,9 +114,8 @@ def test_compiled_chats_of_any_length_take_a_few_graphs(packs):
     compiled = torch.compile(
         language.compute_loss, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False
     )
-    with torch._dynamo.config.patch(recompile_limit=99):
-        for _ in range(30):
-            blocks = [draw.choices(range(50), k=draw.randint(20, 101)) for _ in range(3)]
-            batch = language.pad(blocks)
-            torch.testing.assert_close(compiled(model, batch), language.compute_loss(model, batch))
-    assert 2 <= len(graphs) <= 8
+    for _ in range(12):
+        blocks = [draw.choices(range(50), k=draw.randint(20, 101)) for _ in range(3)]
+        batch = language.pad(blocks)
+        torch.testing.assert_close(compiled(model, batch), language.compute_loss(model, batch))
+    assert 1 <= len(graphs) <= 4

@@ -30,7 +30,9 @@ def conversation_in(row: Any, column: str) -> Conversation | None:
     for key in found.keys() & {"messages", "conversations"}:
         if isinstance(found[key], str) and found[key].lstrip("[ \n").startswith("{"):
             found[key] = _parsed(found[key], f"'{key}'")
-    if isinstance(found.get(column), str) or not (layout := _read_layout(row, found, column)):
+    if not isinstance(found.get(column, []), list):
+        return None
+    if not (layout := _read_layout(row, found, column)):
         return None
     prompt, rest, has_texts = layout
     if row.get("system") and not any(message["role"] == "system" for message in prompt + rest):
@@ -55,7 +57,10 @@ def _read_layout(
     if column in found or "messages" in found:
         return [], _messages(found.get(column, found.get("messages"))), False
     if "prompt" in found and "completion" in found:
-        prompt, rest = _messages(found["prompt"], "user"), _messages(found["completion"], "assistant")
+        prompt, rest = (
+            _messages(found["prompt"], "user"),
+            _messages(found["completion"], "assistant"),
+        )
         return prompt, rest, isinstance(found["prompt"], str)
     if "conversations" in found:  # ShareGPT
         return [], _messages(found["conversations"]), False

@@ -1,0 +1,75 @@
+"""Linear layers that compute in another type than they are stored in, and keep no copy for that.
+
+An adapter trains in fp32 on inputs in bf16. And most CPUs have no kernels for bf16, and multiply
+over ten times as fast in fp32.
+"""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+_HAS_BF16 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_SLOW_ON_THIS_CPU = (torch.float16,) if _HAS_BF16 else (torch.float16, torch.bfloat16)
+
+
+def is_slow(tensor: Tensor) -> bool:
+    """Whether products in its type are far slower than in fp32."""
+    return tensor.is_cpu and tensor.dtype in _SLOW_ON_THIS_CPU
+
+
+class InFp32(TorchFunctionMode):
+    """Inside it, a model computes in fp32, with one weight converted at a time."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        halves = torch.float16, torch.bfloat16
+        args = [x.float() if isinstance(x, Tensor) and x.dtype in halves else x for x in args]
+        return function(*args, **(kwargs or {}))
+
+
+class _ProductInFp32(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(inputs if weight.requires_grad else None, weight)
+        is_autocast = torch.is_autocast_enabled(inputs.device.type)
+        return F.linear(inputs, weight) if is_autocast else F.linear(inputs.float(), weight.float())
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+        inputs, weight = context.saved_tensors
+        of_inputs = gradient @ weight.to(gradient.dtype)
+        if inputs is None:
+            return of_inputs, None
+        return of_inputs, gradient.flatten(0, -2).T @ inputs.flatten(0, -2).to(gradient.dtype)
+
+
+_product_in_fp32: Any = _ProductInFp32.apply
+
+
+def _frozen(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    if not is_slow(layer.weight):
+        return F.linear(inputs, layer.weight, layer.bias)
+    outputs: Tensor = _product_in_fp32(inputs, layer.weight)
+    return (outputs if layer.bias is None else outputs + layer.bias).to(inputs.dtype)
+
+
+def _adapted(layer: Any, inputs: Tensor) -> Tensor:
+    """What peft computes. It would keep an fp32 copy of the inputs, and make two of the outputs."""
+    if layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]:
+        return type(layer).forward(layer, inputs)  # type: ignore[no-any-return]
+    narrow = _product_in_fp32(layer.lora_dropout.default(inputs), layer.lora_A.default.weight)
+    change = layer.lora_B.default(narrow * layer.scaling["default"])
+    outputs: Tensor = layer.base_layer(inputs)
+    return (outputs + change).to(outputs.dtype)
+
+
+def make_lean(model: nn.Module) -> None:
+    """The layers keep their classes and their weights' names."""
+    for layer in model.modules():
+        if type(layer) is nn.Linear and not layer.weight.requires_grad:
+            vars(layer)["forward"] = MethodType(_frozen, layer)
+        elif isinstance(getattr(getattr(layer, "lora_A", None), "default", None), nn.Linear):
+            vars(layer)["forward"] = MethodType(_adapted, layer)
