@@ -23,22 +23,26 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from benchmarks.speed import trials
 from benchmarks.speed.trials import ROOT, Figures, in_turns, median, peer, ratio
+from trainlib.llm.linear import is_slow
 
-MODEL, BATCH, RANK, WARMUP, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 16, 1, 6
+MODEL, BATCH, RANK, WARMUP, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 16, 1, 4
 TEXT = "the a card bank my is when where how can I get new money sent today why not it"
-IN_FP32 = {"bf16": False, "gradient_checkpointing": False}
-IN_BF16 = {"gradient_checkpointing": False, "model_init_kwargs": {"dtype": torch.bfloat16}}
-# Each row has the options of trainlib and those of TRL.
-ROWS: dict[str, tuple[str, dict[str, Any]]] = {
-    "fp32, TRL padded": ("--model.dtype fp32", IN_FP32),
-    "fp32, TRL with `padding_free`": ("--model.dtype fp32", IN_FP32 | {"padding_free": True}),
-    "Each at its defaults": ("", {}),
-    "Each at its fastest": ("", IN_BF16 | {"padding_free": True, "bf16": False}),
-    "Each at its leanest": (
-        "--model.gradient_checkpointing true",
-        IN_BF16 | {"padding_free": True, "bf16": False, "gradient_checkpointing": True},
-    ),
-}
+
+
+def rows(has_bf16: bool) -> dict[str, tuple[str, dict[str, Any]]]:
+    """The options of trainlib and those of TRL. TRL gets bf16 only where that is the faster."""
+    in_fp32 = {"bf16": False, "gradient_checkpointing": False}
+    dtype = {"model_init_kwargs": {"dtype": torch.bfloat16}} if has_bf16 else {}
+    fastest = in_fp32 | {"padding_free": True} | dtype
+    return {
+        "In fp32, without checkpointing": ("--model.dtype fp32", in_fp32),
+        "Each at its defaults": ("", {"bf16": has_bf16}),
+        "Each at its fastest": ("" if has_bf16 else "--model.dtype fp32", fastest),
+        "Each at its leanest": (
+            "--model.gradient_checkpointing true",
+            fastest | {"gradient_checkpointing": True},
+        ),
+    }
 
 
 def write_chats(file: Path) -> None:
@@ -51,8 +55,8 @@ def write_chats(file: Path) -> None:
         )
 
     count = BATCH * (WARMUP + STEPS + 1)
-    rows = [{"prompt": text(140), "completion": text(55)} for _ in range(count)]
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    chats = [{"prompt": text(140), "completion": text(55)} for _ in range(count)]
+    file.write_text("".join(json.dumps(row) + "\n" for row in chats))
 
 
 def time_the_updates() -> None:
@@ -84,13 +88,13 @@ def with_trl(file: Path, options: dict[str, Any]) -> None:
     trl, text = peer("trl"), peer("trainlib.readers.text")
     corpus = text.read_corpus(str(file), "messages")
     samples = text.tokenize_splits({"train": corpus}, MODEL, 1024, False)["train"]
-    rows = [{"input_ids": each["tokens"], "labels": each["labels"]} for each in samples]
+    tokens = [{"input_ids": each["tokens"], "labels": each["labels"]} for each in samples]
     settings = {"per_device_train_batch_size": BATCH, "train_sampling_strategy": "sequential"}
     settings |= {"use_cpu": trials.device() == "cpu", "max_length": None, **options}
     trainer = trl.SFTTrainer(
         MODEL,
         trl.SFTConfig("run", learning_rate=1e-3, **settings),
-        train_dataset=peer("datasets").Dataset.from_list(rows),
+        train_dataset=peer("datasets").Dataset.from_list(tokens),
         peft_config=peer("peft").LoraConfig(
             task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"
         ),
@@ -105,17 +109,18 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     arguments = parser.parse_args()
     trials.choose_device(arguments.device)
+    table = rows(arguments.device == "cuda" or not is_slow(torch.zeros(1, dtype=torch.bfloat16)))
     with tempfile.TemporaryDirectory() as folder:
         write_chats(file := Path(folder, "chats.jsonl"))
         entry = partial(trials.entry, threads=torch.get_num_threads())
         contenders: dict[str, Callable[[], Figures]] = {}
-        for ours, theirs in ROWS.values():
+        for ours, theirs in table.values():
             contenders[ours] = entry(with_trainlib, file, ours)
             contenders[str(theirs)] = entry(with_trl, file, theirs)
         results = in_turns(contenders, arguments.rounds)
 
     print("| Settings | Seconds a step | Ratio | Peak memory, GB | Ratio |\n|---|---|---|---|---|")
-    for title, (ours, theirs) in ROWS.items():
+    for title, (ours, theirs) in table.items():
         pair = results[ours], results[str(theirs)]
         seconds = " / ".join(f"{median(each):.2f}" for each in pair)
         memory = " / ".join(f"{median(each, 'memory') / 1e9:.1f}" for each in pair)

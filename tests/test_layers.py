@@ -11,7 +11,9 @@ import pytest
 import trainlib as tl
 from tests.support import ROOT
 
+FOR_RECIPES = ("trainlib.readers.", "trainlib.llm")
 ROWS = [
+    ["llm"],
     ["cli", "readers"],
     ["run"],
     ["recipe", "report"],
@@ -103,7 +105,7 @@ def test_recipes_and_examples_use_only_public_names():
         # Under another name, so that only an absolute import of `recipes` counts as one.
         names = imports(file.read_text(), f"own.{module_name(file)}")
         ours = {name for name in names if name.startswith(("trainlib", "recipes"))}
-        assert {name for name in ours if not name.startswith("trainlib.readers.")} <= public, file
+        assert {name for name in ours if not name.startswith(FOR_RECIPES)} <= public, file
 
 
 def loaded_after(code):

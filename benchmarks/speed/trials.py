@@ -167,6 +167,7 @@ def in_turns(
             break
         for name in list(contenders)[:: -1 if number % 2 else 1]:
             results[name].append(contenders[name]())
+            print(f"Round {number + 1}, {name}: {results[name][-1]}", file=sys.stderr)
     return results
 
 

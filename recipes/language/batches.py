@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from trainlib.llm import pack
 from trainlib.readers.text.dataset import PADDING, Sample
-
-from .packing import pack
 
 Batch = dict[str, Tensor]
 _BY_POSITION, _BY_TOKEN = ("inputs", "targets", "is_real", "slots"), ("places", "scored")
@@ -32,7 +31,7 @@ def pad(blocks: Sequence[list[int] | Sample]) -> Batch:
         "scored": (labels[:, 1:] != PADDING).nonzero().T,  # Each target's sample and position.
         **pack([sample["tokens"][:-1] for sample in samples]),
     }
-    return batch | _widened(batch)
+    return _widened(batch) | batch  # torch.compile also heeds the shape of the first entry.
 
 
 def count_items(batch: Batch) -> Tensor:

@@ -9,9 +9,8 @@ import torch
 from torch import nn
 
 from trainlib import UserError
+from trainlib.llm import make_lean
 from trainlib.readers.extras import import_extra
-
-from .linear import make_lean
 
 
 def add_lora(

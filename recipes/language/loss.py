@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from trainlib.llm import InFp32, allow_packing, packed_inputs
 from trainlib.readers.text.dataset import PADDING
 
 from .batches import Batch, count_items, in_few_shapes
-from .linear import InFp32
-from .packing import allow_packing, packed_inputs
 
 # With these in its config, a model adds terms to its loss, such as one that balances its experts.
 _OWN_TERMS = ("output_router_logits", "z_loss_coefficient")

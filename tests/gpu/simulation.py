@@ -236,12 +236,30 @@ def install():
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cuda"
     _use_the_cpus_autocast()
     _group_by_simulated_device()
+    _recompute_in(simulation)
     return simulation.__enter__()
 
 
 def _use_the_cpus_autocast():
     original = torch.autocast.__init__
     torch.autocast.__init__ = lambda self, device_type, *a, **k: original(self, "cpu", *a, **k)
+
+
+def _recompute_in(simulation):
+    """No mode is in force in a backward pass, where checkpointed layers run again."""
+    frame = torch.utils.checkpoint._CheckpointFrame
+    original = frame.__init__
+
+    def build(self, recompute, *arguments):
+        def simulated(*inputs):
+            with simulation:
+                return recompute(*inputs)
+
+        original(self, simulated, *arguments)
+
+    frame.__init__ = build
+    checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
+    checks["default"] = lambda saved: (saved.shape, saved.dtype)  # Its device is not always seen.
 
 
 def _group_by_simulated_device():

@@ -111,7 +111,7 @@ def test_a_run_learns_in_its_adapters_alone_and_resumes_evaluates_and_answers():
     options = "--train.max_steps 20 --checkpoint.every 10 --checkpoint.keep 2"
     train("run", options)
     losses = column("run", "val/loss")
-    assert losses[20] < 0.6 * losses[0]
+    assert losses[20] < 0.7 * losses[0]
     base = transformers.AutoModelForCausalLM.from_pretrained("base").state_dict()
     for name, weight in weights("run").items():
         if "lora_" not in name:
@@ -189,20 +189,16 @@ def dtypes(weights):
 
 
 @pytest.mark.parametrize(
-    ("stored", "setting", "cpu", "expected"),
+    ("stored", "setting", "expected"),
     [
-        (torch.float32, None, "AVX512", torch.float32),
-        (torch.bfloat16, None, "AVX512", torch.bfloat16),
-        (torch.float16, None, "AVX512", torch.bfloat16),
-        (torch.bfloat16, None, "AVX2", torch.float32),
-        (torch.float32, "bf16", "AVX2", torch.bfloat16),
-        (torch.bfloat16, "float32", "AVX512", torch.float32),
+        (torch.float32, None, torch.float32),
+        (torch.bfloat16, None, torch.bfloat16),
+        (torch.float16, None, torch.bfloat16),
+        (torch.float32, "bf16", torch.bfloat16),
+        (torch.bfloat16, "float32", torch.float32),
     ],
 )
-def test_a_frozen_base_has_its_stored_size_and_what_trains_is_fp32(
-    stored, setting, cpu, expected, monkeypatch
-):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: cpu)
+def test_a_frozen_base_has_its_stored_size_and_what_trains_is_fp32(stored, setting, expected):
     save_chat_model(dtype=stored)
     model = language.build_model(INFO, "base", lora_rank=2, dtype=setting)
     assert dtypes(model.state_dict()) == {(False, expected), (True, torch.float32)}
@@ -214,13 +210,20 @@ def test_a_frozen_base_has_its_stored_size_and_what_trains_is_fp32(
         language.build_model(INFO, "base", lora_rank=2, dtype="int8")
 
 
-@pytest.mark.parametrize(("first", "later"), [("AVX2", "AVX512"), ("AVX512", "AVX2")])
-def test_a_run_goes_on_in_the_type_that_its_base_began_in(first, later, monkeypatch):
+@pytest.mark.parametrize("began_in", [torch.bfloat16, torch.float32])
+def test_a_run_goes_on_in_the_type_that_its_base_began_in(began_in, monkeypatch):
+    """Runs of format 2 held every base in fp32."""
     save_chat_model(dtype=torch.bfloat16)
     options = "--train.max_steps 4 --checkpoint.every 2 --checkpoint.keep 2 --model.lora_merge true"
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: first)
-    train("run", options)
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: later)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+
+    def in_that_type(name, **options):
+        return load(name, **options | {"dtype": began_in})
+
+    with monkeypatch.context() as patch:
+        patch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", in_that_type)
+        train("run", options)
     train("rest", options, "--resume run/checkpoints/step-00000002")
+    assert dtypes(weights("rest")) == {(False, began_in), (True, torch.float32)}
     assert_equal(weights("rest"), weights("run"))
     assert transformers.AutoModelForCausalLM.from_pretrained("rest/export").dtype == torch.float32

@@ -99,9 +99,11 @@ def test_it_computes_each_beginning_once_and_few_logits_at_a_time_with_no_mask_o
     ((arguments, _),) = watch.named("embedding")
     assert arguments[1].tolist() == [[5, 6, 7, 8, 9, 3, 9, 6, 7, 8]]
     assert [len(arguments[0]) for arguments, _ in watch.named("log_softmax")] == [3, 3, 1]
-    ((arguments, options),) = watch.named("flash_attention")
-    assert arguments[4] is True and options.get("attn_mask") is None  # `is_causal`
-    assert not watch.named("local_scalar") and not watch.named("nonzero")
+    calls = watch.named("flash_attention")
+    assert [arguments[0].size(2) for arguments, _ in calls] == [6, 2, 4, 2]
+    for arguments, options in calls:
+        assert arguments[4] is True and options.get("attn_mask") is None  # `is_causal`
+    assert not watch.named("local_scalar") and not watch.named("aten.nonzero")
 
 
 @pytest.mark.parametrize("packs", [True, False])

@@ -4,7 +4,7 @@ An adapter trains in fp32 on inputs in bf16. And most CPUs have no kernels for b
 over ten times as fast in fp32.
 """
 
-from types import MethodType
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,11 +58,13 @@ def _frozen(layer: nn.Linear, inputs: Tensor) -> Tensor:
 
 def _adapted(layer: Any, inputs: Tensor) -> Tensor:
     """What peft computes. It would keep an fp32 copy of the inputs, and make two of the outputs."""
+    outputs: Tensor
     if layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]:
-        return type(layer).forward(layer, inputs)  # type: ignore[no-any-return]
+        outputs = type(layer).forward(layer, inputs)
+        return outputs
     narrow = _product_in_fp32(layer.lora_dropout.default(inputs), layer.lora_A.default.weight)
-    change = layer.lora_B.default(narrow * layer.scaling["default"])
-    outputs: Tensor = layer.base_layer(inputs)
+    change: Tensor = layer.lora_B.default(narrow * layer.scaling["default"])
+    outputs = layer.base_layer(inputs)
     return (outputs + change).to(outputs.dtype)
 
 
@@ -70,6 +72,6 @@ def make_lean(model: nn.Module) -> None:
     """The layers keep their classes and their weights' names."""
     for layer in model.modules():
         if type(layer) is nn.Linear and not layer.weight.requires_grad:
-            vars(layer)["forward"] = MethodType(_frozen, layer)
+            vars(layer)["forward"] = partial(_frozen, layer)
         elif isinstance(getattr(getattr(layer, "lora_A", None), "default", None), nn.Linear):
-            vars(layer)["forward"] = MethodType(_adapted, layer)
+            vars(layer)["forward"] = partial(_adapted, layer)

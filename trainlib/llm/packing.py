@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from trainlib.llm.linear import is_slow
 from trainlib.readers.extras import import_extra
-
-from .linear import is_slow
 
 transformers = import_extra("transformers")
 _ATTENTION = "trainlib_sdpa"
