@@ -126,7 +126,8 @@ def export(model: Any, folder: Path, info: dict[str, Any]) -> None:
         model.save_pretrained(folder)
     elif model.is_exported_merged:
         save_merged(model, folder)
-        save_adapter(model, folder / "adapter")
+        if model.name_or_path:  # The tiny base has no name for an adapter to refer to.
+            save_adapter(model, folder / "adapter")
     else:
         save_adapter(model, folder)
     load_tokenizer(info["tokenizer"]).save_pretrained(folder)
