@@ -1,6 +1,6 @@
 """Time LoRA tuning on chats beside TRL's `SFTTrainer`, on the same tokens in the same order.
 
-    pip install trl
+    pip install -e ".[bench]"
     python -m benchmarks.chat [--rounds 3] [--device cuda]
 
 The model is downloaded. It prints the table of docs/performance.md.

@@ -1,6 +1,6 @@
 """Samples of tokens as a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ def pad(blocks: Sequence[list[int] | Sample]) -> Batch:
         "inputs": tokens[:, :-1].clamp(min=0),
         "targets": labels[:, 1:],
         "is_real": tokens[:, 1:] != PADDING,
-        "scored": (labels[:, 1:] != PADDING).nonzero().T,  # Each target's sample and position.
+        "scored": (labels[:, 1:] != PADDING).nonzero(),  # Each target's sample and position.
         **pack([sample["tokens"][:-1] for sample in samples]),
     }
     return _widened(batch) | batch  # torch.compile also heeds the shape of the first entry.
@@ -41,18 +41,17 @@ def count_items(batch: Batch) -> Tensor:
 def _widened(batch: Batch) -> Batch:
     """Copies that are padded to powers of two, for `in_few_shapes`."""
 
-    def widen(names: tuple[str, ...]) -> Batch:
-        size = max(64, 1 << (max(batch[name].size(1) for name in names) - 1).bit_length())
-        return {
-            f"wide_{name}": F.pad(batch[name], (0, size - batch[name].size(1)), value=_FILLER[name])
-            for name in names
-        }
+    def widen(names: tuple[str, ...], dim: int) -> Iterator[tuple[str, Tensor]]:
+        size = max(64, 1 << (max(batch[name].size(dim) for name in names) - 1).bit_length())
+        for name in names:
+            more = (0, 0) * (1 - dim) + (0, size - batch[name].size(dim))
+            yield f"wide_{name}", F.pad(batch[name], more, value=_FILLER[name])
 
-    return widen(_BY_POSITION) | widen(_BY_TOKEN)
+    return dict([*widen(_BY_POSITION, 1), *widen(_BY_TOKEN, 0)])
 
 
 def in_few_shapes(batch: Batch, longest: int | None) -> Batch:
     """For `torch.compile`, which compiles each shape anew, and gives up after eight."""
     by_position = {name: batch[f"wide_{name}"][:, :longest] for name in _BY_POSITION}
     most_tokens = by_position["inputs"].numel()
-    return by_position | {name: batch[f"wide_{name}"][:, :most_tokens] for name in _BY_TOKEN}
+    return by_position | {name: batch[f"wide_{name}"][:most_tokens] for name in _BY_TOKEN}

@@ -33,7 +33,7 @@ def compute_loss(model: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
     else:
         states = model(**inputs, use_cache=False).logits
 
-    sample, position = batch["scored"]
+    sample, position = batch["scored"].T
     targets = batch["targets"][sample, position].masked_fill(sample < 0, PADDING)
     rows = batch["slots"][sample, position] if is_packed else sample * states.size(1) + position
     return _cross_entropy(model, states.flatten(0, 1).index_select(0, rows.clamp(min=0)), targets)

@@ -1,6 +1,6 @@
 """What makes the language recipe's models fast and lean, and changes none of their results."""
 
-from trainlib.llm.linear import InFp32 as InFp32
+from trainlib.distributed.precision import InFp32 as InFp32
 from trainlib.llm.linear import make_lean as make_lean
 from trainlib.llm.packing import allow_packing as allow_packing
 from trainlib.llm.packing import pack as pack

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 _HAS_BF16 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _SLOW_ON_THIS_CPU = (torch.float16,) if _HAS_BF16 else (torch.float16, torch.bfloat16)
@@ -19,15 +18,6 @@ _SLOW_ON_THIS_CPU = (torch.float16,) if _HAS_BF16 else (torch.float16, torch.bfl
 def is_slow(tensor: Tensor) -> bool:
     """Whether products in its type are far slower than in fp32."""
     return tensor.is_cpu and tensor.dtype in _SLOW_ON_THIS_CPU
-
-
-class InFp32(TorchFunctionMode):
-    """Inside it, a model computes in fp32, with one weight converted at a time."""
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        halves = torch.float16, torch.bfloat16
-        args = [x.float() if isinstance(x, Tensor) and x.dtype in halves else x for x in args]
-        return function(*args, **(kwargs or {}))
 
 
 class _ProductInFp32(torch.autograd.Function):

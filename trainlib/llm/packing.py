@@ -22,7 +22,7 @@ _sdpa = transformers.AttentionInterface()["sdpa"]
 def pack(samples: Sequence[list[int]]) -> dict[str, Tensor]:
     """The indices that lead from the padded batch to the row, and back.
 
-    `places` (2, tokens) has the sample and the position of each token of the row. `slots`
+    `places` (tokens, 2) has the sample and the position of each token of the row. `slots`
     (samples, length) says where each token of the batch is in the row.
     """
     slot_after: dict[tuple[int, int], int] = {}  # By the slot before it, and the token.
@@ -35,12 +35,12 @@ def pack(samples: Sequence[list[int]]) -> dict[str, Tensor]:
                 places.append((number, position))
             own.append(slot)
         slots.append(torch.tensor(own))
-    return {"places": torch.tensor(places).T, "slots": pad_sequence(slots, batch_first=True)}
+    return {"places": torch.tensor(places), "slots": pad_sequence(slots, batch_first=True)}
 
 
 def packed_inputs(inputs: Tensor, places: Tensor, slots: Tensor) -> dict[str, Tensor]:
     """The model's keyword arguments for the row."""
-    sample, position = places
+    sample, position = places.T
     return {
         "input_ids": inputs[sample, position][None],
         "position_ids": position[None],

@@ -20,6 +20,7 @@ from trainlib.data.loader import Fetcher, Loader
 from trainlib.data.nested import copy_nest, is_column, leaves, map_nest
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.fsdp import bind, is_sharded
+from trainlib.distributed.precision import InFp32
 from trainlib.errors import UserError
 from trainlib.loop.joint_loss import JointLoss
 from trainlib.loop.losses import split_result
@@ -167,7 +168,7 @@ class _Trial:
         seed_generators(seed, self.accelerator.device)
         if isinstance(joint := self.recipe.compute_loss, JointLoss):  # Only its features are cut.
             features = join([self._run(joint.features, part) for part in parts if part.samples])
-            with self.accelerator.autocast():
+            with self._precisely():
                 return self._with_gradient(bind(joint.loss, self.model)(features))
         counted = [(p, items) for p in parts if (items := p.count(self.recipe.count_items))]
         loss = partial(self._run, self.recipe.compute_loss)
@@ -178,8 +179,12 @@ class _Trial:
         for reset in self._resets:
             reset()
         data = copy_nest(part.data_on(self.accelerator.device))  # The loss may change its batch.
-        with self.accelerator.autocast(), _WithoutBatchStatistics():
+        with self._precisely(), _WithoutBatchStatistics():
             return bind(function, self.model)(data)
+
+    def _precisely(self) -> Any:
+        """In bf16, rounding alone can move a small loss by a tenth. FSDP gathers weights in it."""
+        return self.accelerator.autocast() if is_sharded(self.model) else InFp32()
 
     def _with_gradient(self, result: Any) -> Tensor:
         loss, values = split_result(result)[0], []
