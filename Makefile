@@ -34,6 +34,8 @@ gpu:
 	$(GPU_PYTHON) -m benchmarks.speed.gpu --device $(DEVICE) $(ARGS)
 
 $(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "trainlib needs Python 3.11 or newer. Name one, as in: make train PYTHON=python3.12"; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: requirements.txt pyproject.toml | $(BIN)/python

@@ -7,6 +7,8 @@ import tempfile
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and fork.
 os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))  # For test_gpu.py.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if sys.platform == "darwin":  # No variable hides Apple's GPU from torch.
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_DATASETS_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name
 os.environ["XDG_CACHE_HOME"] = _cache.name

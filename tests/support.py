@@ -222,7 +222,9 @@ def summary(folder):
 
 def history(folder):
     rows = tl.read_history(folder)
-    return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in rows]
+    return [
+        {k: v for k, v in row.items() if not k.startswith(("time/", "memory/"))} for row in rows
+    ]
 
 
 def column(folder, name):

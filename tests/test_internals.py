@@ -83,6 +83,12 @@ def test_a_transformers_model_names_its_layers():
     assert internals.transformer_layer_classes(model) == ["GPT2Block"]
 
 
+def test_views_share_memory_and_copies_do_not():
+    tensor = torch.ones(4)
+    assert internals.shares_memory(tensor, tensor.data[2:])
+    assert not internals.shares_memory(tensor, tensor.clone())
+
+
 def test_no_other_module_reaches_into_private_attributes():
     documented = {"_exit"}  # os._exit.
     for file in set((ROOT / "trainlib").rglob("*.py")) - {ROOT / "trainlib/internals.py"}:

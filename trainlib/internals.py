@@ -30,6 +30,9 @@ foreach_add = torch._foreach_add_
 pre_step_hooks, post_step_hooks = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 is_profiling = torch._C._autograd._profiler_enabled
 
+# Whether two tensors are views of the same memory.
+shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
+
 # What all of torch's batch norms derive from, and so what its conversion replaces.
 BatchNorm = _BatchNorm
 
@@ -40,6 +43,12 @@ COMPILED = "_orig_mod"
 def call_after_backward(function: Callable[[], Any]) -> None:
     """From inside a backward pass: call this function as the pass ends, as DDP does its own."""
     torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def as_plain_parameters(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Call it past the `__torch_function__` of its arguments' classes."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*arguments, **keywords)
 
 
 def frame_of(thread: int) -> FrameType:
@@ -111,6 +120,15 @@ def _iterate(parametrizations: nn.Module, norm: nn.Module) -> None:
 def transformer_layer_classes(model: nn.Module) -> list[str]:
     """The names of the layers that a `transformers` model wants to have sharded as units."""
     return list(getattr(model, "_no_split_modules", None) or ())
+
+
+def attention_of(config: Any) -> str:
+    """The name of the function that a `transformers` model attends with."""
+    return str(config._attn_implementation)
+
+
+def set_attention(config: Any, name: str) -> None:
+    config._attn_implementation = name
 
 
 def end_workers_at_exit(reference: Callable[[], Any]) -> Callable[[], Any]:

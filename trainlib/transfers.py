@@ -12,8 +12,10 @@ _WORTH_A_STREAM = 2**20
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """The tensor on the device."""
-    if device.type == "mps" and tensor.dtype == torch.float64:  # It has no such type.
-        return tensor.to(torch.float32).to(device)
+    if device.type == "mps" and tensor.layout == torch.strided:
+        # It has no float64. For the layout, see `Recipe.build_model`.
+        tensor = tensor.float() if tensor.dtype == torch.float64 else tensor
+        return tensor.to(device, memory_format=torch.contiguous_format)
     if device.type != "cuda" or not _can_be_pinned(tensor):
         return tensor.to(device)
     pinned = tensor.pin_memory()  # It costs nothing if the loader's thread has done so.

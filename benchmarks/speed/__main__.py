@@ -15,6 +15,7 @@ import torch
 from trainlib.distributed.launcher import usable_cores
 
 from . import costs, fashion, mlp
+from .large import frozen, workers
 from .photos import photos
 from .trials import (
     Rows,
@@ -121,7 +122,7 @@ def growth(rounds: int, scratch: Path) -> Rows:
 
 
 def main() -> None:
-    every = step, epoch, photos, save, resume, start, processes, growth
+    every = step, epoch, photos, save, resume, start, processes, growth, frozen, workers
     works: dict[str, Callable[[int, Path], Rows]] = {work.__name__: work for work in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", help=f"of {', '.join(works)}; default: all")

@@ -18,7 +18,9 @@ def _block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
 
 
 def _centred(images: Tensor) -> Tensor:
-    return ((images - 0.45) / 0.225).contiguous(memory_format=torch.channels_last)
+    # On MPS, torch can give BatchNorm a wrong gradient in channels-last.
+    layout = torch.contiguous_format if images.is_mps else torch.channels_last
+    return ((images - 0.45) / 0.225).contiguous(memory_format=layout)
 
 
 class SmallEncoder(nn.Module):

@@ -8,8 +8,11 @@ simulated is where a real device differs in kind:
 - A non-blocking copy to the host arrives only at the next wait.
 - While TF32 is allowed, products of matrices keep 10 bits of their inputs.
 
-It patches torch for good, so call `install` in a process of its own. docs/performance.md says what
-it cannot see.
+It also plays Apple's MPS, which has no float64, no streams and no pinned memory. There it refuses
+to train BatchNorm in channels-last, to which torch has given wrong gradients.
+
+It patches torch for good, so call `install` in a process of its own. docs/gpus.md says what it
+cannot see.
 """
 
 import os
@@ -80,8 +83,9 @@ def _cdist_in_tf32(a, b):
 
 
 class Simulation(TorchFunctionMode):
-    def __init__(self):
+    def __init__(self, device):
         super().__init__()
+        self.device, self.is_mps = device, device.type == "mps"
         self.waits = []  # "file:line operation", of the innermost caller outside torch.
         self.bytes_sent = 0  # To the device.
         self._on_their_way = []
@@ -113,14 +117,15 @@ class Simulation(TorchFunctionMode):
         if name == "record_stream":
             return None
         if on_device:
-            answers = {"device": DEVICE, "is_cuda": True, "is_cpu": False, "get_device": 0}
+            answers = {"device": self.device, "is_cpu": False, "get_device": 0}
+            answers |= {"is_cuda": not self.is_mps, "is_mps": self.is_mps}
             if name in answers:
                 return answers[name]
             self._check(name, args, given)
 
         is_pinned = kwargs.pop("pin_memory", False)
         if (asked := kwargs.get("device")) is not None and torch.device(asked).type != "meta":
-            was_on_device, on_device = on_device, torch.device(asked).type == "cuda"
+            was_on_device, on_device = on_device, torch.device(asked).type == self.device.type
             kwargs["device"] = "cpu"
             if name in ("tensor", "as_tensor") and on_device != was_on_device:
                 self.wait(name)
@@ -130,13 +135,21 @@ class Simulation(TorchFunctionMode):
         result = self._compute(function, name, args, kwargs, on_device)
         if is_pinned:
             _mark(result, "pinned")
-        return _mark(result, "on_device") if on_device else result
+        return self._on_the_device(result) if on_device else result
+
+    def _on_the_device(self, result):
+        if self.is_mps and any(each.dtype == torch.float64 for each in _tensors(result)):
+            raise TypeError("MPS has no float64")
+        return _mark(result, "on_device")
 
     def _check(self, name, args, given):
         """Of an operation on a device's tensor."""
         on_host = [tensor for tensor in given if not _is_on_device(tensor)]
         if name in ("numpy", "__array__"):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
+        is_trained_norm = name == "batch_norm" and torch.is_grad_enabled()
+        if self.is_mps and is_trained_norm and not args[0].is_contiguous():
+            raise RuntimeError("BatchNorm in channels-last")
         if name in _READERS:
             self.wait(name)
         elif name in ("__getitem__", "__setitem__"):
@@ -171,14 +184,14 @@ class Simulation(TorchFunctionMode):
         if like := _tensors(args):
             on_device = _is_on_device(like[0])
         else:
-            on_device = was_on_device if device is None else device.type == "cuda"
+            on_device = was_on_device if device is None else device.type == self.device.type
         moved = tensor.to(
             dtype or tensor.dtype,
             copy=copy or on_device != was_on_device,
             memory_format=layout or torch.preserve_format,
         )
         if on_device:
-            _mark(moved, "on_device")
+            self._on_the_device(moved)
         elif was_on_device and non_blocking:
             _mark(moved, "pinned")
         self._transfer(tensor, moved, non_blocking)
@@ -204,12 +217,30 @@ class Simulation(TorchFunctionMode):
             target.data.fill_(77)
 
 
-def install():
+def install(kind="cuda"):
     """From now on, this process has one GPU. Returns the Simulation."""
     import accelerate  # noqa: F401  These look at the real machine as they are imported.
     import torch._dynamo
 
-    simulation = Simulation()
+    simulation = Simulation(torch.device(kind, 0))
+    torch.accelerator.synchronize = lambda *_: simulation.wait()
+    torch.accelerator.current_device_index = lambda: 0
+    torch.accelerator.set_device_index = lambda *_: None
+    os.environ["ACCELERATE_TORCH_DEVICE"] = kind
+    (_play_mps if simulation.is_mps else _play_cuda)(simulation)
+    _use_the_cpus_autocast()
+    _group_by_simulated_device()
+    _recompute_in(simulation)
+    return simulation.__enter__()
+
+
+def _play_mps(_):
+    torch.mps.manual_seed = torch.mps.set_rng_state = lambda *_: None
+    torch.mps.get_rng_state = lambda *_: torch.zeros(16, dtype=torch.uint8)
+    torch.accelerator.current_stream = Mock(side_effect=RuntimeError("MPS has no streams"))
+
+
+def _play_cuda(simulation):
     stream = SimpleNamespace(
         synchronize=simulation.wait, wait_stream=Mock(), is_capturing=lambda: False
     )
@@ -221,23 +252,17 @@ def install():
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),  # Draws come from the CPU's generator.
         "set_rng_state": None,
         "manual_seed": None,
+        "max_memory_allocated": 1_500_000_000,
         "current_stream": stream,
         "stream": nullcontext(),
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.cuda.Stream = type("Stream", (), {"__init__": lambda *_: None})
-    torch.cuda.synchronize = torch.accelerator.synchronize = lambda *_: simulation.wait()
+    torch.cuda.synchronize = torch.accelerator.synchronize
     torch.accelerator.current_stream = lambda *_: stream
-    torch.accelerator.current_device_index = lambda: 0
-    torch.accelerator.set_device_index = lambda *_: None
     Tensor.pin_memory = _pinned  # The loader's thread calls it, where no mode is in force.
     torch.backends.cudnn.enabled = False
-    os.environ["ACCELERATE_TORCH_DEVICE"] = "cuda"
-    _use_the_cpus_autocast()
-    _group_by_simulated_device()
-    _recompute_in(simulation)
-    return simulation.__enter__()
 
 
 def _use_the_cpus_autocast():

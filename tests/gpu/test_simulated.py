@@ -168,6 +168,12 @@ def test_without_tf32_it_gives_the_cpus_weights():
     torch.testing.assert_close(weights("gpu"), weights(train("cpu")))
 
 
+def test_the_log_has_the_peak_memory():
+    on_gpu(waits_by_stage, toy("run", "--train.max_steps 5"))
+    assert tl.read_history("run")[0]["memory/peak_gb"] == 1.5
+    assert "1.5 GB" in Path("run/train.log").read_text()
+
+
 def test_a_save_waits_once_and_not_for_each_tensor():
     options = "--train.max_steps 4 --checkpoint.every 2 --log.every 9"
     waits = dict(on_gpu(waits_by_stage, toy("run", options)))["step 2"]

@@ -69,6 +69,33 @@ def test_the_model_gets_its_own_weights_back_even_after_an_error():
     assert_equal(model.state_dict(), own)
 
 
+def test_a_large_frozen_weight_is_left_out_until_it_trains_also_across_a_resume():
+    def run(resume_at=None):
+        torch.manual_seed(0)
+        model = nn.Linear(128, 128)
+        model.weight.requires_grad_(False)
+        ema, seen = tl.ModelEma(model, decay=0.5), []
+        for step in range(6):
+            if step == resume_at:
+                model = copy.deepcopy(model)
+                model.weight.requires_grad_(False)
+                state, ema = ema.state_dict(), tl.ModelEma(model, decay=0.5)
+                ema.load_state_dict(state)
+            is_a_copy = ema.state_dict()["weight"].data_ptr() != model.weight.data_ptr()
+            assert is_a_copy == (step > 3)
+            model.weight.requires_grad_(step >= 3)
+            model(torch.ones(128)).sum().backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+            model.zero_grad()
+            ema.update()
+            seen.append(model.weight.detach().numpy().copy())
+        return ema.state_dict()["weight"], np.average(seen, 0, 0.5 ** np.arange(6)[::-1])
+
+    average, expected = run()
+    np.testing.assert_allclose(average, expected, atol=1e-6)
+    assert run(3)[0].equal(average) and run(5)[0].equal(average)
+
+
 def test_tied_weights_masks_and_half_precision():
     model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)).bfloat16()
     model[1].weight = model[0].weight

@@ -89,7 +89,9 @@ def take_apart(state: Any, title: str) -> tuple[Any, dict[str, Tensor]]:
             "Use tensors, arrays, numbers, strings, and lists, tuples or dicts of them."
         )
 
-    return visit(state, ()), tensors
+    tree = visit(state, ())
+    # `visit` refers to itself, so what it holds would stay until the next garbage collection.
+    return tree, {key: tensors.pop(key) for key in list(tensors)}
 
 
 _FROM_TENSOR: dict[str, Callable[[Tensor], Any]] = {

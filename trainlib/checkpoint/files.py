@@ -8,6 +8,7 @@ import logging
 import math
 import os
 import shutil
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -93,13 +94,22 @@ def replacing(path: Path, *, folder: bool = False) -> Iterator[Path]:
             if folder and path.exists():  # A folder takes two renames. See `surviving`.
                 remove(old)
                 path.rename(old)
-            scratch.replace(path)
+            _replace(scratch, path)
             sync(path.parent)
             with removing(old):
                 remove(old)
         finally:
             with suppress(OSError):
                 remove(scratch)
+
+
+def _replace(scratch: Path, path: Path) -> Path:
+    """Windows refuses while another program, such as a virus scanner, has either open."""
+    for _ in range(100):
+        with suppress(PermissionError):
+            return scratch.replace(path)
+        time.sleep(0.1)
+    return scratch.replace(path)
 
 
 def surviving(folder: Path) -> Path:

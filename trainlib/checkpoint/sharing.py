@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from trainlib.checkpoint import store
 from trainlib.checkpoint.encoding import as_bytes
 from trainlib.distributed.unwrapping import plain_name, unwrap
+from trainlib.internals import shares_memory
 
 FROZEN = "_frozen"
 WORTH_SHARING = 2**20  # Bytes. With less to gain, a checkpoint keeps the plain layout.
 _SMALLEST = 2**12  # A reference to a smaller tensor would save little.
-_WIDTH = 1021
+_WIDTH, _FOLD = 1021, 31
 
 Tensors = dict[str, dict[str, Tensor]]  # For each object, its tensors by their keys.
 
@@ -29,13 +30,15 @@ def signature(tensor: Tensor) -> str:
     """A digest that is computed on the tensor's device, at the speed of its memory.
 
     torch's version counter would be free, but misses writes through `.data`. So the bytes are laid
-    out as a table of integers, and the sums of its rows and of its columns are hashed. The odd
-    width keeps a change to every value, such as that of its sign, from cancelling out.
+    out as a table of integers, which one pass folds to fewer rows. The sums of its rows and of its
+    columns are hashed. The odd sizes keep a change to every value's sign from cancelling out.
     """
     data = as_bytes(tensor.detach())
     data = data.clone() if data.storage_offset() % 8 else data
     end = len(data) // (8 * _WIDTH) * 8 * _WIDTH
     table = data[:end].view(torch.int64).view(-1, _WIDTH)
+    folded = len(table) // _FOLD * _FOLD
+    table = torch.cat([table[:folded].view(-1, _FOLD, _WIDTH).sum(1), table[folded:]])
     sums = torch.cat([as_bytes(table.sum(0)), as_bytes(table.sum(1)), data[end:]])
     digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
     digest.update(sums.cpu().numpy().data)
@@ -86,11 +89,14 @@ class Sharing:
             shared.contents[FROZEN] = frozen
         if self._of_best[0] != best_id:
             self._of_best = best_id, {}
-        for name, known in {"model": dict(frozen), "ema": {}, "best": self._of_best[1]}.items():
+        for name, known in {"model": {}, "ema": {}, "best": self._of_best[1]}.items():
             own = tensors.get(name, {})
             for key in [key for key in frozen if _can_share(own.get(key))]:
-                known[key] = known.get(key) or signature(own[key])
-                if known[key] == frozen[key]:
+                if not shares_memory(
+                    own[key], tensors[FROZEN][key]
+                ):  # The model's and the EMA's do.
+                    known[key] = known.get(key) or signature(own[key])
+                if known.get(key, frozen[key]) == frozen[key]:
                     del own[key]
                     shared.references.setdefault(name, {})[key] = [FROZEN, key]
         if _size(best := tensors.get("best", {}), best) >= WORTH_SHARING:

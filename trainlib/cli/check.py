@@ -323,7 +323,7 @@ def _subsample(tensor: Tensor) -> Tensor:
     """At most 1,000 of its values."""
     flat = tensor.detach().to_dense().flatten()
     flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
-    return flat[:: len(flat) // 1000 + 1].double().nan_to_num(0, 0, 0)
+    return flat[:: len(flat) // 1000 + 1].cpu().double().nan_to_num(0, 0, 0)
 
 
 @torch.no_grad()

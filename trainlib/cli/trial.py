@@ -19,7 +19,7 @@ import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from trainlib.distributed.collectives import gather
-from trainlib.distributed.launcher import rank
+from trainlib.distributed.launcher import end_with_parent, rank
 from trainlib.distributed.unwrapping import optimizers_in
 from trainlib.errors import RunError, UserError
 from trainlib.loop.hooks import WATCHER
@@ -89,7 +89,7 @@ class Trial:
 
     def _run_script(self, number: int, port: int) -> None:
         """As `python script arguments` would, in a process that multiprocessing has started."""
-        threading.Thread(target=_end_with_parent, daemon=True).start()
+        end_with_parent()
         multiprocessing.set_start_method(None, force=True)  # For the loader's workers.
         os.environ.clear()
         os.environ.update(self.environment, WANDB_MODE="disabled")
@@ -181,9 +181,3 @@ def _refuse() -> NoReturn:
     """Such a script need not end through `clean_exit`."""
     print(f"error: {_OTHER_LOOP}", file=sys.stderr, flush=True)
     os._exit(2)
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)

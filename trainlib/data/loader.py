@@ -18,7 +18,7 @@ from trainlib.data.generated import GeneratedData
 from trainlib.data.generators import PrivateGenerators
 from trainlib.data.nested import copy_nest, to_device
 from trainlib.data.order import epoch_order, grouped_by_length
-from trainlib.data.workers import fetch_in_workers
+from trainlib.data.workers import Environment, fetch_in_workers
 from trainlib.errors import UserError
 from trainlib.seeding import CPU, derive_seed, seed_generators
 
@@ -30,6 +30,8 @@ Task = tuple[list[Any], int, dict[str, Any]]  # A micro-batch's indices, seed an
 class Fetcher:
     """Collates the micro-batch of a task, with the same random numbers in any process."""
 
+    # It is the first, since it says from where a worker is to import the dataset's class.
+    environment: Any = field(default_factory=Environment, init=False)
     dataset: Any  # With None, a task holds the samples themselves, as it does for a stream.
     collate_fn: Callable[[Any], Any] | None
     device: torch.device  # Whose generator is seeded too. Workers leave the GPU alone.

@@ -1,8 +1,11 @@
 """Loader processes that outlive a stop signal, so that the run can still be saved."""
 
 import atexit
+import gc
+import multiprocessing.resource_tracker
 import os
 import signal
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -13,8 +16,35 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from trainlib.data.nested import map_nest
 from trainlib.distributed.heap import return_large_blocks
-from trainlib.distributed.launcher import STOP_SIGNALS, stop_with
+from trainlib.distributed.launcher import STOP_SIGNALS, end_with_parent
 from trainlib.internals import end_workers_at_exit
+
+_SLOW_IMPORTS = ("torch", "trainlib", "torchvision", "timm", "datasets", "transformers")
+
+if hasattr(os, "register_at_fork"):  # A worker that frees its parent's pinned tensors is aborted.
+    os.register_at_fork(after_in_child=gc.freeze)
+
+
+def _context() -> Any:
+    """Where workers would be spawned, as on macOS, a server imports once and forks them."""
+    if multiprocessing.get_start_method() == "fork" or os.name == "nt":
+        return None
+    ours = [name for name in sys.modules if name.startswith("trainlib.")]
+    multiprocessing.set_forkserver_preload([*sys.modules.keys() & _SLOW_IMPORTS, *ours])
+    multiprocessing.resource_tracker.ensure_running()  # Its start would unblock the signals.
+    return multiprocessing.get_context("forkserver")
+
+
+class Environment:
+    """Unpickled, it sets the variables as they are here. A server has those of its own start."""
+
+    def __reduce__(self) -> Any:
+        return _set_environment, (dict(os.environ),)
+
+
+def _set_environment(variables: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(variables)
 
 
 def _unchanged(batch: Any) -> Any:
@@ -48,7 +78,7 @@ def _start_worker(users_own: Callable[[int], None] | None, number: int) -> None:
     for each in STOP_SIGNALS:
         signal.signal(each, signal.SIG_IGN)
     _mask_signals(blocked=False)
-    stop_with(os.getppid(), grace=0)
+    end_with_parent()
     return_large_blocks()
     info: Any = get_worker_info()  # User code expects its own dataset there, and not our fetcher.
     object.__setattr__(info, "dataset", info.dataset.dataset)
@@ -63,6 +93,7 @@ def fetch_in_workers(
 
     The workers are new at each call, so they have the dataset as it is now.
     """
+    options["multiprocessing_context"] = options.get("multiprocessing_context") or _context()
     loader = DataLoader(
         fetcher,
         batch_size=None,

@@ -63,7 +63,8 @@ def build_accelerator(
 
     # Without cpu=True, processes on a machine with no GPU each believe that they are alone.
     launched = int(os.environ.get("WORLD_SIZE", 1))
-    kwargs.setdefault("cpu", launched > 1 and not torch.accelerator.is_available())
+    has_gpu = torch.accelerator.is_available() and os.getenv("ACCELERATE_TORCH_DEVICE") != "cpu"
+    kwargs.setdefault("cpu", launched > 1 and not has_gpu)
     given = kwargs.get("kwargs_handlers")
     kwargs["kwargs_handlers"] = _handlers(given, ddp or {}, kwargs["cpu"], seconds)
     accelerator = _start(mixed_precision=_PRECISIONS[precision], **kwargs)
@@ -104,6 +105,7 @@ def _handlers(
         # step, which would change the order of their sums, and so the last bits, at every resume.
         options = check_options(DistributedDataParallelKwargs, ddp, "train.ddp")
         options.setdefault("find_unused_parameters", not options.get("static_graph"))
+        options.setdefault("gradient_as_bucket_view", True)  # Else DDP holds the gradients twice.
         handlers.append(DistributedDataParallelKwargs(**options))
     if not any(isinstance(handler, InitProcessGroupKwargs) for handler in handlers):
         # Accelerate drops a timeout that equals its own default, and torch has another default.
@@ -149,6 +151,8 @@ def _check_back_end(precision: str) -> None:
 
 def _check_device(accelerator: Accelerator, precision: str, launched: int) -> None:
     device = accelerator.device.type
+    if device == "xla":
+        raise UserError("trainlib does not support TPUs. See docs/scaling.md for what it does.")
     if precision != "fp32" and not accelerator.native_amp:
         raise UserError(f"{precision} is not supported on {device}. Use precision bf16 or fp32.")
     if precision == "bf16" and device == "cuda" and not torch.cuda.is_bf16_supported(False):

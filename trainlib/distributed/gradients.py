@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainlib.distributed.collectives import gather, in_few_messages
+from trainlib.distributed.collectives import gather, host_group, in_few_messages
 from trainlib.distributed.fsdp import is_shard, is_sharded
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
@@ -78,7 +78,7 @@ def sync_gradients(parameters: list[Tensor], *, share: float | None = None) -> N
             gradient = _gradient(parameter, is_sparse=str(torch.strided) not in by_process)
             gradient.div_(len(layouts)) if share is None else gradient.mul_(share)
             if gradient.is_sparse:
-                dist.all_reduce(gradient)
+                dist.all_reduce(gradient, group=host_group())  # NCCL has no sparse sums.
             else:
                 dense.append(gradient)
             parameter.grad = gradient
@@ -117,12 +117,17 @@ def syncing_each_backward(parameters: list[Tensor], share: float) -> Iterator[Ca
     wait_for_the_others = partial(meet, [math.inf])
     with ExitStack() as handles:
         for index, parameter in enumerate(parameters):
-            was_trainable = parameter.requires_grad  # The step may thaw it, as a GAN's does.
-            hooked = parameter.requires_grad_()
-            handles.enter_context(hooked.register_post_accumulate_grad_hook(partial(note, index)))
-            parameter.requires_grad_(was_trainable)
+            handles.enter_context(on_gradient(parameter, partial(note, index)))
         yield wait_for_the_others
     wait_for_the_others()
+
+
+def on_gradient(parameter: Tensor, hook: Callable[[Tensor], None]) -> Any:
+    """It also takes a frozen parameter, for when that is thawed. Returns the hook's handle."""
+    was_trainable = parameter.requires_grad
+    handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+    parameter.requires_grad_(was_trainable)
+    return handle
 
 
 def _ids_left_to_ddp(model: nn.Module) -> set[int]:

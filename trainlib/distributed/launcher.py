@@ -1,5 +1,6 @@
 """What `accelerate launch` and torchrun make of a process, and how to make up for it."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -77,8 +78,15 @@ def launcher_chose_threads() -> bool:
 @cache
 def stop_with_launcher() -> None:
     """A killed launcher leaves its processes running. Make them save and stop."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
     if was_launched():
-        stop_with(-1 if _adopted_by_init() else PARENT, grace=None)
+        parent = -1 if _adopted_by_init() else PARENT
+        threading.Thread(target=watch, args=[parent], daemon=True).start()
 
 
 def _adopted_by_init() -> bool:
@@ -88,18 +96,16 @@ def _adopted_by_init() -> bool:
     return False
 
 
-def stop_with(parent: int, *, grace: float | None) -> None:
-    """Once that parent is gone, send this process SIGTERM. With `grace`, end it that much later."""
+def end_with_parent() -> None:
+    """For a process that multiprocessing has started. A fork server is not its parent."""
 
-    def watch() -> None:
-        while os.getppid() == parent:
+    def watch(parent: Any, forked_from: int) -> None:
+        while parent.is_alive() and os.getppid() == forked_from:
             time.sleep(0.1)
-        os.kill(os.getpid(), signal.SIGTERM)
-        if grace is not None:
-            time.sleep(grace)
-            os._exit(1)
+        os._exit(1)
 
-    threading.Thread(target=watch, name="parent-watch", daemon=True).start()
+    arguments = multiprocessing.parent_process(), os.getppid()
+    threading.Thread(target=watch, args=arguments, daemon=True).start()
 
 
 def wait_for_gloo() -> None:

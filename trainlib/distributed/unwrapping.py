@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainlib.distributed.fsdp import local_tensor
@@ -68,6 +68,11 @@ def address(value: Any) -> int | None:
     if not is_dense or nn.parameter.is_lazy(value):
         return None
     return local_tensor(value).data_ptr() or None
+
+
+def is_large_and_frozen(tensor: Tensor) -> bool:
+    """Such a weight is not copied in advance: with a pretrained base, they are nearly all."""
+    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.nbytes >= 2**16
 
 
 @contextmanager

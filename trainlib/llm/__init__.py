@@ -1,4 +1,4 @@
-"""What makes the language recipe's models fast and lean, and changes none of their results."""
+"""What makes the language recipe's models fast and lean, at the same loss."""
 
 from trainlib.distributed.precision import InFp32 as InFp32
 from trainlib.llm.linear import make_lean as make_lean

@@ -46,14 +46,12 @@ def _frozen(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return (outputs if layer.bias is None else outputs + layer.bias).to(inputs.dtype)
 
 
-def _adapted(layer: Any, inputs: Tensor) -> Tensor:
+def _adapted(layer: Any, inputs: Tensor) -> Any:
     """What peft computes. It would keep an fp32 copy of the inputs, and make two of the outputs."""
-    outputs: Tensor
     if layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]:
-        outputs = type(layer).forward(layer, inputs)
-        return outputs
+        return type(layer).forward(layer, inputs)
     narrow = _product_in_fp32(layer.lora_dropout.default(inputs), layer.lora_A.default.weight)
-    change: Tensor = layer.lora_B.default(narrow * layer.scaling["default"])
+    change = layer.lora_B.default(narrow * layer.scaling["default"])
     outputs = layer.base_layer(inputs)
     return (outputs + change).to(outputs.dtype)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from trainlib.internals import attention_of, set_attention
 from trainlib.llm.linear import is_slow
 from trainlib.readers.extras import import_extra
 
@@ -86,9 +87,9 @@ def allow_packing(model: Any) -> None:
     """Set `model.packs_up_to`, the longest samples that the model can take as one row."""
     config, model.packs_up_to = model.config.get_text_config(), 0
     # Chunked attention comes with a scale that follows the place in the row.
-    if config._attn_implementation != "sdpa" or getattr(config, "attention_chunk_size", None):
+    if attention_of(config) != "sdpa" or getattr(config, "attention_chunk_size", None):
         return
-    config._attn_implementation = _ATTENTION
+    set_attention(config, _ATTENTION)
     try:
         is_same = _gives_the_same_packed(model)
     except Exception:  # Older models know neither other kinds of attention nor further keywords.
@@ -96,7 +97,7 @@ def allow_packing(model: Any) -> None:
     if is_same:
         model.packs_up_to = getattr(config, "sliding_window", None) or float("inf")
     else:
-        config._attn_implementation = "sdpa"
+        set_attention(config, "sdpa")
 
 
 @torch.no_grad()

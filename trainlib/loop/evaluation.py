@@ -138,7 +138,8 @@ def _undoing_later(found: ModelState, afterwards: ExitStack) -> Iterator[None]:
             "computation inside `with torch.enable_grad():`."
         ) from error
     finally:
-        afterwards.callback(found.plan_undo())
+        with found:
+            afterwards.callback(found.plan_undo())
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """Put a model back as it was found, after a pass that must leave no trace."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,13 +11,15 @@ from torch import Tensor, nn
 
 from trainlib.data.generators import PrivateGenerators
 from trainlib.distributed.fsdp import is_shard, local_tensor
-from trainlib.distributed.unwrapping import eval_mode
+from trainlib.distributed.unwrapping import eval_mode, is_large_and_frozen
+from trainlib.internals import as_plain_parameters
+from trainlib.loop.write_watch import Watched, watching
 
 _ABSENT = object()
 
 
-class ModelState:
-    """A copy of a model's buffers, its generators' states and, on the host, its parameters.
+class ModelState(ExitStack):
+    """What a model's tensors and generators were, for use inside its `with` block.
 
     `functions` may refer to more generators. A flag or a length often goes with a tensor. So where
     one has changed, the attributes of its module, and of the modules around it, are put back with
@@ -24,23 +27,28 @@ class ModelState:
     """
 
     def __init__(self, model: nn.Module, *functions: Any) -> None:
+        super().__init__()
         self._generators = PrivateGenerators(model, *functions)
         self._draws = self._generators.states()
         self._modules: dict[str, _ModuleState] = {}
-        self._tensors: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        self._tensors: dict[int, _TensorState] = {}
         for path, module in model.named_modules():
             own = _own_tensors(module)
             if any(map(nn.parameter.is_lazy, own)):
                 continue
             self._modules[path] = _ModuleState(module, own)
             for tensor in own:
-                memory = local_tensor(tensor).data
+                memory = as_plain_parameters(getattr, local_tensor(tensor), "data")
                 if type(memory) is Tensor and memory.layout == torch.strided:
-                    home = "cpu" if isinstance(tensor, nn.Parameter) else memory.device
-                    self._tensors[id(tensor)] = tensor, memory, memory.to(home, copy=True)
+                    self._tensors[id(tensor)] = _TensorState(tensor, memory)
+        for state in self._tensors.values():
+            if type(state.tensor) in (nn.Parameter, Watched) and is_large_and_frozen(state.tensor):
+                self.enter_context(watching(state.tensor, state.keep))
+            else:
+                state.keep()
 
     def changed_tensors(self) -> set[int]:
-        return {key for key, entry in self._tensors.items() if _has_changed(*entry)}
+        return {key for key, state in self._tensors.items() if state.has_changed()}
 
     def plan_undo(self) -> Callable[[], None]:
         """A function that undoes what has changed by now, and leaves all else as it then is."""
@@ -50,7 +58,7 @@ class ModelState:
             if now != before or not changed.isdisjoint(before):
                 parts = path.split(".")
                 paths |= {".".join(parts[:depth]) for depth in range(len(parts) + 1)}
-        actions = [partial(_put_back, *self._tensors[key]) for key in changed]
+        actions = [self._tensors[key].put_back for key in changed]
         for path in paths & self._modules.keys():
             actions += self._modules[path].plan_undo()
 
@@ -73,7 +81,7 @@ class _ModuleState:
         tables = [vars(module), *(v for v in vars(module).values() if type(v) is dict)]
         self._tables = [(table, dict(table)) for table in tables]
 
-    def plan_undo(self) -> Iterator[partial[None]]:
+    def plan_undo(self) -> Iterator[Callable[[], None]]:
         for table, before in self._tables:
             for key in {**before, **table}:
                 old, new = before.get(key, _ABSENT), table.get(key, _ABSENT)
@@ -94,24 +102,36 @@ def _set_back(table: dict[Any, Any], key: Any, old: Any, new: Any) -> None:
         table[key] = old
 
 
-def _has_moved(tensor: Tensor, memory: Tensor) -> bool:
-    """Whether it was resized, or given other memory. FSDP does that to its shards itself."""
-    if is_shard(tensor):
-        return False
-    return (tensor.shape, tensor.data_ptr()) != (memory.shape, memory.data_ptr())
+@dataclass
+class _TensorState:
+    tensor: Tensor
+    memory: Tensor
+    copy: Tensor | None = None
 
+    def keep(self) -> None:
+        if self.copy is None:
+            home = "cpu" if isinstance(self.tensor, nn.Parameter) else self.memory.device
+            self.copy = self.memory.to(home, copy=True)
 
-def _has_changed(tensor: Tensor, memory: Tensor, copy: Tensor) -> bool:
-    if _has_moved(tensor, memory):
-        return True
-    return not torch.equal(local_tensor(tensor).data.to(copy.device), copy)
+    def has_changed(self) -> bool:
+        if self.copy is None:
+            return False
+        now = local_tensor(self.tensor).data
+        return self._has_moved() or not now.equal(self.copy.to(now.device))
 
+    def _has_moved(self) -> bool:
+        """Whether it was resized, or given other memory. FSDP does that to its shards itself."""
+        now, before = self.tensor, self.memory
+        return not is_shard(now) and (now.shape, now.data_ptr()) != (
+            before.shape,
+            before.data_ptr(),
+        )
 
-def _put_back(tensor: Tensor, memory: Tensor, copy: Tensor) -> None:
-    if _has_moved(tensor, memory):
-        tensor.data = memory
-    if _has_changed(tensor, memory, copy):
-        local_tensor(tensor).data.copy_(copy)
+    def put_back(self) -> None:
+        if self._has_moved():
+            self.tensor.data = self.memory
+        if self.copy is not None and self.has_changed():
+            local_tensor(self.tensor).data.copy_(self.copy)
 
 
 def remember_buffers(model: nn.Module) -> Callable[[], None]:
@@ -134,13 +154,11 @@ def read_only_eval(model: nn.Module) -> Iterator[None]:
     Some layers, such as loralib's, fold their weights together in `eval()`. Saved like that, and
     loaded into a new model, they would be folded twice. Such a model only has its flags set.
     """
-    found = ModelState(model)
-    try:
+    with ModelState(model) as found:
+        found.callback(found.restore)
         with eval_mode(model):
             if found.changed_tensors():
                 found.restore()
                 for module in model.modules():
                     module.training = False
             yield
-    finally:
-        found.restore()

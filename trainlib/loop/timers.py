@@ -28,6 +28,7 @@ class Timers:
         self, hooks: Hooks, model: nn.Module, accelerator: Accelerator, *, phases: bool = False
     ) -> None:
         self._device = accelerator.device if phases else torch.device("cpu")
+        self._is_on_cuda = accelerator.device.type == "cuda"
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._steps = self._samples = 0
         self._items: float | None = None
@@ -44,8 +45,10 @@ class Timers:
                     parameter.register_post_accumulate_grad_hook(self._note_gradient)
 
     def _now(self) -> float:
-        if self._device.type != "cpu":  # Only this stream: the exchange runs on another.
-            torch.accelerator.current_stream().synchronize()
+        if self._device.type == "cuda":  # Only this stream: the exchange runs on another.
+            torch.cuda.current_stream().synchronize()
+        elif self._device.type != "cpu":
+            torch.accelerator.synchronize()
         return time.perf_counter()
 
     def _note_gradient(self, _: torch.Tensor) -> None:
@@ -79,6 +82,7 @@ class Timers:
     def read(self) -> dict[str, float]:
         """Return a step's mean seconds and the throughput since the last call, as `time/...`.
 
+        On CUDA, `memory/peak_gb` is the most that tensors have taken since the launch.
         Read the meters first: that waits for a GPU to finish the steps.
         """
         if not self._steps:
@@ -89,6 +93,8 @@ class Timers:
         row["time/samples_per_second"] = self._samples / busy
         if self._items is not None:
             row["time/items_per_second"], self._items = self._items / busy, None
+        if self._is_on_cuda:
+            row["memory/peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
         self._seconds.clear()
         self._steps = self._samples = 0
         return row

@@ -104,6 +104,8 @@ def _class_and_arguments(settings: Mapping[str, Any], section: str) -> tuple[Any
 def _can_fuse(entries: list[Entry], kwargs: dict[str, Any]) -> bool:
     # Only for Adam: fused SGD fails when a parameter gets its first gradient later than the others.
     trainable = [entry.parameter for entry in entries if entry.parameter.requires_grad]
+    # Before torch 2.14, the kernel for MPS does not skip a step in which fp16 has overflowed.
+    devices = ("cpu", "cuda", "mps") if torch.__version__ >= "2.14" else ("cpu", "cuda")
     return not kwargs.keys() & {"fused", "foreach", "differentiable"} and all(
-        p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in trainable
+        p.is_floating_point() and p.device.type in devices for p in trainable
     )

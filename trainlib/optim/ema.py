@@ -1,16 +1,24 @@
 """An exponential moving average of a model's weights."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from trainlib.distributed.fsdp import is_shard, local_tensor, shard_like
-from trainlib.distributed.unwrapping import address, plain_name, plain_state_dict, unwrap
+from trainlib.distributed.fsdp import local_tensor, shard_like
+from trainlib.distributed.gradients import on_gradient
+from trainlib.distributed.unwrapping import (
+    address,
+    is_large_and_frozen,
+    plain_name,
+    plain_state_dict,
+    unwrap,
+)
 from trainlib.errors import UserError
 from trainlib.internals import spectral_norms
 
@@ -21,8 +29,9 @@ class ModelEma:
     """An exponential moving average of a model's trained weights. The initial ones have no part.
 
     It covers the parameters and the `running_*` statistics of norm layers. Spectral norms are
-    worked out anew for the averaged weights, and other buffers are the model's own. There is no
-    second model: inside `with ema.applied():`, the model itself holds the average.
+    worked out anew for the averaged weights. Other buffers are the model's own, and so is a large
+    frozen weight until it gets a gradient. There is no second model: inside `with ema.applied():`,
+    the model itself holds the average.
 
     Args:
         model: The model, which must be on its device already.
@@ -35,62 +44,73 @@ class ModelEma:
         self.model: nn.Module = unwrap(model)
         self.decay = decay
         statistics = [(name, b) for name, b in self.model.named_buffers() if "running_" in name]
-        tracked = [
-            name
+        paths = {
+            plain_name(name): name.rpartition(".")
             for name, tensor in (*self.model.named_parameters(), *statistics)
             if tensor.is_floating_point() or tensor.is_complex()
-        ]
-        self._names = [plain_name(name) for name in tracked]
-        paths = [name.rpartition(".") for name in tracked]
-        self._homes = [(self.model.get_submodule(owner), leaf) for owner, _, leaf in paths]
+        }
+        self._homes = {
+            name: (self.model.get_submodule(owner), leaf)
+            for name, (owner, _, leaf) in paths.items()
+        }
+        self._average: dict[str, Tensor] = {}
+        self._frozen = set[str]()  # The average of a constant is that constant.
+        if any(parameter.requires_grad for parameter in self.model.parameters()):
+            for name, tensor in zip(self._homes, self._live(self._homes), strict=True):
+                if is_large_and_frozen(tensor):
+                    self._frozen.add(name)
+                    on_gradient(tensor, partial(_begin, self._average, name))
         self.reset()
 
-    def _live(self) -> list[Tensor]:
-        return [getattr(module, leaf) for module, leaf in self._homes]
+    def _live(self, names: Iterable[str]) -> list[Tensor]:
+        return [getattr(*self._homes[name]) for name in names]
 
     def reset(self) -> None:
         """Start the average again. Until the next update, it is the model's present weights."""
-        self._average = [_precise_copy(tensor) for tensor in self._live()]
+        for name, home in self._homes.items():
+            if name in self._average or name not in self._frozen:
+                self._average[name] = _precise_copy(getattr(*home))
         self._decay_product = 1.0  # decay ** updates, unless a resume has changed the decay.
 
     @torch.no_grad()
     def update(self) -> None:
         """Call it after each step. Update t has the weight `(1 - decay) / (1 - decay**t)`."""
-        live = []
-        for index, tensor in enumerate(self._live()):
-            if tensor.shape != self._average[index].shape:  # A buffer that took its shape late.
-                self._average[index] = _precise_copy(tensor)
-            live.append(local_tensor(tensor.to(self._average[index].dtype)))
+        live, average = [], self._average
+        for name, tensor in zip(average, self._live(average), strict=True):
+            if tensor.shape != average[name].shape:  # A buffer that took its shape late.
+                average[name] = _precise_copy(tensor)
+            live.append(local_tensor(tensor.to(average[name].dtype)))
         self._decay_product *= self.decay
         share = (1 - self.decay) / (1 - self._decay_product)
-        get_ema_multi_avg_fn(1 - share)([*map(local_tensor, self._average)], live, None)
+        get_ema_multi_avg_fn(1 - share)([*map(local_tensor, average.values())], live, None)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Put the average into the model for a `with` block, and then its exact weights back."""
         norms = spectral_norms(self.model)
         vectors = [vector for _, own in norms for vector in own]
-        own = [local_tensor(t).detach().to("cpu", copy=True) for t in (*self._live(), *vectors)]
+        names = list(self._average)
+        own = [local_tensor(t).detach().to("cpu", copy=True) for t in self._live(names) + vectors]
         try:
-            _fill(self._live(), self._average)
+            _fill(self._live(names), self._average.values())
             for power_iteration, _ in norms:
                 for _ in range(_POWER_ITERATIONS):
                     power_iteration()
             yield
         finally:
-            _fill([*self._live(), *vectors], own)
+            _fill(self._live(names) + vectors, own)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the averaged model's state, under the plain model's own keys."""
         # By address, so that all names of a tied weight follow.
-        averages = dict(zip(map(address, self._live()), self._average, strict=True))
+        averages = {address(getattr(*self._homes[k])): v for k, v in self._average.items()}
         if norms := spectral_norms(self.model):
             with self.applied():
                 averages |= {address(v): v.clone() for _, vectors in norms for v in vectors}
         averages.pop(None, None)
         state = plain_state_dict(self.model)
         state = {key: averages.get(address(value), value) for key, value in state.items()}
-        state = OrderedDict(state | dict(zip(self._names, self._average, strict=True)))
+        state = OrderedDict(state | self._average)
         # A model would refuse another key. torch.save keeps this, and so do our checkpoints.
         vars(state)["notes"] = {"decay_product": self._decay_product}
         return state
@@ -103,10 +123,18 @@ class ModelEma:
         """
         notes = getattr(state, "notes", state.get("#notes", {}))
         self._decay_product = notes.get("decay_product", 0.0)
-        for name, average in zip(self._names, self._average, strict=True):
-            if not is_shard(average) and average.shape != state[name].shape:
-                average.resize_(state[name].shape)
-            average.copy_(shard_like(state[name], average))
+        for name, live in zip(self._homes, self._live(self._homes), strict=True):
+            stored = shard_like(state[name], live).to(live.device)
+            if name in self._frozen and local_tensor(stored).equal(local_tensor(live)):
+                self._average.pop(name, None)
+            else:  # In the weight's own layout, unless that is a buffer that takes its shape late.
+                self._average[name] = _precise_copy(live if live.shape == stored.shape else stored)
+                self._average[name].copy_(stored)
+
+
+def _begin(average: dict[str, Tensor], name: str, weight: Tensor) -> None:
+    if name not in average:
+        average[name] = _precise_copy(weight)
 
 
 def _precise_copy(tensor: Tensor) -> Tensor:
@@ -115,6 +143,6 @@ def _precise_copy(tensor: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _fill(tensors: list[Tensor], values: list[Tensor]) -> None:
+def _fill(tensors: list[Tensor], values: Iterable[Tensor]) -> None:
     for tensor, value in zip(tensors, values, strict=True):
         local_tensor(tensor).copy_(local_tensor(value))

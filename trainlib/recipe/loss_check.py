@@ -45,13 +45,13 @@ def check_loss(model: nn.Module, recipe: Any, accelerator: Accelerator) -> str |
     """
     if any(getattr(each, "loss_per_micro_batch", False) for each in (recipe.module, model)):
         return "the recipe sets loss_per_micro_batch"
-    found, obstacles = ModelState(model, recipe.compute_loss), []
+    obstacles = []
     # Dropout would hide a difference in its noise, and eval mode would hide a term for training.
     for training in (False, True):
         trial, losses = _Trial(model, recipe, accelerator), None
         try:
-            with ExitStack() as undo:
-                undo.callback(found.restore)
+            with ModelState(model, recipe.compute_loss) as undo:
+                undo.callback(undo.restore)
                 trial.set_up(training, undo)
                 losses = trial.find_difference(recipe.loader)
             obstacles += ["its own noise could hide a difference"] if trial.was_noisy else []

@@ -37,11 +37,11 @@ class RecipeOutputs:
         """`instead` are the weights to export, if not the model's own."""
         if export := self.recipe.export:
             whole = self._whole(model, state, folder)
-            found = ModelState(whole)
-            if instead:
-                fit_weights(whole, instead, folder, strict=True)
-            self._fill(folder, whole, lambda scratch: export(whole, scratch))
-            found.restore()
+            with ModelState(whole) as found:
+                if instead:
+                    fit_weights(whole, instead, folder, strict=True)
+                self._fill(folder, whole, lambda scratch: export(whole, scratch))
+                found.restore()
 
     def _whole(self, model: nn.Module, state: dict[str, Any], folder: Path) -> nn.Module:
         """Under FSDP, that is a copy on the host."""

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
@@ -241,6 +242,10 @@ class Recipe:
             shard_model(model, self._accelerator.device, bf16=self._accelerator.native_amp)
         else:
             model.to(self._accelerator.device)
+        if (
+            self._accelerator.device.type == "mps"
+        ):  # In channels-last, BatchNorm's gradient is wrong.
+            model.to(memory_format=torch.contiguous_format)
         apply_to_model(model, self.stored_changes, self._accelerator.device)
         return model
 

@@ -1,6 +1,7 @@
 """What the user sees while a run goes on: the header, the progress bar and the rows."""
 
 import logging
+import os
 import re
 import sys
 import time
@@ -16,6 +17,7 @@ from tqdm import tqdm
 from trainlib.data.batches import BatchSampler
 from trainlib.distributed.accelerator import precision_of
 from trainlib.distributed.fsdp import is_sharded
+from trainlib.distributed.launcher import was_launched
 from trainlib.distributed.unwrapping import optimizers_in, plain_name
 from trainlib.errors import name_some
 from trainlib.loop.hooks import Hooks
@@ -67,8 +69,19 @@ def show_header(
     finds_unused = getattr(accelerator.ddp_handler, "find_unused_parameters", False)
     if finds_unused and sampler.processes > 1 and accelerator.device.type != "cpu" and not sharded:
         lines.append(("ddp", _ON_TORCHS_ADVICE))
-    show_table(lines)
+    show_table([*lines, *_on_stopping(gigabytes=12 * trained / 1e9)])  # With Adam's two moments.
     log_details(str(model))
+
+
+def _on_stopping(gigabytes: float) -> Iterator[tuple[str, str]]:
+    """A launcher kills what is still saving some seconds after Ctrl-C. A disk takes 0.2 GB/s."""
+    seconds, cure = 5, "start the script with python"
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        seconds = int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))
+        cure = "raise TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+    if was_launched() and gigabytes > 0.2 * seconds:
+        waits = f"the launcher waits {seconds} s, maybe too little to save {gigabytes:.1f} GB"
+        yield "stopping", f"after Ctrl-C or SIGTERM {waits}; to allow more, {cure}"
 
 
 def _describe_optimizers(optimizer: Optimizer, model: nn.Module) -> Iterator[tuple[str, str]]:
@@ -136,6 +149,8 @@ class Display:
         for unit in ("samples", "items"):
             if speed := row.get(f"time/{unit}_per_second"):
                 parts.append(f"{speed:,.{0 if speed >= 100 else 1}f} {unit}/s")
+        if "memory/peak_gb" in row:
+            parts.append(f"{row['memory/peak_gb']:.1f} GB")
         return "  ".join([*parts, f"{tqdm.format_interval(pace * max(total - step, 0))} left"])
 
     def training(self, row: Mapping[str, float], *, quietly: bool) -> None:

@@ -2,21 +2,23 @@
 
 import os
 import re
+import shlex
 import sys
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
-from trainlib.distributed.launcher import joined_group, rank, world_size
+import psutil
+
+from trainlib.distributed.launcher import PARENT, joined_group, rank, was_launched, world_size
 from trainlib.errors import Interrupted, RunError, UserError, hide_secrets
 
+_OUT_OF_MEMORY = "MemoryError|can't allocate memory|out of memory"
 # For errors of torch's whose remedy is one of our settings.
 _ADVICE = {
-    "OutOfMemoryError|MemoryError|can't allocate memory|out of memory": (
-        "Out of memory. Run the command again with a smaller --train.micro_batch_size (in "
-        "validation, --eval.batch_size): the global batch stays the same, and the run continues."
-    ),
+    _OUT_OF_MEMORY: "Out of memory. Lower --train.micro_batch_size or --eval.batch_size.",
     "Timed out waiting|Dist(Network|Store|Backend)Error.*([Tt]imed out|[Tt]imeout)": (
         "Another process did not answer within train.timeout. It may hang, or its machine or the "
         "network may be down. Run the command again, and the run continues."
@@ -30,6 +32,21 @@ _ADVICE = {
         "BatchNorm got a batch of one sample. Set --train.drop_last true, or another batch size."
     ),
 }
+
+
+def suggest_halving(error: BaseException, cfg: Any, micro_batch_size: int) -> None:
+    """If memory has run out, note on the error the command that goes on."""
+    if not re.search(_OUT_OF_MEMORY, repr(error)):
+        return
+    sizes = {"train.micro_batch_size": micro_batch_size, "eval.batch_size": cfg.eval.batch_size}
+    options = [f"--{key} {size // 2}" for key, size in sizes.items() if (size or 1) > 1]
+    if options:
+        options += ["--resume auto"] if cfg.resume == "never" else []
+        launcher = psutil.Process(PARENT).cmdline() if was_launched() else sys.orig_argv
+        if sys.argv[1:] != [*cfg.source.arguments]:  # `main` was called from Python.
+            launcher = ["python", str(cfg.source.script), *cfg.source.arguments]
+        command = " ".join([shlex.join(launcher), *options])
+        error.add_note(f"The global batch stays the same, and the run goes on, with:\n  {command}")
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from trainlib.report.console import show_table
 from trainlib.report.display import Display, show_header
 from trainlib.run.run import Run
 
-_TAKEN_PREFIXES = ("train", "train_epoch", "val", "time", "lr")
+_TAKEN_PREFIXES = ("train", "train_epoch", "val", "time", "memory", "lr")
 
 
 class Reporter:

@@ -51,6 +51,7 @@ from trainlib.report.history import read_history
 from trainlib.report.logger import Logger
 from trainlib.report.trackers import find_trackers
 from trainlib.run.best import Best
+from trainlib.run.exits import suggest_halving
 from trainlib.run.fingerprint import Fingerprint
 from trainlib.run.folder import Aside, check_shared, final_results
 from trainlib.run.guards import Guards
@@ -178,6 +179,8 @@ class Run:
             command = f"trainlib replay {as_argument(self.folder)}"
             command += f" --step {error.step}" if error.step else ""
             error.args = (f"{error}\nTo find the sample or the layer at fault, run: {command}",)
+        if error is not None and (loader := self._recipe.loader):
+            suggest_halving(error, self._cfg, loader.sampler.micro_batch_size)
         if error is not None:
             self._ending = "failed" if isinstance(error, Exception) else "interrupted"
         if isinstance(error, Exception) and self._logger is not None:

@@ -165,4 +165,4 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 def _norm(tensor: Tensor) -> float:
     """In double precision, where the squares of large values do not overflow."""
-    return float(torch.linalg.vector_norm(tensor.abs(), dtype=torch.float64))
+    return float(torch.linalg.vector_norm(tensor.abs().cpu(), dtype=torch.float64))

@@ -68,7 +68,9 @@ class ReplayWatcher(Watcher):
         step, result = self._progress.step + 1, step_fn(*args, **kwargs)
         if isinstance(result, Mapping) and result.get("items", 1):
             self._figures[step] = {
-                name: torch.as_tensor(result.get(name, default), dtype=torch.float64).mean().item()
+                name: torch.as_tensor(result.get(name, default), dtype=torch.float64, device="cpu")
+                .mean()
+                .item()
                 for name, default in (("loss", 0), ("grad_norm", 0), ("items", 1))
             }
         state = plain_state_dict(self._model)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -43,11 +44,12 @@ class Pixels(NamedTuple):
     shares: Tensor | None = None  # and how much of it. (B, 1, 1), or (B, H, W) for each pixel.
 
     def as_floats(self) -> Tensor:
-        """(B, C, H, W) from 0 to 1, and channels-last in memory."""
+        """(B, C, H, W) from 0 to 1, and channels-last in memory but on MPS."""
         images = self.own.permute(0, 3, 1, 2) / 255
-        if self.partners is None or self.shares is None:
-            return images
-        return images.lerp(self.partners.permute(0, 3, 1, 2) / 255, self.shares[:, None].float())
+        if self.partners is not None and self.shares is not None:
+            partners = self.partners.permute(0, 3, 1, 2) / 255
+            images = images.lerp(partners, self.shares[:, None].float())
+        return images.clone(memory_format=torch.contiguous_format) if images.is_mps else images
 
 
 @dataclass
