@@ -40,6 +40,7 @@ def train_on_mps(*commands):
 class TrialOnMps(Trial):
     def _run_script(self, *arguments):
         install("mps")
+        self.environment["ACCELERATE_TORCH_DEVICE"] = "mps"
         super()._run_script(*arguments)
 
 
@@ -49,7 +50,7 @@ def test_the_quick_start_trains_with_timing_and_is_replayed(monkeypatch):
     assert statuses == [0] and "device     mps" in output, output
     monkeypatch.setattr("trainlib.cli.replay.retraining.Trial", TrialOnMps)
     report = replay("--step 2")
-    assert report["logged_figures"]["exact"] and not report["error"] and report["layers"]
+    assert report["logged_figures"]["exact"] and not report["error"] and report["layers"], report
 
 
 def test_the_depth_recipe_trains():
