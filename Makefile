@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 # make train ARGS="--optimizer.lr 1e-3"
 train: .venv/.installed
-	$(BIN)/accelerate launch --quiet train.py $(ARGS)
+	$(BIN)/python train.py $(ARGS)
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 3 --dist worksteal -m "not system" $(ARGS)
@@ -24,7 +24,7 @@ lint: .venv/.installed-dev
 # It writes docs/api.md from the docstrings, and builds site/. A broken link fails it.
 docs: .venv/.installed-docs
 	$(BIN)/python docs/build_api.py
-	$(BIN)/mkdocs build
+	$(BIN)/python docs/build_site.py
 
 # It installs nothing, and needs the extras dev and bench. To try it on a CPU: make gpu DEVICE=cpu
 DEVICE ?= cuda

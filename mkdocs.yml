@@ -1,26 +1,9 @@
 # `make docs` builds the site into site/, where index.html opens with no server and no network.
 site_name: trainlib
-strict: true
+docs_dir: build/docs # docs/build_site.py fills it.
 use_directory_urls: false # Each page then keeps its folder, so that <img src="x.png"> works.
 
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
-
-exclude_docs: |
-  *.py
-  __pycache__/
-
-hooks:
-  - docs/site_hooks.py
-
-watch:
-  - README.md
-
 theme:
-  name: material
   font: false # It would come from the network.
   features:
     - content.code.copy
@@ -39,43 +22,9 @@ markdown_extensions:
           case: lower
 
 nav:
-  - Home: index.md # README.md, which the hook brings in.
-  - Tutorial: tutorial.md
-  - Concepts: concepts.md
-  - How-tos:
-      - how-to/fine-tune.md
-      - how-to/several-optimizers.md
-      - how-to/contrastive.md
-      - how-to/lora.md
-      - how-to/metrics.md
-      - how-to/bad-step.md
-      - how-to/stages.md
-      - how-to/sweep.md
-      - how-to/cluster.md
-      - step.md
-      - library.md
-  - Recipes:
-      - images.md
-      - depth.md
-      - navigation.md
-      - frame_order.md
-      - anticipation.md
-      - language.md
-  - Reference:
-      - config.md
-      - recipes.md
-      - checkpoints.md
-      - api.md
-      - optimization.md
-      - metrics.md
-      - contrastive.md
-      - text_classification.md
-      - resume.md
-      - replay.md
-      - tools.md
-      - gpus.md
-      - scaling.md
-  - About:
-      - performance.md
-      - migrating.md
-      - architecture.md
+  - Home: index.md # README.md
+  - Start: [tutorial.md, concepts.md, migrating.md]
+  - Write your own: [recipes.md, metrics.md, contrastive.md, step.md, library.md]
+  - Run: [config.md, optimization.md, runs.md, scaling.md, tools.md, replay.md]
+  - Our recipes: [images.md, language.md, depth.md, navigation.md, video.md]
+  - Look up: [api.md, performance.md, architecture.md]

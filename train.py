@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # torch is imported only once the config is known to be sound
 def train_step(
     model: Any, batch: tl.GlobalBatch, optimizer: Any, accelerator: Accelerator, **options: Any
 ) -> dict[str, Any]:
-    """One update. Add a teacher, a penalty or noise here: docs/step.md shows how."""
+    """One update. Add a teacher, a penalty or noise here, as trainlib's manual shows."""
     step = tl.Step(model, batch, optimizer, accelerator, **options)
 
     def compute_gradients() -> None:

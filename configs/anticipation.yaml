@@ -1,5 +1,5 @@
 # Action anticipation, sized for a few hundred segments with about one frame a second.
-# With no data.path it trains on simulated videos. docs/anticipation.md has DCR's own settings.
+# With no data.path it trains on simulated videos. trainlib's manual has DCR's own settings.
 #   accelerate launch train.py --config configs/anticipation.yaml --data.path FOLDER
 recipe: recipes/anticipation
 data: {observed: 16, gap: 1, action: 4, noise: 0.5, bias: 0.25, stretch: 1.5}

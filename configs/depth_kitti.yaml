@@ -1,4 +1,4 @@
-# FeatDepth's settings, for a GPU. It needs the extra `vision`. docs/depth.md has the commands for
+# FeatDepth's settings, for a GPU. It needs the extra `vision`. The manual has the commands for
 # its two stages and for scoring. With no data.path it trains on a rendered scene.
 #   accelerate launch train.py --config configs/depth_kitti.yaml --data.path kitti_raw \
 #       --data.train_list train_files.txt --data.val_list val_files.txt

@@ -28,7 +28,7 @@ INTRODUCTION = """\
 # API reference
 
 Every name here is imported from `trainlib`. To see them work together, read
-[Using the helpers in a script of your own](library.md) or [train.py](../train.py).
+[Your own loop](library.md) or [train.py](../train.py).
 
 `make docs` generates this page from the docstrings, so make any change there.
 """

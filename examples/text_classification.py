@@ -1,4 +1,4 @@
-"""Text classification from a CSV. It needs transformers. See docs/text_classification.md.
+"""Text classification from a CSV. It needs transformers. See docs/language.md.
 
 accelerate launch train.py --recipe examples/text_classification.py --train.group_by_length
 """

@@ -35,10 +35,6 @@ def test_the_readmes_recipe_learns():
     assert summary("runs/my")["metrics"]["val/loss"] < 0.35  # A tenth of the targets' variance.
 
 
-def test_the_readme_shows_the_step_as_it_stands():
-    assert example("README.md", "def train_step(") in page("train.py")
-
-
 def test_the_config_reference_matches_the_dataclasses():
     assert settings_table() in page("docs/config.md")
 
@@ -51,7 +47,8 @@ def test_every_public_name_event_and_recipe_setting_is_documented():
         names = {name for function in functions for name in inspect.signature(function).parameters}
         given = {"info", "run_mode", "model", "batch", "paths"}
         given |= {"features"} if recipe is grid_cells else set()
-        expected.setdefault(recipe.__name__.split(".")[1], set()).update(names - given)
+        name = "video" if recipe in (frame_order, anticipation) else recipe.__name__.split(".")[1]
+        expected.setdefault(name, set()).update(names - given)
     for name, words in expected.items():
         assert [
             word for word in words if not re.search(rf"[`.]{word}`", page(f"docs/{name}.md"))
@@ -175,7 +172,7 @@ def on_eval_after(metrics): metrics["images"] = len(SEEN)
 
 @pytest.mark.slow
 def test_dcrs_own_settings_train():
-    Path("dcr.yaml").write_text(example("docs/anticipation.md", "# dcr.yaml"))
+    Path("dcr.yaml").write_text(example("docs/video.md", "# dcr.yaml"))
     smaller = "--model.width 16 --model.layers 1 --data.videos 3 --train.num_workers 0"
     main("--config dcr.yaml --train.epochs 6", smaller)
     assert "val/recall5" in summary("runs/dcr")["metrics"]

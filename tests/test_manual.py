@@ -1,4 +1,4 @@
-"""The tutorial and the how-tos, followed with the files and commands that their pages give."""
+"""The manual's examples, followed with the files and commands that its pages give."""
 
 import json
 import os
@@ -36,6 +36,7 @@ from trainlib.cli.main import main as trainlib_command
 
 pytestmark = pytest.mark.slow
 
+INSTALL = 'pip install -e ".[language]"\n'
 TUTORIAL = "tutorial"
 FEW_SPIRALS = ["--data.samples", "1280"]  # 20 steps an epoch.
 
@@ -72,8 +73,10 @@ def commands(page, start):
     stand_in = f'{program}() {{ echo {program} "${{@@Q}}"; }}\ncd() {{ :; }}\n'
     found = []
     for script in scripts:
-        if start in script and script.startswith((program, "for ")):
-            shown = subprocess.check_output(["bash", "-c", stand_in + script], text=True)
+        if start in script and script.removeprefix(INSTALL).startswith((program, "for ")):
+            shown = subprocess.check_output(
+                ["bash", "-c", stand_in + script.removeprefix(INSTALL)], text=True
+            )
             found += [shlex.split(line) for line in shown.splitlines()]
     assert found, start
     return found
@@ -91,7 +94,7 @@ def run(command, *more):
 
 @pytest.fixture
 def clone():
-    """What the how-tos use of a clone, in the test's own folder."""
+    """What the pages use of a clone, in the test's own folder."""
     shutil.copy(ROOT / "train.py", ".")
     for name in ("configs", "examples", "launch", "recipes"):
         Path(name).symlink_to(ROOT / name)
@@ -105,12 +108,6 @@ def spirals(monkeypatch):
     monkeypatch.chdir("spirals")
     save_files(TUTORIAL)
     return commands(TUTORIAL, "python train.py --config")
-
-
-def test_the_tutorials_plain_script_learns():
-    exec(block(TUTORIAL, "# plain.py").replace("32_000", "1280"), names := {})
-    points, arms = names["val"].tensors
-    assert (names["model"](points).argmax(1) == arms).float().mean() > 0.6  # Chance is a third.
 
 
 def press_ctrl_c_at_update(number, *command):
@@ -171,9 +168,9 @@ def test_the_tutorials_predictions_are_those_of_the_loaded_model(spirals):
 
 
 def test_fine_tuning_trains_the_head_alone_and_then_the_backbone(clone):
-    save_files("how-to/fine-tune")
+    save_files("optimization")
     small = ["--train.max_samples", "64", "--eval.max_samples", "16", "--model.width", "4"]
-    for command in commands("how-to/fine-tune", "python train.py"):
+    for command in commands("optimization", "python train.py"):
         run(command, *small)
 
     def changed_since_pretraining(folder):
@@ -186,7 +183,7 @@ def test_fine_tuning_trains_the_head_alone_and_then_the_backbone(clone):
 
 
 def test_two_optimizers_share_one_loss(spirals):
-    append("spirals.py", block("how-to/several-optimizers", "def build_optimizers"))
+    append("spirals.py", block("optimization", "def build_optimizers"))
     run(spirals[0], *FEW_SPIRALS, "--train.epochs", "1", "--scheduler.type", "constant")
     assert column("runs/spirals", "lr/first") == {20: pytest.approx(3e-2)}
     assert column("runs/spirals", "lr/others") == {20: pytest.approx(3e-3)}
@@ -194,16 +191,16 @@ def test_two_optimizers_share_one_loss(spirals):
 
 def test_a_gan_steps_its_two_optimizers_in_turn(clone):
     shutil.copy("examples/gan_recipe.py", "mine.py")
-    append("mine.py", block("how-to/several-optimizers", "def train_step"))
-    (command,) = commands("how-to/several-optimizers", "python train.py")
+    append("mine.py", block("step", "def train_step"))
+    (command,) = commands("step", "python train.py")
     run(command, "--train.max_steps", "5")
     run(command, "--train.max_steps", "5", "--recipe", "mine.py")
     assert_equal(weights("runs/mine"), weights("runs/gan_recipe"))
 
 
 def test_the_joint_loss_learns_to_match_pairs(clone):
-    save_files("how-to/contrastive")
-    (command,) = commands("how-to/contrastive", "python train.py")
+    save_files("contrastive")
+    (command,) = commands("contrastive", "python train.py")
     assert run(command)["metrics"]["val/loss"] < 2  # Chance is log(512) = 6.2.
 
 
@@ -211,13 +208,13 @@ def test_lora_exports_an_adapter_that_loads_and_merges(clone):
     from tests.recipes.language.tiny import save_chat_model  # transformers is slow to import.
 
     save_chat_model("base")
-    (rows,) = blocks("how-to/lora", "json")
+    (rows,) = blocks("language", "json")
     Path("chats.jsonl").write_text(rows * 10)
-    (command,) = commands("how-to/lora", "python train.py")
+    (command,) = commands("language", "python train.py")
     run(command, "--model.name", "base", "--train.max_steps", "3")
-    exec(block("how-to/lora", "import torch"), names := {})
+    exec(block("language", "import torch"), names := {})
     tuned, tokens = names["model"], names["tokenizer"]("the cat", return_tensors="pt").input_ids
-    exec(block("how-to/lora", "import peft"), names)
+    exec(block("language", "import peft"), names)
 
     load = names["transformers"].AutoModelForCausalLM.from_pretrained
     torch.testing.assert_close(load("merged")(tokens).logits, tuned(tokens).logits)
@@ -236,7 +233,7 @@ def compute_loss(model, batch):
 
 
 def test_a_mean_over_the_known_targets_does_not_depend_on_the_batches():
-    Path("masked.py").write_text(MASKED + block("how-to/metrics", "def count_items"))
+    Path("masked.py").write_text(MASKED + block("recipes", "def count_items"))
     options = "--recipe masked.py --train.epochs 1 --train.micro_batch_size 1"
     result = run(["python", str(ROOT / "train.py")], *options.split())
     assert result["metrics"]["val/mean"] == pytest.approx(4)
@@ -244,10 +241,10 @@ def test_a_mean_over_the_known_targets_does_not_depend_on_the_batches():
 
 
 def test_gathered_and_streamed_metrics_match_a_direct_computation(spirals):
-    for code in blocks("how-to/metrics", "python")[1:]:
+    for code in blocks("metrics", "python")[:2]:
         append("spirals.py", code)
     append("spirals.py", "def analyze(model, data, folder): torch.save(data['val'].tensors, 'val')")
-    (command,) = commands("how-to/metrics", "python train.py")
+    (command,) = commands("metrics", "python train.py")
     result = run(command, *FEW_SPIRALS, "--train.epochs", "2")
 
     points, arms = torch.load("val")
@@ -258,29 +255,29 @@ def test_gathered_and_streamed_metrics_match_a_direct_computation(spirals):
     assert result["metrics"]["val/median_chance"] == pytest.approx(median)
 
 
-def test_the_replay_finds_the_bad_sample(clone, capsys):
-    save_files("how-to/bad-step")
-    run(*commands("how-to/bad-step", "python train.py"))
-    ((_, _, folder),) = commands("how-to/bad-step", "trainlib replay")
+def test_the_replay_finds_the_bad_sample(clone):
+    save_files("replay")
+    run(*commands("replay", "python train.py"))
+    ((_, _, folder),) = commands("replay", "trainlib replay")
     report = replay(run=folder)
     assert (report["step"], report["samples"][0]["index"]) == (306, 12_345)
-    capsys.readouterr()
-    exec(block("how-to/bad-step", "from safetensors").replace("replays/sensors-step-306", "found"))
-    assert capsys.readouterr().out == "tensor([-999.])\n"
+    assert weights("found", "batch")["y"][1].item() == -999
 
 
 def test_the_sweep_gives_a_row_for_each_rate(clone, capsys):
-    for command in commands("how-to/sweep", "python train.py"):
+    smoke_run, *sweep = commands("tools", "python train.py")
+    run(smoke_run, "--model.width", "4")
+    for command in sweep:
         run(command, "--train.max_steps", "2")
     capsys.readouterr()
-    run(*commands("how-to/sweep", "trainlib compare"))
+    run(*commands("tools", "trainlib compare"))
     assert capsys.readouterr().out.count("3 finished") == 2
 
 
 def test_the_launcher_takes_the_cluster_commands(clone):
     """tests/distributed/ trains with these config files."""
     kinds = []
-    for command in commands("how-to/cluster", "accelerate launch"):
+    for command in commands("scaling", "accelerate launch"):
         options = launch_command_parser().parse_args(command[2:])
         assert options.training_script == "train.py"
         kinds.append(yaml.safe_load(Path(options.config_file).read_text())["distributed_type"])
@@ -290,7 +287,7 @@ def test_the_launcher_takes_the_cluster_commands(clone):
 @pytest.mark.system
 def test_the_slurm_commands_train_into_their_folders(clone):
     environment = slurm_environment(1, SLURM_ARRAY_TASK_ID="2")
-    for command in commands("how-to/cluster", "sbatch"):
+    for command in commands("scaling", "sbatch"):
         script_and_arguments = command[command.index("launch/train.sbatch") :]
         job = ["bash", *script_and_arguments, *BASE, "--train.max_steps", "2"]
         subprocess.run(job, env=environment, check=True, timeout=120)

@@ -57,8 +57,13 @@ def test_the_page_is_plain_markdown():
     assert re.findall(r"<.*|:::.*|.*(?:Args|Attributes|Returns):\n", prose) == []
 
 
+def test_the_navigation_has_every_page():
+    listed = re.findall(r"\w+\.md", (ROOT / "mkdocs.yml").read_text().partition("\nnav:")[2])
+    assert {page.name for page in (ROOT / "docs").glob("*.md")} <= set(listed)
+
+
 def build_site(folder, page):
-    """Build a small repository with the project's own settings and hook."""
+    """Build a small repository with the project's own settings and script."""
     settings = (ROOT / "mkdocs.yml").read_text().partition("\nnav:")[0]
     files = {
         "mkdocs.yml": settings + "\nnav: [index.md, how-to/page.md]\n",
@@ -72,8 +77,8 @@ def build_site(folder, page):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-    shutil.copy(ROOT / "docs/site_hooks.py", folder / "docs")
-    command = [sys.executable, "-m", "mkdocs", "build"]
+    shutil.copy(ROOT / "docs/build_site.py", folder / "docs")
+    command = [sys.executable, "docs/build_site.py"]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
@@ -99,4 +104,4 @@ def test_links_into_the_repository_work_on_the_site(tmp_path):
 )
 def test_a_broken_link_fails_the_build(tmp_path, link):
     built = build_site(tmp_path, link)
-    assert built.returncode != 0 and "lost" in built.stderr
+    assert built.returncode != 0 and "does not exist" in built.stderr

@@ -1,4 +1,4 @@
-"""Action anticipation: name an action from the frames before it begins. See docs/anticipation.md.
+"""Action anticipation: name an action from the frames before it begins.
 
 After DCR (Xu et al. 2022). A sample's "frames" (T, D) are the observed ones, then those of the gap,
 and then the action's own. The model redraws the hidden frames, and classifies what it has drawn.

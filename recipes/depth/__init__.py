@@ -1,4 +1,4 @@
-"""Self-supervised depth, from video, stereo pairs or both. See docs/depth.md.
+"""Self-supervised depth, from video, stereo pairs or both.
 
 After Monodepth2 (Godard et al. 2019) and FeatDepth (Shu et al. 2020). A depth is right if it lets
 one view be redrawn from another. True depth is used only to score.

@@ -1,4 +1,4 @@
-"""Order pre-training: put a clip's shuffled frames back in order. See docs/frame_order.md.
+"""Order pre-training: put a clip's shuffled frames back in order.
 
 After DCR (Xu et al. 2022). A sample holds "frames" (T, D) and each frame's true "position" (T,).
 """

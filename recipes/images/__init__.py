@@ -1,4 +1,4 @@
-"""Image classification, from a folder of photos to predictions. See docs/images.md."""
+"""Image classification, from a folder of photos to predictions."""
 
 from collections import Counter
 from collections.abc import Callable

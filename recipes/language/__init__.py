@@ -1,4 +1,4 @@
-"""Fine-tune any causal language model of `transformers`. See docs/language.md."""
+"""Fine-tune any causal language model of `transformers`."""
 
 import logging
 import math

@@ -1,7 +1,7 @@
 """Path integration: a recurrent net is told its start and its velocities, and says where it is.
 
 After Cueva and Wei 2018 (position as the output) and Sorscher et al. 2019 (place cells).
-See docs/navigation.md. A batch is a tensor of paths (B, 1 + steps, 2), in metres.
+A batch is a tensor of paths (B, 1 + steps, 2), in metres.
 """
 
 from pathlib import Path

@@ -1,6 +1,6 @@
 """Grid cells from a code that preserves distances, after Pettersen et al. 2024.
 
-It is a recipe of its own: see docs/navigation.md. Its loss compares all pairs of states in a batch,
+It is a recipe of its own. Its loss compares all pairs of states in a batch,
 so it is a joint loss. A batch is a tensor of walks (B, positions, 2).
 """
 

@@ -1,3 +1,4 @@
+import re
 import runpy
 from pathlib import Path
 
@@ -20,10 +21,23 @@ def test_a_new_project_has_one_whole_recipe_and_a_default_config_for_it(recipe):
     assert new("mine", "--recipe", recipe) == 0
     copies = snapshot("mine")
     default = yaml.safe_load(copies.pop(Path("configs/default.yaml")))
+    assert f"`{recipe}`" in copies.pop(Path("README.md")).decode()
     assert copies == {name: (ROOT / name).read_bytes() for name in copies}
     assert list(Path("mine/recipes").iterdir()) == [Path("mine", default["recipe"])]
     own = {file.relative_to(ROOT) for file in (ROOT / default["recipe"]).glob("*.py")}
     assert Path(default["recipe"]).stem == recipe and own <= copies.keys()
+    for file in filter(
+        lambda file: file.suffix in (".py", ".yaml", ".md"), Path("mine").rglob("*")
+    ):
+        named = re.findall(
+            r"\b(?:docs|configs|examples|launch|recipes)/[\w/]+\.\w+", file.read_text()
+        )
+        assert [name for name in named if not Path("mine", name).exists()] == [], file
+
+
+def test_a_readme_that_is_there_stays():
+    Path("README.md").write_text("Mine.")
+    assert new(".", "--recipe", "blank") == 0 and Path("README.md").read_text() == "Mine."
 
 
 @pytest.mark.parametrize("recipe", ["images", "language"])

@@ -11,8 +11,8 @@ simulated is where a real device differs in kind:
 It also plays Apple's MPS, which has no float64, no streams and no pinned memory. There it refuses
 to train BatchNorm in channels-last, to which torch has given wrong gradients.
 
-It patches torch for good, so call `install` in a process of its own. docs/gpus.md says what it
-cannot see.
+It patches torch for good, so call `install` in a process of its own. docs/scaling.md says what
+it cannot see.
 """
 
 import os

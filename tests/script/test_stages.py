@@ -1,4 +1,4 @@
-"""The edits of docs/how-to/stages.md, and reference models."""
+"""The edits of docs/step.md, and reference models."""
 
 import json
 import math
@@ -23,7 +23,7 @@ from tests.support import (
     write_recipe,
 )
 
-PAGE = (ROOT / "docs/how-to/stages.md").read_text()
+PAGE = (ROOT / "docs/step.md").read_text()
 NOTES_ITS_BATCHES = """
 import json
 _loss = compute_loss
@@ -63,7 +63,7 @@ def test_a_stage_begins_at_its_step_resumes_exactly_and_draws_nothing_twice(head
 
 
 def test_the_folds_validate_each_sample_once():
-    code = re.search(r"```python\n(.*?)```", PAGE, re.S)[1]
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/tools.md").read_text(), re.S)[1]
     names = {
         "torch": torch,
         "Subset": torch.utils.data.Subset,

@@ -10,6 +10,20 @@ from trainlib.recipe.importing import TEMPLATES
 
 _DEFAULTS = {"images": "default.yaml", "depth": "depth_mono.yaml"}  # Otherwise: the recipe's name.
 _EXTRAS = {"language": "transformers peft 'datasets>=4.3'"}
+_README = """\
+# {name}
+
+This project trains with trainlib, and began as a copy of its recipe `{recipe}`.
+
+```sh
+{install}accelerate launch train.py  # Repeat it to resume. The results go to runs/.
+python train.py --help  # Lists the settings.
+trainlib check  # Tests that your code resumes exactly.
+```
+
+The data, the model and the loss are in `recipes/`, and the settings in `configs/default.yaml`.
+`train.py` has the step and the loop, and `launch/` has the files for several GPUs and Slurm.
+"""
 
 
 def _files(recipe: str) -> dict[Path, Path]:
@@ -47,5 +61,8 @@ def new(folder: Path, recipe: str) -> None:
     old_name = f"configs/{files[default.relative_to(folder)].name}".encode()
     default.write_bytes(default.read_bytes().replace(b" --config " + old_name, b""))
     install = f"pip install {_EXTRAS[recipe]} && " if recipe in _EXTRAS else ""
+    if not (readme := folder / "README.md").exists():
+        text = _README.format(name=folder.resolve().name, install=install, recipe=recipe)
+        readme.write_text(text, "utf-8")
     print(f"Made {folder}, with the recipe '{recipe}'. Next:\n")
     print(f"    {install}cd {as_argument(folder)} && accelerate launch train.py")

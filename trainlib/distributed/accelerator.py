@@ -38,7 +38,7 @@ def build_accelerator(
 ) -> Accelerator:
     """Join the launched processes into one group, on CPUs too, and return their `Accelerator`.
 
-    It also applies the speed settings of docs/performance.md. A process keeps its first precision
+    It also applies the GPU settings of docs/scaling.md. A process keeps its first precision
     and device, except between calls of `Run.isolated`.
 
     Args:

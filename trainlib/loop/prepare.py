@@ -37,7 +37,7 @@ def prepare_model(
         compute_loss: `compute_loss(model, batch)` returns the mean loss, or a mapping with "loss".
             The mapping's other scalars (monitors) are averaged and logged too.
         accelerator: The `Accelerator` of this process.
-        compile: True, or the name of a mode or a backend of `torch.compile`: see docs/gpus.md.
+        compile: True, or the name of a mode or a backend of `torch.compile`.
             False leaves the choice to the launcher.
         return_dict: Always return a dict with "loss", also if `compute_loss` gives a bare tensor.
 

@@ -32,7 +32,7 @@ class Interrupts:
     """Inside its `with` block, a signal to stop raises `Interrupted` at the next safe moment.
 
     That is after a step, or after a batch of a validation. A process that is slow to get there
-    shows its stack, and a second Ctrl-C ends it at once. The signals are listed in docs/resume.md.
+    shows its stack, and a second Ctrl-C ends it at once. The signals are listed in docs/runs.md.
 
     Args:
         hooks: The hooks that `train_one_epoch` and `evaluate` are given. Make this before you add

@@ -74,7 +74,7 @@ log = logging.getLogger("trainlib")
 
 
 class Run:
-    """A run's folder, as a context manager. Its files are described in docs/checkpoints.md.
+    """A run's folder, as a context manager. Its files are described in docs/runs.md.
 
     Entering it locks the folder and decides where to start; nothing is written until `resume`.
     Call its methods on all processes: process 0 does the writing.
