@@ -71,6 +71,15 @@ def test_a_write_leaves_no_trace(write, accelerator):
     assert type(model[0].weight) is nn.Parameter
 
 
+class Marked(torch.Tensor):
+    pass
+
+
+def test_an_inputs_class_passes_through():
+    with read_only_eval(model := frozen_model()):
+        assert type(model[0](torch.ones(SHAPE[1]).as_subclass(Marked))) is Marked
+
+
 def test_the_weight_and_its_copies_are_plain_parameters_after_an_error(accelerator):
     model, copies = frozen_model(), []
     with pytest.raises(ZeroDivisionError):

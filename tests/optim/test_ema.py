@@ -69,10 +69,10 @@ def test_the_model_gets_its_own_weights_back_even_after_an_error():
     assert_equal(model.state_dict(), own)
 
 
-def test_a_large_frozen_weight_is_left_out_until_it_trains_also_across_a_resume():
+def test_a_frozen_weight_is_left_out_until_it_trains_also_across_a_resume():
     def run(resume_at=None):
         torch.manual_seed(0)
-        model = nn.Linear(128, 128)
+        model = nn.Linear(4, 4)
         model.weight.requires_grad_(False)
         ema, seen = tl.ModelEma(model, decay=0.5), []
         for step in range(6):
@@ -84,7 +84,7 @@ def test_a_large_frozen_weight_is_left_out_until_it_trains_also_across_a_resume(
             is_a_copy = ema.state_dict()["weight"].data_ptr() != model.weight.data_ptr()
             assert is_a_copy == (step > 3)
             model.weight.requires_grad_(step >= 3)
-            model(torch.ones(128)).sum().backward()
+            model(torch.ones(4)).sum().backward()
             torch.optim.SGD(model.parameters(), lr=0.1).step()
             model.zero_grad()
             ema.update()

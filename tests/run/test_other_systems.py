@@ -122,6 +122,19 @@ def test_the_quick_start_with_spawned_workers_gives_the_same_run():
     assert_same_run("a", "b")
 
 
+def sum_of_many_tensors():
+    multiprocessing.set_start_method("spawn", force=True)
+    samples = [torch.ones(1) for _ in range(300)]
+    (batch,) = tl.build_loader(samples, tl.build_accelerator(), batch_size=300, num_workers=1)
+    return batch.micro_batches[0].data.sum().item()
+
+
+@pytest.mark.system
+def test_a_dataset_with_more_tensors_than_a_fork_server_takes_is_spawned():
+    statuses, output, results = fork(sum_of_many_tensors)
+    assert statuses == [0] and results == [300], output
+
+
 NOTING = """
 import os, signal, psutil
 def build_collate(split): return note_the_worker

@@ -86,6 +86,16 @@ def _start_worker(users_own: Callable[[int], None] | None, number: int) -> None:
         users_own(number)
 
 
+def _started(loader: DataLoader[Any]) -> Any:
+    try:
+        return iter(loader)
+    except ValueError as error:  # On Linux, a fork server takes at most about 250 tensors.
+        if "too many fds" not in str(error):
+            raise
+        loader.multiprocessing_context = "spawn"
+        return iter(loader)
+
+
 def fetch_in_workers(
     fetcher: Any, tasks: Iterable[Any], count: int, *, pin_memory: bool, **options: Any
 ) -> Iterator[Any]:
@@ -107,7 +117,7 @@ def fetch_in_workers(
     )
     _mask_signals(blocked=True)  # Inherited: it covers the workers until they are set up.
     try:
-        iterator = iter(loader)
+        iterator = _started(loader)
     finally:
         _mask_signals(blocked=False)
     # At exit, multiprocessing sends the workers SIGTERM and waits, and they ignore that signal.

@@ -11,6 +11,10 @@ class InFp32(TorchFunctionMode):
     """Inside it, each operation converts its own arguments, so the model is not copied."""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        halves = torch.float16, torch.bfloat16
-        args = [x.float() if isinstance(x, Tensor) and x.dtype in halves else x for x in args]
-        return function(*args, **(kwargs or {}))
+        options = {name: _widened(value) for name, value in (kwargs or {}).items()}
+        return function(*map(_widened, args), **options)
+
+
+def _widened(value: Any) -> Any:
+    is_half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+    return value.float() if is_half else value

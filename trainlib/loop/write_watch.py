@@ -20,13 +20,18 @@ class Watched(nn.Parameter):
         return nn.Parameter(*arguments)
 
     @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return as_plain_parameters(function, *args, **kwargs)
         weights = [each for each in leaves([args, kwargs]) if type(each) is cls]
         _tell(weights if _writes(function.__name__, kwargs) else [])
-        result = as_plain_parameters(function, *args, **kwargs)
+        if others := [each for each in types if each not in (cls, Tensor)]:  # An input's own class.
+            result = others[0].__torch_function__(function, others, args, kwargs)
+        else:
+            result = as_plain_parameters(function, *args, **kwargs)
         views = [each for each in leaves([result]) if type(each) is Tensor]
         _tell([each for each in weights if any(shares_memory(each, view) for view in views)])
         return result

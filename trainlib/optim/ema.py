@@ -14,7 +14,6 @@ from trainlib.distributed.fsdp import local_tensor, shard_like
 from trainlib.distributed.gradients import on_gradient
 from trainlib.distributed.unwrapping import (
     address,
-    is_large_and_frozen,
     plain_name,
     plain_state_dict,
     unwrap,
@@ -29,8 +28,8 @@ class ModelEma:
     """An exponential moving average of a model's trained weights. The initial ones have no part.
 
     It covers the parameters and the `running_*` statistics of norm layers. Spectral norms are
-    worked out anew for the averaged weights. Other buffers are the model's own, and so is a large
-    frozen weight until it gets a gradient. There is no second model: inside `with ema.applied():`,
+    worked out anew for the averaged weights. Other buffers are the model's own, and so is a
+    frozen parameter until it trains. There is no second model: inside `with ema.applied():`,
     the model itself holds the average.
 
     Args:
@@ -56,10 +55,10 @@ class ModelEma:
         self._average: dict[str, Tensor] = {}
         self._frozen = set[str]()  # The average of a constant is that constant.
         if any(parameter.requires_grad for parameter in self.model.parameters()):
-            for name, tensor in zip(self._homes, self._live(self._homes), strict=True):
-                if is_large_and_frozen(tensor):
-                    self._frozen.add(name)
-                    on_gradient(tensor, partial(_begin, self._average, name))
+            for name, parameter in self.model.named_parameters():
+                if plain_name(name) in paths and not parameter.requires_grad:
+                    self._frozen.add(plain_name(name))
+                    on_gradient(parameter, partial(_begin, self._average, plain_name(name)))
         self.reset()
 
     def _live(self, names: Iterable[str]) -> list[Tensor]:
@@ -76,6 +75,9 @@ class ModelEma:
     def update(self) -> None:
         """Call it after each step. Update t has the weight `(1 - decay) / (1 - decay**t)`."""
         live, average = [], self._average
+        for name in self._frozen:  # A gradient that is assigned by hand fires no hook.
+            if (weight := getattr(*self._homes[name])).grad is not None:
+                _begin(average, name, weight)
         for name, tensor in zip(average, self._live(average), strict=True):
             if tensor.shape != average[name].shape:  # A buffer that took its shape late.
                 average[name] = _precise_copy(tensor)
@@ -112,7 +114,8 @@ class ModelEma:
         state = {key: averages.get(address(value), value) for key, value in state.items()}
         state = OrderedDict(state | self._average)
         # A model would refuse another key. torch.save keeps this, and so do our checkpoints.
-        vars(state)["notes"] = {"decay_product": self._decay_product}
+        thawed = sorted(self._frozen & self._average.keys())
+        vars(state)["notes"] = {"decay_product": self._decay_product, "thawed": thawed}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -125,7 +128,8 @@ class ModelEma:
         self._decay_product = notes.get("decay_product", 0.0)
         for name, live in zip(self._homes, self._live(self._homes), strict=True):
             stored = shard_like(state[name], live).to(live.device)
-            if name in self._frozen and local_tensor(stored).equal(local_tensor(live)):
+            is_frozen = name in self._frozen and name not in notes.get("thawed", ())
+            if is_frozen and local_tensor(stored).equal(local_tensor(live)):
                 self._average.pop(name, None)
             else:  # In the weight's own layout, unless that is a buffer that takes its shape late.
                 self._average[name] = _precise_copy(live if live.shape == stored.shape else stored)

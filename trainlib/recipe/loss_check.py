@@ -97,13 +97,15 @@ class _Trial:
             module.training = training and (module.training or not was_training) and not is_off
         # A new model's loss can be the same for any input, so the gradient is compared too. That of
         # the last few parameters costs little.
-        trained = [] if is_sharded(model) else [p for p in model.parameters() if p.requires_grad]
+        has_halves = any(p.itemsize < 4 for p in model.parameters())  # `InFp32` misses a backward.
+        trained = [p for p in model.parameters() if p.requires_grad]
+        trained = [] if is_sharded(model) or has_halves else trained
         self._watched = trained[-4:]
         for parameter in trained[:-4]:
             undo.callback(parameter.requires_grad_(False).requires_grad_)
         undo.enter_context(torch.set_grad_enabled(bool(trained)))
         self._resets: list[Callable[[], None]] = []
-        is_precise = all(p.is_cpu and p.itemsize >= 4 for p in model.parameters())
+        is_precise = all(p.is_cpu for p in model.parameters()) and not has_halves
         self._rounding = 1e-4 if is_precise and not self.accelerator.native_amp else 1e-2
 
     def find_difference(self, loader: Loader) -> tuple[float, float] | None:

@@ -231,6 +231,10 @@ def test_a_run_goes_on_in_the_type_that_its_base_began_in(began_in, monkeypatch)
 
 def test_micro_batches_of_two_are_compared_with_the_whole_on_a_base_in_bf16(capsys):
     save_chat_model(dtype=torch.bfloat16)
-    train("run", "--train.max_steps 1 --train.micro_batch_size 2 --log.level info")
+    train(
+        "run",
+        "--train.max_steps 1 --train.micro_batch_size 2 --log.level info",
+        "--model.gradient_checkpointing true",
+    )
     output = "".join(capsys.readouterr())
     assert "micro-batches of 2" in output and "not compared" not in output

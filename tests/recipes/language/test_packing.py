@@ -59,6 +59,11 @@ def test_loss_and_gradients_are_those_of_each_sample_alone(
     torch.testing.assert_close(got, expected)
 
 
+def test_a_model_with_layer_norms_has_its_shortcuts_in_half_precision_too():
+    loss.find_shortcuts(model := tiny_model("gpt2").bfloat16())
+    assert model.packs_up_to and model.has_separate_head
+
+
 def test_a_faint_leak_between_samples_is_found_in_half_precision():
     model = tiny_model("llama").bfloat16()
     model.model.norm.register_forward_pre_hook(

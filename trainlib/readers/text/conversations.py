@@ -66,7 +66,11 @@ def _read_layout(
         return [], _messages(found["conversations"]), False
     if "instruction" in found and "output" in found:  # Alpaca
         parts = (_text(found.get(key, ""), key) for key in ("instruction", "input"))
-        pairs = [*(row.get("history") or []), ["\n\n".join(filter(None, parts)), found["output"]]]
+        history = _parsed(row.get("history") or [], "'history'")
+        pairs = [
+            *(history if isinstance(history, list) else [history]),
+            ["\n\n".join(filter(None, parts)), found["output"]],
+        ]
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise UserError("'history' must be a list of pairs of a question and its answer.")
         turns = [_messages(asked, "user") + _messages(said, "assistant") for asked, said in pairs]
