@@ -1,11 +1,15 @@
 import inspect
 import json
 import re
+import shutil
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import datasets
 import pytest
+import torch
 from torch import nn
 
 import trainlib as tl
@@ -86,7 +90,8 @@ def test_the_examples_of_generated_and_streamed_data_train():
 
 @pytest.mark.slow
 def test_the_example_of_training_and_loading_from_python():
-    code = example("docs/tools.md", "import train").replace("configs/", f"{ROOT}/configs/")
+    code = example("docs/tools.md", "import train")
+    code = code.replace('["--', f'["--recipe", "{ROOT}/recipes/blank.py", "--')
     exec(code, names := {})
     assert names["summary"]["status"] == "finished" and not names["model"].training
 
@@ -95,6 +100,52 @@ def test_the_example_of_helpers_learns_and_saves():
     names = {}
     exec(example("docs/library.md", "import"), names)
     assert names["metrics"]["loss"] < 0.05 and tl.find_checkpoint("checkpoint")
+
+
+def test_the_example_of_a_plain_loop_resumes_exactly(capsys):
+    def launch(steps=None):
+        def criterion(*pair):
+            if next(calls) == steps:
+                raise KeyboardInterrupt
+            return nn.functional.mse_loss(*pair)
+
+        torch.manual_seed(0)
+        calls, model = count(), nn.Sequential(nn.Dropout(), nn.Linear(3, 1))
+        data = torch.utils.data.TensorDataset(torch.randn(20, 3), torch.randn(20, 1))
+        optimizer = torch.optim.Adam(model.parameters())
+        names = {"tl": tl, "model": model, "criterion": criterion, "optimizer": optimizer}
+        names["scheduler"] = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        names["dataloader"] = torch.utils.data.DataLoader(data, 2, shuffle=True)
+        with suppress(KeyboardInterrupt):
+            exec(example("docs/library.md", "accelerator ="), names)
+        return model[1].weight.tolist(), capsys.readouterr().out.splitlines()[-1]
+
+    whole = launch()
+    shutil.rmtree("checkpoints")
+    assert launch(26) != whole == launch()
+
+
+PACKED_TAGGER = """
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
+del on_epoch_before, on_epoch_after, predict, loss_per_micro_batch
+def build_data():
+    tokens = [torch.randint(1, 5, (2 + n,)) for n in range(40)]
+    return {"train": [(each, each * (len(each) > 20)) for each in tokens]}
+def build_model(): return nn.ModuleList([nn.Embedding(5, 4), nn.GRU(4, 5)])
+def compute_loss(model, batch):
+    packed = pack_padded_sequence(model[0](batch[0]), batch[0].count_nonzero(1), True, False)
+    logits = pad_packed_sequence(model[1](packed)[0], True)[0]
+    return nn.functional.cross_entropy(logits.mT, batch[1])
+"""
+
+
+def test_a_packed_rnn_on_the_examples_padded_batches_must_count_its_tokens():
+    code = PACKED_TAGGER + example("docs/recipes.md", "def build_collate")
+    options = "--train.micro_batch_size 8 --train.max_steps 1"
+    with pytest.raises(tl.UserError, match="count_items"):
+        train("run", write_recipe(code), options)
+    code += "def count_items(batch): return batch[0].count_nonzero()"
+    assert summary(train("run", write_recipe(code), options))["status"] == "finished"
 
 
 def test_the_examples_of_own_fields_and_of_parameter_groups():

@@ -1,7 +1,7 @@
 """Check that a batch's loss is the mean of its parts'. Micro-batches and processes rest on that."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -135,8 +135,16 @@ class _Trial:
         return MicroBatch(data, held, 0)
 
     def _compare(self, samples: list[Any]) -> tuple[float, float] | None:
-        """It draws again only as long as the two seem to differ."""
-        parts = cuts = _cut(whole := self._fetch(samples, 0))
+        with suppress(Exception):  # A cut keeps the whole's padding, which a packed RNN may refuse.
+            if cuts := _cut(whole := self._fetch(samples, 0)):
+                return self._compare_parts(samples, whole, cuts)
+        return self._compare_parts(samples, self._fetch(samples, 0), [])
+
+    def _compare_parts(
+        self, samples: list[Any], whole: MicroBatch, cuts: list[MicroBatch]
+    ) -> tuple[float, float] | None:
+        """With no `cuts`, each part is collated. It draws again while the two seem to differ."""
+        parts = cuts
         wholes, means = [], []
         for draws in range(1, _MOST_DRAWS + 1):
             if not cuts:
