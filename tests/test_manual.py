@@ -191,7 +191,7 @@ def test_two_optimizers_share_one_loss(spirals):
 
 def test_a_gan_steps_its_two_optimizers_in_turn(clone):
     shutil.copy("examples/gan_recipe.py", "mine.py")
-    append("mine.py", block("step", "def train_step"))
+    append("mine.py", block("step", "def train_step(model, real"))
     (command,) = commands("step", "python train.py")
     run(command, "--train.max_steps", "5")
     run(command, "--train.max_steps", "5", "--recipe", "mine.py")

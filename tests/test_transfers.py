@@ -8,7 +8,7 @@ def test_on_mps_float64_becomes_float32(monkeypatch):
     to = torch.Tensor.to
     mps = torch.device("mps")
 
-    def like_mps(tensor, target):
+    def like_mps(tensor, target, **_):
         assert target != mps or tensor.dtype != torch.float64
         return tensor if target == mps else to(tensor, target)
 

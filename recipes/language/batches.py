@@ -18,8 +18,7 @@ _FILLER = {"inputs": 0, "targets": PADDING, "is_real": 0, "slots": 0, "places": 
 def pad(blocks: Sequence[list[int] | Sample]) -> Batch:
     """Padding goes on the right, where no real token of a causal model can see it.
 
-    The indices are worked out here, since on a GPU the host would have to wait for them. So to
-    change tokens or labels, change the samples before this call, and not the batch after it.
+    To change tokens or labels, change the samples before this call, and not the batch after it.
     """
     samples = [b if isinstance(b, dict) else Sample(tokens=b, labels=b) for b in blocks]
     tokens = pad_sequence([torch.tensor(sample["tokens"]) for sample in samples], True, PADDING)
@@ -28,10 +27,26 @@ def pad(blocks: Sequence[list[int] | Sample]) -> Batch:
         "inputs": tokens[:, :-1].clamp(min=0),
         "targets": labels[:, 1:],
         "is_real": tokens[:, 1:] != PADDING,
-        "scored": (labels[:, 1:] != PADDING).nonzero(),  # Each target's sample and position.
-        **pack([sample["tokens"][:-1] for sample in samples]),
     }
+    batch = with_indices(batch)
     return _widened(batch) | batch  # torch.compile also heeds the shape of the first entry.
+
+
+def with_indices(batch: Batch) -> Batch:
+    """They are worked out with the batch, since on a GPU the host would have to wait for them.
+
+    A batch that has them is returned as it is, unless it has been cut since, as a replay does.
+    """
+    inputs = batch["inputs"]
+    if "indexed" in batch and batch["indexed"].shape[1:] == inputs.shape:
+        return batch
+    rows = zip(inputs.tolist(), batch["is_real"].sum(1).tolist(), strict=True)
+    indices = {
+        "indexed": torch.empty(0, *inputs.shape),  # Only its shape counts.
+        "scored": (batch["targets"] != PADDING).nonzero(),  # Each target's sample and position.
+        **pack([tokens[:length] for tokens, length in rows]),
+    }
+    return batch | {name: index.to(inputs.device) for name, index in indices.items()}
 
 
 def count_items(batch: Batch) -> Tensor:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from trainlib.llm import InFp32, allow_packing, packed_inputs
 from trainlib.readers.text.dataset import PADDING
 
-from .batches import Batch, count_items, in_few_shapes
+from .batches import Batch, count_items, in_few_shapes, with_indices
 
 # With these in its config, a model adds terms to its loss, such as one that balances its experts.
 _OWN_TERMS = ("output_router_logits", "z_loss_coefficient")
@@ -21,6 +21,8 @@ _MOST_LOGITS = 2**26  # At a time. In fp32, they take 256 MB.
 def compute_loss(model: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
     if torch.compiler.is_compiling():
         batch = in_few_shapes(batch, getattr(model, "longest_sample", None))
+    else:
+        batch = with_indices(batch)
     if any(getattr(model.config.get_text_config(), name, None) for name in _OWN_TERMS):
         return _models_own_loss(model, batch)
 

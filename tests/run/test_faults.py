@@ -105,7 +105,7 @@ def test_weights_that_overflow_in_the_update_are_not_saved():
 
 def test_out_of_memory_suggests_a_smaller_micro_batch_and_that_resumes():
     statuses, output = train_forked("run", fault="oom train 17")
-    assert statuses == [1] and "smaller --train.micro_batch_size" in output
+    assert statuses == [1] and "--train.micro_batch_size 8" in output
     assert "Resuming at step 13" in train_forked("run", "--train.micro_batch_size 4")[1]
     assert summary("run")["status"] == "finished"
 

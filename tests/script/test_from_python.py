@@ -136,6 +136,7 @@ def test_the_weights_are_freed_also_after_an_error(monkeypatch):
 def test_every_run_is_compiled_however_many_came_before():
     code = "def compute_loss(model, batch):\n    compiled = float(torch.compiler.is_compiling())\n"
     code += "    return {'loss': model(batch['x']).mean(), 'compiled': torch.tensor(compiled)}"
+    torch.compiler.reset()  # Other tests compile outside any run.
     with torch._dynamo.config.patch(recompile_limit=1):
         for width in (3, 4):
             options = f"--train.compile eager --model.width {width} --train.max_steps 1"

@@ -17,7 +17,7 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
         default: The value where no config file and no argument sets one.
         help: What `--help` says about it.
         **rules: The bounds `at_least`, `above` and `below`; the `units` that an interval may have,
-            of "step", "ep", "%" and "s"; and `free=True` if a change does not change the run.
+            of "step", "ep", "%" and "s"; and `free=True` if a resume accepts a change.
     """
     metadata = {"help": help, **rules}
     if isinstance(default, dict | list):

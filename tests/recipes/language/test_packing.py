@@ -59,6 +59,13 @@ def test_loss_and_gradients_are_those_of_each_sample_alone(
     torch.testing.assert_close(got, expected)
 
 
+def test_a_part_of_a_batch_has_the_loss_of_its_own_samples():
+    loss.find_shortcuts(model := tiny_model("llama", initializer_range=0.2).eval())
+    batch = language.pad(SAMPLES)
+    part = {name: each[1:3] if len(each) == len(SAMPLES) else each for name, each in batch.items()}
+    torch.testing.assert_close(language.compute_loss(model, part), one_by_one(model, SAMPLES[1:3]))
+
+
 def test_a_model_with_layer_norms_has_its_shortcuts_in_half_precision_too():
     loss.find_shortcuts(model := tiny_model("gpt2").bfloat16())
     assert model.packs_up_to and model.has_separate_head
