@@ -15,13 +15,7 @@ from trainlib.checkpoint.encoding import take_apart
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.fsdp import is_shard
 from trainlib.distributed.launcher import world_size
-from trainlib.distributed.unwrapping import (
-    address,
-    is_large_and_frozen,
-    optimizers_in,
-    plain_name,
-    unwrap,
-)
+from trainlib.distributed.unwrapping import address, optimizers_in, plain_name, unwrap
 from trainlib.errors import RunError, UserError, name_some
 from trainlib.internals import ignored_by_ddp
 from trainlib.loop.hooks import Hooks
@@ -166,7 +160,7 @@ class Guards:
         """Stop if the processes' weights have drifted apart. Call it on all processes."""
         if world_size() == 1:
             return
-        first, *others = gather([_measure(model, with_base=False) for model in self._models])
+        first, *others = gather([_measure(model) for model in self._models])
         drifted = [
             name
             for other in others
@@ -183,12 +177,11 @@ class Guards:
 
 
 @torch.no_grad()
-def _measure(model: nn.Module, *, with_base: bool = True) -> dict[str, list[float]]:
+def _measure(model: nn.Module) -> dict[str, list[float]]:
     """The sum and the norm of each parameter that all processes should have alike."""
     ignored, figures = ignored_by_ddp(model), {}
     for name, parameter in model.named_parameters():
-        is_wanted = with_base or not is_large_and_frozen(parameter)
-        if is_wanted and name not in ignored and not is_shard(parameter):
+        if name not in ignored and not is_shard(parameter):
             values = torch.view_as_real(parameter) if parameter.is_complex() else parameter.float()
             figures[plain_name(name)] = torch.stack([values.sum(), values.norm()]).float()
     pairs = torch.stack(list(figures.values())).tolist() if figures else []
