@@ -92,11 +92,10 @@ class Sharing:
         for name, known in {"model": {}, "ema": {}, "best": self._of_best[1]}.items():
             own = tensors.get(name, {})
             for key in [key for key in frozen if _can_share(own.get(key))]:
-                if not shares_memory(
-                    own[key], tensors[FROZEN][key]
-                ):  # The model's and the EMA's do.
-                    known[key] = known.get(key) or signature(own[key])
-                if known.get(key, frozen[key]) == frozen[key]:
+                if shares_memory(own[key], tensors[FROZEN][key]):  # As the model's and EMA's do.
+                    known[key] = frozen[key]
+                known[key] = known.get(key) or signature(own[key])
+                if known[key] == frozen[key]:
                     del own[key]
                     shared.references.setdefault(name, {})[key] = [FROZEN, key]
         if _size(best := tensors.get("best", {}), best) >= WORTH_SHARING:

@@ -63,6 +63,7 @@ def new(folder: Path, recipe: str) -> None:
     install = f"pip install {_EXTRAS[recipe]} && " if recipe in _EXTRAS else ""
     if not (readme := folder / "README.md").exists():
         text = _README.format(name=folder.resolve().name, install=install, recipe=recipe)
-        readme.write_text(text, "utf-8")
+        with writing(readme):
+            readme.write_text(text, "utf-8")
     print(f"Made {folder}, with the recipe '{recipe}'. Next:\n")
     print(f"    {install}cd {as_argument(folder)} && accelerate launch train.py")

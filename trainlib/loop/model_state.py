@@ -121,11 +121,9 @@ class _TensorState:
 
     def _has_moved(self) -> bool:
         """Whether it was resized, or given other memory. FSDP does that to its shards itself."""
-        now, before = self.tensor, self.memory
-        return not is_shard(now) and (now.shape, now.data_ptr()) != (
-            before.shape,
-            before.data_ptr(),
-        )
+        if is_shard(tensor := self.tensor):
+            return False
+        return (tensor.shape, tensor.data_ptr()) != (self.memory.shape, self.memory.data_ptr())
 
     def put_back(self) -> None:
         if self._has_moved():

@@ -12,12 +12,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from trainlib.distributed.fsdp import local_tensor, shard_like
 from trainlib.distributed.gradients import on_gradient
-from trainlib.distributed.unwrapping import (
-    address,
-    plain_name,
-    plain_state_dict,
-    unwrap,
-)
+from trainlib.distributed.unwrapping import address, plain_name, plain_state_dict, unwrap
 from trainlib.errors import UserError
 from trainlib.internals import spectral_norms
 

@@ -135,10 +135,10 @@ class _Trial:
         return MicroBatch(data, held, 0)
 
     def _compare(self, samples: list[Any]) -> tuple[float, float] | None:
-        with suppress(Exception):  # A cut keeps the whole's padding, which a packed RNN may refuse.
-            if cuts := _cut(whole := self._fetch(samples, 0)):
+        if cuts := _cut(whole := self._fetch(samples, 0)):
+            with suppress(Exception):  # A packed RNN may refuse the whole's padding in a cut.
                 return self._compare_parts(samples, whole, cuts)
-        return self._compare_parts(samples, self._fetch(samples, 0), [])
+        return self._compare_parts(samples, whole, [])
 
     def _compare_parts(
         self, samples: list[Any], whole: MicroBatch, cuts: list[MicroBatch]

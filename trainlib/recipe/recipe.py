@@ -242,9 +242,8 @@ class Recipe:
             shard_model(model, self._accelerator.device, bf16=self._accelerator.native_amp)
         else:
             model.to(self._accelerator.device)
-        if (
-            self._accelerator.device.type == "mps"
-        ):  # In channels-last, BatchNorm's gradient is wrong.
+        # On MPS, torch can give BatchNorm a wrong gradient in channels-last.
+        if self._accelerator.device.type == "mps":
             model.to(memory_format=torch.contiguous_format)
         apply_to_model(model, self.stored_changes, self._accelerator.device)
         return model
