@@ -145,14 +145,15 @@ def _check_back_end(precision: str) -> None:
         refused += [name.lower() for name in _FSDP_OPTIONS if name in asked]
     if refused:
         raise UserError(
-            f"trainlib does not support {refused[0]}. See docs/scaling.md for what it does."
+            f"trainlib does not support {refused[0]}. Change the launcher's settings. "
+            "Plain data parallelism (DDP) needs only --multi_gpu."
         )
 
 
 def _check_device(accelerator: Accelerator, precision: str, launched: int) -> None:
     device = accelerator.device.type
     if device == "xla":
-        raise UserError("trainlib does not support TPUs. See docs/scaling.md for what it does.")
+        raise UserError("trainlib does not support TPUs. Use a GPU, or set ACCELERATE_USE_CPU=1.")
     if precision != "fp32" and not accelerator.native_amp:
         raise UserError(f"{precision} is not supported on {device}. Use precision bf16 or fp32.")
     if precision == "bf16" and device == "cuda" and not torch.cuda.is_bf16_supported(False):
