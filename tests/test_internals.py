@@ -3,6 +3,7 @@
 import ast
 import threading
 import weakref
+from pathlib import Path
 
 import datasets
 import pytest
@@ -45,6 +46,11 @@ def test_a_renamed_stage_raises_and_is_not_overlooked(monkeypatch):
     monkeypatch.delattr(datasets.iterable_dataset, "BufferShuffledExamplesIterable")
     with pytest.raises(AttributeError):
         internals.has_shuffle_buffer(shuffled)
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="Linux lists the CPU's flags")
+def test_a_cpu_has_bf16_only_with_its_instructions():
+    assert internals.cpu_has_bf16() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text().split())
 
 
 def test_a_streams_format_is_seen():

@@ -30,6 +30,9 @@ foreach_add = torch._foreach_add_
 pre_step_hooks, post_step_hooks = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 is_profiling = torch._C._autograd._profiler_enabled
 
+# Whether the CPU has instructions for bf16. Many with AVX-512 have none, and oneDNN emulates them.
+cpu_has_bf16 = torch.cpu._is_avx512_bf16_supported
+
 # Whether two tensors are views of the same memory.
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 

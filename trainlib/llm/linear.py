@@ -1,7 +1,7 @@
 """Linear layers that compute in another type than they are stored in, and keep no copy for that.
 
-An adapter trains in fp32 on inputs in bf16. And most CPUs have no kernels for bf16, and multiply
-over ten times as fast in fp32.
+An adapter trains in fp32 on inputs in bf16. And most CPUs have no instructions for bf16, and
+multiply from two to over ten times as fast in fp32.
 """
 
 from functools import partial
@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-_HAS_BF16 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-_SLOW_ON_THIS_CPU = (torch.float16,) if _HAS_BF16 else (torch.float16, torch.bfloat16)
+from trainlib.internals import cpu_has_bf16
+
+_SLOW_ON_THIS_CPU = (torch.float16,) if cpu_has_bf16() else (torch.float16, torch.bfloat16)
 
 
 def is_slow(tensor: Tensor) -> bool:
