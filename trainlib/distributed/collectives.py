@@ -98,6 +98,19 @@ def on_main(work: Callable[[], T]) -> T:
     return cast(T, on_each(lambda: work() if world_size() == 1 or is_main() else None)[0])
 
 
+def main_first(work: Callable[[], T]) -> T:
+    """Do the work on process 0, and then on the others.
+
+    Before version 1.16, Accelerate's `main_process_first` waits on a GPU even in a group of CPUs.
+    """
+    if not is_main():
+        gather(None)
+    result = work()
+    if is_main():
+        gather(None)
+    return result
+
+
 class Poll:
     """Lets a loop ask at every turn whether any process has news, without a message each turn.
 

@@ -21,6 +21,7 @@ from trainlib.config.schema import Config
 from trainlib.data.build import build_loader, fit_micro_batch_size, is_stream
 from trainlib.data.loader import Loader
 from trainlib.distributed.batchnorm import sync_batchnorm
+from trainlib.distributed.collectives import main_first
 from trainlib.distributed.fsdp import is_sharded, shard_model, wants_sharding
 from trainlib.errors import UserError, did_you_mean, name_some, naming_lines
 from trainlib.loop.custom_step import as_step_fn
@@ -202,8 +203,7 @@ class Recipe:
         In training, this also fills `info` from the recipe's `describe`.
         """
         seed_everything(self._data_seed, purpose="data")
-        with self._accelerator.main_process_first():  # So that a cache is filled only once.
-            built = self.require("build_data")()
+        built = main_first(self.require("build_data"))  # So that a cache is filled only once.
         if not isinstance(built, Mapping):
             raise UserError(
                 f"build_data must return a mapping such as {{'train': ..., 'val': ...}}, "
