@@ -109,6 +109,12 @@ def _locate(path: str | Path) -> Path:
     raise UserError(f"{path} holds no weights." if path.exists() else f"{path} does not exist.")
 
 
+def weight_paths(path: str | Path) -> list[Path]:
+    """Return the files, or the checkpoint, from which `read_weights` takes the weights."""
+    found = _locate(path)
+    return _shard_files(found) if found.name.endswith(".index.json") else [found]
+
+
 def read_info(path: str | Path) -> dict[str, Any]:
     """Return what the recipe's `describe` stored with the weights, to build the model again.
 
@@ -153,12 +159,16 @@ def _read(path: Path) -> ReadWeights:
     return weights
 
 
-def _read_shards(index: Path) -> dict[str, Any]:
+def _shard_files(index: Path) -> list[Path]:
     try:
         names = {Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()}
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{index} is damaged: it lists no shards under 'weight_map'.") from None
-    shards = [read_weights(index.with_name(name)).state or {} for name in sorted(names)]
+    return [index.with_name(name) for name in sorted(names)]
+
+
+def _read_shards(index: Path) -> dict[str, Any]:
+    shards = [read_weights(file).state or {} for file in _shard_files(index)]
     return {key: value for shard in shards for key, value in shard.items()}
 
 

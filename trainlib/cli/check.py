@@ -102,7 +102,6 @@ def check(script: Path, arguments: list[str]) -> bool:
         "validating less often": _compare_validations(first, rarer.result(), repeats=not twice),
         "on 2 processes": on_two,
         "a batch against its parts": first.get("loss_fault") or NotTried(first["loss_obstacle"]),
-        "every optimizer is saved": first["faults"].get("unsaved optimizer", unguarded),
         "every gradient has an optimizer": first["faults"].get("orphan", unguarded),
         "every parameter gets a gradient": _find_unused_parameters(first),
     }

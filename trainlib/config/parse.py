@@ -2,6 +2,7 @@
 
 import re
 import sys
+import zlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,8 +20,8 @@ from trainlib.config.reading import (
     load_yaml,
     read_file,
 )
-from trainlib.config.run_config import find_config, follow_the_run, is_run_folder
-from trainlib.config.schema import Config, Source
+from trainlib.config.run_config import find_config, follow_the_run, is_as_written, is_run_folder
+from trainlib.config.schema import OF_THE_RESULT, Config, Source
 from trainlib.errors import SettingError, UserError, naming_lines
 
 C = TypeVar("C", bound=Config)
@@ -66,21 +67,30 @@ def parse_config(
         files = [_default_file(as_typed, home)]
 
     origins: dict[str, str] = {}
+    layers = {file: read_file(file) for file in files}
+    contents = {file.stem: _checksums(layers[file][0]) for file in files if not is_as_written(file)}
     with naming_lines(origins):
-        values, secrets = _resolve(schema(), files, as_typed, origins)
+        values, secrets = _resolve(schema(), layers, as_typed, origins)
         config: C = build(schema, values, as_typed, [*defaults, *flatten(to_plain(schema()))])
     recipe = Path(config.recipe)
     name = files[-1].stem if files else recipe.resolve().name.removesuffix(".py")
     folders = [*(file.parent for file in reversed(files)), home]
     config.source = Source(name, script, arguments, folders, as_typed, origins, files, secrets)
+    config.source.contents = contents
     return config
+
+
+def _checksums(layer: dict[str, Any]) -> dict[str, int]:
+    """Return a checksum of each setting of a config file that a score depends on."""
+    settings = flatten({key: layer[key] for key in OF_THE_RESULT if layer.get(key) is not None})
+    return {key: zlib.crc32(ascii(value).encode()) for key, value in settings.items()}
 
 
 def inherit(cfg: Config, file: Path, keys: Collection[str]) -> None:
     """Take these top-level settings from a run's config, apart from what was typed."""
     source, schema = cfg.source, type(cfg)
     typed = {key: text for key, text in source.as_typed.items() if key.partition(".")[0] in keys}
-    values, secrets = _resolve(schema(), [file], typed, {}, only=keys)
+    values, secrets = _resolve(schema(), {file: read_file(file)}, typed, {}, only=keys)
     stored = build(schema, values | {"mode": "eval"}, typed, [])
     vars(cfg).update({key: getattr(stored, key) for key in keys})
     source.secrets = {k: v for k, v in source.secrets.items() if k[0] not in keys} | secrets
@@ -89,7 +99,7 @@ def inherit(cfg: Config, file: Path, keys: Collection[str]) -> None:
 
 def _resolve(
     defaults: Config,
-    files: list[Path],
+    layers: dict[Path, tuple[dict[str, Any], dict[str, str]]],
     as_typed: dict[str, str],
     origins: dict[str, str],
     only: Collection[str] | None = None,
@@ -104,8 +114,7 @@ def _resolve(
             check_utf8(key, text)
             OmegaConf.update(command_line, key, _read_value(key, text))
         merged = OmegaConf.create(to_plain(defaults))
-        for file in files:
-            layer, lines = read_file(file)
+        for file, (layer, lines) in layers.items():
             follow_the_run(file, layer)
             origins.update(lines)
             merged = _merge(merged, layer, defaults)
@@ -166,8 +175,8 @@ def _default_file(as_typed: dict[str, str], home: Path) -> Path:
             return own  # A run is evaluated with the settings that it was trained with.
         if is_run_folder(run):
             raise UserError(
-                f"{run} has lost its config.yaml. Its training command restores that; or pass "
-                "the --config or --recipe that it was trained with."
+                f"{run} has lost its config.yaml. Its training command, with this --output_dir, "
+                "restores that; or pass the --config or --recipe that it was trained with."
             )
     for folder in (home, Path()):
         if (file := folder / "configs" / "default.yaml").is_file():

@@ -26,6 +26,7 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
 
 
 STEPS = ("step", "ep", "%")
+OF_THE_RESULT = ("seed", "data_seed", "data", "model", "loss")  # What a score depends on.
 # Such as loss, loss/main, top1_error, word_error_rate and rmse_log, but not neg_loss.
 _LESS_IS_BETTER = re.compile(
     r"(?!.*(neg|minus|inv|1-))(.*[\W_])?"
@@ -187,8 +188,14 @@ class Source:
     secrets: dict[tuple[Any, ...], Any] = field(default_factory=dict)  # See environment.py.
     inherited: set[str] = field(default_factory=set)  # Sections that come from a stored run.
     edited: list[Path] = field(default_factory=list)  # Files that the run's own copies replace.
+    # For each config file by its name, checksums of its settings. They show a later edit.
+    contents: dict[str, dict[str, int]] = field(default_factory=dict)
     directory: Path = field(default_factory=Path.cwd)
     began: float = field(default_factory=time.time)
+
+    def is_typed(self, key: str) -> bool:
+        """Return whether the command line sets this key, or a section that it lies in."""
+        return any(f"{key}.".startswith(f"{typed}.") for typed in self.as_typed)
 
     def gives(self, key: str) -> bool:
         """Whether the command line or a config file sets it."""

@@ -5,8 +5,9 @@ import logging
 import math
 import random
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -22,6 +23,11 @@ from trainlib.internals import has_shuffle_buffer, is_split_by_node, skips_or_ta
 from trainlib.seeding import derive_seed, seed_generators
 
 log = logging.getLogger("trainlib")
+
+
+# It is given the split, the purpose and the epoch of a pass, the items of its first step, and a
+# function that reads those again from a copy of the stream.
+FirstItems = Callable[[str, str, int, list[Any], Callable[[], list[Any]]], None]
 
 
 class _Position(NamedTuple):
@@ -45,6 +51,8 @@ class StreamLoader(Loader):
     A `datasets` stream with enough shards is divided among the processes, for training. Any other
     stream is read whole by each process, which collates only its own share of it.
     """
+
+    on_first_items: FirstItems | None = None
 
     def __post_init__(self) -> None:
         self.steps_per_epoch = self.sampler.steps or None
@@ -170,8 +178,17 @@ class StreamLoader(Loader):
                 if can_jump:
                     state = copy.deepcopy(dataset.state_dict())
                     position = _Position(epoch, step + 1, state, states)
+            if step == 0 and self.on_first_items:
+                read_again = partial(self._read_first_items, epoch, purpose)
+                # No two processes read the same shards, so for those it takes the whole stream's.
+                items = read_again() if is_divided else samples
+                self.on_first_items(self.name, purpose, read_epoch, items, read_again)
             if step >= start:
                 yield step, samples, position
+
+    def _read_first_items(self, epoch: int, purpose: str) -> list[Any]:
+        twin = replace(self, dataset=copy.deepcopy(self.dataset), on_first_items=None)
+        return next(twin._read(epoch, 0, purpose, is_divided=False))[1]
 
     def _cut_own(self, samples: list[Any], counts: list[int], first: int) -> list[MicroBatch]:
         """A process whose shards have run dry borrows a filler, so that none waits for it."""

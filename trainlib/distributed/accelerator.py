@@ -50,7 +50,7 @@ def build_accelerator(
         **kwargs: Passed to `Accelerator`. Its `mixed_precision` is another name for `precision`.
     """
     launcher.stop_with_launcher()
-    precision = _choose_precision(precision, kwargs.pop("mixed_precision", None))
+    precision = choose_precision(precision, kwargs.pop("mixed_precision", None))
     _check_back_end(precision)
     if not (seconds := to_seconds(timeout)):
         raise UserError(f"The timeout must be a time such as 90s or 30min, not {timeout!r}.")
@@ -82,7 +82,7 @@ def build_accelerator(
     return accelerator
 
 
-def _choose_precision(ours: str | None, accelerates: str | None) -> str:
+def choose_precision(ours: str | None, accelerates: str | None = None) -> str:
     """From our keyword, from Accelerate's own name for it, or else from the launcher."""
     given = [name for name in (ours, accelerates) if name]
     given = given or [os.environ.get("ACCELERATE_MIXED_PRECISION", "no")]

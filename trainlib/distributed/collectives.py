@@ -94,8 +94,21 @@ def on_each(work: Callable[[], T]) -> list[T]:
 
 
 def on_main(work: Callable[[], T]) -> T:
-    """Do the work on process 0 while the others wait. All get its result, or its error."""
-    return cast(T, on_each(lambda: work() if world_size() == 1 or is_main() else None)[0])
+    """Do the work on process 0 while the others wait. All get its result, or an error."""
+    try:
+        return cast(T, on_each(lambda: work() if world_size() == 1 or is_main() else None)[0])
+    except (UserError, RunError):
+        raise
+    except Exception as error:  # The others are still waiting for the result.
+        if is_main():
+            gather(RunError(f"Process 0 has failed with {type(error).__name__}: {error}"))
+        raise
+
+
+def wait_for_all(seconds: float) -> None:
+    """Return once all processes are here, or raise RuntimeError if one is not in time."""
+    if world_size() > 1:
+        dist.monitored_barrier(host_group(), timedelta(seconds=seconds))
 
 
 def main_first(work: Callable[[], T]) -> T:

@@ -1,7 +1,7 @@
 """Validation and prediction: every sample once, on any number of processes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -79,12 +79,15 @@ def evaluate(
         hooks,
         split=getattr(loader, "name", None),
     )
-    with keeping_generators(accelerator.device), ExitStack() as afterwards:
+    with _undoing_errors(ModelState(plain, loss_fn, predict_fn), accelerator.device) as found:
         hooks.fire("eval:before", split=loop.split)
+        # Weights that a hook has swapped in are for another hook to swap out.
+        swapped = found.changed_tensors() if "eval:before" in hooks.users_events else ()
         streamed = StreamedMetrics() if compute_metrics else None
+        metrics, outputs = loop.run(loader, max_batches)
         # The last hooks may read what the passes have left, and what they change themselves stays.
-        with _undoing_later(ModelState(plain, loss_fn, predict_fn), afterwards):
-            metrics, outputs = loop.run(loader, max_batches)
+        undo = found.plan_undo(keep=swapped)
+        found.close()
         if compute_metrics and streamed:
             metrics |= streamed.run(
                 lambda: as_figures(compute_metrics(dict(metrics), outputs), "compute_metrics")
@@ -92,6 +95,7 @@ def evaluate(
         if hooks.has("eval:after"):
             hooks.fire("eval:after", metrics=metrics, split=loop.split)
             metrics = gather(as_figures(metrics, "An eval:after hook"))[0]
+        undo()
     return metrics
 
 
@@ -117,29 +121,26 @@ def predict(
     """
     predict_fn = predict_fn or (lambda model, batch: model(batch))
     plain = unwrap(model)
-    with (
-        keeping_generators(accelerator.device),
-        ExitStack() as afterwards,
-        _undoing_later(ModelState(plain, predict_fn), afterwards),
-    ):
-        return _EvalLoop(plain, accelerator, predict_fn=predict_fn).run(loader)[1]
+    with _undoing_errors(ModelState(plain, predict_fn), accelerator.device) as found:
+        outputs = _EvalLoop(plain, accelerator, predict_fn=predict_fn).run(loader)[1]
+        found.restore()
+    return outputs
 
 
 @contextmanager
-def _undoing_later(found: ModelState, afterwards: ExitStack) -> Iterator[None]:
-    """What the passes inside write to the model is undone when `afterwards` closes."""
+def _undoing_errors(found: ModelState, device: torch.device) -> Iterator[ModelState]:
+    """Keep the generators, and after an error or a stop, put the whole model back."""
     try:
-        yield
-    except RuntimeError as error:
+        with found, keeping_generators(device):
+            yield found
+    except BaseException as error:
+        found.restore()
         if "does not require grad" not in str(error):
             raise
         raise UserError(
             "Validation and prediction run without gradients, and this pass needs them. Put its "
             "computation inside `with torch.enable_grad():`."
         ) from error
-    finally:
-        with found:
-            afterwards.callback(found.plan_undo())
 
 
 @dataclass

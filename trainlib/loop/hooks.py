@@ -122,6 +122,7 @@ class Hooks:
         self.resting: set[str] = set()  # Jobs that have nothing to do until they are taken out.
         # A run sets it, to save what the user's hooks change. It is given the event.
         self.noting: Callable[[str], AbstractContextManager[None]] = lambda _: nullcontext()
+        self.users_events: set[str] = set()  # Those with a hook that is not trainlib's own.
         self.is_in_job = False
         self.after_job: Callable[[], None] = lambda: None  # Not after one that was cut short.
         self._is_adopted = False
@@ -139,6 +140,8 @@ class Hooks:
         def add(function: F) -> F:
             hooks.append(Injected(function, self.shared, EVENTS[event]))
             is_ours = str(getattr(function, "__module__", "")).startswith("trainlib.")
+            if not is_ours:
+                self.users_events.add(event)
             if not (is_ours or event.startswith(("eval:before", "eval_step"))):
                 hooks[-1].function = partial(self._call_noting, event, function)
             if event == "step:after" and "outputs" in parameters(function)[0]:

@@ -1,6 +1,7 @@
 """Put a model back as it was found, after a pass that must leave no trace."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,27 +17,29 @@ from trainlib.internals import as_plain_parameters
 from trainlib.loop.write_watch import Watched, watching
 
 _ABSENT = object()
+_MOST_CARRIED = 2**18  # Values. A larger tensor in an attribute is not copied.
 
 
 class ModelState(ExitStack):
-    """What a model's tensors and generators were, for use inside its `with` block.
+    """What a model's tensors, attributes and generators were, for use inside its `with` block.
 
-    `functions` may refer to more generators. A flag or a length often goes with a tensor. So where
-    one has changed, the attributes of its module, and of the modules around it, are put back with
-    it. Lazy layers are left out, so that a first pass may give them their shapes.
+    `functions` may refer to more generators. Lazy layers are left out, so that a first pass may
+    give them their shapes.
     """
 
     def __init__(self, model: nn.Module, *functions: Any) -> None:
         super().__init__()
         self._generators = PrivateGenerators(model, *functions)
         self._draws = self._generators.states()
-        self._modules: dict[str, _ModuleState] = {}
+        self._containers: list[tuple[Any, Any]] = []  # Each with a copy.
         self._tensors: dict[int, _TensorState] = {}
-        for path, module in model.named_modules():
+        for module in model.modules():
             own = _own_tensors(module)
             if any(map(nn.parameter.is_lazy, own)):
                 continue
-            self._modules[path] = _ModuleState(module, own)
+            for value in (vars(module), *vars(module).values()):
+                if type(value) in (dict, list, deque):  # Its buffers and submodules are in dicts.
+                    self._containers.append((value, value.copy()))
             for tensor in own:
                 memory = as_plain_parameters(getattr, local_tensor(tensor), "data")
                 if type(memory) is Tensor and memory.layout == torch.strided:
@@ -50,17 +53,17 @@ class ModelState(ExitStack):
     def changed_tensors(self) -> set[int]:
         return {key for key, state in self._tensors.items() if state.has_changed()}
 
-    def plan_undo(self) -> Callable[[], None]:
-        """A function that undoes what has changed by now, and leaves all else as it then is."""
-        changed, paths = self.changed_tensors(), set()
-        for path, state in self._modules.items():
-            before, now = [*map(id, state.tensors)], [*map(id, _own_tensors(state.module))]
-            if now != before or not changed.isdisjoint(before):
-                parts = path.split(".")
-                paths |= {".".join(parts[:depth]) for depth in range(len(parts) + 1)}
-        actions = [self._tensors[key].put_back for key in changed]
-        for path in paths & self._modules.keys():
-            actions += self._modules[path].plan_undo()
+    def plan_undo(self, *, keep: Collection[int] = ()) -> Callable[[], None]:
+        """Return a function that undoes what has changed by now, except in the tensors to `keep`.
+
+        What is changed after this call stays as it then is.
+        """
+        actions = [self._tensors[key].put_back for key in self.changed_tensors().difference(keep)]
+        for container, before in self._containers:
+            if isinstance(container, dict):
+                actions += _plan_entries(container, before)
+            elif _ids(container) != _ids(before):
+                actions.append(partial(_refill, container, before, container.copy()))
 
         def undo() -> None:
             self._generators.set_states(self._draws)
@@ -73,24 +76,27 @@ class ModelState(ExitStack):
         self.plan_undo()()
 
 
-class _ModuleState:
-    """One module's attributes, and the entries of those that are dicts, as its buffers are."""
-
-    def __init__(self, module: nn.Module, tensors: list[Tensor]) -> None:
-        self.module, self.tensors = module, tensors
-        tables = [vars(module), *(v for v in vars(module).values() if type(v) is dict)]
-        self._tables = [(table, dict(table)) for table in tables]
-
-    def plan_undo(self) -> Iterator[Callable[[], None]]:
-        for table, before in self._tables:
-            for key in {**before, **table}:
-                old, new = before.get(key, _ABSENT), table.get(key, _ABSENT)
-                if new is not old:
-                    yield partial(_set_back, table, key, old, new)
-
-
 def _own_tensors(module: nn.Module) -> list[Tensor]:
-    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    """Return its parameters, its buffers, and the small tensors that it carries in attributes."""
+    plain = [v for v in vars(module).values() if type(v) is Tensor and v.numel() <= _MOST_CARRIED]
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False), *plain]
+
+
+def _plan_entries(table: dict[Any, Any], before: dict[Any, Any]) -> Iterator[Callable[[], None]]:
+    for key in before | table:
+        old, new = before.get(key, _ABSENT), table.get(key, _ABSENT)
+        if new is not old:
+            yield partial(_set_back, table, key, old, new)
+
+
+def _ids(items: Iterable[Any]) -> list[int]:
+    return list(map(id, items))
+
+
+def _refill(items: list[Any] | deque[Any], old: Iterable[Any], new: Iterable[Any]) -> None:
+    if _ids(items) == _ids(new):  # Otherwise a hook has changed it since, on purpose.
+        items.clear()
+        items.extend(old)
 
 
 def _set_back(table: dict[Any, Any], key: Any, old: Any, new: Any) -> None:

@@ -96,6 +96,9 @@ class Changes:
         before, self._flags = self._flags, self._read_flags()
         self._made_by |= {p: made_by for p, is_on in self._flags.items() if before.get(p) != is_on}
 
+    def has_hook_changes_outside_the_model(self) -> bool:
+        return any(path[0] != "model" and by == _LATER for path, by in self._made_by.items())
+
     def describe(self) -> list[Change]:
         self._note_flags(_LATER)
         in_weights = set(map(address, self._roots["model"].state_dict().values())) - {None}

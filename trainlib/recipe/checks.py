@@ -14,6 +14,7 @@ from trainlib.data.batches import BatchSampler, ceil_div
 from trainlib.data.loader import Loader
 from trainlib.errors import UserError
 from trainlib.intervals import parse_interval
+from trainlib.loop.hooks import Hooks
 from trainlib.recipe.code import Code
 from trainlib.recipe.importing import own_function
 
@@ -48,6 +49,13 @@ def refuse_uncalled(recipe: ModuleType, model: nn.Module, cfg: Config, code: Cod
         for name in unused.keys() & {"build_optimizer", "configure_optimizers"}:
             if own_function(type(model), name):
                 raise UserError(f"The model's {name} is never called. {_OPTIMIZERS}.")
+
+
+def may_have_eval_hooks(hooks: Hooks, code: Code) -> bool:
+    """Return whether the recipe's hooks include one of validation, or the script adds its own."""
+    if any(event.startswith("eval") for event in hooks.users_events):
+        return True
+    return any(re.search(rb"hooks\.(on|register)\(", file.text) for file in code.files.values())
 
 
 def check_sync_batchnorm(model: nn.Module, sampler: BatchSampler, accelerator: Accelerator) -> None:

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from trainlib.modules import SourceLoader, redirects
+from trainlib.recipe.git_ignore import ignored_by_git
 from trainlib.recipe.importing import RECIPE, SCRIPT
 
 _TRAINLIB = Path(__file__).resolve().parent.parent
@@ -46,12 +47,11 @@ class Code:
         file = Path(redirects().get(recipe.__name__, [recipe.__file__ or ""])[0]).resolve()
         self._roots = [Path.cwd(), *([script.resolve().parent] if script else [])]
         if not {"site-packages", "dist-packages"} & set(file.parts):
-            self._roots += file.parents[recipe.__name__.count(".") + (file.stem == "__init__") :][
-                :1
-            ]
-            self._read(RECIPE, recipe.__name__, file)
+            depth = recipe.__name__.count(".") + (file.stem == "__init__")
+            self._roots += file.parents[depth:][:1]
+            self.add(self._read(RECIPE, recipe.__name__, file))
         if script:
-            self._read(SCRIPT, SCRIPT, script.resolve())
+            self.add(self._read(SCRIPT, SCRIPT, script.resolve()))
         self.add_imported()
 
     def add_imported(self) -> None:
@@ -63,20 +63,30 @@ class Code:
                 self.add([name])
 
     def add(self, names: Iterable[str]) -> None:
-        for name in sorted(set(names) - self._searched):
-            self._searched.add(name)
-            if (file := _find(name, self._roots)) is not None:
-                self._read(name, name, file)
+        """Add those of these modules that are the project's own, and all that they import."""
+        waiting = sorted(names)
+        for name in waiting:
+            if name not in self._searched:
+                self._searched.add(name)
+                waiting.append(name.rpartition(".")[0])
+                if (file := _find(name, self._roots)) is not None:
+                    waiting += self._read(name, name, file)
 
-    def _read(self, key: str, name: str, file: Path) -> None:
-        if key in self.files or not file.is_file():
-            return
-        self.files[key] = SourceFile(name, file, text := file.read_bytes())
+    def _read(self, key: str, name: str, file: Path) -> list[str]:
+        """Note a file's source, and return the names that it imports."""
+        if not file.is_file():
+            return []
+        text = file.read_bytes()
+        self.files[key] = SourceFile(name, file, text)
         self.digests[key] = digest_of(text)
         package = name if file.stem == "__init__" else name.rpartition(".")[0]
-        for imported in (*_imports(text, "" if key == SCRIPT else package), package):
-            parts = imported.split(".")
-            self.add(".".join(parts[: depth + 1]) for depth in range(len(parts)))
+        return [package, *_imports(text, package)]
+
+    def to_store(self) -> dict[str, SourceFile]:
+        """Return the files of which a run keeps a copy. Of the others, it has only the digests."""
+        self.add_imported()
+        ignored = ignored_by_git(file.path for file in self.files.values())
+        return {key: file for key, file in self.files.items() if file.path not in ignored}
 
     def changed_since(self, digests: dict[str, str]) -> list[str]:
         """The names of the files that now differ. A new one comes with a change to another."""
@@ -158,6 +168,10 @@ def digest_of(text: bytes) -> str:
     with suppress(RecursionError):  # Generated code may be nested without bounds.
         text = repr(_outline(_parse(text))).encode()
     return hashlib.sha256(text).hexdigest()[:16]
+
+
+def has_digest(file: Path, digest: str) -> bool:
+    return file.is_file() and digest_of(file.read_bytes()) == digest
 
 
 def _outline(node: Any) -> Any:

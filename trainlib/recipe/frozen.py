@@ -54,5 +54,5 @@ class Frozen:
             raise UserError(
                 "build_frozen gives other weights than the run was saved with. Has init_from been "
                 "replaced? If a hook changes them, make them a part of the model instead. To go on "
-                "with these, add --resume latest."
+                "with these, add --resume latest and the run's --output_dir."
             )

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -34,22 +34,11 @@ def find_recipe(recipe: str, folder: Path) -> Path | None:
     return next((file for file in files if file.suffix == ".py" and file.is_file()), None)
 
 
-def code_files(recipe: Path) -> list[Path]:
-    """The files of this recipe, whether it imports them or not."""
-    if recipe.name == "__init__.py" or _is_part_of_a_package(recipe):
-        return sorted(recipe.parent.rglob("*.py"))
-    return [recipe]
-
-
 def _is_part_of_a_package(file: Path) -> bool:
     """Whether it lies in a package and imports from it, as in `from .network import Net`."""
     if file.name == "__init__.py" or not (file.parent / "__init__.py").is_file():
         return False
     return file.is_file() and bool(re.search(rb"^from \.", file.read_bytes(), re.MULTILINE))
-
-
-def hash_code(files: Iterable[Path]) -> str:
-    return hashlib.sha256(b"".join(f.read_bytes() for f in files if f.is_file())).hexdigest()
 
 
 def import_recipe(recipe: str, folders: list[Path]) -> tuple[ModuleType, Path | None]:

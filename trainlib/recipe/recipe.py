@@ -5,9 +5,9 @@ import logging
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Mapping
+from copy import copy
 from difflib import get_close_matches
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,8 +18,9 @@ from torch.optim import Optimizer
 from trainlib.arguments import check_options, parameters, takes_positionally
 from trainlib.config.fields import as_meant
 from trainlib.config.schema import Config
-from trainlib.data.build import build_loader, fit_micro_batch_size, is_stream
+from trainlib.data.build import build_loader, fit_micro_batch_size
 from trainlib.data.loader import Loader
+from trainlib.data.streaming import FirstItems, StreamLoader
 from trainlib.distributed.batchnorm import sync_batchnorm
 from trainlib.distributed.collectives import main_first
 from trainlib.distributed.fsdp import is_sharded, shard_model, wants_sharding
@@ -41,7 +42,7 @@ from trainlib.recipe.checks import (
 )
 from trainlib.recipe.code import Code
 from trainlib.recipe.frozen import Frozen
-from trainlib.recipe.importing import code_files, hash_code, import_recipe, own_function
+from trainlib.recipe.importing import import_recipe, own_function
 from trainlib.seeding import seed_everything
 
 log = logging.getLogger("trainlib")
@@ -84,13 +85,14 @@ class Recipe:
 
     def __init__(self, cfg: Config, accelerator: Accelerator) -> None:
         loaded_before = set(sys.modules)
+        seed_everything(cfg.seed, purpose="import")  # A recipe may draw at its top level.
         self.module, found = import_recipe(cfg.recipe, cfg.source.folders)
         self.code = Code(self.module, cfg.source.script, loaded_before)
         self.path = cfg.recipe if found is None else str(found)  # As seen from the current folder.
         self.info: dict[str, Any] = {}
         self.progress = Progress()
         self.progress.steps_to_skip = set(cfg.train.skip_steps)
-        self._cfg, self._accelerator = cfg, accelerator
+        self._cfg, self.accelerator = cfg, accelerator
         self.loader: Loader | None = None  # That of training, once it is built.
         self.stored_changes: list[Any] = []  # Those of the weights that are to be loaded.
         self._data_seed = cfg.seed if cfg.data_seed is None else cfg.data_seed
@@ -105,6 +107,8 @@ class Recipe:
         # In mode predict, `Results` names the folder where `predict` may write files of its own.
         self.predict_context = self._context | {"predictions_folder": None}
         self.check_data: Callable[[Any], None] = lambda data: None  # `Results` sets it.
+        self.check_stream: FirstItems | None = None  # `Run` and `Results` set it.
+        self.model = nn.Module()  # The last one that was built.
         self._build_model = self.require("build_model")
         self.compute_loss = self._find_loss()
         self._describe, self._build_collate = self._bind("describe"), self._bind("build_collate")
@@ -133,6 +137,16 @@ class Recipe:
                 + (f"Did you mean to give that name to '{near[0]}'?" if near else "Add it.")
             )
         return function
+
+    def asks_for(self, function: str, *names: str) -> bool:
+        """Return whether a function of the recipe has a parameter with one of these names.
+
+        Args:
+            function: The function's name, such as "build_data".
+            *names: The parameters to look for, such as "run_mode".
+        """
+        own = own_function(self.module, function)
+        return own is not None and not parameters(own)[0].keys().isdisjoint(names)
 
     def _find_loss(self) -> Callable[..., Any]:
         own = {name for name in _FUNCTIONS if own_function(self.module, name)}
@@ -217,6 +231,13 @@ class Recipe:
         self.check_data(data)
         return data
 
+    def build_training_data(self) -> dict[str, Any]:
+        """Return the splits as `build_data` makes them at the start of a training, in any mode."""
+        twin = copy(self)
+        twin._context = self._context | {"info": {}, "progress": Progress(), "run_mode": "train"}
+        twin.check_data = lambda data: None
+        return twin.build_data()
+
     def build_model(self, *, whole: bool = False) -> nn.Module:
         """Return the model, on the device, with the same first weights on every process.
 
@@ -228,36 +249,36 @@ class Recipe:
         if not isinstance(model, nn.Module):
             raise UserError(f"build_model must return an nn.Module, not {type(model).__name__}.")
         if self.frozen is None and (build := self._bind("build_frozen")) and self._needs_frozen():
-            self.frozen = Frozen(build, model, self._cfg, self._accelerator.device)
+            self.frozen = Frozen(build, model, self._cfg, self.accelerator.device)
             self._context["frozen"] = self.predict_context["frozen"] = self.frozen.value
         if self.loader is not None and _lazy_names(model):
             self._materialise(model, self.loader)
         if whole:
             return model.cpu()
-        if self._cfg.train.sync_batchnorm and self._accelerator.num_processes > 1:
+        if self._cfg.train.sync_batchnorm and self.accelerator.num_processes > 1:
             model = sync_batchnorm(model)
         if self.loader is not None:
-            check_sync_batchnorm(model, self.loader.sampler, self._accelerator)
+            check_sync_batchnorm(model, self.loader.sampler, self.accelerator)
         if wants_sharding():
-            shard_model(model, self._accelerator.device, bf16=self._accelerator.native_amp)
+            shard_model(model, self.accelerator.device, bf16=self.accelerator.native_amp)
         else:
-            model.to(self._accelerator.device)
+            model.to(self.accelerator.device)
         # On MPS, torch can give BatchNorm a wrong gradient in channels-last.
-        if self._accelerator.device.type == "mps":
+        if self.accelerator.device.type == "mps":
             model.to(memory_format=torch.contiguous_format)
-        apply_to_model(model, self.stored_changes, self._accelerator.device)
+        apply_to_model(model, self.stored_changes, self.accelerator.device)
+        self.model = model
         return model
 
     def _needs_frozen(self) -> bool:
-        predict = own_function(self.module, "predict")
-        return self._cfg.mode != "predict" or bool(predict and "frozen" in parameters(predict)[0])
+        return self._cfg.mode != "predict" or self.asks_for("predict", "frozen")
 
     def _materialise(self, model: nn.Module, loader: Loader) -> None:
         """Give lazy layers their shapes from a training batch, and leave no other trace of it."""
-        device = self._accelerator.device
+        device = self.accelerator.device
         batch = next(loader.global_batches(purpose="eval"))
         batch.reseed("forward", device)
-        with read_only_eval(model.to(device)), self._accelerator.autocast():
+        with read_only_eval(model.to(device)), self.accelerator.autocast():
             self.compute_loss(model, batch.micro_batches[0].data_on(device))
         if names := _lazy_names(model):
             raise UserError(
@@ -297,7 +318,7 @@ class Recipe:
             training: Whether it is for training, and not for validation or prediction.
             batch_size: In place of `train.batch_size`, for a further loader to train with.
         """
-        cfg, processes = self._cfg, self._accelerator.num_processes
+        cfg, processes = self._cfg, self.accelerator.num_processes
         split = "val" if split == "validation" and "val" in data else split
         if split not in data:
             hint = did_you_mean(split, data)
@@ -312,7 +333,7 @@ class Recipe:
         is_global = training or isinstance(self.compute_loss, JointLoss)
         loader = build_loader(
             data[split],
-            self._accelerator,
+            self.accelerator,
             batch_size=size if is_global else micro * processes,
             micro_batch_size=micro,
             shuffle=training and cfg.train.shuffle,
@@ -328,8 +349,11 @@ class Recipe:
         )
         if training and not (batch_size and self.loader):
             self.loader = loader
-        if training and is_stream(data[split]):
-            plan_for_a_stream(cfg, loader)
+        if isinstance(loader, StreamLoader):
+            if getattr(data[split], "content_hash", None) is None:
+                loader.on_first_items = self.check_stream
+            if training:
+                plan_for_a_stream(cfg, loader)
         return loader
 
     def build_hooks(self, model: nn.Module, optimizer: Optimizer | None = None) -> Hooks:
@@ -339,7 +363,7 @@ class Recipe:
             model: The plain model.
             optimizer: The optimizer, for the hooks that ask for it.
         """
-        shared = {"accelerator": self._accelerator, "progress": self.progress, "info": self.info}
+        shared = {"accelerator": self.accelerator, "progress": self.progress, "info": self.info}
         shared |= {"frozen": self.frozen.value} if self.frozen else {}
         hooks = Hooks(model=model, optimizer=optimizer, **shared)
         hooks.register(self.module, model)
@@ -365,7 +389,7 @@ class Recipe:
             own = Injected(own, self._context, supplied=positional, fill_kwargs=False)
         if own is None:
             return default
-        skips = self._cfg.train.on_nonfinite == "skip" or self._accelerator.scaler is not None
+        skips = self._cfg.train.on_nonfinite == "skip" or self.accelerator.scaler is not None
         if skips or loader.sampler.passes > 1 or is_sharded(model):
             raise UserError(
                 "A train_step of your own cannot be combined with gradient accumulation "
@@ -373,13 +397,6 @@ class Recipe:
             )
         log.info(f"{'step':<11}the recipe's own train_step, in place of the script's")
         return as_step_fn(own)
-
-    def code_hashes(self) -> dict[str, str]:
-        """Return checksums of the bytes of the recipe and of the training script."""
-        parts = {"the recipe": code_files(Path(self.module.__file__ or ""))}
-        if script := self._cfg.source.script:
-            parts["the training script"] = [script]
-        return {name: hash_code(files) for name, files in parts.items()}
 
 
 def _lazy_names(model: nn.Module) -> list[str]:

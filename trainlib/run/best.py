@@ -46,7 +46,6 @@ class Best:
         self.weights: dict[str, Any] = {}
         self.facts: dict[str, Any] = {}
         self.stale = 0  # Validations since the best one.
-        self.unconfirmed: Callable[[], Mapping[str, float]] | None = None  # See `check`.
         self._scored: tuple[nn.Module, dict[str, Any], dict[str, Any]] | None = None
 
     def value_in(self, metrics: Mapping[str, float]) -> float:
@@ -56,7 +55,7 @@ class Best:
         return metrics[self.metric]
 
     def check(self, evaluate: Callable[..., Mapping[str, float]], compute_metrics: Any) -> None:
-        """Look for the metric in one batch. If it is not there, `watch` decides."""
+        """Refuse a metric that a validation does not give. One batch usually shows it."""
 
         def leniently(*arguments: Any) -> Any:
             with suppress(Exception):  # One batch can be too few for it, as for an AUC.
@@ -64,13 +63,11 @@ class Best:
             return {}
 
         first = evaluate(max_batches=1, compute_metrics=compute_metrics and leniently)
-        self.unconfirmed = None if self.metric in first else evaluate
+        if self.metric not in first:
+            self.value_in(evaluate())
 
     def watch(self, hooks: Hooks) -> None:
-        """Refuse a metric that nothing gives, and see that the weights are kept as they score."""
-        may_add_it = hooks.has("eval:after") or hooks.has("eval_step:after")
-        if self.unconfirmed and not may_add_it:
-            self.value_in(self.unconfirmed())
+        """See that the weights are kept as they are scored."""
 
         @hooks.on("eval:before")
         def hold_scored(model: nn.Module) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import sys
 import time
 import traceback
@@ -10,9 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import psutil
-
-from trainlib.distributed.launcher import PARENT, joined_group, rank, was_launched, world_size
+from trainlib.distributed.launcher import joined_group, rank, world_size
 from trainlib.errors import Interrupted, RunError, UserError, hide_secrets
 
 _OUT_OF_MEMORY = "MemoryError|can't allocate memory|out of memory"
@@ -34,19 +31,12 @@ _ADVICE = {
 }
 
 
-def suggest_halving(error: BaseException, cfg: Any, micro_batch_size: int) -> None:
-    """If memory has run out, note on the error the command that goes on."""
+def halved_batches(error: BaseException, cfg: Any, micro_batch_size: int) -> dict[str, str]:
+    """Return the settings that take less memory, if the error says that memory has run out."""
     if not re.search(_OUT_OF_MEMORY, repr(error)):
-        return
+        return {}
     sizes = {"train.micro_batch_size": micro_batch_size, "eval.batch_size": cfg.eval.batch_size}
-    options = [f"--{key} {size // 2}" for key, size in sizes.items() if (size or 1) > 1]
-    if options:
-        options += ["--resume auto"] if cfg.resume == "never" else []
-        launcher = psutil.Process(PARENT).cmdline() if was_launched() else sys.orig_argv
-        if sys.argv[1:] != [*cfg.source.arguments]:  # `main` was called from Python.
-            launcher = ["python", str(cfg.source.script), *cfg.source.arguments]
-        command = " ".join([shlex.join(launcher), *options])
-        error.add_note(f"The global batch stays the same, and the run goes on, with:\n  {command}")
+    return {key: str(size // 2) for key, size in sizes.items() if (size or 1) > 1}
 
 
 @contextmanager
@@ -65,7 +55,8 @@ def clean_exit() -> Iterator[None]:
     except (UserError, RunError) as error:
         if rank():  # If process 0 has it too, the launcher ends this one while it waits.
             time.sleep(3)
-        _exit(2 if isinstance(error, UserError) else 1, f"error: {error}")
+        message = "\n".join([f"error: {error}", *getattr(error, "__notes__", [])])
+        _exit(2 if isinstance(error, UserError) else 1, message)
     except Exception as error:
         advice = [
             f"error: {text}" for sign, text in _ADVICE.items() if re.search(sign, repr(error))

@@ -1,74 +1,76 @@
 """Notice other data without a `content_hash`, by a few samples and the files that are named."""
 
-import copy
 import json
 import os
 import re
-import time
-import zlib
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from numbers import Number
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 
+from trainlib.checkpoint.weight_files import weight_paths
 from trainlib.config.fields import flatten
 from trainlib.config.schema import Config
-from trainlib.data.attributes import members
-from trainlib.data.build import build_loader, is_stream
+from trainlib.data.build import is_stream
 from trainlib.data.hashing import hash_files
-from trainlib.data.loader import Fetcher
+from trainlib.data.loader import Fetcher, Task, fetch_all
 from trainlib.distributed.collectives import gather
-from trainlib.distributed.forking import in_a_fork
-from trainlib.errors import UserError, name_some
+from trainlib.errors import RunError, UserError, name_some
 from trainlib.run.folder import is_a_path
-from trainlib.seeding import CPU
+from trainlib.run.sample_summary import Block, checksum, differing_fields, summarise
+from trainlib.seeding import CPU, keeping_generators
 
 CAUSES = (
     "Either the data or the code that reads them were edited, or build_data gives other data each "
     "time. That comes of the order of a set or of os.listdir (sort them), of a shuffle or a "
     "generator with no seed, or of splitting by rank, which trainlib does itself."
 )
-_BLOCKS, _BLOCK_SIZE, _SECONDS = 4, 8, 0.25
+_BLOCKS, _BLOCK_SIZE = 4, 8
 _MOST_FILES, _MOST_BYTES = 200, 2**27
-_TOLERANCE = 1e-3  # Machines differ in their rounding, and in how they decode a JPEG.
-_LOOKS_LIKE_A_PATH = re.compile(r"/.*|\S*/\S*")
 _IS_WRITTEN_TO = re.compile(r"cache|(^|[._])(te?mp|scratch|logs?|out|output)($|_)")
-_ONE_PROCESS: Any = SimpleNamespace(num_processes=1, process_index=0, device=CPU)
 
-Block = dict[str, Any]  # For each field of some samples, a checksum or two means.
+ReadBlocks = Callable[[], list[Block]]
 
 
 @dataclass
 class Fingerprint:
-    """Only what two fingerprints both have is compared."""
+    """Stands for some samples and files. Only what two fingerprints both have is compared."""
 
     samples: dict[str, list[Block]] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)  # By a checksum of their names.
-    names: dict[str, str] = field(default_factory=dict)  # Those names. They are not stored.
+    # These are not stored.
+    names: dict[str, str] = field(default_factory=dict)  # Those of the files.
+    readers: dict[str, ReadBlocks] = field(default_factory=dict)  # Each reads its samples again.
 
     @classmethod
     def of(cls, cfg: Config, data: Mapping[str, Any]) -> "Fingerprint":
-        """Call it on all processes. It raises if they have different data."""
-        unhashed = {k: v for k, v in data.items() if getattr(v, "content_hash", None) is None}
+        """Read the fingerprint on all processes, and raise if they have different data.
+
+        No stream is read here, since that could use up its items: see `check_stream`.
+        """
         found = cls()
-        if unhashed:
-            found.samples = in_a_fork(partial(_sample_all, unhashed)) or {}
-            for name, file in _named_files(cfg):
-                key = _checksum(repr(name))
-                found.files[key], found.names[key] = _hash_file(file), name
-        differences = found.differences(gather(found.to_text())[0])
-        for which in filter(None, gather(name_some(differences.values()))):
-            raise UserError(f"The processes have different data: {which}. {CAUSES}")
+        unhashed = {k: v for k, v in data.items() if getattr(v, "content_hash", None) is None}
+        for split, dataset in unhashed.items():
+            if not is_stream(dataset):
+                found.readers[split] = partial(_read_blocks, dataset, cfg.train.num_workers)
+                found.samples[split] = found.readers[split]()
+        for name, file in _named_files(cfg) if unhashed else ():
+            found._add_file(name, _hash_file(file))
+        if cfg.init_from and cfg.mode == "train":
+            with suppress(UserError, RunError):  # A resume does without weights that are gone.
+                found._add_file("of init_from", hash_files(*weight_paths(cfg.init_from)))
+        _refuse_differences_between_processes(found.differences(gather(found.to_text())[0]))
         return found
+
+    def _add_file(self, name: str, content: str) -> None:
+        key = checksum(repr(name))
+        self.files[key] = content
+        self.names[key] = name
 
     def to_text(self) -> str:
         return json.dumps([self.samples, self.files], separators=(",", ":"))
@@ -78,113 +80,67 @@ class Fingerprint:
         samples, files = json.loads(stored or "[{}, {}]")
         edited = [self.names[k] for k, now in self.files.items() if files.get(k, now) != now]
         found = {f"file {name}": f"the file {name}" for name in edited}
-        for split in sorted(self.samples.keys() & samples.keys()):
-            pairs = zip(self.samples[split], samples[split], strict=False)
-            fields = {k for a, b in pairs for k in a.keys() & b.keys() if _differ(a[k], b[k])}
-            if fields:
-                where = name_some(f"sample{name}" for name in sorted(fields))
-                found[f"samples of {split}"] = f"the samples of '{split}', in {where}"
+        for split, read_again in self.readers.items():
+            found |= _compare(split, self.samples[split], samples.get(split, []), read_again)
         return found
 
+    def expect_streams(self, stored: str | None) -> None:
+        """Take over what an earlier launch has read of the streams, for `check_stream`."""
+        self.samples = json.loads(stored or "[{}]")[0] | self.samples
 
-def _sample_all(data: Mapping[str, Any]) -> dict[str, list[Block]]:
-    """Slow data get fewer samples, and the splits other than `train` may then get none."""
-    samples, deadline = {}, time.monotonic() + 4 * _SECONDS
-    for split in sorted(data, key=lambda split: split != "train"):
-        if time.monotonic() < deadline:
-            samples[split] = _sample(data[split])
-    return samples
+    def check_stream(
+        self, split: str, purpose: str, epoch: int, items: list[Any], read_again: Callable[[], Any]
+    ) -> dict[str, str]:
+        """Note the first items of a pass over a stream. Call it on all processes.
 
+        At a launch's first pass, it returns how they differ from those that were expected, and
+        raises if the processes have different ones.
+        """
 
-def _sample(dataset: Any) -> list[Block]:
-    """Each block is read twice, and what even that does not repeat is left out."""
-    blocks, deadline = [], time.monotonic() + _SECONDS
-    with suppress(Exception):  # It may need what the training has yet to set, or not be copyable.
-        for first, second in zip(_blocks(dataset), _blocks(dataset), strict=True):
-            blocks.append({k: v for k, v in first.items() if not _differ(v, second.get(k))})
-            if time.monotonic() > deadline:
-                break
-    return blocks
+        def summarise_items(read: Callable[[], list[Any]]) -> list[Block]:
+            with suppress(Exception):  # The stream may not be copyable.
+                first = read()[:_BLOCK_SIZE]
+                label = f"of the first {len(first)} in pass {epoch + 1}"
+                return [{f"{name} {label}": value for name, value in summarise(first).items()}]
+            return []
 
-
-def _blocks(dataset: Any) -> Iterator[Block]:
-    if is_stream(dataset):  # One that cannot be copied may have a source that is read only once.
-        options: Any = {"batch_size": _BLOCK_SIZE, "collate_fn": _as_it_is, "seed": 0}
-        loader = build_loader(copy.deepcopy(dataset), _ONE_PROCESS, **options)
-        for batch in islice(loader.global_batches(purpose="eval"), _BLOCKS):
-            yield _summarise(batch.micro_batches[0].data())
-        return
-    fetcher = Fetcher(dataset, _as_it_is, CPU, None, counts=False)
-    spread = np.linspace(0, len(dataset) - 1, _BLOCKS * _BLOCK_SIZE).astype(int).tolist()
-    for number in range(_BLOCKS):
-        yield _summarise(fetcher[spread[number::_BLOCKS], number, {}][0]())
+        key = f"{split}, read to {purpose}"
+        blocks = summarise_items(items.copy)
+        if key not in self.names:
+            self.names[key] = split
+            again = partial(summarise_items, read_again)
+            _refuse_differences_between_processes(_compare(split, blocks, gather(blocks)[0], again))
+            if changes := gather(_compare(split, blocks, self.samples.get(key, []), again))[0]:
+                return changes
+        self.samples[key] = blocks
+        return {}
 
 
-def _as_it_is(samples: Any) -> Any:
-    """The loader takes a function for one item, and does not look inside."""
-    return lambda: samples
+def _compare(
+    split: str, blocks: list[Block], expected: list[Block], read_again: ReadBlocks
+) -> dict[str, str]:
+    """Describe the fields that differ, except those that differ at each read, as a UUID does."""
+    fields = differing_fields(blocks, expected)
+    if fields:
+        again = read_again()
+        fields = fields - differing_fields(blocks, again) if again else set()
+    where = name_some(f"sample{name}" for name in sorted(fields))
+    return {f"samples of {split}": f"the samples of '{split}', in {where}"} if fields else {}
 
 
-def _summarise(samples: Any) -> Block:
-    """Whole numbers and texts must agree exactly, and other numbers in their means."""
-    columns: dict[str, list[Any]] = defaultdict(list)
-    for sample in samples if isinstance(samples, list) else [samples]:
-        for name, value in _fields(sample, "", 5):
-            columns[name].append(value)
-    block: Block = {}
-    for name, values in islice(columns.items(), 32):
-        if all(map(_is_rounded, values)):
-            thinned = np.concatenate([v.flat[:: v.size // 2**16 | 1] for v in values])
-            numbers = np.nan_to_num(thinned.astype(float), posinf=0, neginf=0)
-            weighted = numbers * np.linspace(0, 2, len(numbers))
-            block[name] = [float(f"{each.mean():.6g}") for each in (weighted, abs(numbers))]
-        else:
-            block[name] = _checksum(*(v if isinstance(v, str) else v.tobytes() for v in values))
-    return block
+def _refuse_differences_between_processes(differences: dict[str, str]) -> None:
+    for which in filter(None, gather(name_some(differences.values()))):
+        raise UserError(f"The processes have different data: {which}. {CAUSES}")
 
 
-def _is_rounded(value: Any) -> bool:
-    if isinstance(value, str):
-        return False
-    return bool(value.dtype.kind == "f" or (value.dtype == np.uint8 and value.ndim > 1))
-
-
-def _is_array(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return len(value) > 8 and all(isinstance(each, Number) for each in value)
-    return isinstance(value, Number | torch.Tensor) or hasattr(value, "__array_interface__")
-
-
-def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """A sample's texts and arrays. Paths are left out, since data may move."""
-    if isinstance(value, torch.Tensor):
-        if not value.is_cpu or value.layout != torch.strided:  # A GPU draws other numbers.
-            return
-        value = value.detach().float() if value.is_floating_point() else value.detach()
-    if isinstance(value, str | bytes):
-        if not _LOOKS_LIKE_A_PATH.fullmatch(str(value)):
-            yield name, repr(value)
-    elif _is_array(value):
-        if (array := np.asarray(value)).size and array.dtype.kind in "biufU":
-            yield name, array
-    elif depth and isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from _fields(item, f"{name}[{min(index, 7)}]", depth - 1)
-    elif depth:
-        entries = value if isinstance(value, Mapping) else members(value)
-        for key in sorted(entries, key=str):
-            yield from _fields(entries[key], f"{name}[{key!r}]", depth - 1)
-
-
-def _differ(ours: Any, theirs: Any) -> bool:
-    if not (isinstance(ours, list) and isinstance(theirs, list)):
-        return bool(ours != theirs)
-    return not np.allclose(ours, theirs, rtol=0, atol=_TOLERANCE * ours[1])
-
-
-def _checksum(*parts: str | bytes) -> str:
-    content = b"".join(part.encode() if isinstance(part, str) else part for part in parts)
-    return f"{zlib.crc32(content):08x}"
+def _read_blocks(dataset: Any, workers: int) -> list[Block]:
+    """Read samples from all over a dataset as the run does: in a worker, if it has workers."""
+    fetcher = Fetcher(dataset, summarise, CPU, None, counts=False)
+    with suppress(Exception), keeping_generators(CPU):  # It may need what a hook has yet to set.
+        spread = np.linspace(0, len(dataset) - 1, _BLOCKS * _BLOCK_SIZE).astype(int).tolist()
+        tasks: list[Task] = [(spread[number::_BLOCKS], number, {}) for number in range(_BLOCKS)]
+        return [block for block, _ in fetch_all(fetcher, tasks, min(workers, 1), CPU)]
+    return []
 
 
 def _named_files(cfg: Config) -> Iterator[tuple[str, Path]]:

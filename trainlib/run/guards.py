@@ -1,11 +1,10 @@
 """Checks for faults that nothing else foresaw. They run at log rows and saves, not at each step."""
 
-import gc
 import logging
 import math
 from collections.abc import Mapping
 from typing import Any
-from weakref import ref
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -30,13 +29,20 @@ class Guards:
     """Watches the objects that a run saves. Give `note_step` each optimizer that steps."""
 
     def __init__(
-        self, objects: Mapping[str, Any], changes: Changes, *, must_be_exact: bool = False
+        self,
+        objects: Mapping[str, Any],
+        changes: Changes,
+        extra: Mapping[str, Any],
+        *,
+        must_be_exact: bool = False,
     ) -> None:
         self._objects, self._changes, self._must_be_exact = objects, changes, must_be_exact
-        self._unsaved: list[str] = []
+        self._extra = extra
         self._models = [unwrap(thing) for thing in objects.values() if isinstance(thing, nn.Module)]
         self._saved = [each for thing in objects.values() for each in optimizers_in(thing).values()]
-        self._stepped: set[ref[Optimizer]] = set()
+        self._has_stepped = False
+        self._first_steps: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._groups_checked: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._accounted_for: set[int] = set()  # The ids of parameters that need no more search.
         self._at_first = self._measure()
 
@@ -68,45 +74,43 @@ class Guards:
             )
 
     def note_step(self, optimizer: Optimizer, *_: object) -> None:
-        self._stepped.add(ref(optimizer))
+        """Check each optimizer of the run once, and again when it has gained a group."""
+        groups, step = len(optimizer.param_groups), self._objects["progress"].step
+        self._has_stepped = True
+        if self._groups_checked.get(optimizer) == groups or isinstance(optimizer, Mapping):
+            return
+        # One that serves a single step, as for an adversarial example, is no state of the run.
+        if optimizer in self._saved or self._first_steps.setdefault(optimizer, step) != step:
+            self._groups_checked[optimizer] = groups
+            self._check_is_saved(optimizer)
 
-    def find_unsaved(self, extra: Any) -> list[str]:
-        """What trains and is in no checkpoint. Call it on all processes."""
-        in_models = {id(p) for model in self._models for p in model.parameters()}
-        groups = [group for optimizer in self._saved for group in optimizer.param_groups]
-        trained = [p for group in groups for p in group["params"] if p.requires_grad]
-        outside = [p for p in trained if id(p) not in in_models]
-        if not any(gather(bool(outside or self._other_optimizers()))):
-            return []
-        gc.collect()  # One that served a single hook is no state of the run.
-        states = [extra, *(thing.state_dict() for thing in self._objects.values())]
+    def _check_is_saved(self, optimizer: Optimizer) -> None:
+        """Stop if no saved object holds a tensor that the optimizer trains, or its state."""
+        # To read the states of those two, all processes would have to take part.
+        things = [v for name, v in self._objects.items() if name not in ("changes", "loader")]
+        states = [self._extra, *(thing.state_dict() for thing in things)]
         saved = set(map(address, take_apart(states, "state")[1].values()))
-        unsaved = [
-            f"a trained tensor of shape {tuple(p.shape)}"
-            for p in outside
-            if address(p) not in saved
-        ]
-        for optimizer in self._other_optimizers():
-            moments = [
-                v for s in optimizer.state.values() for v in s.values() if torch.is_tensor(v)
-            ]
-            if not moments or address(moments[-1]) not in saved:
-                unsaved.append(f"an optimizer ({type(optimizer).__name__})")
-        if unsaved and unsaved != self._unsaved:
-            log.warning(
-                f"Checkpoints lack {name_some(unsaved)}, so this run cannot be resumed exactly. "
-                "Return optimizers from build_optimizers, and train only the model's parameters.",
-                extra={"fault": "unsaved optimizer"},
+        name = type(optimizer).__name__
+        in_models = {parameter for model in self._models for parameter in model.parameters()}
+        for group in optimizer.param_groups:
+            for tensor in group["params"]:
+                if (
+                    tensor.requires_grad
+                    and tensor not in in_models
+                    and address(tensor) not in saved
+                ):
+                    raise UserError(
+                        f"{name} trains a tensor of shape {tuple(tensor.shape)} that is not in the "
+                        "model, so neither checkpoints nor weight files would hold it. Make it, or "
+                        "the loss that owns it, an attribute of the model in build_model."
+                    )
+        parts = [part for each in self._saved for part in (each, *vars(each).values())]
+        moments = [v for s in optimizer.state.values() for v in s.values() if torch.is_tensor(v)]
+        if moments and id(optimizer) not in map(id, parts) and address(moments[-1]) not in saved:
+            raise UserError(
+                f"No checkpoint would hold the state of an optimizer ({name}). Return it from the "
+                "recipe's build_optimizers, or add it to the state that the script saves."
             )
-        self._unsaved = unsaved
-        return unsaved
-
-    def _other_optimizers(self) -> list[Optimizer]:
-        """Those that have stepped, and are neither saved nor a part of a saved one."""
-        known = {id(part) for each in self._saved for part in (each, *vars(each).values())}
-        alive = [optimizer for each in self._stepped if (optimizer := each()) is not None]
-        self._stepped = set(map(ref, alive))
-        return [each for each in alive if id(each) not in known and not isinstance(each, Mapping)]
 
     def _measure(self) -> dict[str, Any]:
         """Some figures that change with the weights and with the learning rates."""
@@ -124,7 +128,9 @@ class Guards:
     def check_trained(self) -> None:
         """Call it at the end of a run that was made in one launch."""
         weights = self._at_first.keys() - self._rates().keys()
-        if weights and not self._stepped and weights.isdisjoint(self._changed_since_the_launch()):
+        if self._has_stepped or not weights:
+            return
+        if weights.isdisjoint(self._changed_since_the_launch()):
             raise UserError(
                 "No step has changed any weight. The loss must come from the model with its "
                 "gradient, and a train_step of your own must call backward and step."
@@ -146,7 +152,7 @@ class Guards:
             for name, parameter in model.named_parameters()
             if parameter.grad is not None and id(parameter) not in self._accounted_for
         }
-        groups = [g for one in self._saved + self._other_optimizers() for g in one.param_groups]
+        groups = [g for one in [*self._saved, *self._first_steps] for g in one.param_groups]
         held = {id(p) for group in groups for p in group["params"]} if suspects else set()
         self._accounted_for.update(suspects.values())
         if orphans := [name for name, key in suspects.items() if key not in held]:

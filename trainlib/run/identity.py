@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +12,8 @@ from trainlib.config.environment import digest_of, flat_settings, is_secret
 from trainlib.config.fields import flatten, show, to_plain, walk
 from trainlib.config.schema import Config
 from trainlib.errors import name_some
+from trainlib.recipe.code import Code
 from trainlib.recipe.importing import RECIPE, SCRIPT
-from trainlib.recipe.recipe import Recipe
 from trainlib.run.fingerprint import Fingerprint
 from trainlib.run.folder import is_a_path
 
@@ -81,12 +81,16 @@ class Identity:
     settings: dict[str, Any]  # Flat, with facts about the data among them.
     defaults: dict[str, Any]  # For settings that are newer than a stored run.
     free: set[str]
-    recipe: Recipe
+    code: Code | None
     fingerprint: Fingerprint
 
     @classmethod
     def of(
-        cls, cfg: Config, facts: Mapping[str, Any], recipe: Recipe, fingerprint: Fingerprint
+        cls,
+        cfg: Config,
+        facts: Mapping[str, Any],
+        code: Code | None = None,
+        fingerprint: Fingerprint | None = None,
     ) -> "Identity":
         settings = flat_settings(cfg) | {"recipe": os.path.normpath(cfg.recipe)}
         for key in ("optimizer.type", "scheduler.type"):
@@ -95,12 +99,11 @@ class Identity:
         if cfg.steered_by_validation:
             free -= {"eval.every", "eval.at_start"}
         defaults = flatten(to_plain(type(cfg)()))
-        return cls(
-            _storable(settings | dict(facts)), _storable(defaults), free, recipe, fingerprint
-        )
+        settings = _storable(settings | dict(facts))
+        return cls(settings, _storable(defaults), free, code, fingerprint or Fingerprint())
 
     def differences(self, stored: Mapping[str, Any]) -> dict[str, str]:
-        """For each setting that affects the result and differs, "key: old -> new"."""
+        """Return "key: old -> new" for each setting or fact about the data that has changed."""
         before = self.defaults | stored.get("settings", {})
         if self._has_the_recipe_of(stored):  # The same code, under whatever path.
             before["recipe"] = self.settings["recipe"]
@@ -113,12 +116,21 @@ class Identity:
             differing = [key for key in differing if not self._names_a_place(key)]
         return {key: _describe(key, before, self.settings) for key in differing}
 
+    def changed_settings(self, stored: Mapping[str, Any]) -> dict[str, str]:
+        """Return the `differences` that come from the command, and not from the data."""
+        changes = self.differences(stored)
+        return {k: v for k, v in changes.items() if not is_of_the_data(k) and k[:5] != "info."}
+
+    def is_same_command(self, stored: Mapping[str, Any]) -> bool:
+        """Return whether a stored run has these settings and this code, whatever its data."""
+        return not self.changed_settings(stored) and not self.changed_code(stored)
+
     def _has_the_recipe_of(self, stored: Mapping[str, Any]) -> bool:
-        then, code = stored.get("code", {}), self.recipe.code
-        if "the recipe" in then:  # Runs that have no code/ have this checksum.
-            return bool(then["the recipe"] == self.recipe.code_hashes()["the recipe"])
-        code.add(then)
-        return RECIPE in then and all(code.digests.get(k) == then[k] for k in then if k != SCRIPT)
+        then = stored.get("code", {})
+        if self.code is None or RECIPE not in then:
+            return False
+        self.code.add(then)
+        return all(self.code.digests.get(key) == then[key] for key in then if key != SCRIPT)
 
     def _is_free(self, key: str) -> bool:
         return key in self.free or key.rpartition(".")[0] in self.free
@@ -139,18 +151,8 @@ class Identity:
         return all(key in before and before[key] == self.settings.get(key) for key in keys)
 
     def changed_code(self, stored: Mapping[str, Any]) -> dict[str, str]:
-        """After a launch that has failed, an edit is the cure, and does not count."""
-        edited = self.edited_files(stored) if stored.get("status") != "failed" else []
+        edited = self.code and self.code.changed_since(stored.get("code", {}))
         return {"code": f"the code of {name_some(edited, 20)}"} if edited else {}
-
-    def edited_files(self, stored: Mapping[str, Any]) -> list[str]:
-        return self.recipe.code.changed_since(stored.get("code", {}))
 
     def changed_data(self, stored: Mapping[str, Any]) -> dict[str, str]:
         return self.fingerprint.differences(stored.get("fingerprint"))
-
-
-def explains_other_samples(changes: Iterable[str]) -> bool:
-    """Whether one of these changed keys is reason enough for other samples."""
-    reasons = ("seed", "data_seed", "data.", "recipe", "code", "file ")
-    return any(key.startswith(reasons) or is_of_the_data(key) for key in changes)

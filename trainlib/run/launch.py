@@ -18,7 +18,8 @@ from trainlib.internals import accelerate_states
 from trainlib.recipe.importing import importing_afresh
 from trainlib.recipe.recipe import Recipe
 from trainlib.report.console import start_console
-from trainlib.run.stored import as_trained, run_of_the_weights
+from trainlib.run.choosing import output_folder, run_of_the_weights
+from trainlib.run.stored import as_trained
 from trainlib.seeding import CPU, LAST, keeping_generators
 
 _last_run_raised = False
@@ -110,7 +111,9 @@ def as_in_a_new_process(cfg: Config) -> Iterator[None]:
     with _freeing_memory(), keeping_the_process(), ExitStack() as undo:
         launcher.STARTED = time.monotonic()  # A time limit counts from here.
         if cfg.mode != "train":
-            undo.enter_context(as_trained(cfg, run_of_the_weights(cfg)))
+            folder = output_folder(cfg)
+            cfg.output_dir = str(folder)
+            undo.enter_context(as_trained(cfg, run_of_the_weights(cfg) or folder))
         for state in accelerate_states():  # They would hold every run to the first one's precision.
             undo.callback(state.update, dict(state))
             undo.callback(state.clear)

@@ -37,7 +37,10 @@ def load_run(
         cause = "is not a run's folder" if folder.exists() else "does not exist"
         raise UserError(f"{folder} {cause}. load_run takes the output_dir of a run of train.py.")
     if find_config(folder) is None:
-        raise UserError(f"{folder} has lost its config.yaml. Its training command restores that.")
+        raise UserError(
+            f"{folder} has lost its config.yaml. Its training command, with that --output_dir, "
+            "restores it."
+        )
     record, cfg = read_record(folder), Config(mode="eval", output_dir=str(folder))
     usual = record.get("settings", {}).get("eval.weights", cfg.eval.weights)
     cfg.eval.weights = str(weights or usual)
@@ -55,7 +58,7 @@ def load_run(
             raise UserError(
                 f"{error} To load {folder} with a recipe that has moved, pass recipe=PATH."
             ) from None
-        tell_of_edits(cfg, functions, record)
+        tell_of_edits(cfg)
         give_facts(functions, found.facts)
         # What the model draws and does not store, such as a projection, comes out as in training.
         seed_generators(derive_seed(cfg.seed, "model"))

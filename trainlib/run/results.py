@@ -13,7 +13,6 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from trainlib.arguments import parameters
 from trainlib.checkpoint.files import (
     WriteError,
     beside,
@@ -23,7 +22,7 @@ from trainlib.checkpoint.files import (
     writing,
 )
 from trainlib.config.environment import without_secrets
-from trainlib.config.schema import Config
+from trainlib.config.schema import OF_THE_RESULT, Config
 from trainlib.data.attributes import digest
 from trainlib.data.hashing import hash_files
 from trainlib.distributed.collectives import on_each, on_main
@@ -31,10 +30,10 @@ from trainlib.errors import UserError, name_some
 from trainlib.recipe.recipe import Recipe
 from trainlib.report.console import figures
 from trainlib.run.best import host_copy
-from trainlib.run.fingerprint import CAUSES, Fingerprint
-from trainlib.run.identity import Identity, explains_other_samples, facts_of_data
+from trainlib.run.choosing import output_folder, run_of_the_weights
+from trainlib.run.eval_checks import EvalChecks
+from trainlib.run.identity import Identity
 from trainlib.run.run_weights import choose_weights
-from trainlib.run.stored import OF_THE_RESULT, output_folder, run_of_the_weights
 from trainlib.run.summary import read_record
 
 log = logging.getLogger("trainlib")
@@ -55,16 +54,19 @@ class Results:
     def __init__(self, cfg: Config, recipe: Recipe) -> None:
         self.folder, self._cfg, self._recipe = output_folder(cfg), cfg, recipe
         self._split = re.sub(r"[^\w.-]", "_", cfg.eval.split)
-        self._record, self._data = read_record(run_of_the_weights(cfg)), dict[str, Any]()
+        run = run_of_the_weights(cfg) or self.folder
+        self._record = read_record(run)
+        self._checks = EvalChecks(cfg, recipe, run)
         for _ in range(20):  # A live run may replace them between the processes' reads.
             if len(set(on_each(self._read_weights))) == 1:
                 break
         else:
             raise UserError(f"The processes find different weights at {self.weights}. Share it.")
         self._refuse_other_settings()
-        tell_of_edits(cfg, recipe, self._record)
+        tell_of_edits(cfg)
         give_facts(recipe, self.weights.facts)
-        recipe.check_data = self._check_data
+        recipe.check_data = self._checks.check_data
+        recipe.check_stream = self._checks.check_stream
         if cfg.mode == "predict":
             self._file = on_main(self._reserve_predictions)
             recipe.predict_context["predictions_folder"] = self._file.with_suffix("")
@@ -79,13 +81,13 @@ class Results:
     def _refuse_other_settings(self) -> None:
         """Those that could not be taken from the run, such as a value from the environment."""
         cfg, source = self._cfg, self._cfg.source
-        identity = Identity.of(cfg, {}, self._recipe, Fingerprint())
+        identity = Identity.of(cfg, {})
         secrets = {".".join(map(str, keys)) for keys in source.secrets}
         changes = [
             change
             for key, change in (identity.differences(self._record) if self._record else {}).items()
             if (section := key.partition(".")[0]) in OF_THE_RESULT
-            and not any(f"{key}.".startswith(f"{each}.") for each in source.as_typed)
+            and not source.is_typed(key)
             and (section != "data" if key in secrets else not source.inherited)
         ]
         if changes:
@@ -94,34 +96,13 @@ class Results:
                 "run's own values. To use others, type them."
             )
 
-    def _check_data(self, data: Mapping[str, Any]) -> None:
-        """Note what the data are. Other samples for no known reason would give a false score."""
-        cfg, recipe = self._cfg, self._recipe
-        split = {name: each for name, each in data.items() if name == cfg.eval.split}
-        fingerprint = Fingerprint.of(cfg, split)
-        facts = {key: value for key, value in facts_of_data(split).items() if key != "splits"}
-        self._data = facts | ({"fingerprint": digest(fingerprint.to_text())[:16]} if split else {})
-        identity = Identity.of(cfg, facts, recipe, fingerprint)
-        changes = identity.changed_data(self._record)
-        reasons = changes | identity.differences(self._record)
-        if "recipe" not in cfg.source.inherited:
-            reasons |= identity.changed_code(self._record)
-        # A recipe that asks for these may well build other data for this mode.
-        asks = {"run_mode", "progress", "info"} & parameters(recipe.module.build_data)[0].keys()
-        is_meant = asks or explains_other_samples(reasons) or "resume" in cfg.source.as_typed
-        if changes and cfg.mode == "eval" and not is_meant:
-            raise UserError(
-                f"These differ from what the run had: {name_some(changes.values())}. {CAUSES} "
-                "To score them as they are, add --resume latest."
-            )
-        if changes:
-            log.info(f"These differ from what the run had: {name_some(changes.values())}.")
-
     def _describe(self) -> dict[str, Any]:
         """What a result is made from."""
         cfg, settings = self._cfg, without_secrets(self._cfg)
         made_from = {key: settings[key] for key in OF_THE_RESULT}
-        made_from |= {"split": cfg.eval.split, "max_samples": cfg.eval.max_samples, **self._data}
+        made_from |= {"split": cfg.eval.split, "max_samples": cfg.eval.max_samples}
+        made_from |= self._checks.facts
+        made_from["fingerprint"] = digest(self._checks.fingerprint.to_text())[:16]
         made_from["code"] = digest(sorted(self._recipe.code.digests.items()))[:16]
         made_from["weights"] = self.weights.facts.get("checksum") or str(self.weights.resolve())
         content = {"weights": str(self.weights), "step": self._step, "made_from": made_from}
@@ -138,6 +119,7 @@ class Results:
             metrics: What `evaluate` returned.
         """
         named = {f"{self._split}/{name}": value for name, value in metrics.items()}
+        self._checks.check_loss(metrics.get("loss"), self.weights)
         log.info(figures(named))
         content = self._describe() | {"metrics": named}
 
@@ -245,13 +227,8 @@ def give_facts(recipe: Recipe, facts: Mapping[str, Any]) -> None:
     recipe.stored_changes = facts.get("changes", [])
 
 
-def tell_of_edits(cfg: Config, recipe: Recipe, record: Mapping[str, Any]) -> None:
+def tell_of_edits(cfg: Config) -> None:
     if edited := name_some(cfg.source.edited):
         log.info(f"Using the run's own copy of the edited {edited}. To use yours, name the recipe.")
-    then = record.get("code", {}).get("the recipe")  # A run that has no code/ has this checksum.
-    if then not in (None, recipe.code_hashes()["the recipe"]):
-        log.warning(f"{recipe.module.__file__} has changed since the run was trained.")
-    elif then:
-        log.info("This run has no code/, so it gets the recipe's modules as they are now.")
     if Path.cwd() != cfg.source.directory:
         log.info(f"The run's own paths start in {Path.cwd()}.")

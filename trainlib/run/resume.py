@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -9,25 +10,22 @@ from typing import Any
 from trainlib.checkpoint.store import find_checkpoint, run_facts
 from trainlib.config.run_config import find_config
 from trainlib.config.schema import Config
-from trainlib.errors import UserError, did_you_mean, name_some
+from trainlib.errors import UserError, did_you_mean
+from trainlib.run.choosing import RESUME_MODES, mention_unfinished_run, origin_of
+from trainlib.run.commands import command_for
 from trainlib.run.fingerprint import CAUSES
 from trainlib.run.folder import (
-    Busy,
-    Claim,
     after_step,
     check_inputs,
     check_links,
     everything_of_a_run,
     final_results,
     is_used,
-    numbered,
-    runs_named,
     scores,
 )
-from trainlib.run.identity import Identity, explains_other_samples
+from trainlib.run.identity import Identity
 from trainlib.run.summary import is_restart_of, read_record, weight_faults
 
-_MODES = ("auto", "latest", "never")
 GO_ON_ANYWAY = "To go on with a run that differs from an uninterrupted one, add --resume latest."
 
 
@@ -39,6 +37,7 @@ class Start:
     checkpoint: Path | None = None
     origin: str | None = None  # The folder that `resume` named, seen from `folder`.
     is_own: bool = True  # Whether the checkpoint lies in `folder`.
+    is_named: bool = False  # Whether `resume` names it, and this is no repeat of that command.
     finished: bool = False
     mends: bool = False  # Whether it had finished, and ends again to restore its files.
     must_be_exact: bool = False  # Whether it goes on without having been told to.
@@ -56,55 +55,13 @@ def stored_facts(checkpoint: Path) -> dict[str, Any]:
     return facts
 
 
-def claim_folder(cfg: Config, identity: Identity) -> tuple[Path, Claim]:
-    """`output_dir`, or else the one of runs/<name>, runs/<name>-2, ... that is meant."""
-    if cfg.output_dir is not None:
-        folder = Path(cfg.output_dir).expanduser()
-        return folder, Claim(folder, wait=3)  # Time enough for a killed run's processes to go.
-    existing = runs_named(cfg.source.name)
-    for folder in existing.values():
-        if _is_meant(folder, cfg, identity):
-            return folder, Claim(folder, wait=3)
-    for number in count(max(existing, default=0) + 1):
-        if not is_used(folder := numbered(cfg.source.name, number)):
-            try:
-                claim = Claim(folder, wait=0)
-            except Busy:
-                continue
-            return folder, claim
-    raise AssertionError
-
-
-def _is_meant(folder: Path, cfg: Config, identity: Identity) -> bool:
-    if cfg.resume == "latest":
-        return True
-    summary = read_record(folder)
-    if cfg.resume == "never":
-        return _is_requeued(summary, identity)
-    if cfg.resume != "auto":
-        if (origin := _origin(cfg, folder)) == ".":
-            return True
-        if summary.get("origin") != origin:
-            return False
-    # An unfinished run with other code or data is still the one that is meant, and is refused.
-    edits = identity.changed_code(summary) | identity.changed_data(summary)
-    is_outdated = summary.get("status") == "finished" and edits
-    return "settings" in summary and not identity.differences(summary) and not is_outdated
-
-
-def _is_requeued(record: dict[str, Any], identity: Identity) -> bool:
-    """With `resume: never`, a job starts anew once, and not each time that it is requeued."""
-    return is_restart_of(record) and not identity.differences(record)
-
-
-def _origin(cfg: Config, folder: Path) -> str:
-    return os.path.relpath(Path(cfg.resume).expanduser().resolve(), folder.resolve())
-
-
 def decide(cfg: Config, identity: Identity, folder: Path, *, exports: bool) -> Start:
     start, record = Start(folder), read_record(folder)
     check_links(folder, record)
-    if cfg.resume != "never" or _is_requeued(record, identity):
+    if not cfg.output_dir and not record:
+        start.notices += mention_unfinished_run(cfg, identity, folder)
+    # With `resume: never`, a job starts over once, and not each time that it is requeued.
+    if cfg.resume != "never" or (is_restart_of(record) and not identity.changed_settings(record)):
         _find_checkpoint(start, cfg, identity, record)
     if start.checkpoint is not None or start.finished:
         _compare(start, cfg, identity, record)
@@ -115,13 +72,6 @@ def decide(cfg: Config, identity: Identity, folder: Path, *, exports: bool) -> S
     start.keep = _inherit_keep(cfg, record if start.checkpoint and start.is_own else {})
     if start.checkpoint and not (start.finished or start.mends):
         start.must_be_exact = cfg.resume in ("auto", "never")
-        unsaved = stored_facts(start.checkpoint).get("unsaved")
-        if unsaved and start.must_be_exact:
-            raise UserError(
-                f"{start.checkpoint} lacks {name_some(unsaved)}. Return optimizers from the "
-                "recipe's build_optimizers, train only the model's parameters, and start anew "
-                f"with --resume never. {GO_ON_ANYWAY}"
-            )
     if not start.finished or start.differences:
         in_the_way = everything_of_a_run(folder)
         if start.checkpoint is not None and start.is_own:
@@ -143,13 +93,12 @@ def _inherit_keep(cfg: Config, record: dict[str, Any]) -> tuple[int | None, bool
 
 def _find_checkpoint(start: Start, cfg: Config, identity: Identity, record: dict[str, Any]) -> None:
     folder = start.folder
-    origin = None if cfg.resume in _MODES else _origin(cfg, folder)
+    origin = origin_of(cfg, folder)
     # Seen from a run that has moved, its origin lies elsewhere, but is still written alike.
     is_written_alike = origin and record.get("settings", {}).get("resume") == cfg.resume
     is_same_origin = record.get("origin") == origin or is_written_alike
-    is_same_command = is_same_origin and not (
-        identity.differences(record) or identity.changed_code(record)
-    )
+    is_same_command = is_same_origin and identity.is_same_command(record)
+    start.is_named = origin is not None and not is_same_command
     own_checkpoints = os.path.relpath((folder / "checkpoints").resolve(), folder.resolve())
     if origin in (None, ".", own_checkpoints) or is_same_command:
         start.origin = record.get("origin")
@@ -159,6 +108,7 @@ def _find_checkpoint(start: Start, cfg: Config, identity: Identity, record: dict
             start.tracker_ids = record.get("trackers", {})
     if start.checkpoint is None and origin is not None and not start.finished:
         start.origin, start.checkpoint = origin, _named_checkpoint(cfg.resume)
+        start.is_named = True
         start.is_own = start.checkpoint.resolve().parent == (folder / "checkpoints").resolve()
 
 
@@ -170,40 +120,42 @@ def _compare(start: Start, cfg: Config, identity: Identity, record: dict[str, An
         since_the_end = identity.differences(record)
         start.differences = start.differences | since_the_end if since_the_end else {}
     last_launch = record if start.is_own else stored
-    edits = identity.changed_code(last_launch) | identity.changed_data(last_launch)
-    is_refused = bool(start.differences and cfg.resume == "auto" and cfg.output_dir)
-    start.differences |= edits
-    if edits and cfg.resume != "latest":  # A checkpoint that is named takes what can be explained.
-        is_refused |= cfg.resume in _MODES or not explains_other_samples(start.differences)
-    if is_refused or (start.differences and start.checkpoint is None):
-        raise UserError(_refusal(start))
+    start.differences |= identity.changed_code(last_launch) | identity.changed_data(last_launch)
+    accepts = cfg.resume == "latest" or (start.is_named and not _has_unexplained_samples(start))
+    if start.differences and not (accepts and start.checkpoint):
+        raise UserError(_refusal(start, cfg))
     if start.checkpoint is not None:
         _refuse_skipping_the_past(start.checkpoint, cfg, stored)
     start.notices += [f"Changed {change}" for change in start.differences.values()]
-    if not edits and (edited := identity.edited_files(last_launch)):
-        start.notices.append(f"Going on after the failure, with the edited {name_some(edited)}.")
-    for name, now in identity.recipe.code_hashes().items():  # A run that has no code/ has these.
-        if last_launch.get("code", {}).get(name, now) != now:
-            start.notices.append(f"Note that {name} has changed since this run was saved.")
     key = "train.micro_batch_size"
     if stored.get("settings", {}).get(key) != identity.settings[key] and not start.finished:
         start.notices.append(f"{key} has changed: random draws and batch statistics will too.")
 
 
-def _refusal(start: Start) -> str:
+def _has_unexplained_samples(start: Start) -> bool:
+    """Return whether samples have changed, and nothing else that would be a reason for that."""
+    reasons = ("seed", "data", "recipe", "code", "file ", "splits", "samples in ", "content of ")
+    if any(key.startswith(reasons) for key in start.differences):
+        return False
+    return any(key.startswith("samples of ") for key in start.differences)
+
+
+def _refusal(start: Start, cfg: Config) -> str:
     place = start.folder if start.is_own else start.checkpoint
     lines = [f"{place} holds a run with other settings, code or data:"]
     lines += [f"  {change}" for change in start.differences.values()]
-    if not explains_other_samples(start.differences) and any(
-        "samples of" in k for k in start.differences
-    ):
+    if _has_unexplained_samples(start):
         lines.append(CAUSES)
     if not start.is_own:
         return "\n".join([*lines, "To take only its weights, use --init_from."])
+    siblings = (Path(f"{os.path.normpath(start.folder)}-{number}") for number in count(2))
+    unused = next(folder for folder in siblings if not is_used(folder))
+    command = partial(command_for, cfg.source)
     if start.checkpoint:
-        lines.append("Continue it with the new ones: --resume latest")
-    lines.append("Start anew, moving it aside:    --resume never")
-    lines.append("Leave it as it is:              --output_dir ANOTHER_FOLDER")
+        goal = "To continue it, if steps are left" if start.finished else "To continue it"
+        lines.append(f"{goal}, run: {command(start.folder, {'resume': 'latest'})}")
+    lines.append(f"To back it up and start over, run: {command(start.folder, {'resume': 'never'})}")
+    lines.append(f"To leave it and start a new run, run: {command(unused, {})}")
     return "\n".join(lines)
 
 
@@ -235,7 +187,9 @@ def _look_for_damage(start: Start, summary: dict[str, Any], exports: bool) -> No
 def _named_checkpoint(resume: str) -> Path:
     path = Path(resume).expanduser()
     if not path.is_dir():
-        hint = "For weights, use --init_from." if path.exists() else did_you_mean(resume, _MODES)
+        hint = (
+            "For weights, use --init_from." if path.exists() else did_you_mean(resume, RESUME_MODES)
+        )
         raise UserError(f"resume: there is no folder {path}. {hint}")
     if (checkpoint := find_checkpoint(path)) is None:
         raise UserError(f"resume: there is no checkpoint in {path}.")

@@ -22,9 +22,10 @@ from trainlib.config.environment import without_secrets
 from trainlib.config.fields import flatten, show, to_yaml
 from trainlib.config.run_config import as_file, place_for_config
 from trainlib.config.schema import Config
+from trainlib.data.build import is_stream
 from trainlib.data.loader import Loader
 from trainlib.distributed.accelerator import precision_of
-from trainlib.distributed.collectives import on_main
+from trainlib.distributed.collectives import on_main, wait_for_all
 from trainlib.distributed.fsdp import gather_state
 from trainlib.distributed.launcher import is_main
 from trainlib.distributed.unwrapping import plain_state_dict, unwrap
@@ -33,6 +34,7 @@ from trainlib.errors import (
     Interrupted,
     RunError,
     SettingError,
+    UserError,
     as_argument,
     hide_secrets,
     name_some,
@@ -43,23 +45,27 @@ from trainlib.loop.evaluation import evaluate
 from trainlib.loop.hooks import ADOPT, WATCHER, Hooks
 from trainlib.optim.modes import in_eval_mode, with_modes
 from trainlib.recipe.changes import Changes, changeable
+from trainlib.recipe.checks import may_have_eval_hooks
 from trainlib.recipe.loss_check import check_loss
 from trainlib.recipe.outputs import RecipeOutputs
 from trainlib.recipe.recipe import Recipe
+from trainlib.recipe.stale import refuse_stale_modules
 from trainlib.report import console
 from trainlib.report.history import read_history
 from trainlib.report.logger import Logger
 from trainlib.report.trackers import find_trackers
 from trainlib.run.best import Best
-from trainlib.run.exits import suggest_halving
-from trainlib.run.fingerprint import Fingerprint
+from trainlib.run.choosing import claim_folder
+from trainlib.run.commands import command_for
+from trainlib.run.exits import halved_batches
+from trainlib.run.fingerprint import CAUSES, Fingerprint
 from trainlib.run.folder import Aside, check_shared, final_results
 from trainlib.run.guards import Guards
 from trainlib.run.identity import Identity, changes_the_validation, facts_of_data
 from trainlib.run.interrupts import Interrupts
 from trainlib.run.launch import as_in_a_new_process
 from trainlib.run.restore import optimizers_as_built, restore, restore_best, rewind
-from trainlib.run.resume import Start, claim_folder, decide
+from trainlib.run.resume import Start, decide, stored_facts
 from trainlib.run.stored import store_code
 from trainlib.run.summary import (
     Launch,
@@ -106,21 +112,26 @@ class Run:
             "precision": precision_of(accelerator),
             "compile": compile_setting(cfg.train.compile, accelerator),
         }
+        refuse_stale_modules(recipe.code)
         compared = {key: value for key, value in recipe.info.items() if not key.startswith("_")}
         facts = flatten(self._as_launched, "train.") | flatten(compared, "info.")
         facts |= facts_of_data(data)
-        self._identity = Identity.of(cfg, facts, recipe, Fingerprint.of(cfg, data))
+        self._identity = Identity.of(cfg, facts, recipe.code, Fingerprint.of(cfg, data))
+        recipe.check_stream = self._check_stream
         self.closing = ExitStack()  # What to undo when the run ends, however it does.
         self._logger: Logger | None = None
-        self._is_to_open = self._saves_on_signal = False
+        self._saves_on_signal = False
+        self._hooks = Hooks()  # The script's, once they have fired.
+        self._has_failed_to_look = False  # Whether a validation or an analysis has raised.
         self.writer, self._sharing = Writer(), Sharing(None, None)
         self._outputs = RecipeOutputs(recipe, cfg.seed, accelerator.device)
         self.objects: dict[str, Any] = {}
         self._optimizers_as_built: dict[str, Any] = {}
         self._data, self._changes = data, Changes({"model": nn.Module()})
-        self.guards = Guards({"progress": self._progress}, self._changes)
+        self.guards = Guards({"progress": self._progress}, self._changes, {})
         self._provenance: dict[str, Any] = {}
         self._launches: list[Launch] = []
+        self._config_files = cfg.source.contents
         self._tracker_ids: dict[str, str] = {}
         self._ending = "finished"  # What the trackers are told.
         self._logged = Counter[int]()  # The rows of the present step.
@@ -163,11 +174,22 @@ class Run:
         try:
             if isinstance(error, Interrupted) and self._saves_on_signal:
                 self.interrupted(error)
+            elif self._has_failed_to_look and not isinstance(error, Diverged | WriteError | None):
+                self._save_after_failure()
         except BaseException as failure:
             error = failure
             raise
         finally:
             self._close(error)
+
+    def _save_after_failure(self) -> None:
+        """Keep the steps since the last checkpoint. The error to report is still the first one."""
+        try:
+            wait_for_all(seconds=10)  # A process that has not failed is somewhere else.
+            self.save()
+            on_main(self.writer.wait)
+        except Exception as error:
+            log.warning(f"Step {self._progress.step} could not be saved: {error}")
 
     def _close(self, error: BaseException | None) -> None:
         if (watcher := WATCHER.get()) and watcher.hooks and isinstance(error, Exception):
@@ -179,8 +201,8 @@ class Run:
             command = f"trainlib replay {as_argument(self.folder)}"
             command += f" --step {error.step}" if error.step else ""
             error.args = (f"{error}\nTo find the sample or the layer at fault, run: {command}",)
-        if error is not None and (loader := self._recipe.loader):
-            suggest_halving(error, self._cfg, loader.sampler.micro_batch_size)
+        if isinstance(error, Exception):
+            self._say_how_to_continue(error)
         if error is not None:
             self._ending = "failed" if isinstance(error, Exception) else "interrupted"
         if isinstance(error, Exception) and self._logger is not None:
@@ -192,26 +214,41 @@ class Run:
         if isinstance(error, SettingError):  # Such as build_optimizer's, which sees no config file.
             with naming_lines(self._cfg.source.origins):
                 raise error
+
+    def _command(self, **options: str) -> str:
+        """Return the command that continues this run, or with `options` another one for it."""
+        resume = {"resume": "auto"} if self._cfg.resume == "never" else {}
+        return command_for(self._cfg.source, self.folder, resume | options)
+
+    def _say_how_to_continue(self, error: Exception) -> None:
+        loader = self._recipe.loader
+        smaller = halved_batches(error, self._cfg, loader.sampler.micro_batch_size if loader else 1)
+        if smaller:
+            error.add_note(
+                f"To continue with the same global batch, run: {self._command(**smaller)}"
+            )
+        elif self._logger and store.by_step(self.folder / "checkpoints"):
+            command = self._command(resume="latest")
+            error.add_note(
+                f"Once that is fixed, to continue from the last checkpoint, run: {command}"
+            )
         if isinstance(error, WriteError):
-            raise RunError(f"{error} {self._how_to_go_on()}") from None
+            error.add_note(self._how_to_go_elsewhere())
 
-    def _same_command(self) -> str:
-        again = " without --resume never" if self._cfg.resume == "never" else ""
-        return f"run the same command again{again}"
-
-    def _how_to_go_on(self) -> str:
+    def _how_to_go_elsewhere(self) -> str:
         if not store.by_step(self.folder / "checkpoints"):
-            return "Mend this, or choose another --output_dir, and run the command again."
+            return "Fix this, or choose another --output_dir, and run the command again."
         return (
-            f"Earlier checkpoints are untouched. Mend this and {self._same_command()}, or go on "
-            f"elsewhere: --output_dir ANOTHER_FOLDER --resume {as_argument(self.folder)}"
+            "Earlier checkpoints are untouched. To continue elsewhere, add: "
+            f"--output_dir ANOTHER_FOLDER --resume {as_argument(self.folder)}"
         )
 
     def build_val_loaders(self, model: nn.Module) -> tuple[Loader | None, dict[str, Loader]]:
         """Return the loader of `eval.split`, or None, and those of `eval.extra_splits` by name.
 
         Args:
-            model: The plain model. It scores one batch, so that a mistake shows before training.
+            model: The plain model. Unless there are eval hooks, it scores one batch, so that a
+                mistake shows before training.
         """
         cfg, recipe, data = self._cfg, self._recipe, self._data
         others = {name: recipe.build_loader(data, name) for name in cfg.eval.extra_splits}
@@ -220,7 +257,11 @@ class Run:
             return None, others
         val = recipe.build_loader(data, cfg.eval.split)
         score = partial(evaluate, model, val, self._accelerator, **recipe.eval_functions)
-        self.best.check(score, recipe.compute_metrics)
+        # Hooks would miss or count the trial's batch, and a stream may be readable only once.
+        if not (
+            may_have_eval_hooks(recipe.build_hooks(model), recipe.code) or is_stream(val.dataset)
+        ):
+            self.best.check(score, recipe.compute_metrics)
         return val, others
 
     def resume(self, objects: Mapping[str, Any]) -> bool:
@@ -256,25 +297,45 @@ class Run:
             advice = f" For these changes to matter, {more}." if start.differences else ""
             if changes_the_validation(self._cfg, start.differences):
                 advice += " Its figures are from before; --mode eval scores it as things are now."
-            log.info(f"This run has already finished.{advice} To start anew, add --resume never.")
+            if not self._cfg.output_dir:  # Its result must not pass for that of this command.
+                raise UserError(
+                    f"{self.folder} has already finished.{advice} To see its results, run: "
+                    f"{self._command()}"
+                )
+            again = self._command(resume="never")
+            log.info(f"This run has already finished.{advice} To start over, run: {again}")
             console.show_results(read_summary(self.folder), self.folder)
             return False
         self._plan_skips()
+        self._expect_streams()
         loader = self._recipe.loader
         if "model" in objects and loader and loader.sampler.micro_batches > 1:
             obstacle = check_loss(unwrap(objects["model"]), self._recipe, self._accelerator)
             if obstacle:
                 log.info(f"A batch's loss is not compared with its parts': {obstacle}.")
-        self._is_to_open = True
-        # If one batch has not shown eval.metric, it may be misspelt. The folder then stays as it is
-        # until `_adopt` has seen whether a hook can give it.
-        if not self.best.unconfirmed:
-            self._open()
+        on_main(self._prepare_folder)
         token = ADOPT.set(self._adopt)  # `Hooks` call it when they first fire.
         self.closing.callback(ADOPT.reset, token)
-        self.guards = Guards(self.objects, self._changes, must_be_exact=start.must_be_exact)
+        self.guards = Guards(
+            self.objects, self._changes, self.extra, must_be_exact=start.must_be_exact
+        )
         self.closing.enter_context(register_optimizer_step_post_hook(self.guards.note_step))
         return True
+
+    def _expect_streams(self) -> None:
+        """A stream must give the items that it gave before, unless the training steers it."""
+        start, recipe = self._start, self._recipe
+        if start.checkpoint is None or start.differences or self._cfg.resume == "latest":
+            return
+        if self._changes.has_hook_changes_outside_the_model():
+            return
+        if not recipe.asks_for("build_data", "progress"):
+            stored = stored_facts(start.checkpoint)
+            self._identity.fingerprint.expect_streams(stored.get("fingerprint"))
+
+    def _check_stream(self, *first_items: Any) -> None:
+        for change in self._identity.fingerprint.check_stream(*first_items).values():
+            raise UserError(f"These differ from what the run had: {change}. {CAUSES}")
 
     def _plan_skips(self) -> None:
         progress, last = self._progress, self._progress.total_steps
@@ -287,27 +348,27 @@ class Run:
         if is_own := hooks.shared["progress"] is self._progress:
             self.best.watch(hooks)
             self.guards.watch(hooks)
-            self._open()
+            self._hooks = hooks
         return is_own
-
-    def _open(self) -> None:
-        if self._is_to_open:
-            self._is_to_open = False
-            on_main(self._prepare_folder)
 
     def _prepare_folder(self) -> None:
         start, folder, step = self._start, self.folder, self._progress.step
         self._provenance = provenance(self._cfg.source)
-        if start.checkpoint is not None and start.is_own:  # Also when resumed from its config.yaml.
-            self._provenance["name"] = read_record(folder).get("name", self._cfg.source.name)
+        record = read_record(folder)
+        goes_on = start.checkpoint is not None and start.is_own
+        if goes_on:  # Also when resumed from its config.yaml.
+            self._provenance["name"] = record.get("name", self._cfg.source.name)
+            self._config_files = record.get("config_files", {}) | self._config_files
         self._tracker_ids |= start.tracker_ids
         config, aside = place_for_config(folder, self._cfg.source.files), Aside(folder)
-        (code := self._recipe.code).add_imported()
-        goes_on = start.checkpoint is not None and start.is_own
-        store_code(folder, code, aside, replaces_a_run=bool(read_record(folder)) and not goes_on)
+        code = self._recipe.code
+        files = code.to_store()
+        store_code(folder, files.values(), aside, replaces_a_run=bool(record) and not goes_on)
         rewind(start, step, self.best, config, aside)
         resolved, script = self._resolved_config(), self._cfg.source.script
-        self._launches = note_launch(start.checkpoint, step, resolved, script, code)
+        self._launches = note_launch(
+            start.checkpoint, step, resolved, script, code.digests, files, self._accelerator.device
+        )
         self._write_summary("running")
         if config is not None:
             write_file(config, as_file(resolved))
@@ -343,7 +404,6 @@ class Run:
             values: Numbers by name.
             prefix: Text to put before each name, such as "val/".
         """
-        self._open()
         self.writer.check()
         self.guards.check_orphans()
         self.guards.check_skipped()
@@ -365,12 +425,21 @@ class Run:
         Those are the average of the "ema" that `resume` was given, or that of a schedule-free
         optimizer. With neither, the model stays as it is.
         """
-        with ExitStack() as stack:
+        with self._looking(), ExitStack() as stack:
             for optimizer in with_modes(*self.objects.values()):
                 stack.enter_context(in_eval_mode(optimizer))
             if "ema" in self.objects:
                 stack.enter_context(self.objects["ema"].applied())
             yield
+
+    @contextmanager
+    def _looking(self) -> Iterator[None]:
+        """Note an exception that leaves the training's state whole, so that it can be saved."""
+        try:
+            yield
+        except Exception:
+            self._has_failed_to_look = self._hooks.is_in_job
+            raise
 
     def keep_if_best(self, metrics: Mapping[str, float], model: nn.Module) -> bool:
         """Note a validation, and return whether it is the best so far.
@@ -404,7 +473,6 @@ class Run:
             self.writer.wait("checkpoint")
             return self._logger.flush() if self._logger else 0
 
-        self._open()
         self.guards.check_orphans()
         self.guards.check_replicas()
         self.guards.check_skipped()
@@ -415,7 +483,6 @@ class Run:
             "rows_at_step": self._logged[self._progress.step],
             "best": self.best.record,
             "optimizers": self._optimizers_as_built,
-            "unsaved": self.guards.find_unsaved(self.extra),
         }
         folder = self.folder / "checkpoints" / store.checkpoint_name(self._progress.step)
         extra, summary = {**self.extra, "trainlib": facts}, self._summary("running")
@@ -473,7 +540,7 @@ class Run:
         on_main(self.writer.wait)
         log.warning(
             f"Stopped by {stop} at step {self._progress.step}, and saved in {self.folder}. "
-            f"To continue, {self._same_command()}."
+            f"To continue, run: {self._command()}"
         )
         on_main(lambda: self._write_summary("interrupted"))
 
@@ -483,7 +550,6 @@ class Run:
         Args:
             model: The plain model, whose weights go to model.safetensors.
         """
-        self._open()
         self.guards.check_skipped()
         if self.checkpoint is None and not self._progress.meters.skipped:
             self.guards.check_trained()
@@ -542,5 +608,6 @@ class Run:
             "keep_was_typed": self._start.keep[1],
             "code": self._recipe.code.digests,
             "fingerprint": self._identity.fingerprint.to_text(),
+            "config_files": self._config_files,
             "launches": self._launches,
         }

@@ -100,6 +100,6 @@ def _same_in_checkpoint(file: Path, sha256: str, fault: str) -> ReadWeights:
                 log.warning(f"{fault} Using the same weights from {weights.parent}.")
                 return weights
     raise RunError(
-        f"{fault} No checkpoint has these very weights. Run the training command again: it makes "
-        "them anew from its last checkpoint, if it has one."
+        f"{fault} No checkpoint has these very weights. Run the training command again, with "
+        f"--output_dir {file.parent}: it restores them from its last checkpoint, if it has one."
     )

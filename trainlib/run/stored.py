@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,22 +13,14 @@ from trainlib.checkpoint.files import write_file
 from trainlib.checkpoint.store import inside
 from trainlib.config.parse import inherit
 from trainlib.config.run_config import CONFIG_NAMES, find_config
-from trainlib.config.schema import Config
-from trainlib.errors import UserError
-from trainlib.recipe.code import Code, digest_of, has_same_model, place_of
-from trainlib.recipe.importing import (
-    RECIPE,
-    SCRIPT,
-    TEMPLATES,
-    code_files,
-    find_recipe,
-    hash_code,
-    use_modules,
-)
-from trainlib.run.folder import Aside, is_a_path, is_used, numbered, runs_named
+from trainlib.config.schema import OF_THE_RESULT, Config
+from trainlib.errors import UserError, name_some
+from trainlib.recipe.code import SourceFile, has_digest, has_same_model, place_of
+from trainlib.recipe.importing import RECIPE, SCRIPT, TEMPLATES, find_recipe, use_modules
+from trainlib.run.choosing import output_folder
+from trainlib.run.commands import command_for
+from trainlib.run.folder import Aside, is_a_path, is_used
 from trainlib.run.summary import read_record
-
-OF_THE_RESULT = ("seed", "data_seed", "data", "model", "loss")
 
 
 @dataclass
@@ -53,7 +45,7 @@ def find_project(folder: Path, launch: Mapping[str, Any], *, to_score: bool) -> 
         if key == SCRIPT and to_score:
             continue
         source = original = project.home / path
-        if not _has_digest(original, launch["code"][key]):
+        if not has_digest(original, launch["code"][key]):
             copy = _find_copy(folder, place_of(name, original), launch["code"][key])
             if not original.is_file():
                 source = copy
@@ -76,33 +68,27 @@ def find_project(folder: Path, launch: Mapping[str, Any], *, to_score: bool) -> 
 
 
 def find_home(folder: Path, launch: Mapping[str, Any]) -> Path:
-    """That is where it was launched, unless the run has moved together with its project."""
+    """Return where a run was launched, or the project that it has moved to or with."""
     recipe = launch.get("files", {}).get(RECIPE, ["", launch["recipe"]])[1]
-    noted = [Path(launch["directory"])] if launch.get("directory") else []
 
-    def is_as_trained(home: Path) -> bool:
-        if (file := find_recipe(recipe, home)) is None or Path(recipe).is_absolute():
-            return False
-        if "files" not in launch:
-            return bool(hash_code(code_files(file)) == launch["code"].get("the recipe"))
-        copy = folder / "code" / place_of(launch["files"].get(RECIPE, [""])[0], file)
-        return copy.is_file() and has_same_model(copy.read_bytes(), file.read_bytes(), True)
+    def has_the_recipe(home: Path) -> bool:
+        return not Path(recipe).is_absolute() and find_recipe(recipe, home) is not None
 
-    around = [] if launch.get("folder") == str(folder) else filter(is_as_trained, folder.parents)
-    anywhere = [*folder.parents, Path.cwd(), *([] if "files" in launch else [TEMPLATES])]
-    anywhere = [] if Path(recipe).is_absolute() else anywhere
-    with_a_recipe = [home for home in anywhere if find_recipe(recipe, home)]
-    with_a_recipe.sort(key=lambda home: not is_as_trained(home))
-    return [*around, *filter(is_used, noted), *with_a_recipe, Path.cwd()][0]
-
-
-def _has_digest(file: Path, digest: str) -> bool:
-    return file.is_file() and digest_of(file.read_bytes()) == digest
+    directory = launch.get("directory")
+    if launch.get("folder") != str(folder):
+        for parent in folder.parents:
+            is_in_the_same_place = f"{directory}/{folder.relative_to(parent)}" == launch["folder"]
+            if has_the_recipe(parent) or (is_in_the_same_place and any(parent.glob("*.py"))):
+                return parent
+    if directory and is_used(Path(directory)):
+        return Path(directory)
+    others = [Path.cwd()] if "files" in launch else [Path.cwd(), TEMPLATES]
+    return next(filter(has_the_recipe, [*folder.parents, *others]), Path.cwd())
 
 
 def _find_copy(folder: Path, place: Path, digest: str) -> Path:
     for code in (folder / "code", *folder.glob("replaced/*/code")):
-        if _has_digest(copy := inside(code, str(place)), digest):
+        if has_digest(copy := inside(code, str(place)), digest):
             return copy
     raise UserError(
         f"{folder / 'code' / place} is missing or has been edited, and the project no longer has "
@@ -110,32 +96,16 @@ def _find_copy(folder: Path, place: Path, digest: str) -> Path:
     )
 
 
-def store_code(folder: Path, code: Code, aside: Aside, *, replaces_a_run: bool) -> None:
+def store_code(
+    folder: Path, files: Iterable[SourceFile], aside: Aside, *, replaces_a_run: bool
+) -> None:
     """Write code/. Any other files there stay, since it may be a folder of the user's."""
-    for file in {file.place: file for file in code.files.values()}.values():
+    for file in {file.place: file for file in files}.values():
         target = folder / "code" / file.place
         aside.move(*(link for link in target.parents[: len(file.place.parts)] if link.is_symlink()))
         if replaces_a_run or not (target.is_file() and target.read_bytes() == file.text):
             aside.move(target)
             write_file(target, file.text)
-
-
-def output_folder(cfg: Config) -> Path:
-    """The run's folder in the modes eval and predict."""
-    if cfg.output_dir:
-        return Path(cfg.output_dir).expanduser()
-    return next(iter(runs_named(cfg.source.name).values()), numbered(cfg.source.name, 1))
-
-
-def run_of_the_weights(cfg: Config) -> Path:
-    """`eval.weights` may name those of another run, or of one of its checkpoints."""
-    if cfg.eval.weights not in ("best", "last"):
-        path = Path(cfg.eval.weights).expanduser().absolute()
-        in_checkpoints = [p.parent for p in path.parents[:2] if p.name == "checkpoints"]
-        for folder in (path, path.parent, *in_checkpoints):
-            if folder.is_dir() and (folder / "summary.json").is_file() and read_record(folder):
-                return folder
-    return output_folder(cfg)
 
 
 @contextmanager
@@ -156,11 +126,13 @@ def as_trained(cfg: Config, run: Path, keys: tuple[str, ...] | None = None) -> I
         if not is_runs_own:  # What another config sets is meant.
             is_same_recipe = cfg.recipe == record.get("settings", {}).get("recipe")
             given = source.origins.keys() - ({"recipe"} if is_same_recipe else set())
-            keys = tuple(key for key in keys if key not in given)
+        else:
+            given = _edited_sections(cfg, run, record)
+        keys = tuple(key for key in keys if key not in given)
     inherit(cfg, file, [key for key in keys if key != "recipe" or key not in source.as_typed])
     stored_recipe = record.get("settings", {}).get("recipe", cfg.recipe)
-    launch = {"code": record.get("code", {}), **_launch_of_the_weights(cfg, record)}
-    launch |= {"recipe": cfg.recipe, "folder": record.get("folder")}
+    launch = {"folder": record.get("folder"), **launch_of_the_weights(cfg, record)}
+    launch["recipe"] = cfg.recipe
     if "recipe" in source.inherited:
         project = find_project(run.resolve(), launch, to_score=True)
     else:
@@ -176,7 +148,24 @@ def as_trained(cfg: Config, run: Path, keys: tuple[str, ...] | None = None) -> I
         yield
 
 
-def _launch_of_the_weights(cfg: Config, record: Mapping[str, Any]) -> Mapping[str, Any]:
+def _edited_sections(cfg: Config, run: Path, record: Mapping[str, Any]) -> set[str]:
+    """Return the sections of the run's config files that were edited since, if those are meant."""
+    source, edited = cfg.source, set()
+    for name, now in source.contents.items():
+        then = record.get("config_files", {}).get(name, now)
+        edited |= {key for key, _ in then.items() ^ now.items() if not source.is_typed(key)}
+    if edited and source.as_typed.get("resume") != "latest":
+        as_trained = command_for(source, output_folder(cfg), {}, with_configs=False)
+        as_edited = command_for(source, output_folder(cfg), {"resume": "latest"})
+        raise UserError(
+            f"The config has been edited since {run} was trained, in {name_some(sorted(edited))}.\n"
+            f"To use the run's settings, run: {as_trained}\n"
+            f"To use the edited ones, run: {as_edited}"
+        )
+    return {key.partition(".")[0] for key in edited}
+
+
+def launch_of_the_weights(cfg: Config, record: Mapping[str, Any]) -> Mapping[str, Any]:
     """A later launch may have had other code."""
     step: float
     launches, choice = record.get("launches", [{}]), cfg.eval.weights
@@ -199,8 +188,7 @@ def _make_absolute(cfg: Config) -> None:
             return {name: absolute(f"{key}.{name}", item) for name, item in value.items()}
         if isinstance(value, list):
             return [absolute(key, item) for item in value]
-        is_typed = any(f"{key}.".startswith(f"{typed}.") for typed in cfg.source.as_typed)
-        is_given = is_typed or key.partition(".")[0] not in cfg.source.inherited
+        is_given = cfg.source.is_typed(key) or key.partition(".")[0] not in cfg.source.inherited
         return str(Path(value).expanduser().absolute()) if is_given and is_a_path(value) else value
 
     for key in ("data", "model", "loss"):

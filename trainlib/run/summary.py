@@ -17,7 +17,7 @@ from trainlib.checkpoint import store
 from trainlib.config.fields import to_yaml
 from trainlib.config.schema import Source
 from trainlib.distributed.launcher import world_size
-from trainlib.recipe.code import Code
+from trainlib.recipe.code import SourceFile
 
 _ALWAYS_THERE = {"status", "step", "metrics", "best", "settings"}
 # A launcher's variables that change how a step is computed, and that no setting stands for.
@@ -94,7 +94,9 @@ class Launch(TypedDict):
     threads: int | None
     environment: dict[str, str]
     code: dict[str, str]  # The digests of `Code`.
-    files: NotRequired[dict[str, list[str]]]  # For each of those, its module's name and its path.
+    files: NotRequired[dict[str, list[str]]]  # For each stored one, its module and its path.
+    folder: NotRequired[str]  # Where the run was then.
+    device: NotRequired[str]
     config: str  # As YAML, which unlike JSON can hold an infinity.
 
 
@@ -103,7 +105,9 @@ def note_launch(
     step: int,
     config: dict[str, Any],
     script: Path | None,
-    code: Code,
+    digests: dict[str, str],
+    files: dict[str, SourceFile],
+    device: torch.device,
 ) -> list[Launch]:
     """The launches that led to the checkpoint, and then this one, unless it is just as the last."""
     stored = store.run_facts(checkpoint).get("launches", []) if checkpoint else []
@@ -116,12 +120,18 @@ def note_launch(
         processes=world_size(),
         threads=torch.get_num_threads(),
         environment={name: os.environ[name] for name in VARIABLES if name in os.environ},
-        code=dict(code.digests),
-        files={key: [file.name, _from_here(file.path)] for key, file in code.files.items()},
+        code=dict(digests),
+        files={key: [file.name, _from_here(file.path)] for key, file in files.items()},
+        folder=str(Path(config["output_dir"]).resolve()),
+        device=device_name(device),
         config=to_yaml(settings),
     )
     is_repeat = bool(earlier) and {**earlier[-1], "step": step} == launch
     return earlier if is_repeat else [*earlier, launch]
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
 def _from_here(path: Path) -> str:

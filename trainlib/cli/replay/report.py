@@ -21,7 +21,7 @@ from trainlib.config.reading import load_yaml
 from trainlib.config.run_config import is_run_folder
 from trainlib.errors import UserError, name_some
 from trainlib.loop.outputs import join
-from trainlib.recipe.importing import SCRIPT, code_files, find_recipe, hash_code
+from trainlib.recipe.importing import SCRIPT
 from trainlib.report.console import figure
 from trainlib.report.history import METRICS
 from trainlib.run.folder import is_used
@@ -210,9 +210,6 @@ def _changes_since(run: StoredRun, replayed: Row, launch: Launch) -> list[str]:
     then, changes = launch["code"], []
     if then.get(SCRIPT, replayed["code"].get(SCRIPT)) != replayed["code"].get(SCRIPT):
         changes.append("the script")
-    recipe = find_recipe(load_yaml(launch["config"])["recipe"], Path(str(launch["directory"])))
-    if recipe and then.get("the recipe") not in (None, hash_code(code_files(recipe))):
-        changes.append("the recipe")  # A run that has no code/ is replayed with today's.
     facts = {key: value for key, value in run.record["settings"].items() if is_of_the_data(key)}
     changes += [f"the {k}" for k, v in facts.items() if replayed["settings"].get(k, v) != v]
     if run.processes(launch) != launch["processes"]:

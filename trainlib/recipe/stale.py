@@ -1,0 +1,47 @@
+"""Notice a module whose file was edited after the caller imported it, as in a notebook."""
+
+import sys
+from pathlib import Path
+from types import FunctionType, ModuleType
+from weakref import WeakKeyDictionary
+
+import psutil
+
+from trainlib.errors import UserError
+from trainlib.recipe.code import Code, SourceFile
+from trainlib.recipe.importing import SCRIPT
+
+# For each module that a run has used: its spec, which a reload replaces, and its source's digest.
+_used: WeakKeyDictionary[ModuleType, tuple[object, str]] = WeakKeyDictionary()
+
+
+def refuse_stale_modules(code: Code) -> None:
+    """Stop a run that would train with one version of a module, and store another."""
+    for key, file in code.files.items():
+        module = sys.modules.get(file.path.stem if key == SCRIPT else file.name)
+        if module is None or Path(module.__file__ or "").resolve() != file.path.resolve():
+            continue
+        if module in _used and _used[module][0] is module.__spec__:
+            is_stale = _used[module][1] != code.digests[key]
+        else:
+            is_stale = _has_other_functions(module, file)
+        if is_stale:
+            raise UserError(
+                f"{file.path} was edited after it was imported, so the run would not train the "
+                f"code that it stores. Call importlib.reload({module.__name__}), or restart Python."
+            )
+        _used[module] = module.__spec__, code.digests[key]
+
+
+def _has_other_functions(module: ModuleType, file: SourceFile) -> bool:
+    """Return whether the module has a function or a method that its file does not compile to."""
+    if file.path.stat().st_mtime < psutil.Process().create_time():
+        return False
+    compiled = [compile(file.text, file.path, "exec", dont_inherit=True)]
+    for each in compiled:
+        compiled += [inner for inner in each.co_consts if hasattr(inner, "co_consts")]
+    values = list(vars(module).values())
+    for owner in filter(lambda value: isinstance(value, type), vars(module).values()):
+        values += vars(owner).values()
+    loaded = [value.__code__ for value in values if type(value) is FunctionType]
+    return any(each.co_filename == module.__file__ and each not in compiled for each in loaded)

@@ -1,0 +1,34 @@
+"""The commands that messages give users to copy. Each names the folder of its run."""
+
+import shlex
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import psutil
+
+from trainlib.config.fields import escape
+from trainlib.config.schema import Source
+from trainlib.distributed.launcher import PARENT, was_launched
+
+
+def command_for(
+    source: Source, folder: Path, options: Mapping[str, str], *, with_configs: bool = True
+) -> str:
+    """Return this launch's command for the run in `folder`, with `options` added or replaced."""
+    words = _program(source)
+    if with_configs:
+        for file in source.files:
+            words += ["--config", str(file)]
+    for key, text in {**source.as_typed, "output_dir": escape(str(folder)), **options}.items():
+        words += [f"--{key}", text]
+    return shlex.join(words)
+
+
+def _program(source: Source) -> list[str]:
+    """Return the words that came before the script's arguments, such as a launcher's."""
+    words = psutil.Process(PARENT).cmdline() if was_launched() else sys.orig_argv
+    count = len(words) - len(source.arguments)
+    if sys.argv[1:] == source.arguments == words[count:] and sys.argv[0] in words:
+        return words[:count]
+    return ["python", str(source.script or "train.py")]  # `main` was called from Python.
