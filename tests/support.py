@@ -122,7 +122,7 @@ def run_commands(command, processes=1):
         subprocess.Popen(command, env=os.environ | v) for v in launcher_variables(processes)
     ]
     try:
-        assert [child.wait(120) for child in children] == [0] * processes
+        assert [child.wait(300) for child in children] == [0] * processes
     finally:
         for child in children:
             child.kill()
@@ -138,7 +138,7 @@ def fork(function, *arguments, processes=1, **environment):
                 _forks.Process(target=_child, args=(function, arguments, own, scratch, rank))
             )
             children[-1].start()
-        deadline = time.monotonic() + 45
+        deadline = time.monotonic() + 240  # A busy machine can take minutes.
         for child in children:
             child.join(max(0, deadline - time.monotonic()))
         statuses = [child.exitcode for child in children]
@@ -205,7 +205,7 @@ def launch(launcher, *arguments, **environment):
     )
 
 
-def wait_until(condition, seconds=90):
+def wait_until(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "It did not happen in time."

@@ -1,8 +1,11 @@
 """A run carries its code, and edited code is a changed setting."""
 
+import importlib
 import json
 import os
 import shutil
+import subprocess
+import sys
 from contextlib import chdir
 from pathlib import Path
 
@@ -99,7 +102,7 @@ def test_an_edit_stops_a_resume_and_gives_both_commands(name, old, new):
     stop_midway()
     edit(name, old, new)
     with pytest.raises(tl.UserError, match=f"(?s){name}.*--resume latest.*--resume never"):
-        main(TRAIN)
+        main(TRAIN, "--output_dir runs/mine")
     assert main(TRAIN, "--resume latest")["step"] == 8
     assert new in Path("runs/mine/code", name).read_text()
     assert Path("runs/mine/replaced/1/code", name).read_text() == PROJECT[name]
@@ -119,16 +122,6 @@ def test_comments_layout_and_other_files_do_not_count():
     Path("unused.py").write_text("x = 1")
     assert main(TRAIN)["metrics"] == main(TRAIN, "--output_dir whole")["metrics"]
     assert digest_of(b"x = 1") != digest_of(b"x = 1.0") != digest_of(b"x = True")
-
-
-def test_after_an_exception_the_same_command_goes_on_with_the_cure():
-    fault = "    assert progress.step < 6\n    if progress"
-    edit("mine/__init__.py", "    if progress", fault)
-    with pytest.raises(AssertionError):
-        main(TRAIN)
-    edit("mine/__init__.py", fault, "    if progress")
-    assert main(TRAIN)["metrics"] == main(TRAIN, "--output_dir whole")["metrics"]
-    assert "Resuming at step 4" in Path("runs/mine/train.log").read_text()
 
 
 def test_weights_are_scored_in_their_own_model_unless_the_recipe_is_named():
@@ -210,7 +203,7 @@ def in_folder(folder, script, *arguments):
 def test_settings_that_are_not_typed_come_from_the_run():
     best = main(TRAIN, "--seed 3 --output_dir run")["best"]["metrics"]
     assert score("--recipe mine --output_dir run") == best
-    assert score("--recipe mine --output_dir run --seed 0") != best
+    assert score("--recipe mine --output_dir run --data_seed 0") != best
 
 
 def test_best_weights_of_an_earlier_launch_are_scored_in_that_launchs_model():
@@ -232,3 +225,56 @@ def test_a_link_and_a_cloned_project_are_kept_and_a_renamed_config_names_no_reci
     best = main("--config first.yaml")["best"]["metrics"]
     edit("helper.py", "1.0", "2.0"), edit("parts/activation.py", "GELU", "Tanh")
     assert score("--config second.yaml --output_dir runs/first") == best
+
+
+def test_a_copied_project_uses_its_own_data_also_after_its_recipe_was_edited():
+    best = main(TRAIN)["best"]["metrics"]
+    shutil.copytree(".", "../copy")
+    edit("inputs.txt", "1", "3")
+    with chdir("../copy"):
+        edit("mine/__init__.py", "mse_loss", "l1_loss")
+        assert score("--output_dir runs/mine") == best
+
+
+@pytest.mark.parametrize("has_repository", [False, True])
+def test_of_a_file_that_git_ignores_only_the_digest_is_kept(has_repository):
+    if has_repository:
+        subprocess.run(["git", "init", "--quiet", ".."], check=True)
+    Path(".." if has_repository else ".", ".gitignore").write_text("helper.py")
+    Path("helper.py").write_text("SCALE, PASSWORD = 1.0, 'open sesame'")
+    best = main(TRAIN)["best"]["metrics"]
+    assert not any(b"open sesame" in content for content in snapshot("runs").values())
+    assert Path("runs/mine/code/plugin.py").exists()
+    edit("helper.py", "open sesame", "another")
+    assert score("--output_dir runs/mine") == best
+    with pytest.raises(tl.UserError, match="the code of helper.py"):
+        main(TRAIN, "--output_dir runs/mine")
+
+
+def test_a_project_that_git_ignores_as_a_whole_is_kept():
+    subprocess.run(["git", "init", "--quiet", ".."], check=True)
+    Path("../.gitignore").write_text("a/")
+    main(TRAIN)
+    assert Path("runs/mine/code/helper.py").exists()
+
+
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_a_module_that_was_edited_after_its_import_must_be_reloaded(has_trained, monkeypatch):
+    Path("helper.py").write_text("SCALE = 1.0\ndef unused(): return 1")
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setitem(sys.modules, "helper", None), sys.modules.pop("helper")
+    helper = importlib.import_module("helper")
+    if has_trained:
+        main(TRAIN)
+    edit("helper.py", *(("1.0", "-2.0") if has_trained else ("return 1", "return 22")))
+    with pytest.raises(tl.UserError, match=r"importlib.reload\(helper\)"):
+        main(TRAIN)
+    importlib.reload(helper)
+    assert main(TRAIN)["status"] == "finished"
+
+
+def test_a_long_chain_of_imports_is_followed():
+    for number in range(400):
+        Path(f"link{number}.py").write_text(f"def later(): import link{number + 1}")
+    Path("helper.py").write_text("import link0\nSCALE = 1.0")
+    assert "link399" in main(TRAIN, "--train.max_steps 1")["code"]

@@ -1,13 +1,15 @@
 """Data with no `content_hash` are compared between launches and between processes."""
 
+import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
 import trainlib as tl
-from tests.support import assert_same_run, main, train, train_forked, weights, write_recipe
+from tests.support import main, summary, train, train_forked, weights, write_recipe
 
 STOP = {"fault": "SIGTERM train 6"}
 # As with `enumerate(set(names))`, each process and each launch numbers the classes in its own way.
@@ -86,6 +88,21 @@ class Stream(torch.utils.data.IterableDataset):
     def __iter__(self): return iter([Points(80, 1, 0.1)[i] for i in range(80)])
 def build_data(): return {"train": Stream(), "val": Stream()}
 """,
+    "stream with names that never repeat": """
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (Points(200, 1, 0.1)[i] | {"id": os.urandom(8).hex()} for i in range(200))
+def build_data(): return {"train": Stream(), "val": Stream()}
+""",
+    "stream that a hook steers": """
+LEVEL = 0
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self): return ({"x": x, "y": 0, "id": LEVEL} for x in Points(200, 1, 0).x)
+def build_data(): return {"train": Stream(), "val": Points(9, 2, 0)}
+def on_step_after():
+    global LEVEL
+    LEVEL += 1
+""",
 }
 
 
@@ -106,33 +123,88 @@ def test_rounding_is_no_change(monkeypatch):
     assert "Resuming at step 6" in (train("run", recipe) / "train.log").read_text()
 
 
-def test_it_leaves_no_trace_on_a_dataset_that_counts_its_reads():
+def test_with_workers_a_file_that_is_opened_lazily_is_opened_in_no_other_process():
     code = """
 _get = Points.__getitem__
 def get(self, index):
-    self.reads = getattr(self, "reads", 0) + 1
-    return _get(self, index) | {"x": self.x[index] * (1 + self.reads % 7)}
+    if not torch.utils.data.get_worker_info():
+        open("read in the main process", "w").close()
+    return _get(self, index)
 Points.__getitem__ = get
+loss_per_micro_batch = False
 """
-    hashed = write_recipe(code + "Points.content_hash = 'a'", "hashed.py")
-    assert_same_run(train("run", write_recipe(code)), train("hashed", hashed))
+    options = "--train.num_workers 1 --train.micro_batch_size 8 --train.max_steps 2"
+    train("run", write_recipe(code), options)
+    assert "val" in json.loads(summary("run")["fingerprint"])[0]
+    assert not Path("read in the main process").exists()
 
 
-def test_it_opens_no_file_for_workers_to_share_and_moves_none_that_is_open():
-    Path("bytes").write_bytes(bytes(range(256)))
+def test_without_workers_no_other_process_reads_a_sample():
     code = """
-import functools
-early = open("bytes", "rb", buffering=0)
-late = functools.cache(lambda: open("bytes", "rb"))
-_get = Points.__getitem__
+_get, _pid = Points.__getitem__, os.getpid()
 def get(self, index):
-    early.seek(index), late()
-    return _get(self, index) | {"id": "runs"}
+    if os.getpid() != _pid:
+        open("read elsewhere", "w").close()
+    return _get(self, index)
 Points.__getitem__ = get
-_model = build_model
-def build_model(info):
-    assert early.tell() == 0 and not late.cache_info().currsize
-    return _model(info)
 """
-    for _ in range(2):  # The second time, there is a folder named like the samples' text.
-        assert main(write_recipe(code), "--train.epochs 1 --output_dir runs/a")["step"] == 2
+    train("run", write_recipe(code), "--train.max_steps 1")
+    assert not Path("read elsewhere").exists()
+
+
+ONE_SHOT = """
+loss_per_micro_batch = False
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, name): self.name = name
+    def __iter__(self): return SOURCES[self.name]
+SOURCES = {name: ({"x": torch.full([6], n / 99), "y": 0, "id": n} for n in range(99)) for name in "ab"}
+def build_data(): return {"train": Stream("a"), "val": Stream("b")}
+def on_forward_before(batch, log): log(first=batch["id"][0])
+def compute_metrics(means, outputs): return {"first": outputs["id"][0]}
+"""
+
+
+def test_a_stream_that_can_be_read_only_once_loses_no_item():
+    train("run", write_recipe(ONE_SHOT), "--train.max_steps 1 --train.micro_batch_size 8")
+    assert [row["first"] for row in tl.read_history("run") if "first" in row] == [0, 8]
+    assert summary("run")["metrics"]["val/first"] == 0
+
+
+SHIFTED_STREAM = """
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, name): self.shift = float(os.environ.get(name, 0))
+    def __iter__(self):
+        return ({"x": x + self.shift, "y": 0} for x in Points(200, 1, 0).x)
+def build_data(): return {"train": Stream("TRAIN"), "val": Stream("VAL")}
+"""
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_a_changed_stream_stops_each_resume_until_it_is_accepted(split, monkeypatch):
+    options = write_recipe(SHIFTED_STREAM), "--train.max_steps 10 --eval.every 4"
+    train_forked("run", *options, **STOP)
+    monkeypatch.setenv(split.upper(), "1")
+    for _ in range(2):
+        with pytest.raises(tl.UserError, match=f"samples of '{split}'"):
+            train("run", *options)
+    assert summary(train("run", *options, "--resume latest"))["status"] == "finished"
+
+
+def test_a_changed_stream_stops_an_evaluation(monkeypatch):
+    train("run", write_recipe(SHIFTED_STREAM), "--train.max_steps 2")
+    monkeypatch.setenv("VAL", "1")
+    with pytest.raises(tl.UserError, match="samples of 'val'"):
+        main("--mode eval --output_dir run")
+
+
+@pytest.mark.parametrize("weights_are", ["retrained", "gone"])
+def test_other_content_of_init_from_stops_a_resume_and_none_does_not(weights_are):
+    train("source", "--train.epochs 1")
+    train_forked("run", "--init_from source", **STOP)
+    if weights_are == "gone":
+        shutil.rmtree("source")
+        assert summary(train("run", "--init_from source"))["status"] == "finished"
+    else:
+        train("source", "--resume latest")
+        with pytest.raises(tl.UserError, match="the file of init_from"):
+            train("run", "--init_from source")

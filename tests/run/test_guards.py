@@ -24,13 +24,51 @@ def on_backward_after(model, accelerator, progress):
     statuses, output = train_forked("run", write(code), processes=2, succeeds=False)
     assert 0 not in statuses and "drifted apart: 0.weight." in output
     assert summary("run")["status"] == "failed"
-    assert train_forked("run", write(""), processes=2)[1].count("Resuming at step 5") == 1
+    assert (
+        train_forked("run", write(""), "--resume latest", processes=2)[1].count(
+            "Resuming at step 5"
+        )
+        == 1
+    )
 
 
 def test_a_gradient_that_no_optimizer_takes_is_named_once(capsys):
     code = "def build_optimizers(model): return {'head': torch.optim.SGD(model[2].parameters())}"
     (warning,) = warnings_of(capsys, code)
     assert "no optimizer holds them, so they do not train: 0.weight, 0.bias." in warning
+
+
+CRITERION = """
+criterion = nn.Linear(1, 1)
+def compute_loss(model, batch): return (criterion(model(batch[0])) - batch[1]).square().mean()
+"""
+SECOND_OPTIMIZER = """
+def on_run_before(model):
+    global second
+    second = torch.optim.Adam({}.parameters())
+def on_backward_after(): second.step()
+"""
+
+
+def test_a_trained_tensor_outside_the_model_stops_the_first_step():
+    code = "def build_optimizers(model):\n"
+    code += "    return {'all': torch.optim.SGD([*model.parameters(), *criterion.parameters()])}"
+    with pytest.raises(tl.UserError, match=r"shape \(1, 1\) that is not in the model"):
+        train("run", write(CRITERION + code))
+    assert summary("run")["step"] == 0
+
+
+@pytest.mark.parametrize(
+    ("trained", "message"), [("criterion", "not in the model"), ("model", "state of an optimizer")]
+)
+def test_an_optimizer_that_nothing_saves_stops_the_run(trained, message):
+    with pytest.raises(tl.UserError, match=message):
+        train("run", write(CRITERION + SECOND_OPTIMIZER.format(trained)))
+    assert summary("run")["step"] == 1
+
+
+def test_a_loss_with_parameters_that_nothing_trains_is_no_fault(capsys):
+    assert warnings_of(capsys, CRITERION) == []
 
 
 def test_an_optimizer_that_lives_for_one_step_is_no_fault(capsys):

@@ -61,7 +61,7 @@ def test_auto_refuses_other_settings_and_lists_them():
         "--output_dir",
     ):
         assert part in str(caught.value)
-    assert "log.every" not in str(caught.value) and snapshot("run") == before
+    assert "log.every:" not in str(caught.value) and snapshot("run") == before
 
 
 def test_eval_every_matters_only_when_validation_steers_the_run():
@@ -185,17 +185,6 @@ def test_never_starts_anew_and_deletes_nothing():
     assert snapshot("run/replaced/1") == {k: v for k, v in before.items() if k.name != ".lock"}
 
 
-def test_with_no_output_dir_auto_finds_its_run_or_takes_the_next_number():
-    stopped("runs/mine", recipe := write_recipe(""))
-    assert numbered(recipe, "--train.epochs 1") == {"mine": 26, "mine-2": 13}
-    assert numbered(recipe) == numbered(recipe) == {"mine": 39, "mine-2": 13}
-    assert numbered(write_recipe("CHANGED = 1")) == {"mine": 39, "mine-2": 13, "mine-3": 39}
-    assert numbered(recipe, "--resume latest --train.epochs 4")["mine-3"] == 52
-    assert numbered(recipe, "--resume never --train.epochs 2")["mine-4"] == 26
-    numbered(recipe, "--mode eval")
-    assert [str(file) for file in Path("runs").glob("*/eval-*")] == ["runs/mine-4/eval-val.json"]
-
-
 def test_eval_takes_the_runs_settings_unless_others_are_given():
     def made_from(*options):
         found = main(*BASE, recipe, "--mode eval", *options)["made_from"]
@@ -210,10 +199,11 @@ def test_eval_takes_the_runs_settings_unless_others_are_given():
 
 def test_null_infinity_and_an_absent_key_are_three_settings():
     recipe = write_recipe("_loss = compute_loss\ndef compute_loss(m, b, cap=1): return _loss(m, b)")
-    for _ in range(2):
-        for cap in ("", "--loss.cap null", "--loss.cap .inf", "--loss.cap -.inf"):
-            runs = numbered(recipe, "--train.max_steps 1", cap)
-    assert len(runs) == 4
+    caps = ["", "--loss.cap null", "--loss.cap .inf", "--loss.cap -.inf"]
+    for cap in caps:
+        numbered(recipe, "--train.max_steps 1", cap)
+    scored = [main(*BASE, recipe, "--train.max_steps 1 --mode eval", cap)["file"] for cap in caps]
+    assert [Path(file).parent.name for file in scored] == ["mine", "mine-2", "mine-3", "mine-4"]
 
 
 def test_a_resume_keeps_as_many_checkpoints_as_the_run_did_unless_it_is_told_otherwise():

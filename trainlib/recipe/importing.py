@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trainlib.arguments import parameters
 from trainlib.errors import UserError, did_you_mean
 from trainlib.modules import SourceLoader, redirect, redirects
 
@@ -157,3 +158,9 @@ def own_function(owner: Any, name: str) -> Any:
     function = getattr(owner, name, None)
     is_ours = (getattr(function, "__module__", None) or "").startswith("trainlib.")
     return function if callable(function) and not is_ours else None
+
+
+def asks_for(recipe: ModuleType, function: str, *names: str) -> bool:
+    """Return whether a function of the recipe has a parameter with one of these names."""
+    own = own_function(recipe, function)
+    return own is not None and not parameters(own)[0].keys().isdisjoint(names)

@@ -1,5 +1,6 @@
 """Load a user's module of plain functions, and hand each its settings."""
 
+import hashlib
 import json
 import logging
 import sys
@@ -42,7 +43,7 @@ from trainlib.recipe.checks import (
 )
 from trainlib.recipe.code import Code
 from trainlib.recipe.frozen import Frozen
-from trainlib.recipe.importing import import_recipe, own_function
+from trainlib.recipe.importing import SCRIPT, asks_for, import_recipe, own_function
 from trainlib.seeding import seed_everything
 
 log = logging.getLogger("trainlib")
@@ -138,16 +139,6 @@ class Recipe:
             )
         return function
 
-    def asks_for(self, function: str, *names: str) -> bool:
-        """Return whether a function of the recipe has a parameter with one of these names.
-
-        Args:
-            function: The function's name, such as "build_data".
-            *names: The parameters to look for, such as "run_mode".
-        """
-        own = own_function(self.module, function)
-        return own is not None and not parameters(own)[0].keys().isdisjoint(names)
-
     def _find_loss(self) -> Callable[..., Any]:
         own = {name for name in _FUNCTIONS if own_function(self.module, name)}
         if "compute_loss" in own or not own & {"compute_features", "compute_joint_loss"}:
@@ -231,13 +222,6 @@ class Recipe:
         self.check_data(data)
         return data
 
-    def build_training_data(self) -> dict[str, Any]:
-        """Return the splits as `build_data` makes them at the start of a training, in any mode."""
-        twin = copy(self)
-        twin._context = self._context | {"info": {}, "progress": Progress(), "run_mode": "train"}
-        twin.check_data = lambda data: None
-        return twin.build_data()
-
     def build_model(self, *, whole: bool = False) -> nn.Module:
         """Return the model, on the device, with the same first weights on every process.
 
@@ -271,7 +255,7 @@ class Recipe:
         return model
 
     def _needs_frozen(self) -> bool:
-        return self._cfg.mode != "predict" or self.asks_for("predict", "frozen")
+        return self._cfg.mode != "predict" or asks_for(self.module, "predict", "frozen")
 
     def _materialise(self, model: nn.Module, loader: Loader) -> None:
         """Give lazy layers their shapes from a training batch, and leave no other trace of it."""
@@ -397,6 +381,21 @@ class Recipe:
             )
         log.info(f"{'step':<11}the recipe's own train_step, in place of the script's")
         return as_step_fn(own)
+
+    def code_hashes(self) -> dict[str, str]:
+        """Return checksums of the bytes of the recipe's modules and of the training script."""
+        hashes = {"the recipe": hashlib.sha256(), "the training script": hashlib.sha256()}
+        for key, file in self.code.files.items():
+            hashes["the training script" if key == SCRIPT else "the recipe"].update(file.text)
+        return {name: each.hexdigest() for name, each in hashes.items()}
+
+
+def build_training_data(recipe: Recipe) -> dict[str, Any]:
+    """Return the splits as `build_data` makes them at the start of a training, in any mode."""
+    twin = copy(recipe)
+    twin._context = recipe._context | {"info": {}, "progress": Progress(), "run_mode": "train"}
+    twin.check_data = lambda data: None
+    return twin.build_data()
 
 
 def _lazy_names(model: nn.Module) -> list[str]:

@@ -1,6 +1,7 @@
 """Notice a module whose file was edited after the caller imported it, as in a notebook."""
 
 import sys
+from importlib.util import cache_from_source
 from pathlib import Path
 from types import FunctionType, ModuleType
 from weakref import WeakKeyDictionary
@@ -8,6 +9,7 @@ from weakref import WeakKeyDictionary
 import psutil
 
 from trainlib.errors import UserError
+from trainlib.modules import SourceLoader
 from trainlib.recipe.code import Code, SourceFile
 from trainlib.recipe.importing import SCRIPT
 
@@ -24,7 +26,7 @@ def refuse_stale_modules(code: Code) -> None:
         if module in _used and _used[module][0] is module.__spec__:
             is_stale = _used[module][1] != code.digests[key]
         else:
-            is_stale = _has_other_functions(module, file)
+            is_stale = _was_edited_since_import(module, file)
         if is_stale:
             raise UserError(
                 f"{file.path} was edited after it was imported, so the run would not train the "
@@ -33,10 +35,14 @@ def refuse_stale_modules(code: Code) -> None:
         _used[module] = module.__spec__, code.digests[key]
 
 
-def _has_other_functions(module: ModuleType, file: SourceFile) -> bool:
-    """Return whether the module has a function or a method that its file does not compile to."""
-    if file.path.stat().st_mtime < psutil.Process().create_time():
+def _was_edited_since_import(module: ModuleType, file: SourceFile) -> bool:
+    """Compare the file with the bytecode that an import writes, and with the loaded functions."""
+    edited_at = file.path.stat().st_mtime
+    if edited_at < psutil.Process().create_time() or isinstance(module.__loader__, SourceLoader):
         return False
+    bytecode = Path(cache_from_source(str(file.path)))
+    if not sys.dont_write_bytecode and bytecode.exists() and bytecode.stat().st_mtime < edited_at:
+        return True
     compiled = [compile(file.text, file.path, "exec", dont_inherit=True)]
     for each in compiled:
         compiled += [inner for inner in each.co_consts if hasattr(inner, "co_consts")]

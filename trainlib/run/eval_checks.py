@@ -17,7 +17,8 @@ from trainlib.distributed.collectives import on_main
 from trainlib.distributed.launcher import world_size
 from trainlib.errors import UserError, name_some
 from trainlib.loop.evaluation import evaluate
-from trainlib.recipe.recipe import Recipe
+from trainlib.recipe.importing import asks_for
+from trainlib.recipe.recipe import Recipe, build_training_data
 from trainlib.report.history import read_history
 from trainlib.run.commands import command_for
 from trainlib.run.fingerprint import CAUSES, Fingerprint
@@ -58,7 +59,7 @@ class EvalChecks:
         changed = identity.changed_settings(self._record)
         if any(key.startswith(("data.", "data_seed")) for key in changed):
             self._is_strict = False
-        if not self._recipe.asks_for("build_data", "run_mode", "progress"):
+        if not asks_for(self._recipe.module, "build_data", "run_mode", "progress"):
             self.fingerprint.expect_streams(self._record.get("fingerprint"))
         changes = self._changed_samples(identity)
         if changes and self._is_strict and self._differs_only_by_mode():
@@ -66,6 +67,7 @@ class EvalChecks:
         self._refuse_samples(changes)
 
     def check_stream(self, *first_items: Any) -> None:
+        """Stop if a stream begins with other items than in training."""
         self._refuse_samples(self.fingerprint.check_stream(*first_items))
 
     def _identify(self, data: Mapping[str, Any]) -> Identity:
@@ -82,10 +84,10 @@ class EvalChecks:
 
     def _differs_only_by_mode(self) -> bool:
         """Return whether build_data still gives the run's samples when it is called to train."""
-        if not self._recipe.asks_for("build_data", "run_mode", "progress", "info"):
+        if not asks_for(self._recipe.module, "build_data", "run_mode", "progress", "info"):
             return False
         try:
-            return not self._changed_samples(self._identify(self._recipe.build_training_data()))
+            return not self._changed_samples(self._identify(build_training_data(self._recipe)))
         except (UserError, OSError):  # The training data need not be here.
             return False
 
@@ -122,7 +124,7 @@ class EvalChecks:
         """Return whether the weights, code, settings and layout are those of a validation."""
         cfg, recipe = self._cfg, self._recipe
         launch = launch_of_the_weights(cfg, self._record)
-        if "files" not in launch or recipe.asks_for("compute_loss", "run_mode"):
+        if "files" not in launch or asks_for(recipe.module, "compute_loss", "run_mode"):
             return False
         if weights.name != "best.safetensors":  # The last ones may have changed since.
             hooks = recipe.build_hooks(recipe.model)

@@ -37,7 +37,7 @@ class Start:
     checkpoint: Path | None = None
     origin: str | None = None  # The folder that `resume` named, seen from `folder`.
     is_own: bool = True  # Whether the checkpoint lies in `folder`.
-    is_named: bool = False  # Whether `resume` names it, and this is no repeat of that command.
+    is_named: bool = False  # Whether `resume` names it, and so accepts changes.
     finished: bool = False
     mends: bool = False  # Whether it had finished, and ends again to restore its files.
     must_be_exact: bool = False  # Whether it goes on without having been told to.
@@ -98,7 +98,10 @@ def _find_checkpoint(start: Start, cfg: Config, identity: Identity, record: dict
     is_written_alike = origin and record.get("settings", {}).get("resume") == cfg.resume
     is_same_origin = record.get("origin") == origin or is_written_alike
     is_same_command = is_same_origin and identity.is_same_command(record)
-    start.is_named = origin is not None and not is_same_command
+    has_other_data = is_same_command and (
+        identity.differences(record) or identity.changed_data(record)
+    )
+    start.is_named = origin is not None and not has_other_data
     own_checkpoints = os.path.relpath((folder / "checkpoints").resolve(), folder.resolve())
     if origin in (None, ".", own_checkpoints) or is_same_command:
         start.origin = record.get("origin")

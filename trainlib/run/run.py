@@ -46,6 +46,7 @@ from trainlib.loop.hooks import ADOPT, WATCHER, Hooks
 from trainlib.optim.modes import in_eval_mode, with_modes
 from trainlib.recipe.changes import Changes, changeable
 from trainlib.recipe.checks import may_have_eval_hooks
+from trainlib.recipe.importing import asks_for
 from trainlib.recipe.loss_check import check_loss
 from trainlib.recipe.outputs import RecipeOutputs
 from trainlib.recipe.recipe import Recipe
@@ -329,7 +330,7 @@ class Run:
             return
         if self._changes.has_hook_changes_outside_the_model():
             return
-        if not recipe.asks_for("build_data", "progress"):
+        if not asks_for(recipe.module, "build_data", "progress"):
             stored = stored_facts(start.checkpoint)
             self._identity.fingerprint.expect_streams(stored.get("fingerprint"))
 

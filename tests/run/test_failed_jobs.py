@@ -1,0 +1,57 @@
+"""When a validation or an analysis raises or is stopped, the steps before it are saved."""
+
+import pytest
+
+import trainlib as tl
+from tests.plain import write
+from tests.support import assert_same_run, summary, train, train_forked
+
+FAILING = {
+    "the loss": """
+def compute_loss(model, batch):
+    assert model.training or not is_due()
+    return nn.functional.mse_loss(model(batch[0]), batch[1])
+""",
+    "metrics": """
+def compute_metrics(means, outputs):
+    assert not is_due()
+    return {}
+""",
+    "analyze": "def analyze(model, data, folder): assert not is_due()",
+    "swapped weights": """
+def on_eval_before(model): model[0].weight.data.mul_(2)
+def on_eval_step_after(): assert not is_due()
+def on_eval_after(model): model[0].weight.data.div_(2)
+""",
+}
+IS_DUE = """
+import os
+STEP = 0
+def on_step_after(progress):
+    global STEP
+    STEP = progress.step
+def is_due(): return STEP == 8 and "FAIL" in os.environ
+"""
+OPTIONS = "--checkpoint.every null --analyze.every 1ep --train.ema_decay 0.9"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("part", "processes"),
+    [*((part, 1) for part in FAILING), ("the loss", 2), ("metrics", 2), ("analyze", 2)],
+)
+def test_the_run_is_saved_and_continues_as_if_nothing_had_failed(part, processes):
+    options = write(IS_DUE + FAILING[part]), OPTIONS, "--eval.batch_size 8"
+    statuses, output = train_forked("run", *options, processes=processes, succeeds=False, FAIL=1)
+    assert 0 not in statuses and "AssertionError" in output
+    assert summary("run")["status"] == "failed"
+    assert "Resuming at step 8" in train_forked("run", *options, processes=processes)[1]
+    train_forked("whole", *options, processes=processes)
+    assert_same_run("run", "whole")
+
+
+def test_a_step_that_raises_is_not_saved(monkeypatch):
+    monkeypatch.setenv("FAIL", "1")
+    with pytest.raises(AssertionError):
+        train("run", write(IS_DUE + "def on_backward_after(): assert not is_due()"), OPTIONS)
+    assert tl.find_checkpoint("run") is None
