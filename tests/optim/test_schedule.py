@@ -193,3 +193,53 @@ def test_groups_keep_the_ratio_that_was_written_by_hand_also_from_a_rate_of_0():
     tl.set_lr(optimizer, 2.0)
     scheduler.step()
     assert scheduler.get_last_lr() == [2.0, 1.0, 0.5]
+
+
+def start(total_steps, **options):
+    optimizer = torch.optim.SGD([torch.zeros(1)], B, momentum=0.9)
+    scheduler = tl.build_scheduler(optimizer, total_steps=total_steps, steps_per_epoch=7, **options)
+    scheduler.step()
+
+
+@pytest.mark.parametrize(
+    ("total_steps", "options"),
+    [
+        (70, {"type": "StepLR", "step_size": 3}),
+        (70, {"type": "step", "step_size": 3, "warmup": 5, "warmup_factor": 0}),
+        (70, {"type": "exp", "gamma": 0.6}),  # 0.6 ** 34 is 3e-8.
+        (70, {"type": "PolynomialLR", "total_iters": 10}),
+        (70, {"type": "MultiStepLR", "milestones": [3, 5, 7, 9], "gamma": 0.01}),
+        (10**12, {"type": "ExponentialLR", "gamma": 1 - 1e-10}),  # exp(-50) in the middle.
+    ],
+)
+def test_a_schedule_that_dies_in_the_first_half_stops_the_first_step(total_steps, options):
+    with pytest.raises(tl.UserError, match="by_epoch.*3ep"):
+        start(total_steps, **options)
+
+
+@pytest.mark.parametrize("total_steps", [1, 2, 3, 4, 7, 70, 10**12])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"type": "cosine", "warmup": "60%", "warmup_factor": 0},
+        {"type": "linear"},
+        {"type": "plateau"},
+        {"type": "exp", "gamma": 1.1},
+        {"type": "CosineAnnealingLR", "T_max": 1},
+        {"type": "CosineAnnealingLR", "T_max": 3},
+        {"type": "CosineAnnealingWarmRestarts", "T_0": "50%"},
+        {"type": "CyclicLR", "base_lr": 0, "max_lr": 1, "step_size_up": 1},
+    ],
+)
+def test_a_schedule_that_starts_at_0_or_rises_again_is_accepted(total_steps, options):
+    start(total_steps, **options)
+
+
+def test_a_schedule_that_dies_in_the_second_half_is_accepted():
+    start(70, type="exp", gamma=0.7)  # 0.7 ** 34 is 5e-6.
+
+
+def test_a_run_with_a_dying_schedule_resumes():
+    _, scheduler = build(type="exp", gamma=0.1)
+    scheduler.load_state_dict({"step": 2, "multiplier": 1.0, "best": None, "stale": 0})
+    assert rates(scheduler, 2) == pytest.approx([B / 100, B / 1000])

@@ -13,6 +13,7 @@ from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import SettingError, UserError
 from trainlib.optim.adam import shorten_step
 from trainlib.optim.combined import Optimizers, watch_frozen
+from trainlib.optim.half_weights import refuse_fp16_weights
 from trainlib.optim.muon import Muon
 from trainlib.optim.param_groups import Entry, add_group, build_groups, sort_parameters
 
@@ -74,6 +75,7 @@ def _build(
         raise UserError(f"{section}: {str(error).rstrip('.')}.{advice}") from None
     vars(optimizer)["add_param_group"] = partial(add_group, optimizer, model)
     watch_frozen(optimizer, frozen)
+    refuse_fp16_weights(optimizer)
     if is_fused and isinstance(optimizer, Adam):
         shorten_step(optimizer, model)
     return optimizer

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from trainlib.distributed.unwrapping import unwrap_optimizer
 from trainlib.errors import UserError, name_some
 from trainlib.internals import post_step_hooks
+from trainlib.optim.half_weights import refuse_fp16_weights
 
 _stepped: WeakSet[Optimizer] = WeakSet()
 
@@ -32,6 +33,7 @@ class Optimizers(Optimizer, Mapping[str, Optimizer]):
                     "Several optimizers need names of letters, digits, _ and -, each for a torch "
                     f"optimizer. {name!r} is for a {type(member).__name__}."
                 )
+            refuse_fp16_weights(unwrap_optimizer(member))
         plain = {str(name): unwrap_optimizer(member) for name, member in members.items()}
         # Optimizer.__init__ would make groups of its own. This sets up only the step hooks.
         self.__setstate__({"defaults": {}, "_members": plain})

@@ -1,5 +1,6 @@
 """The shapes of the schedules. Each gives the factor on the base lr at time t."""
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -161,6 +162,17 @@ class TorchCurve:
             raise UserError(f"scheduler: {error}") from None
         self._time = 0
 
+    def peek(self, t: int) -> float:
+        """Return the rate at time t without stepping there, or 1 if the class has no formula."""
+        # A subclass may take another course than its parent's formula, so that one does not count.
+        formula = vars(self._cls).get("_get_closed_form_lr")
+        if formula is None:
+            return 1.0
+        scheduler = copy.copy(self._scheduler)
+        scheduler.last_epoch = t
+        rate: float = formula(scheduler)[0]
+        return rate
+
     def __call__(self, t: int) -> float:
         t = min(t, self._frame.length - 1)  # OneCycleLR refuses to go on after the end.
         if t < self._time:
@@ -178,3 +190,17 @@ class TorchCurve:
                 elif "momentum" in group:
                     group["momentum"] = momentum
         return float(stand_in["lr"] / self._frame.lr)
+
+
+def collapses(curve: Curve, length: int) -> bool:
+    """Return whether a curve is below a millionth of its start from the middle of the run on.
+
+    Three points tell, since all formulas are monotonic but CosineAnnealingLR's. If that one is at
+    its lowest in the middle, it is back at its peak at the end.
+    """
+    rate_at = getattr(curve, "peek", curve)
+    middle = (length - 1) // 2
+    try:
+        return max(rate_at(middle), rate_at(2 * middle)) < 1e-6 * rate_at(0)
+    except OverflowError:  # It rises without bounds, as in a search for the rate.
+        return False

@@ -17,7 +17,15 @@ from trainlib.distributed.unwrapping import optimizers_in
 from trainlib.errors import UserError
 from trainlib.intervals import Interval, to_steps
 from trainlib.optim.combined import as_one_optimizer
-from trainlib.optim.curves import CURVES, Curve, Frame, TorchCurve, constant, warmup_curve
+from trainlib.optim.curves import (
+    CURVES,
+    Curve,
+    Frame,
+    TorchCurve,
+    collapses,
+    constant,
+    warmup_curve,
+)
 from trainlib.updates import update_counts
 
 log = logging.getLogger("trainlib")
@@ -40,7 +48,8 @@ def build_scheduler(
     """Build a schedule that scales the learning rates of all groups by one factor.
 
     It needs no `accelerator.prepare`, and counts updates under `accelerator.accumulate`. The
-    formulas are in docs/optimization.md.
+    formulas are in docs/optimization.md. If the rate would fall below a millionth of its peak in
+    the first half of the run and stay there, the first `step()` raises `UserError`.
 
     Args:
         optimizer: A torch optimizer, or a list or a dict of them.
@@ -71,7 +80,12 @@ def build_scheduler(
     frame = Frame(lr, total_steps, steps_per_epoch, by_epoch)
     ramp = warmup_curve(warmup_steps, warmup_type, warmup_factor)
     curve, plateau = _build_curve(str(type), frame, optimizer, options)
-    return Schedule(optimizer, lambda step: curve(step // frame.tick) * ramp(step), plateau)
+    return Schedule(
+        optimizer,
+        lambda step: curve(step // frame.tick) * ramp(step),
+        plateau,
+        collapses=collapses(curve, frame.length),
+    )
 
 
 def _build_curve(
@@ -107,8 +121,11 @@ class Plateau:
 class Schedule:
     """What `build_scheduler` returns. Call `step` after each optimizer step."""
 
-    def __init__(self, optimizer: Optimizer, factor: Curve, plateau: Plateau | None) -> None:
+    def __init__(
+        self, optimizer: Optimizer, factor: Curve, plateau: Plateau | None, *, collapses: bool
+    ) -> None:
         self.optimizer, self.factor, self.plateau = optimizer, factor, plateau
+        self._collapses = collapses
         # Not saved: on resume the base rates come from the settings, which may have changed.
         self._bases = [(member, list[Any]()) for member in optimizers_in(optimizer).values()]
         self._best: float | None = None
@@ -123,6 +140,13 @@ class Schedule:
 
     def step(self) -> None:
         """Under `accelerator.accumulate`, it counts only the batches that end in an update."""
+        if self._collapses and self._step == 0:  # A run that is under way may always resume.
+            raise UserError(
+                "The learning rate would fall below a millionth of its peak in the first half of "
+                "the run, so the rest would learn nothing. A schedule counts steps. To count "
+                "epochs, set scheduler.by_epoch to true and write lengths like 3ep. If you have "
+                "done so, let the rate fall more slowly, or make the run shorter."
+            )
         is_update = getattr(self._accumulation, "sync_gradients", True)
         if not is_update or self._updates is not None:
             before, self._updates = self._updates, self._count_updates()
