@@ -15,7 +15,6 @@ from trainlib.config.fields import show, walk
 from trainlib.config.schema import Config
 from trainlib.data.attributes import digest
 from trainlib.errors import UserError
-from trainlib.recipe.importing import SCRIPT
 from trainlib.report.console import figure
 from trainlib.report.history import read_history
 from trainlib.run.summary import read_record
@@ -29,7 +28,6 @@ _FACTS = (
     "content of ",
     "splits",
 )  # Stored among the settings.
-_CODE = "the recipe's code"
 
 
 def compare(folders: list[Path], picture: Path, *, each: bool = False) -> None:
@@ -62,15 +60,8 @@ def compare(folders: list[Path], picture: Path, *, each: bool = False) -> None:
     print(f"The curves are in {picture}.")
 
 
-def _code_of(record: dict[str, Any]) -> str:
-    """A short checksum of the recipe and its modules."""
-    code = record.get("code", {})
-    digests = sorted(value for key, value in code.items() if key != SCRIPT)
-    return str(code.get("the recipe", digest(digests) if code else "-"))[:8]
-
-
 class ComparedRun:
-    """`settings` has what the user chose, and `facts` what is known of the data and code."""
+    """`settings` has what the user chose, the code too, and `facts` what is known of the data."""
 
     def __init__(self, folder: Path, record: dict[str, Any]) -> None:
         self.folder, self.record, self.history = folder, record, read_history(folder)
@@ -80,7 +71,8 @@ class ComparedRun:
         del stored["output_dir"]
         self.settings = {key: value for key, value in stored.items() if not key.startswith(_FACTS)}
         self.facts = {key: value for key, value in stored.items() if key.startswith(_FACTS)}
-        self.facts[_CODE] = _code_of(record)
+        code = record.get("code", {})  # A digest for the script, the recipe and each module.
+        self.settings["code checksum"] = digest(sorted(code.values()))[:8]
 
     def curve(self, name: str) -> dict[int, float]:
         """A figure at each step. The log has null for what was not finite."""
@@ -127,7 +119,7 @@ def _group_by_seed(runs: list[ComparedRun]) -> list[SeedGroup]:
 def _all_but_the_seed(run: ComparedRun) -> frozenset[tuple[str, str]]:
     # Unless `data_seed` is set, another seed can give another split, with other facts.
     has_fixed_data = run.settings["data_seed"] != _DEFAULTS["data_seed"]
-    facts = run.facts if has_fixed_data else {_CODE: run.facts[_CODE]}
+    facts = run.facts if has_fixed_data else {}
     return frozenset(item for item in (run.settings | facts).items() if item[0] != "seed")
 
 
