@@ -132,3 +132,19 @@ def test_two_processes_stop_and_with_the_cure_they_train_as_a_plain_loop():
         assert 2 in statuses and "count_items" in output
     code = TOKENS.replace("y)}", 'y), "val": TensorDataset(x, y)}') + COUNTED
     assert_trains_like(plain_loop(code), code)
+
+
+SUMMED_AND_SQUEEZED = """
+def layers(): return nn.Sequential(nn.Linear(8, 1), nn.Sigmoid())
+def compute_loss(model, batch):
+    target = (batch[1][:, 0] > 0).float()
+    return nn.functional.binary_cross_entropy(model(batch[0]).squeeze(), target, reduction="sum")
+"""
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 5, 8])
+@pytest.mark.parametrize("samples", [11, 56])
+def test_a_loss_that_fails_on_a_lone_sample_is_checked_too(size, samples):
+    options = f"--train.micro_batch_size {size} --train.max_samples {samples} --train.max_steps 1"
+    with pytest.raises(tl.UserError, match="If it is a sum"):
+        train("run", write(SUMMED_AND_SQUEEZED), options)

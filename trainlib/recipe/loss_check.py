@@ -110,7 +110,9 @@ class _Trial:
 
     def find_difference(self, loader: Loader) -> tuple[float, float] | None:
         """A batch's loss whole and in parts, if those differ by more than rounding and noise."""
-        size = min(max(loader.sampler.micro_batch_size, 2), _SAMPLES)
+        # A loss may fail on a lone sample, so a part has one only where the run's micro-batches do.
+        size = min(loader.sampler.micro_batch_size, _SAMPLES)
+        size = 2 if size == 1 else max(size, 5)
         count = size * min(_SAMPLES // size, _MOST_BATCHES)
         dataset = None if is_stream(loader.dataset) else loader.dataset
         if dataset is None:  # Reading it would move it on.
@@ -127,7 +129,8 @@ class _Trial:
         self._resets = [remember(self._roots, _MOST_BYTES), remember_buffers(self.model)]
         if size > 2 and not _cut(first):  # It may have as many features as samples by chance.
             size -= 1
-        batches = [samples[start : start + size] for start in range(0, len(samples) - 1, size)]
+        starts = range(0, max(len(samples) - size + 1, 1), size)  # No short batch after a full one.
+        batches = [samples[start : start + size] for start in starts]
         return next(filter(None, map(self._compare, batches[:_MOST_BATCHES])), None)
 
     def _fetch(self, samples: list[Any], seed: int) -> MicroBatch:
@@ -220,5 +223,5 @@ def _cut(whole: MicroBatch) -> list[MicroBatch]:
 
 
 def _uneven_cut(samples: int) -> int:
-    """Halves can agree by symmetry."""
-    return max(samples // 3, 1)
+    """Return the first part's size: a third, since halves can agree by symmetry, but 2 or more."""
+    return max(samples // 3, 2) if samples > 3 else 1
