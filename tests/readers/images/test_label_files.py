@@ -325,3 +325,15 @@ def test_the_work_on_another_machines_paths_grows_as_the_rows_do():
     lines_run(2)  # The first call imports.
     few, more, most = map(lines_run, (30, 60, 90))
     assert most - more < 1.02 * (more - few)
+
+
+@pytest.mark.parametrize("extension", ["", ".png"])
+@pytest.mark.parametrize("other", ["sample_submission.csv", "breeds.csv"])
+def test_the_missing_files_of_a_partial_download_are_named(other, extension):
+    for number in (3, 4):
+        photo(f"set/train/dog{number}.png")
+    rows = [f"dog{number}{extension},{'ab'[number % 2]}\n" for number in range(10)]
+    Path("set/labels.csv").write_text("id,breed\n" + "".join(rows))
+    Path("set", other).write_text("id,name\na,pug\nb,collie\n")
+    with pytest.raises(tl.UserError, match=r"8 of 10 files cannot be used:\n.* is missing"):
+        load("set")

@@ -149,16 +149,19 @@ def _choose(root: Path, tables: list[Path], labels: Labels, has_classes: bool) -
             return by_split
     candidates = [file for file in at_root if not _TEMPLATE.search(file.name)]
     if len(at_root) > 1:
-        candidates = _that_list_images(candidates)
+        listing = _that_list_images(candidates)
         if has_classes:
-            for file in candidates:
+            for file in listing:
                 if _contradicts_the_folders(file, labels):
                     raise UserError(_two_sources(root, file, "point data.path at it"))
             return {}
+        # Only a table can give the labels. After a partial download, most of its files are missing.
+        candidates = listing or _that_list_images(candidates, share=0) or candidates
     if len(candidates) > 1:
         raise UserError(
-            f"Several tables list the images in {root}: {', '.join(f.name for f in candidates)}. "
-            "Point data.path at the one with the labels."
+            f"Several tables may list the images in {root}: "
+            f"{', '.join(f.name for f in candidates)}. Point data.path at the one with the labels, "
+            "and any files that are missing will be named."
         )
     return {"all": candidates[0]} if candidates else {}
 
@@ -183,14 +186,15 @@ def _two_sources(root: Path, table: Path, cure: str) -> str:
     )
 
 
-def _that_list_images(tables: list[Path]) -> list[Path]:
+def _that_list_images(tables: list[Path], share: float = 0.5) -> list[Path]:
+    """Return the tables in which more than this share of the first rows name an existing image."""
     finders = {file.parent: Finder(file.parent) for file in tables}
     found = []
     for file in tables:
         names_image = finders[file.parent].names_image
         with suppress(UserError, OSError):
             _, rows = header_and_rows(file, names_image, most_rows=200)
-            if sum(any(map(names_image, cells)) for _, cells in rows) > len(rows) / 2:
+            if sum(any(map(names_image, cells)) for _, cells in rows) > share * len(rows):
                 found.append(file)
     return found
 
