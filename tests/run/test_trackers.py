@@ -1,10 +1,15 @@
-"""The real MLflow on a local store, and the real W&B offline."""
+"""The real MLflow on a local store, the real W&B offline, and trackers that fail."""
 
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from accelerate.tracking import GeneralTracker
 
-from tests.support import column, fork, history, summary, train_forked
+from tests.support import column, fork, history, summary, train_forked, write_recipe
+from trainlib.report import trackers
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +66,82 @@ def test_a_run_goes_on_when_mlflow_has_lost_it(mlflow):
     train_forked("a", "--log.trackers mlflow", fault="SIGTERM train 17", **mlflow)
     Path("store").rename("gone")
     assert "no longer has the run" in train_forked("a", "--log.trackers mlflow", **mlflow)[1]
+
+
+def delete_the_experiment():
+    import mlflow
+
+    mlflow.delete_experiment(mlflow.get_experiment_by_name(Path.cwd().name).experiment_id)
+
+
+def test_a_deleted_experiment_gives_a_message_whose_advice_works(mlflow):
+    train_forked("a", "--log.trackers mlflow", fault="SIGTERM train 17", **mlflow)
+    fork(delete_the_experiment, **mlflow)
+    statuses, output = train_forked("a", "--log.trackers mlflow", succeeds=False, **mlflow)
+    assert statuses == [2] and "MLFLOW_EXPERIMENT_NAME" in output and "Traceback" not in output
+    train_forked("a", "--log.trackers mlflow", MLFLOW_EXPERIMENT_NAME="another", **mlflow)
+
+
+def test_an_mlflow_server_that_is_away_gets_one_row_and_one_try_at_the_end(mlflow):
+    requests = []
+
+    class Unavailable(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            requests.append(self.path)
+            self.send_error(503)
+
+        do_GET = do_POST
+
+    with HTTPServer(("127.0.0.1", 0), Unavailable) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hook = "import mlflow\ndef on_run_before():\n"
+        hook += f"    mlflow.set_tracking_uri('http://127.0.0.1:{server.server_port}')\n"
+        mlflow |= {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": 1, "NO_PROXY": "127.0.0.1"}
+        train_forked("a", write_recipe(hook), "--log.trackers mlflow", **mlflow)
+        server.shutdown()
+    is_a_row = [path.endswith("log-batch") for path in requests]
+    assert is_a_row == [True, True, False]  # MLflow itself retries the row once.
+
+
+class Flaky(GeneralTracker):
+    """Each call during an outage takes `wait` seconds of the clock, and fails."""
+
+    name, requires_logging_directory, tracker = "flaky", False, None
+
+    def __init__(self, clock, outages, wait):
+        self.clock, self.outages, self.wait = clock, outages, wait
+        self.calls = []
+
+    def log(self, values, step=None):
+        self.calls.append(self.clock.now)
+        if self.clock.now in self.outages:
+            self.clock.now += self.wait
+            raise ConnectionError("It is away.")
+
+    def finish(self):
+        self.calls.append("finish")
+
+
+@pytest.mark.parametrize(
+    ("outages", "wait", "calls"),
+    [
+        (range(600), 0, [0, 60, 180, 420]),
+        (range(600), 50, [0, 550]),
+        ([0, 60, 210], 0, [0, 60, 180, 190, 200, 210, *range(270, 600, 10), "finish"]),
+    ],
+    ids=["the pause doubles", "it is ten times the wait", "a success resets it"],
+)
+def test_a_tracker_that_fails_is_left_alone(accelerator, monkeypatch, outages, wait, calls):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(trackers, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    flaky = Flaky(clock, outages, wait)
+    started = trackers.Trackers(accelerator, [flaky], Path(), "run", {}, {})
+    while clock.now < 600:
+        started.log({"step": 1})
+        clock.now += 10
+    started.close("finished")
+    assert flaky.calls == calls
 
 
 def read_wandb():

@@ -4,11 +4,13 @@ import logging
 import os
 import posixpath
 import re
+import time
 import uuid
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from accelerate import Accelerator, tracking
 
@@ -45,7 +47,8 @@ class Trackers:
         settings: dict[str, Any],
         ids: dict[str, str],
     ) -> None:
-        self._accelerator, self._has_warned = accelerator, False
+        self._accelerator = accelerator
+        self._pauses: dict[int, tuple[float, float]] = {}  # Length and end, by the tracker's id.
         project = re.sub(r"[^\w.-]+", "-", Path.cwd().name)[:128] or "trainlib"
         ours = {"wandb": _WandB, "mlflow": _MLflow}
         chosen = [
@@ -60,24 +63,36 @@ class Trackers:
     def log(self, row: Mapping[str, Any]) -> None:
         values = {name: value for name, value in row.items() if name != "step"}
         for tracker in self._accelerator.trackers:
-            try:
-                tracker.log(values, step=row["step"])
-            except Exception as error:
-                if not isinstance(tracker, _WandB | _MLflow):
-                    raise
-                if not self._has_warned:  # A server that is away is no reason to lose a run.
-                    log.warning(f"{tracker.name} has missed a row; metrics.jsonl has all: {error}")
-                self._has_warned = True
+            self._attempt(tracker, "log", values, step=row["step"])
 
     def close(self, status: str) -> None:
         for tracker in self._accelerator.trackers:
             if isinstance(tracker, _WandB | _MLflow):
-                try:
-                    tracker.finish(status)
-                except Exception as error:
-                    log.warning(f"{tracker.name} has missed the run's end: {error}")
+                # Left open, these two would end their run at exit, and wait for the server there.
+                self._pauses.pop(id(tracker), None)
+                self._attempt(tracker, "finish", status)
             else:
-                tracker.finish()
+                self._attempt(tracker, "finish")
+
+    def _attempt(
+        self, tracker: tracking.GeneralTracker, method: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """Call a tracker, unless it has failed lately. Each failure in a row doubles the pause."""
+        pause, end = self._pauses.get(id(tracker), (30, 0))
+        began = time.monotonic()
+        if began < end:
+            return
+        try:
+            getattr(tracker, method)(*args, **kwargs)
+            self._pauses.pop(id(tracker), None)
+        except Exception as error:  # A server that is away is no reason to lose a run.
+            now = time.monotonic()
+            pause = max(2 * pause, 10 * (now - began))  # MLflow retries for four minutes.
+            self._pauses[id(tracker)] = pause, now + pause
+            log.warning(
+                f"{tracker.name} has missed a call to {method}, and is left alone for {pause:.0f} "
+                f"s. metrics.jsonl has all rows. The error was: {error}"
+            )
 
 
 class _WandB(tracking.WandBTracker):  # type: ignore[misc]
@@ -114,6 +129,16 @@ class _MLflow(tracking.MLflowTracker):  # type: ignore[misc]
         self._mlflow, self._ids, self._names = import_module("mlflow"), ids, dict[str, str]()
 
     def start(self) -> None:
+        try:
+            self._start_or_continue()
+        except self._mlflow.MlflowException as error:
+            raise UserError(
+                f"MLflow cannot start the run: {error}\nIf the experiment '{self.experiment_name}' "
+                "was deleted, restore it, or name another in MLFLOW_EXPERIMENT_NAME. To train "
+                "without MLflow, take it out of log.trackers."
+            ) from None
+
+    def _start_or_continue(self) -> None:
         if self.run_id is not None and "MLFLOW_RUN_ID" not in os.environ:
             try:
                 is_there = self._mlflow.get_run(self.run_id).info.lifecycle_stage == "active"
@@ -153,4 +178,8 @@ class _MLflow(tracking.MLflowTracker):  # type: ignore[misc]
         return self._names[name]
 
     def finish(self, status: str = "finished") -> None:
-        self._mlflow.end_run("KILLED" if status == "interrupted" else status.upper())
+        """End the run in one short attempt, so that a server that is away cannot delay the exit."""
+        with patch.dict(
+            os.environ, MLFLOW_HTTP_REQUEST_MAX_RETRIES="0", MLFLOW_HTTP_REQUEST_TIMEOUT="10"
+        ):
+            self._mlflow.end_run("KILLED" if status == "interrupted" else status.upper())
