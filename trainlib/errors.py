@@ -1,6 +1,7 @@
 """The three ways in which trainlib ends a run early."""
 
 import difflib
+import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -77,6 +78,15 @@ def hide_secrets(message: str) -> str:
     for value, reference in SECRETS.items():
         message = message.replace(value, reference)
     return message
+
+
+def escape_controls(text: str) -> str:
+    r"""Return the text with its control characters spelt out, like \x1b, so no terminal obeys them.
+
+    Tabs and line feeds stay. Surrogates stand for a file name's raw bytes, and are spelt out too.
+    """
+    controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
+    return re.sub(controls, lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def as_argument(path: object) -> str:

@@ -121,3 +121,21 @@ def test_many_differing_settings_are_listed_below_a_narrow_table(capsys, figures
     lines = ["  ".join(row) for row in table(capsys)]
     assert lines[0] == "run  status  best val/loss  at step" and "b  optimizer.lr  3" in lines
     assert "most runs  optimizer.lr  -" in lines and "c  model.setting_11  x" in lines
+
+
+@pytest.mark.parametrize("edited", ["#script", "#recipe", "layers"])
+@pytest.mark.parametrize("other", [{"seed": 1}, {"optimizer__lr": 3}])
+def test_an_edit_to_any_code_is_a_difference_between_runs(capsys, figures, edited, other):
+    store("a", [1.0]), store("b", [3.0], **other)
+    code = {"#script": "s", "#recipe": "r", "layers": "l"}
+    for name, digests in {"a": code, "b": code | {edited: "new"}}.items():
+        Path(name, "summary.json").write_text(json.dumps(summary(name) | {"code": digests}))
+    head, first, second, _ = table(capsys)
+    column = head.index("code checksum")
+    assert (first[-2], second[-2]) == ("1.0000", "3.0000") and first[column] != second[column]
+
+
+def test_control_characters_in_a_runs_files_are_printed_as_text(capsys, figures):
+    store("a", [1], status="\x1b[2Jdone"), store("b", [1], data__path="é\x9b猫\udc9b")
+    _, first, second, _ = table(capsys)
+    assert first[1] == r"\x1b[2Jdone" and second[2] == r"é\x9b猫\udc9b"

@@ -45,3 +45,7 @@ def test_another_folder_is_a_mistake(capsys):
     Path("notes").mkdir()
     status, shown = inspect(capsys, "notes")
     assert status == 2 and "notes" in shown
+
+
+def test_control_characters_in_a_commands_error_are_printed_as_text(capsys):
+    assert inspect(capsys, "a\x1b[2J\rb") == (2, "error: a\\x1b[2J\\rb does not exist.\n")

@@ -86,3 +86,23 @@ def test_a_mistake_that_is_found_later_names_the_line_unless_the_command_line_ma
         train("run", "--config a.yaml")
     with pytest.raises(tl.UserError, match=f"^{key} must be a number"):
         train("run", f"--config a.yaml --{key} x")
+
+
+NO_LABELS = """
+def compute_loss(model, batch):
+    has_labels = model.training != {in_training}
+    labels = batch["y"] if has_labels else torch.full_like(batch["y"], -100)
+    return nn.functional.cross_entropy(model(batch["x"]), labels)
+"""
+
+
+@pytest.mark.parametrize("on_nonfinite", ["stop", "skip"])
+def test_a_batch_with_no_labels_names_count_items(on_nonfinite):
+    recipe = write_recipe(NO_LABELS.format(in_training=True))
+    with pytest.raises(tl.RunError, match="(?s)the loss is nan.*count_items"):
+        train("run", recipe, f"--train.on_nonfinite {on_nonfinite}")
+
+
+def test_a_metric_that_is_nan_is_reported(capsys):
+    train("run", write_recipe(NO_LABELS.format(in_training=False)), "--train.max_steps 1")
+    assert "warning: val/loss (eval.metric) is NaN" in capsys.readouterr().out

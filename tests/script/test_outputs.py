@@ -144,3 +144,18 @@ def test_other_trackers_get_the_same_rows():
     import spy
 
     assert spy.rows[0]["optimizer.lr"] == 1e-3 and spy.rows[1:] == tl.read_history("run")
+
+
+def test_control_characters_are_shown_as_text_on_the_console_and_in_the_log(capsys):
+    hook = "import logging\ndef on_run_before():\n"
+    hook += "    logging.getLogger('trainlib').info('é 猫\\t\\x1b[2J\\x9b\\r\\x07')\n"
+    train("run", write_recipe(hook), "--train.max_steps 1")
+    shown = "é 猫\t" + r"\x1b[2J\x9b\r\x07" + "\n"
+    assert shown in capsys.readouterr().out and shown in Path("run/train.log").read_text("utf-8")
+
+
+@pytest.mark.parametrize("name", ["sample_weights", "loss_weights"])
+def test_the_header_says_whether_samples_are_drawn_by_weight(capsys, name):
+    train("run", write_recipe(f"Points.{name} = torch.ones(203)"), "--train.max_steps 1")
+    says_so = "by the dataset's sample_weights" in capsys.readouterr().out
+    assert says_so == (name == "sample_weights")

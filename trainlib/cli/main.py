@@ -1,13 +1,14 @@
 """The `trainlib` command. Each subcommand is imported when it is run, so that `new` is quick."""
 
 import argparse
+import codecs
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
-from trainlib.errors import UserError
+from trainlib.errors import UserError, escape_controls
 from trainlib.run.exits import clean_exit
 
 
@@ -17,7 +18,12 @@ def main(argv: list[str] | None = None) -> None:
     if arguments.command not in ("check", "lr"):
         parser.parse_args(argv)  # It refuses the rest.
     is_sound = True
-    with clean_exit(), _until_the_pipe_closes():
+    with (
+        redirect_stdout(_Escaping(sys.stdout)),
+        redirect_stderr(_Escaping(sys.stderr)),
+        clean_exit(),
+        _until_the_pipe_closes(),
+    ):
         if arguments.command in ("check", "lr") and not (script := arguments.script).is_file():
             raise UserError(f"There is no {script}. Run this beside train.py, or pass --script.")
         if arguments.command == "new":
@@ -47,6 +53,13 @@ def main(argv: list[str] | None = None) -> None:
 
             compare(arguments.runs, arguments.plot, each=arguments.each)
     sys.exit(0 if is_sound else 1)
+
+
+class _Escaping(codecs.StreamWriter):
+    """A text stream that escapes control characters, since a run's files may be anyone's."""
+
+    def write(self, text: str) -> None:
+        self.stream.write(escape_controls(text))
 
 
 @contextmanager

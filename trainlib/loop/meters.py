@@ -15,6 +15,9 @@ log = logging.getLogger("trainlib")
 
 MAX_SKIPS_IN_A_ROW = 25  # Enough for fp16's loss scale to fall from 65536 to far below 1.
 _MAX_PENDING = 1000
+NO_LABELS_ADVICE = (
+    "A mean over no labels is NaN: if a batch can have none, let count_items(batch) count them."
+)
 
 
 def hold(figures: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,7 +117,7 @@ class Meters:
         if faults and any(_fault(result) and not result.get("skipped") for result in results):
             raise Diverged(
                 f"Step {step}: {_worst(faults)}. If no sample is at fault, try a lower lr, "
-                "train.clip_grad_norm, or train.on_nonfinite: skip.",
+                f"train.clip_grad_norm, or train.on_nonfinite: skip. {NO_LABELS_ADVICE}",
                 step,
             )
         self._count_skips(step, faults)
@@ -138,7 +141,7 @@ class Meters:
             first = step - self._streak + 1
             raise Diverged(
                 f"Giving up: all {self._streak} updates since step {first} were skipped. "
-                f"At step {step}, {_worst(faults)}.",
+                f"At step {step}, {_worst(faults)}. {NO_LABELS_ADVICE}",
                 first,
             )
 

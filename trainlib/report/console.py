@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from trainlib.distributed.launcher import is_main
-from trainlib.errors import as_argument, hide_secrets
+from trainlib.errors import as_argument, escape_controls, hide_secrets
 
 log = logging.getLogger("trainlib")
 
@@ -28,7 +28,8 @@ class _Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        self.waiting.append(line := prefix + hide_secrets(record.getMessage()))
+        line = prefix + escape_controls(hide_secrets(record.getMessage()))
+        self.waiting.append(line)
         # A closed pipe or a full disk must not stand between a signal and its checkpoint.
         with suppress(OSError):
             if not getattr(record, "file_only", False):

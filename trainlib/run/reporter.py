@@ -1,5 +1,7 @@
 """Sends a run's figures to the console and the logs."""
 
+import logging
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -8,11 +10,13 @@ from trainlib.config.schema import Log
 from trainlib.data.loader import Loader
 from trainlib.errors import UserError
 from trainlib.loop.hooks import Hooks, show_figures
-from trainlib.loop.meters import as_figures
+from trainlib.loop.meters import NO_LABELS_ADVICE, as_figures
 from trainlib.loop.timers import Timers, profile_steps
 from trainlib.report.console import show_table
 from trainlib.report.display import Display, show_header
 from trainlib.run.run import Run
+
+log = logging.getLogger("trainlib")
 
 _TAKEN_PREFIXES = ("train", "train_epoch", "val", "time", "memory", "lr")
 
@@ -39,6 +43,8 @@ class Reporter:
             loader.sampler,
             self._progress.total_steps,
         )
+        if getattr(loader, "read_weights", None):
+            show_table([("sampling", "by the dataset's sample_weights, with replacement")])
         if (best := run.best).metric != "loss":
             end = "highest" if best.goal == "max" else "lowest"
             show_table([("keeps", f"the {end} val/{best.metric} (eval.goal: {best.goal})")])
@@ -112,3 +118,9 @@ class Reporter:
         named = {f"{split}/{k}": v for split, each in by_split.items() for k, v in each.items()}
         self._run.log({**named, "time/eval": time.perf_counter() - self._eval_began})
         self._display.validation(self._progress.epoch_number, named, is_best)
+        metric = self._run.best.metric
+        if math.isnan(metrics.get(metric, 0)):
+            log.warning(
+                f"val/{metric} (eval.metric) is NaN, so these weights cannot be kept as the best. "
+                f"{NO_LABELS_ADVICE}"
+            )
