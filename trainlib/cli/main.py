@@ -19,8 +19,8 @@ def main(argv: list[str] | None = None) -> None:
         parser.parse_args(argv)  # It refuses the rest.
     is_sound = True
     with (
-        redirect_stdout(_Escaping(sys.stdout)),
-        redirect_stderr(_Escaping(sys.stderr)),
+        redirect_stdout(_Escaping(sys.stdout)),  # type: ignore[type-var, arg-type]
+        redirect_stderr(_Escaping(sys.stderr)),  # type: ignore[type-var, arg-type]
         clean_exit(),
         _until_the_pipe_closes(),
     ):
@@ -56,10 +56,13 @@ def main(argv: list[str] | None = None) -> None:
 
 
 class _Escaping(codecs.StreamWriter):
-    """A text stream that escapes control characters, since a run's files may be anyone's."""
+    """A text stream that escapes control characters, since a run's files may be anyone's.
+
+    The base class passes all else on to the wrapped stream. Its stubs expect bytes there.
+    """
 
     def write(self, text: str) -> None:
-        self.stream.write(escape_controls(text))
+        self.stream.write(escape_controls(text))  # type: ignore[arg-type]
 
 
 @contextmanager
