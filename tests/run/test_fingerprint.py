@@ -157,7 +157,8 @@ loss_per_micro_batch = False
 class Stream(torch.utils.data.IterableDataset):
     def __init__(self, name): self.name = name
     def __iter__(self): return SOURCES[self.name]
-SOURCES = {name: ({"x": torch.full([6], n / 99), "y": 0, "id": n} for n in range(99)) for name in "ab"}
+def lines(): return ({"x": torch.full([6], n / 99), "y": 0, "id": n} for n in range(99))
+SOURCES = {"a": lines(), "b": lines()}
 def build_data(): return {"train": Stream("a"), "val": Stream("b")}
 def on_forward_before(batch, log): log(first=batch["id"][0])
 def compute_metrics(means, outputs): return {"first": outputs["id"][0]}

@@ -28,6 +28,7 @@ from trainlib.distributed.launcher import usable_cores
 from trainlib.distributed.unwrapping import plain_state_dict
 from trainlib.errors import RunError, UserError, name_some
 from trainlib.internals import ignored_by_ddp
+from trainlib.optim.schedule import Schedule
 from trainlib.recipe.attributes import Attributes, name_of
 from trainlib.recipe.changes import changeable
 from trainlib.recipe.loss_check import check_loss
@@ -230,6 +231,9 @@ class Recorder(Watcher):
         self._findings: Findings = {"steps": {}, "state": {}, "faults": {}, "validated": []}
         logging.getLogger("trainlib").addFilter(self._note_fault)
         self.hooks.register(self)
+        for thing in self.run.objects.values() if self.run else ():
+            if isinstance(thing, Schedule):
+                thing.collapses = False  # The trial's length is not the run's.
 
     def wrap(self, loader: Any, step_fn: Callable[..., Any]) -> tuple[Any, Any]:
         return _ShortEpochs(loader) if hasattr(loader, "global_batches") else loader, step_fn
@@ -288,8 +292,9 @@ class Recorder(Watcher):
         }
 
     def _compare_loss_with_parts(self) -> Findings:
+        accelerator = self.hooks.shared["accelerator"]
         try:
-            obstacle = check_loss(self._model, self.recipe, self.hooks.shared["accelerator"])
+            obstacle = check_loss(self._model, self.recipe, accelerator, self._loader.dataset)
         except UserError as fault:
             return {"loss_fault": str(fault)}
         return {"loss_obstacle": obstacle or ""}

@@ -125,7 +125,7 @@ class Schedule:
         self, optimizer: Optimizer, factor: Curve, plateau: Plateau | None, *, collapses: bool
     ) -> None:
         self.optimizer, self.factor, self.plateau = optimizer, factor, plateau
-        self._collapses = collapses
+        self.collapses = collapses
         # Not saved: on resume the base rates come from the settings, which may have changed.
         self._bases = [(member, list[Any]()) for member in optimizers_in(optimizer).values()]
         self._best: float | None = None
@@ -140,7 +140,7 @@ class Schedule:
 
     def step(self) -> None:
         """Under `accelerator.accumulate`, it counts only the batches that end in an update."""
-        if self._collapses and self._step == 0:  # A run that is under way may always resume.
+        if self.collapses and self._step == 0:  # A run that is under way may always resume.
             raise UserError(
                 "The learning rate would fall below a millionth of its peak in the first half of "
                 "the run, so the rest would learn nothing. A schedule counts steps. To count "

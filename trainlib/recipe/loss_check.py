@@ -1,6 +1,6 @@
 """Check that a batch's loss is the mean of its parts'. Micro-batches and processes rest on that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from trainlib.data.batches import MicroBatch
 from trainlib.data.build import is_stream
-from trainlib.data.loader import Fetcher, Loader
+from trainlib.data.loader import Fetcher, Loader, Task, fetch_all
 from trainlib.data.nested import copy_nest, is_column, leaves, map_nest
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.fsdp import bind, is_sharded
@@ -27,7 +27,7 @@ from trainlib.loop.losses import split_result
 from trainlib.loop.model_state import ModelState, remember_buffers
 from trainlib.loop.outputs import join
 from trainlib.recipe.attributes import remember
-from trainlib.seeding import keeping_generators, seed_generators
+from trainlib.seeding import CPU, keeping_generators, seed_generators
 
 _SAMPLES, _MOST_BATCHES, _MOST_DRAWS, _MOST_BYTES = 32, 4, 32, 2**20
 _CURES = """
@@ -37,11 +37,13 @@ _CURES = """
   If it is meant so, as with mixup, put `loss_per_micro_batch = True` in the recipe."""
 
 
-def check_loss(model: nn.Module, recipe: Any, accelerator: Accelerator) -> str | None:
+def check_loss(
+    model: nn.Module, recipe: Any, accelerator: Accelerator, items: Iterable[Any] = ()
+) -> str | None:
     """Raise UserError if it is not. Returns None if it is, or else why that cannot be tried.
 
     The model and the recipe's globals are put back afterwards. Call it on all processes, which
-    compute the same: the model may need them all.
+    compute the same: the model may need them all. For a stream, it tries these `items`.
     """
     if any(getattr(each, "loss_per_micro_batch", False) for each in (recipe.module, model)):
         return "the recipe sets loss_per_micro_batch"
@@ -53,7 +55,7 @@ def check_loss(model: nn.Module, recipe: Any, accelerator: Accelerator) -> str |
             with ModelState(model, recipe.compute_loss) as undo:
                 undo.callback(undo.restore)
                 trial.set_up(training, undo)
-                losses = trial.find_difference(recipe.loader)
+                losses = trial.find_difference(recipe.loader, items)
             obstacles += ["its own noise could hide a difference"] if trial.was_noisy else []
         except Exception as error:  # A loss may need what a hook has yet to set, or train mode.
             obstacles.append(f"{type(error).__name__}: {error}")
@@ -108,21 +110,24 @@ class _Trial:
         is_precise = all(p.is_cpu for p in model.parameters()) and not has_halves
         self._rounding = 1e-4 if is_precise and not self.accelerator.native_amp else 1e-2
 
-    def find_difference(self, loader: Loader) -> tuple[float, float] | None:
+    def find_difference(self, loader: Loader, items: Iterable[Any]) -> tuple[float, float] | None:
         """A batch's loss whole and in parts, if those differ by more than rounding and noise."""
         # A loss may fail on a lone sample, so a part has one only where the run's micro-batches do.
         size = min(loader.sampler.micro_batch_size, _SAMPLES)
         size = 2 if size == 1 else max(size, 5)
         count = size * min(_SAMPLES // size, _MOST_BATCHES)
         dataset = None if is_stream(loader.dataset) else loader.dataset
-        if dataset is None:  # Reading it would move it on.
-            samples = list(islice(deepcopy(loader.dataset), count))
+        if dataset is None:  # The collate function may change them.
+            samples = deepcopy(list(islice(items, count)))
         else:
             samples = Random(0).sample(range(loader.sampler.size), min(count, loader.sampler.size))
-        self._fetcher = Fetcher(dataset, loader.collate_fn, self.accelerator.device, None)
+        self._workers = min(loader.num_workers, 1)  # They are read where the run reads them.
+        device = CPU if self._workers else self.accelerator.device
+        self._fetcher = Fetcher(dataset, loader.collate_fn, device, None)
 
         # Some layers set themselves up from their first batch. After that, nothing may learn.
-        if (first := self._fetch(samples[:size], 0)).count(self.recipe.count_items):
+        (first,) = self._fetch([samples[:size]], 0)
+        if first.count(self.recipe.count_items):
             self._measure([first], 0)
         for module in self.model.modules():
             getattr(module, "disable_observer", lambda: None)()
@@ -130,15 +135,16 @@ class _Trial:
         if size > 2 and not _cut(first):  # It may have as many features as samples by chance.
             size -= 1
         starts = range(0, max(len(samples) - size + 1, 1), size)  # No short batch after a full one.
-        batches = [samples[start : start + size] for start in starts]
-        return next(filter(None, map(self._compare, batches[:_MOST_BATCHES])), None)
+        batches = [samples[start : start + size] for start in starts[:_MOST_BATCHES]]
+        return next(filter(None, map(self._compare, batches, self._fetch(batches, 0))), None)
 
-    def _fetch(self, samples: list[Any], seed: int) -> MicroBatch:
-        data, held = self._fetcher[samples, seed, {}]
-        return MicroBatch(data, held, 0)
+    def _fetch(self, batches: list[list[Any]], seed: int) -> list[MicroBatch]:
+        tasks: list[Task] = [(samples, seed, {}) for samples in batches]
+        fetched = fetch_all(self._fetcher, tasks, self._workers, CPU)
+        return [MicroBatch(data, held, 0) for data, held in fetched]
 
-    def _compare(self, samples: list[Any]) -> tuple[float, float] | None:
-        if cuts := _cut(whole := self._fetch(samples, 0)):
+    def _compare(self, samples: list[Any], whole: MicroBatch) -> tuple[float, float] | None:
+        if cuts := _cut(whole):
             with suppress(Exception):  # A packed RNN may refuse the whole's padding in a cut.
                 return self._compare_parts(samples, whole, cuts)
         return self._compare_parts(samples, whole, [])
@@ -152,9 +158,7 @@ class _Trial:
         for draws in range(1, _MOST_DRAWS + 1):
             if not cuts:
                 at = _uneven_cut(len(samples))
-                whole, *parts = (
-                    self._fetch(s, draws) for s in (samples, samples[:at], samples[at:])
-                )
+                whole, *parts = self._fetch([samples, samples[:at], samples[at:]], draws)
             if not whole.count(self.recipe.count_items):
                 return None
             wholes.append(self._measure([whole], draws))

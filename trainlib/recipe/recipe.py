@@ -334,8 +334,7 @@ class Recipe:
         if training and not (batch_size and self.loader):
             self.loader = loader
         if isinstance(loader, StreamLoader):
-            if getattr(data[split], "content_hash", None) is None:
-                loader.on_first_items = self.check_stream
+            loader.on_first_items = self.check_stream
             if training:
                 plan_for_a_stream(cfg, loader)
         return loader

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from trainlib.distributed.launcher import joined_group, rank, world_size
-from trainlib.errors import Interrupted, RunError, UserError, hide_secrets
+from trainlib.errors import Interrupted, RunError, UserError, escape_controls, hide_secrets
 
 _OUT_OF_MEMORY = "MemoryError|can't allocate memory|out of memory"
 # For errors of torch's whose remedy is one of our settings.
@@ -75,7 +75,7 @@ def _exit(status: int, message: str = "") -> None:
         sys.stdout.flush()
         if message:
             prefix = f"[process {rank()}] " if rank() else ""
-            print(prefix + hide_secrets(message), file=sys.stderr, flush=True)
+            print(prefix + escape_controls(hide_secrets(message)), file=sys.stderr, flush=True)
     if world_size() > 1:  # An orderly exit can wait for ever for the other processes.
         os._exit(status)
     raise SystemExit(status)

@@ -46,6 +46,8 @@ class Fingerprint:
     # These are not stored.
     names: dict[str, str] = field(default_factory=dict)  # Those of the files.
     readers: dict[str, ReadBlocks] = field(default_factory=dict)  # Each reads its samples again.
+    streams: set[str] = field(default_factory=set)  # The splits that `check_stream` compares.
+    compared: set[str] = field(default_factory=set)  # Its keys in `samples`, once it has done so.
 
     @classmethod
     def of(cls, cfg: Config, data: Mapping[str, Any]) -> "Fingerprint":
@@ -56,7 +58,9 @@ class Fingerprint:
         found = cls()
         unhashed = {k: v for k, v in data.items() if getattr(v, "content_hash", None) is None}
         for split, dataset in unhashed.items():
-            if not is_stream(dataset):
+            if is_stream(dataset):
+                found.streams.add(split)
+            else:
                 found.readers[split] = partial(_read_blocks, dataset, cfg.train.num_workers)
                 found.samples[split] = found.readers[split]()
         for name, file in _named_files(cfg) if unhashed else ():
@@ -104,10 +108,12 @@ class Fingerprint:
                 return [{f"{name} {label}": value for name, value in summarise(first).items()}]
             return []
 
+        if split not in self.streams:
+            return {}
         key = f"{split}, read to {purpose}"
         blocks = summarise_items(items.copy)
-        if key not in self.names:
-            self.names[key] = split
+        if key not in self.compared:
+            self.compared.add(key)
             again = partial(summarise_items, read_again)
             _refuse_differences_between_processes(_compare(split, blocks, gather(blocks)[0], again))
             if changes := gather(_compare(split, blocks, self.samples.get(key, []), again))[0]:

@@ -122,6 +122,7 @@ class Run:
         self.closing = ExitStack()  # What to undo when the run ends, however it does.
         self._logger: Logger | None = None
         self._saves_on_signal = False
+        self._awaits_loss_check: str | None = None  # The name of the training split.
         self._hooks = Hooks()  # The script's, once they have fired.
         self._has_failed_to_look = False  # Whether a validation or an analysis has raised.
         self.writer, self._sharing = Writer(), Sharing(None, None)
@@ -311,9 +312,9 @@ class Run:
         self._expect_streams()
         loader = self._recipe.loader
         if "model" in objects and loader and loader.sampler.micro_batches > 1:
-            obstacle = check_loss(unwrap(objects["model"]), self._recipe, self._accelerator)
-            if obstacle:
-                log.info(f"A batch's loss is not compared with its parts': {obstacle}.")
+            self._awaits_loss_check = loader.name
+            if not is_stream(loader.dataset):
+                self._check_loss([])
         on_main(self._prepare_folder)
         token = ADOPT.set(self._adopt)  # `Hooks` call it when they first fire.
         self.closing.callback(ADOPT.reset, token)
@@ -334,9 +335,21 @@ class Run:
             stored = stored_facts(start.checkpoint)
             self._identity.fingerprint.expect_streams(stored.get("fingerprint"))
 
-    def _check_stream(self, *first_items: Any) -> None:
-        for change in self._identity.fingerprint.check_stream(*first_items).values():
+    def _check_loss(self, items: list[Any]) -> None:
+        self._awaits_loss_check = None
+        obstacle = check_loss(unwrap(self.objects["model"]), self._recipe, self._accelerator, items)
+        if obstacle:
+            log.info(f"A batch's loss is not compared with its parts': {obstacle}.")
+
+    def _check_stream(
+        self, split: str, purpose: str, epoch: int, items: list[Any], read_again: Callable[[], Any]
+    ) -> None:
+        """Check a stream by the first items of a pass, so that no item is read only for that."""
+        fingerprint = self._identity.fingerprint
+        for change in fingerprint.check_stream(split, purpose, epoch, items, read_again).values():
             raise UserError(f"These differ from what the run had: {change}. {CAUSES}")
+        if (split, purpose) == (self._awaits_loss_check, "train"):
+            self._check_loss(items)
 
     def _plan_skips(self) -> None:
         progress, last = self._progress, self._progress.total_steps
