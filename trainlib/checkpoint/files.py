@@ -20,6 +20,9 @@ from trainlib.errors import RunError
 log = logging.getLogger("trainlib")
 
 _DISK_FAULTS = ("ENOSPC", "EDQUOT", "EFBIG", "EROFS", "EIO", "EACCES", "EPERM", "ENOTDIR", "EEXIST")
+_OLD = (
+    "trainlib-old"  # We delete what has this suffix, so it must be none that a user would choose.
+)
 
 
 class WriteError(RunError):
@@ -61,8 +64,14 @@ def remove(path: Path) -> None:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
+    """Copy a file or a folder, as hard links where possible. The source may be read-only."""
+    if source.is_dir():
+        target.mkdir(parents=True)
+        for entry in source.iterdir():
+            link_or_copy(entry, target / entry.name)
+        return
     try:
-        os.link(source, target)
+        os.link(source.resolve(), target)
     except OSError:  # Not every file system has hard links, and some limit their number.
         shutil.copyfile(source, target)
 
@@ -83,7 +92,7 @@ def sync(path: Path) -> None:
 @contextmanager
 def replacing(path: Path, *, folder: bool = False) -> Iterator[Path]:
     """Yield a scratch path. Once it is written, it is synced and takes the place of `path`."""
-    scratch, old = beside(path, "partial"), beside(path, "old")
+    scratch, old = beside(path, "partial"), beside(path, _OLD)
     with writing(path):
         try:
             remove(scratch)
@@ -114,8 +123,9 @@ def _replace(scratch: Path, path: Path) -> Path:
 
 def surviving(folder: Path) -> Path:
     """The folder, or its previous version if a kill fell between the renames of `replacing`."""
-    if not folder.exists() and beside(folder, "old").exists():
-        return beside(folder, "old")
+    for suffix in (_OLD, "old"):  # The second is the one that version 0.2 used.
+        if not folder.exists() and beside(folder, suffix).exists():
+            return beside(folder, suffix)
     return folder
 
 

@@ -74,7 +74,6 @@ class Sharing:
         self._last_seen: dict[str, str] = {}
         self._restless: set[str] = set()  # They do not train, but have been seen to change.
         self._of_best: tuple[str, dict[str, str]] = "", {}  # Its id, and its signatures.
-        self._verified: set[tuple[int, int, int]] = set()
 
     def take_out(self, folder: Path, tensors: Tensors, best_id: str) -> store.Shared:
         """Remove from `tensors` what need not be written for the checkpoint `folder`.
@@ -132,11 +131,9 @@ class Sharing:
             is_taken = any(file.samefile(each / file.name) for each in neighbour)
             if is_taken or not shared.contents[name].items() <= content.items():
                 return False
-            expected, facts = store.read_manifest(source)[file.name], file.stat()
-            edition = facts.st_ino, facts.st_size, facts.st_mtime_ns
+            expected = store.read_manifest(source)[file.name]
             # A failing disk leaves the time as it is, so an only copy is verified at each save.
-            if (neighbour and edition in self._verified) or not store.mismatch(file, expected):
-                self._verified.add(edition)
+            if (neighbour and store.is_intact(source)) or not store.mismatch(file, expected):
                 shared.links[name], shared.contents[name] = (file, expected), content
         return name in shared.links
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
+from operator import call
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 from trainlib.checkpoint import store
 from trainlib.checkpoint.encoding import storable, take_apart
 from trainlib.checkpoint.files import beside, surviving
+from trainlib.checkpoint.lock import lock_folder
 from trainlib.checkpoint.optimizers import (
     Rebuilt,
     load_optimizer_state,
@@ -56,22 +58,34 @@ def save_state(
         accelerator: With it, call this on all processes: process 0 writes, and a failure is raised
             on all. Without it, the scaler and a GPU's generator are not saved.
         extra: More to save: tensors, arrays, numbers, strings, and lists or dicts of them.
-        keep: Afterwards, remove all but this many of the newest checkpoints beside it. They must be
-            named by their steps, as in `checkpoints/step-500`.
+        keep: Afterwards, keep this many intact checkpoints beside it, and delete the older ones.
+            Files that you added to them stay. They must be named by their steps, as in
+            `checkpoints/step-500`. The save is refused if there is an intact checkpoint of a later
+            step, or if another process that is still running has saved there with `keep`.
     """
     folder = Path(folder).expanduser().absolute()
     if keep is not None and (keep < 1 or not re.fullmatch(r"step-\d+", folder.name)):
         raise UserError(f"keep must be 1 or more, and needs a name like step-500: {folder.name}.")
     check = partial(_check_nothing_accumulated, objects)
     on_each(check) if accelerator else check()
-    snapshot = Snapshot(folder, objects, accelerator, extra)
+    on_writer = on_main if accelerator else call
+    if keep:
+        on_writer(partial(_claim_series, folder))
+    on_writer(Snapshot(folder, objects, accelerator, extra).write)
+    if keep:
+        on_writer(partial(store.prune, folder.parent, keep))
 
-    def write() -> None:
-        snapshot.write()
-        if keep is not None:
-            store.prune(folder.parent, keep, newest=folder)
 
-    on_main(write) if accelerator else write()
+def _claim_series(folder: Path) -> None:
+    """Make sure that this process alone saves beside `folder`, and that a resume would take it."""
+    lock_folder(folder.parent)
+    for step, other in store.by_step(folder.parent).items():
+        if step > store.step_of(folder) and store.is_intact(other):
+            raise UserError(
+                f"Cannot save {folder}: a resume would take the later {other.name} instead. "
+                "Continue from the newest checkpoint with find_checkpoint and load_state, move "
+                "the later ones away, or save to another folder."
+            )
 
 
 def _check_nothing_accumulated(objects: Mapping[str, Any]) -> None:

@@ -1,9 +1,13 @@
-"""Checkpoint folders on disk: write, verify, find and prune them."""
+"""Checkpoint folders on disk: write, verify, find and prune them.
+
+A checkpoint's manifest says which files a save wrote. No others are ever deleted or overwritten.
+"""
 
 import json
 import logging
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,6 +36,11 @@ FORMAT_VERSION, WEIGHTS_VERSION = 3, 1
 MANIFEST, STATE, SHARDS = "manifest.json", "state.json", "shards"
 # Object names start with a letter, so these never clash with one.
 EXTRA, _SHARED = "_extra", "_shared"
+# What a kill leaves of a save or a prune.
+_LEFTOVER = r"\.step-\d+\.(partial|shards|trainlib-old)|\.\.step-\d+\.(trainlib-)?old\.partial"
+
+# For each checkpoint that this process has written or verified, by its `_stamp`: is it intact?
+_verdicts: dict[int, bool] = {}
 
 # For each object and key of a tensor that is stored elsewhere: the object and key that have it.
 References = dict[str, dict[str, list[str]]]
@@ -74,10 +83,10 @@ def write_checkpoint(
 
     `shards` is where the processes have written their parts. It is moved in.
     """
-    own = (MANIFEST, STATE, SHARDS)
-    names = [e.name for e in folder.iterdir() if e.name[0] != "."] if folder.is_dir() else []
-    strays = [name for name in names if name not in own and not name.endswith(".safetensors")]
-    if folder.is_file() or strays or (names and not {MANIFEST, STATE} & set(names)):
+    own = _written_names(folder)
+    if not own and (folder / "_generators.safetensors").exists():  # Ours, with a damaged manifest.
+        own = {MANIFEST, STATE, SHARDS, *(f"{name}.safetensors" for name in trees)}
+    if folder.is_file() or any(name[0] != "." for name in _names(folder) - own):
         raise UserError(f"{folder} holds other things than a checkpoint. Choose another folder.")
     with replacing(folder, folder=True) as scratch:
         if shards is not None:
@@ -87,19 +96,35 @@ def write_checkpoint(
             if named or shards is not None or name in shared.references:
                 metadata = {"is_partial": True} if name in shared.references else None
                 write_tensors(scratch / f"{name}.safetensors", named, metadata)
-        known = {file.name: checksum for file, checksum in shared.links.values()}
-        for file, _ in shared.links.values():
+        files = {}
+        for file, checksum in shared.links.values():
             link_or_copy(file, scratch / file.name)
+            files[file.name] = checksum
         if shared.references or shared.contents:
             trees = trees | {
                 _SHARED: {"references": shared.references, "contents": shared.contents}
             }
         (scratch / STATE).write_text(json.dumps(trees, allow_nan=False))
-        written = sorted(file for file in scratch.rglob("*") if file.is_file())
-        paths = [file.relative_to(scratch).as_posix() for file in written]
-        files = {path: known.get(path) or fingerprint(scratch / path) for path in paths}
+        for file in filter(Path.is_file, sorted(scratch.rglob("*"))):
+            path = file.relative_to(scratch).as_posix()
+            if path not in files:
+                files[path] = fingerprint(file)
         manifest = {"format_version": FORMAT_VERSION, "files": files}
         (scratch / MANIFEST).write_text(json.dumps(manifest, indent=2))
+        for hidden in surviving(folder).glob(".*"):  # Such as .DS_Store. They stop no save.
+            link_or_copy(hidden, scratch / hidden.name)
+    _verdicts[_stamp(folder)] = True
+
+
+def _names(folder: Path) -> set[str]:
+    return {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
+
+
+def _written_names(folder: Path) -> set[str]:
+    """Return the names that a save wrote in a folder, or none if its manifest is unreadable."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return {MANIFEST, *(path.partition("/")[0] for path in read_manifest(folder))}
+    return set()
 
 
 def check_version(version: int, path: Path) -> None:
@@ -133,6 +158,7 @@ def verify(folder: Path) -> None:
         check_version(manifest["format_version"], folder)
         files = {STATE: manifest["files"][STATE], **manifest["files"]}
         faults = [fault for name in files if (fault := mismatch(inside(folder, name), files[name]))]
+        _verdicts[_stamp(folder)] = not faults
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         faults = [f"{MANIFEST} is missing or unreadable"]
     except OSError as error:  # No sign of damage, so no reason to fall back to an older one.
@@ -143,22 +169,42 @@ def verify(folder: Path) -> None:
         raise DamagedCheckpoint(f"The checkpoint {folder} is damaged: {faults[0]}.")
 
 
+def is_intact(folder: Path) -> bool:
+    """Return whether a checkpoint is undamaged. Only one that is new or changed is read for it."""
+    with suppress(RunError, OSError):
+        if _stamp(folder) not in _verdicts:
+            verify(folder)
+        return _verdicts[_stamp(folder)]
+    return False
+
+
+def _stamp(folder: Path) -> int:
+    """Return a number that changes when a file in the folder is written, added or removed."""
+    stats = map(Path.lstat, folder.rglob("*"))
+    return hash(frozenset((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats))
+
+
 def read_manifest(folder: Path) -> dict[str, Any]:
     """The fingerprint of each file."""
     return dict(json.loads((folder / MANIFEST).read_bytes())["files"])
 
 
+def _read_trees(folder: Path) -> dict[str, Any]:
+    trees: dict[str, Any] = json.loads((folder / STATE).read_bytes())
+    return trees
+
+
 def read_sharing(folder: Path) -> dict[str, Any]:
-    return dict(json.loads((folder / STATE).read_bytes()).get(_SHARED, {}))
+    return dict(_read_trees(folder).get(_SHARED, {}))
 
 
 def stored_names(folder: Path) -> list[str]:
-    return list(json.loads((folder / STATE).read_bytes()))
+    return list(_read_trees(folder))
 
 
 def read_state(folder: Path, name: str) -> Any:
     """One state of a checkpoint that has been verified."""
-    trees = json.loads((folder / STATE).read_bytes())
+    trees = _read_trees(folder)
     references = trees.get(_SHARED, {}).get("references", {}).get(name, {})
     files = {each: _load(folder, each) for each in {name, *(r[0] for r in references.values())}}
     tensors = files[name] | read_shards(folder / SHARDS, name)
@@ -187,11 +233,18 @@ def checkpoint_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 def by_step(parent: Path) -> dict[int, Path]:
     """The `step-N` entries of a folder, oldest first."""
-    names = [entry.name for entry in parent.iterdir()] if parent.is_dir() else []
-    matches = [re.fullmatch(r"(step-(\d+))|\.(step-(\d+))\.old", name) for name in names]
-    found = {int(m[2] or m[4]): surviving(parent / (m[1] or m[3])) for m in matches if m}
+    found = {}
+    for name in _names(parent):
+        # The second form is a checkpoint that a kill caught while a save was replacing it.
+        if match := re.fullmatch(r"(step-\d+)|\.(step-\d+)\.(?:trainlib-)?old", name):
+            path = parent / (match[1] or match[2])
+            found[step_of(path)] = surviving(path)
     return dict(sorted(found.items()))
 
 
@@ -225,19 +278,43 @@ def find_checkpoint(folder: str | Path) -> Path | None:
     return None
 
 
-def prune(parent: Path, keep: int | None, newest: Path | None = None) -> None:
-    """Remove all but the newest `keep` checkpoints, and whatever a kill left half done.
-
-    Those of later steps than `newest` are another run's, and stay.
-    """
-    found = [each for each in by_step(parent).values() if newest is None or is_checkpoint(each)]
-    found = found[: found.index(newest) + 1] if newest else found
-    for checkpoint in found[:-keep] if keep else ():
-        with removing(checkpoint):
-            remove(beside(checkpoint, "partial"))
-            checkpoint.rename(beside(checkpoint, "partial"))  # So none is ever half there.
-    in_use = by_step(parent).values()
-    for leftover in parent.glob(".*step-*"):
-        if leftover.suffix in (".partial", ".old", ".shards") and leftover not in in_use:
+def prune(parent: Path, keep: int | None) -> None:
+    """Delete the checkpoints before the newest `keep` intact ones, and what a kill has left."""
+    checkpoints = list(by_step(parent).values())
+    kept = 0
+    for checkpoint in reversed(checkpoints) if keep else ():
+        if kept != keep:
+            kept += is_intact(checkpoint)
+        else:
+            with removing(checkpoint):
+                _delete(checkpoint)
+    for leftover in parent.glob(".*"):
+        if re.fullmatch(_LEFTOVER, leftover.name) and leftover not in checkpoints:
             with removing(leftover):
                 remove(leftover)
+
+
+def _delete(checkpoint: Path) -> None:
+    """Delete the files that a save wrote. If there are others, the folder stays with those."""
+    own = _written_names(checkpoint)
+    if not own or checkpoint.is_symlink() or _is_inherited(checkpoint):
+        return
+    names = _names(checkpoint)
+    if names <= own:
+        remove(beside(checkpoint, "partial"))
+        checkpoint.rename(beside(checkpoint, "partial"))  # So none is ever half there.
+    else:  # The manifest goes last, so that after a kill the next prune still knows the rest.
+        for name in sorted(names & own, key=lambda name: name == MANIFEST):
+            remove(checkpoint / name)
+
+
+def _is_inherited(checkpoint: Path) -> bool:
+    """Return whether a run in another folder wrote it, before the link that leads to it was made.
+
+    That is how a copy of a run sees the original's checkpoints. A renamed run keeps its link.
+    """
+    link = checkpoint.parent
+    if not link.is_symlink() or link.lstat().st_ctime < checkpoint.stat().st_mtime:
+        return False
+    here = str(link.parent.resolve())
+    return not is_intact(checkpoint) or run_facts(checkpoint).get("folder", here) != here

@@ -95,7 +95,7 @@ class Retrainer:
                 continue
             copy = self._scratch / "checkpoints" / store.checkpoint_name(at)
             try:
-                link_tree(path, copy)
+                link_or_copy(path, copy)
                 store.verify(copy)
             except (OSError, store.DamagedCheckpoint):
                 shutil.rmtree(copy, ignore_errors=True)
@@ -243,10 +243,3 @@ class StoredRun:
             code=self.record.get("code", {}),
             config=yaml.safe_dump(settings, allow_unicode=True, sort_keys=False),
         )
-
-
-def link_tree(source: Path, target: Path) -> None:
-    """Copy a checkpoint, as hard links where that is possible. The source may be read-only."""
-    target.mkdir(parents=True)
-    for entry in source.iterdir():
-        (link_tree if entry.is_dir() else link_or_copy)(entry.resolve(), target / entry.name)
