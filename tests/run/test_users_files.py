@@ -190,6 +190,37 @@ def test_a_copy_does_not_prune_the_checkpoints_that_its_link_leads_to():
     assert summary(train("moved", "--resume latest --train.epochs 4"))["step"] == 52
 
 
+def renamed_run_with_linked_checkpoints():
+    """Return what the checkpoints hold. The run is now in original/, and has steps 13 to 39."""
+    Path("run").mkdir(), Path("big").mkdir()
+    Path("run/checkpoints").symlink_to(Path("big").absolute())
+    train("run").rename("original")
+    return snapshot("big")
+
+
+def test_the_copy_of_a_renamed_run_is_refused_the_originals_checkpoints():
+    before = renamed_run_with_linked_checkpoints()
+    shutil.copytree("original", "copy", symlinks=True)
+    with pytest.raises(tl.UserError, match="leads to the checkpoints of the run in .*original"):
+        train("copy", "--resume latest --train.epochs 5")
+    assert snapshot("big") == before
+
+
+def test_a_renamed_run_prunes_its_linked_checkpoints():
+    renamed_run_with_linked_checkpoints()
+    train("original", "--resume latest --train.epochs 5")
+    assert sorted(os.listdir("big")) == [f"step-{step:08d}" for step in (39, 52, 65)]
+
+
+def test_a_run_that_may_be_a_copy_goes_on_and_prunes_only_what_it_wrote():
+    before = renamed_run_with_linked_checkpoints()
+    Path("archive").mkdir()
+    shutil.copytree(Path("original").rename("archive/original"), "copy", symlinks=True)
+    train("copy", "--resume latest --train.epochs 5 --checkpoint.keep 1")
+    assert before.items() < snapshot("big").items()
+    assert sorted(os.listdir("big")) == [f"step-{step:08d}" for step in (13, 26, 39, 65)]
+
+
 def test_scores_and_weights_that_any_setting_reads_are_not_moved():
     code = "_loss = compute_loss\ndef compute_loss(model, batch, teacher=None):\n"
     train("run", recipe := write_recipe(code + "    return _loss(model, batch)"))

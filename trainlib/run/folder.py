@@ -116,15 +116,13 @@ def numbered(name: str, number: int) -> Path:
 
 def runs_named(name: str) -> dict[int, Path]:
     """The runs among runs/<name>, runs/<name>-2, ..., newest first."""
-    folders = list(Path("runs").iterdir()) if Path("runs").is_dir() else []
-    matches = [re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", folder.name) for folder in folders]
-    found = {int(m[1] or 1): folder for m, folder in zip(matches, folders, strict=True) if m}
-    # The name is checked, since runs/net-2 may as well be the first run of a config net-2.yaml.
-    return {
-        number: found[number]
-        for number in sorted(found, reverse=True)
-        if is_used(found[number]) and read_record(found[number]).get("name", name) == name
-    }
+    found = {}
+    for folder in Path("runs").glob("*"):
+        match = re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", folder.name)
+        # The name is checked, since runs/net-2 may as well be the first run of a config net-2.yaml.
+        if match and is_used(folder) and read_record(folder).get("name", name) == name:
+            found[int(match[1] or 1)] = folder
+    return dict(sorted(found.items(), reverse=True))
 
 
 def is_used(folder: Path) -> bool:
@@ -168,16 +166,16 @@ class Aside:
         # What no run has left there is the user's, so that is named at any log level.
         self._level = logging.INFO if read_record(folder) else logging.WARNING
         homes = [folder, *(folder / name for name in _SHARED_FOLDERS)]
-        self._within = next(
-            within
-            for number in count(1)
-            if (within := Path("replaced", str(number)))
-            and not any(os.path.lexists(home / within) for home in homes)
-        )
+        # A link could lead anywhere, so beside one the folders are replaced-1, replaced-2, ...
+        is_linked = any((home / "replaced").is_symlink() for home in homes)
+        for number in count(1):
+            self._within = f"replaced-{number}" if is_linked else f"replaced/{number}"
+            if not any(os.path.lexists(home / self._within) for home in homes):
+                break
 
     def move(self, *paths: Path) -> None:
         for path in paths:
-            if not path.exists() and not path.is_symlink():
+            if not os.path.lexists(path):
                 continue
             name = path.relative_to(self._folder)
             target = self._folder / self._within / name
@@ -212,12 +210,17 @@ def check_links(folder: Path, record: Mapping[str, Any]) -> None:
                 f"{path} is a link to {path.readlink()}, which does not exist. Mount or make that "
                 "folder, or remove the link."
             )
-    own, other = folder / "checkpoints", Path(record.get("folder", folder))
-    if other.resolve() != folder.resolve() and (other / own.name).resolve() == own.resolve():
-        raise UserError(
-            f"{own} leads to the checkpoints of the run in {other}, and this one would remove "
-            "them. Replace the link with a copy of them."
-        )
+    own, recorded = folder / "checkpoints", Path(record.get("folder", folder))
+    if recorded.resolve() == folder.resolve():
+        return
+    # The original may have been renamed since. Its link is then older than that of a copy.
+    for other in recorded.parent.glob("*/checkpoints"):
+        is_older = own.is_symlink() and other.lstat().st_ctime < own.lstat().st_ctime
+        if other.resolve() == own.resolve() and (other.parent == recorded or is_older):
+            raise UserError(
+                f"{own} leads to the checkpoints of the run in {other.parent}, and this one would "
+                "write among them. Replace the link with a copy of them."
+            )
 
 
 def check_inputs(cfg: Config, folder: Path, in_the_way: list[Path], *, is_new: bool) -> None:
