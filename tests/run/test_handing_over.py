@@ -103,6 +103,27 @@ def test_names_and_links_in_a_received_folder_reach_nothing_outside():
         store.read_state(checkpoint, "model")
 
 
+@pytest.mark.parametrize("name", ["../../../outside/conf", "{here}/outside/conf"])
+def test_a_received_runs_name_leads_no_replay_out_of_its_folder(name):
+    record = summary(train("run", SHORT)) | {"name": name.format(here=Path.cwd())}
+    Path("run/summary.json").write_text(json.dumps(record))
+    replay(Path("run"), step=2)
+    assert not Path("outside").exists()
+    assert Path("replays/run-step-2/start/conf.yaml").is_file()
+
+
+@pytest.mark.parametrize("link", ["run/replaced", "run/replaced/1", "big/replaced"])
+def test_a_link_at_replaced_leads_nothing_out_of_the_run(link):
+    for folder in ("run", "big", "outside", Path(link).parent):
+        Path(folder).mkdir(exist_ok=True)
+    Path("run/checkpoints").symlink_to("../big")
+    Path(link).symlink_to(Path("outside").absolute())
+    weights = (train("run", SHORT) / "model.safetensors").read_bytes()
+    train("run", SHORT, "--resume never --seed 1")
+    assert not list(Path("outside").iterdir())
+    assert weights in snapshot("run").values()
+
+
 def test_a_replay_applies_and_prints_only_the_launchers_own_variables(capfd):
     code = "assert 'OTHER' not in os.environ"
     record = summary(train("run", write_recipe(code), SHORT))

@@ -70,3 +70,38 @@ def test_a_run_of_two_processes_goes_on_with_two_from_any_directory(tmp_path, mo
     done = subprocess.run(report["command"], shell=True, capture_output=True, timeout=120)
     assert done.returncode == 0, done.stdout + done.stderr
     assert_same_run("my project/run", "my project/whole")
+
+
+@pytest.mark.parametrize("name", ["null", "~x", "--x"])
+def test_the_command_names_a_folder_whose_name_reads_as_something_else(name):
+    recipe = write_recipe(BAD_STEPS.format([5]))
+    train("whole", recipe, SHORT, "--train.skip_steps 5")
+    failed_run(recipe, SHORT)
+    folder = Path("run").rename(Path.cwd() / name)
+    run_here(replay(run=folder)["command"])
+    assert_same_run(folder, "whole")
+
+
+@pytest.mark.parametrize("step", [2, 5])
+def test_the_command_continues_a_run_whose_project_is_gone(step, tmp_path, monkeypatch):
+    Path("project").mkdir()
+    monkeypatch.chdir("project")
+    recipe = write_recipe(BAD_STEPS.format([step]))
+    train(tmp_path / "whole", recipe, SHORT, f"--train.skip_steps {step}")
+    failed_run(recipe, SHORT)
+    monkeypatch.chdir(tmp_path)
+    Path("project/run").rename("run")
+    shutil.rmtree("project")
+    run_here(replay()["command"])
+    assert_same_run("run", "whole")
+
+
+def test_the_command_continues_a_killed_run_beside_it_also_when_it_is_repeated():
+    train("whole", SHORT, "--train.skip_steps 5")
+    train_forked("run", SHORT, fault="SIGKILL train 8")
+    before = snapshot("run")
+    command = replay("--step 5")["command"]
+    for _ in range(2):
+        run_here(command)
+        assert_same_run("run-skip-5", "whole")
+    assert snapshot("run") == before

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -10,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from trainlib.checkpoint import store
-from trainlib.checkpoint.files import remove, to_json, write_file, writing
+from trainlib.checkpoint.files import link_or_copy, remove, to_json, write_file, writing
 from trainlib.checkpoint.weight_files import write_weights
 from trainlib.cli.output import drawing, format_table, use_log_scale
-from trainlib.cli.replay.retraining import Retrainer, StoredRun, link_tree
+from trainlib.cli.replay.retraining import Retrainer, StoredRun
 from trainlib.cli.replay.samples import CAUSES
 from trainlib.cli.replay.watcher import AFTER, BEFORE
 from trainlib.config.fields import escape
@@ -21,7 +22,7 @@ from trainlib.config.reading import load_yaml
 from trainlib.config.run_config import is_run_folder
 from trainlib.errors import UserError, name_some
 from trainlib.loop.outputs import join
-from trainlib.recipe.importing import SCRIPT, code_files, find_recipe, hash_code
+from trainlib.recipe.importing import RECIPE, SCRIPT
 from trainlib.report.console import figure
 from trainlib.report.history import METRICS
 from trainlib.run.folder import is_used
@@ -210,9 +211,6 @@ def _changes_since(run: StoredRun, replayed: Row, launch: Launch) -> list[str]:
     then, changes = launch["code"], []
     if then.get(SCRIPT, replayed["code"].get(SCRIPT)) != replayed["code"].get(SCRIPT):
         changes.append("the script")
-    recipe = find_recipe(load_yaml(launch["config"])["recipe"], Path(str(launch["directory"])))
-    if recipe and then.get("the recipe") not in (None, hash_code(code_files(recipe))):
-        changes.append("the recipe")  # A run that has no code/ is replayed with today's.
     facts = {key: value for key, value in run.record["settings"].items() if is_of_the_data(key)}
     changes += [f"the {k}" for k, v in facts.items() if replayed["settings"].get(k, v) != v]
     if run.processes(launch) != launch["processes"]:
@@ -231,28 +229,37 @@ def _resume_command(run: StoredRun, retrainer: Retrainer, step: int, kept: Path)
 
     def spell(path: Path) -> str:
         path = path.resolve()
-        return str(path.relative_to(directory) if path.is_relative_to(directory) else path)
+        relative = str(path).removeprefix(f"{directory}{os.sep}")
+        # Some names would not be read as paths, such as null, 1e3, ~a and --a.
+        return relative if re.match(r"(?i)(?!null$|true$|false$)[a-z]", relative) else str(path)
 
-    config = kept / f"{run.record.get('name') or 'run'}.yaml"
+    # The file gives the new run its name. A received run's may be a path, so only its end counts.
+    config = kept / Path(f"{run.record.get('name') or 'run'}.yaml").name
     write_file(config, launch["config"].encode())
     skipped = ",".join(map(str, sorted({step, *_skipped_steps(launch, run.launches[-1])})))
     words = [spell(Path(str(launch["script"]))), "--config", spell(config)]
     words += ["--train.skip_steps", skipped, *run.layout_options(launch)]
+    module, recipe = launch.get("files", {}).get(RECIPE, ["", "."])
+    if not (directory / recipe).exists():  # The project is gone, so it takes the run's copy.
+        words += ["--recipe", escape(run.project_of(launch).modules[module][0])]
 
     own = store.by_step(run.folder / "checkpoints")
     usable = [at for at in retrainer.checkpoints if launch["step"] <= at < step]
     usable_own = [at for at in usable if at in own and retrainer.originals.get(at) == own[at]]
     has_stopped = run.status in ("failed", "interrupted") and os.access(run.folder, os.W_OK)
-    if is_fork := not (has_stopped and (usable_own or not own)):
+    if not has_stopped or (own and not usable_own):
         parent = folder.parent if os.access(folder.parent, os.W_OK) else Path("runs")
-        names = (f"{folder.name}-skip-{step}" + (f"-{n}" if n > 1 else "") for n in count(1))
-        folder = next(parent / name for name in names if not is_used(parent / name))
+        name = f"{folder.name}-skip-{step}"
+        for number in count(1):
+            folder = parent / (f"{name}-{number}" if number > 1 else name)
+            if not is_used(folder):
+                break
     words += ["--output_dir", escape(spell(folder))]
-    if usable_own and not is_fork:
+    if has_stopped and usable_own:
         words += ["--resume", escape(spell(own[max(usable_own)]))]
     elif usable:  # Beside the report, no run can prune it.
         checkpoint = kept / "checkpoints" / store.checkpoint_name(max(usable))
-        link_tree(retrainer.checkpoints[max(usable)], checkpoint)
+        link_or_copy(retrainer.checkpoints[max(usable)], checkpoint)
         if (run.folder / METRICS).is_file():  # A fork takes its earlier rows from there.
             write_file(kept / METRICS, (run.folder / METRICS).read_bytes())
         words += ["--resume", escape(spell(checkpoint))]
