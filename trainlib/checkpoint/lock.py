@@ -20,7 +20,7 @@ def lock_folder(folder: Path) -> None:
         inode_and_device = folder.stat()[1:3]  # Unlike its path, these outlast a rename.
         if inode_and_device not in dict(_held):
             lock = FileLock(folder / _LOCK, fallback_to_soft=False, thread_local=False)
-            lock.acquire(timeout=3)  # Time enough for a killed run's processes to go.
+            lock.acquire(timeout=0)
             _held.append((inode_and_device, lock))
     except Timeout:
         raise UserError(
