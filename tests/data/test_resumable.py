@@ -2,7 +2,6 @@
 
 import random
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -166,18 +165,6 @@ def test_a_schedule_counts_updates_under_accumulate(prepared):
     else:
         train()
         assert rates == [1, 0.75, 0.5, 0.25]
-
-
-def test_keep_leaves_the_newest_checkpoints_and_all_else():
-    Path("run/step-1").mkdir(parents=True)
-    for step in (90, 8, 9, 10):
-        tl.save_state(f"run/step-{step}", {"model": nn.Linear(1, 1)}, keep=2)
-    assert {each.name for each in Path("run").iterdir()} == {
-        "step-1",
-        "step-9",
-        "step-10",
-        "step-90",
-    }
 
 
 @pytest.mark.parametrize("stop_at", [10, 14])

@@ -124,6 +124,25 @@ def test_a_link_at_replaced_leads_nothing_out_of_the_run(link):
     assert weights in snapshot("run").values()
 
 
+def test_a_received_modules_name_leads_no_replay_out_of_its_folder():
+    record = summary(train("run", write_recipe(""), SHORT))
+    name = str(Path("outside/x").absolute())
+    record["launches"][0]["files"]["#recipe"][0] = name
+    Path("run/summary.json").write_text(json.dumps(record))
+    with pytest.raises(tl.UserError, match="outside itself"):
+        replay(Path("run"), step=2)
+    assert not Path("outside").exists()
+
+
+def test_a_link_behind_a_link_at_code_is_not_moved():
+    for folder in ("mine", "outside", "run"):
+        Path(folder).mkdir()
+    Path("outside/mine").symlink_to("../mine"), Path("run/code").symlink_to("../outside")
+    write_recipe("", "mine/__init__.py")
+    train("run", "--recipe mine", SHORT)
+    assert [path.name for path in Path("outside").iterdir()] == ["mine"]
+
+
 def test_a_replay_applies_and_prints_only_the_launchers_own_variables(capfd):
     code = "assert 'OTHER' not in os.environ"
     record = summary(train("run", write_recipe(code), SHORT))

@@ -25,7 +25,8 @@ def inspect(path: Path) -> bool:
         if best := summary["best"]:
             metric = summary["settings"]["eval.metric"].removeprefix("val/")
             _show("best", f"val/{metric} {figure(best['value'])} at step {best['step']}")
-    sound = [_show_checkpoint(folder, in_full=False) for folder in checkpoints.values()]
+    saved = filter(store.is_checkpoint, checkpoints.values())  # Pruning leaves the user's files.
+    sound = [_show_checkpoint(folder, in_full=False) for folder in saved]
     faults = weight_faults(path, summary)
     for file in (path / "best.safetensors", path / "model.safetensors"):
         if file.name in faults or file.exists():

@@ -87,7 +87,7 @@ def find_home(folder: Path, launch: Mapping[str, Any]) -> Path:
 
 
 def _find_copy(folder: Path, place: Path, digest: str) -> Path:
-    for code in (folder / "code", *folder.glob("replaced/*/code")):
+    for code in (folder / "code", *folder.glob("replaced*/**/code")):
         if has_digest(copy := inside(code, str(place)), digest):
             return copy
     raise UserError(
@@ -101,8 +101,9 @@ def store_code(
 ) -> None:
     """Write code/. Any other files there stay, since it may be a folder of the user's."""
     for file in {file.place: file for file in files}.values():
-        target = folder / "code" / file.place
-        aside.move(*(link for link in target.parents[: len(file.place.parts)] if link.is_symlink()))
+        target = inside(folder / "code", str(file.place))
+        outermost_first = reversed(target.parents[: len(file.place.parts)])
+        aside.move(*filter(Path.is_symlink, outermost_first))
         if replaces_a_run or not (target.is_file() and target.read_bytes() == file.text):
             aside.move(target)
             write_file(target, file.text)
