@@ -3,15 +3,24 @@
 import inspect
 import pkgutil
 import re
+import sys
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
 from trainlib.errors import SettingError, UserError, did_you_mean
+
+if sys.version_info >= (3, 14):  # It evaluates annotations, whose names may not be imported.
+    from annotationlib import Format
+
+    read_signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    read_signature = inspect.signature
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -82,7 +91,7 @@ def parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Paramete
     try:
         signature = inspect.signature(function, eval_str=True)
     except (NameError, AttributeError):  # An annotation that only a type checker can resolve.
-        signature = inspect.signature(function)
+        signature = read_signature(function)
     every = signature.parameters.values()
     named = {p.name: p for p in every if p.kind in _NAMED}
     return named, any(p.kind is p.VAR_KEYWORD for p in every)
@@ -90,7 +99,7 @@ def parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Paramete
 
 def takes_positionally(function: Callable[..., Any], count: int) -> bool:
     try:
-        inspect.signature(function).bind_partial(*range(count))
+        read_signature(function).bind_partial(*range(count))
     except TypeError:
         return False
     return True

@@ -1,6 +1,5 @@
 """Optimizers that compute the loss again within their step, as LBFGS and SAM do."""
 
-import inspect
 from collections.abc import Callable
 from functools import cache
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainlib.arguments import read_signature
 from trainlib.distributed.collectives import all_reduce_sum
 from trainlib.distributed.fsdp import local_tensor
 from trainlib.internals import foreach_norm
@@ -16,7 +16,7 @@ from trainlib.internals import foreach_norm
 @cache
 def may_need_closure(step: Callable[..., object]) -> bool:
     """torch's optimizers say so by their signature. Others may default to None and insist."""
-    parameter = inspect.signature(step).parameters.get("closure")
+    parameter = read_signature(step).parameters.get("closure")
     if parameter is None:
         return False
     is_known = step.__module__.startswith(("torch.", "trainlib."))
