@@ -32,7 +32,7 @@ def fresh_start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     reset_accelerate()
-    LAST["seed"] = 0
+    LAST["seed"] = 0  # So that loaders which are built alike are alike.
     log = logging.getLogger("trainlib")
     log.handlers, log.propagate = [], True
     log.setLevel(logging.INFO)

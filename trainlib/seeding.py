@@ -1,17 +1,30 @@
-"""Randomness that is derived from (seed, purpose, number), so that none has to be carried."""
+"""Randomness that is derived from (seed, purpose, number), so that none has to be carried.
+
+Seeding borrows the global generators. Copying their states takes a good part of a small model's
+step, so the caller's are copied once, at the first seeding, and put back when the loop ends.
+"""
 
 import hashlib
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 CPU = torch.device("cpu")
-LAST = {"seed": 0}  # That of the last `seed_everything`.
+LAST: dict[str, int | None] = {"seed": None}  # That of the last `seed_everything`.
+
+
+class _Borrowed:
+    """What the process has to know to give the global generators back."""
+
+    states: ClassVar[dict[str, Any]] = {}  # The caller's. Empty unless we have seeded since.
+    seed = 0  # Our last one. If torch has another, the caller has seeded it again.
+    open_loops = 0
 
 
 @lru_cache(maxsize=256)
@@ -35,6 +48,9 @@ def is_cpu(device: torch.device) -> bool:
 
 def seed_generators(seed: int, device: torch.device = CPU) -> None:
     """Seed the global generators. It runs several times a step, so it avoids torch.manual_seed."""
+    if device.type not in _Borrowed.states:
+        _Borrowed.states = get_generators(device) | _Borrowed.states
+    _Borrowed.seed = seed
     random.seed(seed)
     np.random.seed(seed ^ 0x9E3779B9)  # With equal seeds, NumPy would draw the same bits as torch.
     torch.default_generator.manual_seed(seed)
@@ -52,15 +68,17 @@ def seed_everything(seed: int, *, purpose: str = "start") -> None:
     LAST["seed"] = seed
     device = torch.accelerator.current_accelerator(check_available=True)
     seed_generators(derive_seed(seed, purpose), device or CPU)
+    _Borrowed.states = {}  # The caller has asked for this seed, so it stays.
 
 
 def get_generators(device: torch.device) -> dict[str, Any]:
-    """The states of the global generators."""
+    """Return the states of the global generators, and the caller's if they are borrowed."""
     version, words, gauss = random.getstate()
     states = {
         "python": (version, np.array(words, dtype=np.int64), gauss),
         "numpy": np.random.get_state(),
         "cpu": torch.get_rng_state(),
+        "callers": _Borrowed.states,
     }
     if device.type != "cpu":
         states[device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -74,6 +92,8 @@ def set_generators(states: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(states["cpu"])
     if device.type != "cpu" and device.type in states:
         torch.get_device_module(device).set_rng_state(states[device.type], device)
+    _Borrowed.states = states.get("callers", {})
+    _Borrowed.seed = torch.initial_seed()
 
 
 @contextmanager
@@ -84,3 +104,47 @@ def keeping_generators(device: torch.device) -> Iterator[None]:
         yield
     finally:
         set_generators(states, device)
+
+
+@contextmanager
+def borrowing_generators(device: torch.device) -> Iterator[None]:
+    """Enclose a loop that may seed the generators, and give them back when it ends.
+
+    Unlike `keeping_generators`, it lets the draws of a loop that never seeds count, and loops may
+    overlap as they do in `zip`.
+    """
+    is_finalizing = sys.is_finalizing  # An iterator that lives until exit outlives our globals.
+    _respect_callers_seed()
+    _Borrowed.open_loops += 1
+    try:
+        yield
+    except GeneratorExit:  # An iterator may be dropped long after its last batch.
+        if not is_finalizing():
+            _respect_callers_seed()
+        raise
+    finally:
+        if not is_finalizing():
+            _Borrowed.open_loops -= 1
+            give_back_generators(device)
+
+
+def give_back_generators(device: torch.device) -> None:
+    """Put the global generators back as they were before we seeded them."""
+    if _Borrowed.states:
+        set_generators(_Borrowed.states, device)
+
+
+def give_back_after_step(device: torch.device) -> None:
+    """Give the generators back, unless a loop around this step will do so."""
+    if not _Borrowed.open_loops:
+        give_back_generators(device)
+
+
+def _respect_callers_seed() -> None:
+    if torch.initial_seed() != _Borrowed.seed:
+        _Borrowed.states = {}
+
+
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    """Draw a loader's seed from this generator or torch's, so that it follows the script's seed."""
+    return int(torch.randint(2**31, (), generator=generator, device="cpu"))

@@ -17,9 +17,10 @@ from trainlib.data.batches import BatchSampler, ceil_div
 from trainlib.data.generated import GeneratedData
 from trainlib.data.loader import IndexedLoader, Loader
 from trainlib.data.streaming import StreamLoader, is_datasets_stream
+from trainlib.distributed.collectives import gather
 from trainlib.errors import UserError
 from trainlib.internals import has_format
-from trainlib.seeding import LAST, derive_seed
+from trainlib.seeding import LAST, draw_seed
 
 log = logging.getLogger("trainlib")
 
@@ -57,6 +58,7 @@ def build_loader(
         collate_fn: Turns a list of samples into a micro-batch. By default, torch's does.
         num_workers: The workers of each process. They copy the dataset as each epoch starts.
         seed: Decides the order, and all that is drawn in a step. By default, `seed_everything`'s.
+            Without either, one is drawn from torch's generator, so call this on all processes.
         name: The split's name. Loaders with different names draw different random numbers.
         progress: The `Progress` that the dataset or `collate_fn` reads, if any, so that workers
             keep their copies of it up to date.
@@ -78,11 +80,14 @@ def build_loader(
     if max_samples and (is_stream(dataset) or size < all_samples):
         log.info(f"{'samples':<11}only the first {max_samples:,} of '{name}'")
     sampler = BatchSampler(size, batch_size, micro_batch_size, processes, drop_last)
+    if seed is None:
+        seed = LAST["seed"]
     common: dict[str, Any] = {
         "dataset": dataset if collate_fn else _as_tensors(dataset),
         "collate_fn": collate_fn,
         "sampler": sampler,
-        "seed": derive_seed(LAST["seed"] if seed is None else seed, name),
+        "given_seed": seed,
+        "drawn_seed": gather(draw_seed())[0] if seed is None else 0,
         "rank": accelerator.process_index,
         "device": accelerator.device,
         "num_workers": num_workers,

@@ -18,12 +18,12 @@ from trainlib.data.generated import GeneratedData
 from trainlib.data.generators import PrivateGenerators
 from trainlib.data.nested import copy_nest, to_device
 from trainlib.data.order import epoch_order, grouped_by_length
-from trainlib.data.workers import Environment, fetch_in_workers
+from trainlib.data.workers import Environment, fetch_in_workers, set_worker_seed
 from trainlib.errors import UserError
-from trainlib.seeding import CPU, derive_seed, seed_generators
+from trainlib.seeding import CPU, borrowing_generators, derive_seed, seed_generators
 
 T = TypeVar("T")
-Task = tuple[list[Any], int, dict[str, Any]]  # A micro-batch's indices, seed and counters.
+Task = tuple[Any, int, dict[str, Any]]  # A micro-batch's indices, seed and counters.
 
 
 @dataclass
@@ -37,6 +37,7 @@ class Fetcher:
     device: torch.device  # Whose generator is seeded too. Workers leave the GPU alone.
     progress: Counters | None  # A worker's copy, to be set to each batch's step.
     counts: bool = True  # Whether to find out if the collate function has left samples out.
+    is_batched: bool = True  # Otherwise a task holds one key, and the dataset's item is the batch.
     generators: PrivateGenerators | None = None  # Each worker finds its own copies.
 
     def __getitem__(self, task: Task) -> tuple[Any, int]:
@@ -56,8 +57,11 @@ class Fetcher:
             generators.seed(task[1])
             return self._collate(*task)
 
-    def _collate(self, indices: list[Any], seed: int, counters: dict[str, Any]) -> tuple[Any, int]:
+    def _collate(self, indices: Any, seed: int, counters: dict[str, Any]) -> tuple[Any, int]:
         seed_generators(seed, self.device)
+        set_worker_seed(seed)
+        if not self.is_batched and self.collate_fn:
+            return self.collate_fn(self.dataset[indices]), 1
         if counters:
             vars(self.progress).update(counters)
         if isinstance(self.dataset, GeneratedData):
@@ -99,7 +103,8 @@ def fetch_all(
     """`options` are those of a `DataLoader`'s workers."""
     if not workers:
         return (_on_one_thread(fetcher, task) for task in tasks)
-    return fetch_in_workers(fetcher, tasks, workers, pin_memory=device.type == "cuda", **options)
+    pin_memory = options.pop("pin_memory", True) and device.type == "cuda"
+    return fetch_in_workers(fetcher, tasks, workers, pin_memory=pin_memory, **options)
 
 
 def fill(batch: GlobalBatch, fetched: Iterator[tuple[Any, int]], processes: int) -> None:
@@ -138,7 +143,8 @@ class Loader(ABC):
     dataset: Any
     collate_fn: Callable[[Any], Any] | None
     sampler: BatchSampler
-    seed: int
+    given_seed: int | None
+    drawn_seed: int  # It serves if none was given, and checkpoints hold it.
     rank: int
     device: torch.device
     num_workers: int
@@ -149,6 +155,12 @@ class Loader(ABC):
     steps_per_epoch: int | None = field(default=None, init=False)
     _start: int = field(default=0, init=False)  # Where a loaded state has left off in that epoch.
     _place: tuple[int, int] = field(default=(0, 0), init=False)  # An epoch, and its steps so far.
+
+    @property
+    def seed(self) -> int:
+        """The seed from which the order and all draws are derived."""
+        seed = self.drawn_seed if self.given_seed is None else self.given_seed
+        return derive_seed(seed, self.name)
 
     @property
     def epoch(self) -> int:
@@ -162,7 +174,13 @@ class Loader(ABC):
 
     def __iter__(self) -> Iterator[GlobalBatch]:
         """The next epoch, for loops that call `train_step` themselves."""
-        return self.global_batches(epoch=self.iteration, start=self._start)
+        batches = self.global_batches(epoch=self.iteration, start=self._start)
+        self.set_epoch(self.iteration + 1)  # Now, since `zip` may never ask for a batch.
+        return self._borrowing(batches)
+
+    def _borrowing(self, batches: Iterator[GlobalBatch]) -> Iterator[GlobalBatch]:
+        with borrowing_generators(self.device):
+            yield from batches
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.iteration:
@@ -190,10 +208,11 @@ class Loader(ABC):
         """`salt` changes all that is drawn, but not the order of the samples."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"place": self._place}
+        return {"place": self._place, "drawn_seed": self.drawn_seed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.iteration, self._start = self._place = state.get("place", self._place)
+        self.drawn_seed = state.get("drawn_seed", 0)
 
     def _fetch(
         self, dataset: Any, batches: Iterable[GlobalBatch], seed: int, training: bool

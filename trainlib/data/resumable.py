@@ -1,12 +1,10 @@
 """An ordinary `DataLoader`, made to go on from any batch with the same random numbers."""
 
-from collections.abc import Callable, Iterable, Iterator, Sized
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable, Iterator, Sized
 from itertools import chain, count, islice, pairwise, tee
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import torch
 from accelerate import Accelerator
 from accelerate.data_loader import (
     BatchSamplerShard,
@@ -23,12 +21,26 @@ from trainlib.data.nested import count_rows, to_device
 from trainlib.data.samplers import SeededOrder, State, is_same, read_state, write_state
 from trainlib.distributed.collectives import all_reduce_sum, gather
 from trainlib.errors import UserError
-from trainlib.seeding import CPU, derive_seed, is_cpu, seed_generators
+from trainlib.seeding import (
+    CPU,
+    borrowing_generators,
+    derive_seed,
+    draw_seed,
+    is_cpu,
+    seed_generators,
+)
 from trainlib.updates import update_counts
 
-_COUNTERS = ("seed", "epoch", "position", "step")
 _END = (None, -1)
-_WORKER_OPTIONS = ("worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout")
+_WORKER_OPTIONS = (
+    "worker_init_fn",
+    "prefetch_factor",
+    "multiprocessing_context",
+    "timeout",
+    "pin_memory",
+)
+# The persistent workers of each DataLoader, by whether they count the samples. They end with it.
+_IDLE_WORKERS: WeakKeyDictionary[Any, dict[bool, list[DataLoader[Any]]]] = WeakKeyDictionary()
 
 
 def resumable(dataloader: DataLoader[Any], accelerator: Accelerator) -> "ResumableLoader":
@@ -44,8 +56,8 @@ def resumable(dataloader: DataLoader[Any], accelerator: Accelerator) -> "Resumab
 
     Returns:
         A loader that yields this process's batches on the device, with the random generators seeded
-        for each. The next `for` goes on in its `epoch`, after `position` batches of that epoch.
-        Its `step` counts the batches of all epochs.
+        for each. Each `for` starts a new pass, except that the first after `load_state` goes on in
+        the saved `epoch`, after `position` batches. Its `step` counts the batches of all epochs.
     """
     if is_stream(getattr(dataloader, "dataset", None)):
         raise UserError(
@@ -57,7 +69,7 @@ def resumable(dataloader: DataLoader[Any], accelerator: Accelerator) -> "Resumab
             f"resumable takes a torch DataLoader, and {type(dataloader).__name__} makes its "
             "batches in a way of its own. Move that into the dataset or the collate function."
         )
-    return ResumableLoader(dataloader, accelerator, gather(draw_seed(dataloader))[0])
+    return ResumableLoader(dataloader, accelerator, gather(draw_seed(dataloader.generator))[0])
 
 
 def can_resume(loader: Any) -> bool:
@@ -67,11 +79,6 @@ def can_resume(loader: Any) -> bool:
     if not is_torchs or is_stream(plain.dataset) or getattr(loader, "skip_batches", False):
         return False
     return not any(isinstance(s, SkipBatchSampler) for s in (plain.sampler, plain.batch_sampler))
-
-
-def draw_seed(loader: DataLoader[Any]) -> int:
-    """So the order follows the script's own seed, and two loaders differ."""
-    return int(torch.randint(2**31, (), generator=loader.generator, device="cpu"))
 
 
 class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
@@ -85,6 +92,8 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
     ) -> None:
         self.dataloader, self.seed, self.epoch, self.position = dataloader, seed, 0, 0
         self.step = 0  # The batches of all epochs so far.
+        self._is_loaded = False  # Whether the next `for` goes on with a saved pass.
+        self._left_at: dict[str, int] = {}  # The counters at a `break`, for a save that follows it.
         self.gradient_state, self._accelerator = accelerator.gradient_state, accelerator
         self._is_batched = dataloader.batch_sampler is not None
         sampler = dataloader.batch_sampler if self._is_batched else dataloader.sampler
@@ -114,38 +123,57 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. The epoch under way stays where it is."""
+        self._left_at = {}
         if epoch != self.epoch:
             self.epoch, self.position, self.end_of_dataloader = epoch, 0, False
 
     def __iter__(self) -> Iterator[Any]:
+        self._leave_pass()  # An earlier iterator may still be alive.
+        self._is_loaded = False  # Here, since `zip` may never ask for a batch.
+        return self._read_pass()
+
+    def _leave_pass(self) -> None:
+        """Move on from the pass under way, so that the next `for` starts a new one."""
+        if self._is_loaded or not self.position:
+            return
+        counters = {} if self.end_of_dataloader else self._counters()
+        if counters and self.position == 1:  # `next(iter(loader))` must not use up an epoch.
+            self.seed += 1
+            self.position = 0
+        else:
+            self.set_epoch(self.epoch + 1)
+        self._left_at = counters
+
+    def _read_pass(self) -> Iterator[Any]:
         device, rank = self._accelerator.device, self._accelerator.process_index
         processes = self._accelerator.num_processes
-        if self.end_of_dataloader:  # `zip` takes the last batch, and asks for no more.
-            self.set_epoch(self.epoch + 1)
+        self._left_at = {}
         self._updates_at_batch = None
         self._tell_epoch(self.epoch)
         epoch, seed = self.epoch, derive_seed(self.seed, f"own/{self.epoch}")
         own = islice(self._own_batches(self.epoch), self.position, None)
         numbers = count(self.position * processes + rank, processes)
         planned, ahead = tee(zip(own, numbers, strict=False))
-        fetched = self._fetch(((keys, derive_seed(seed, "fetch", n), {}) for keys, n in ahead))
+        tasks: Iterator[Task] = ((keys, derive_seed(seed, "fetch", n), {}) for keys, n in ahead)
+        fetched = self._fetch(tasks, in_order=self.dataloader.in_order)
+        step = self.step
         self.begin()
         try:
-            for (_, number), following in pairwise(chain(planned, [_END])):
-                batch = next(fetched)[0]
-                self._note_batch(is_last=following is _END)
-                seed_generators(derive_seed(seed, "step", number), device)
-                step = self.step
-                yield batch if is_cpu(device) else to_device(batch, device)
-                if self.step != step:
-                    raise UserError(
-                        "Two loops are going through one resumable loader. Give each its own."
-                    )
+            with borrowing_generators(device):
+                for (_, number), following in pairwise(chain(planned, [_END])):
+                    batch = next(fetched)[0]
+                    self._note_batch(is_last=following is _END)
+                    seed_generators(derive_seed(seed, "step", number), device)
+                    step = self.step
+                    yield batch if is_cpu(device) else to_device(batch, device)
+                    if self.step != step:
+                        raise UserError(
+                            "Two loops are going through one resumable loader. Give each its own."
+                        )
             self.set_epoch(epoch + 1)
-            seed_generators(derive_seed(seed, "end", rank), device)
         finally:
-            if self.end_of_dataloader and self.epoch == epoch:
-                self.set_epoch(epoch + 1)
+            if self.step == step:  # Otherwise a later loop has taken over.
+                self._leave_pass()
             self.end()
 
     def _note_batch(self, *, is_last: bool) -> None:
@@ -183,17 +211,16 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         rank, even = self._accelerator.process_index, self._accelerator.even_batches
         return BatchSamplerShard(order, self._parts, rank, self._splits, even)
 
-    def _fetch(self, tasks: Iterable[Task], *, counts: bool = False) -> Iterator[tuple[Any, int]]:
+    def _fetch(
+        self, tasks: Iterable[Task], *, counts: bool = False, in_order: bool = True
+    ) -> Iterator[tuple[Any, int]]:
         loader, device = self.dataloader, self._accelerator.device
-        dataset, collate = loader.dataset, loader.collate_fn
-        if not self._is_batched:
-            dataset, collate, counts = _OneByOne(dataset), partial(_only_item, collate), False
-            tasks = (([key], *rest) for key, *rest in tasks)  # type: ignore[misc]
-        fetcher = Fetcher(
-            dataset, collate, CPU if loader.num_workers else device, None, counts=counts
-        )
+        seeded = CPU if loader.num_workers else device
+        fetcher = Fetcher(loader.dataset, loader.collate_fn, seeded, None, counts, self._is_batched)
         options = {name: getattr(loader, name) for name in _WORKER_OPTIONS}
-        return fetch_all(fetcher, tasks, loader.num_workers, device, **options)
+        if loader.persistent_workers:
+            options["idle"] = _IDLE_WORKERS.setdefault(loader, {}).setdefault(counts, [])
+        return fetch_all(fetcher, tasks, loader.num_workers, device, in_order=in_order, **options)
 
     def global_batches(
         self, *, epoch: int = 0, start: int = 0, purpose: str = "train", step: int = 0
@@ -202,6 +229,7 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         is_training, processes = purpose == "train", self._accelerator.num_processes
         if is_training and self._is_told_its_epoch:
             self.epoch, self.position = epoch, start
+            self._is_loaded, self._left_at = False, {}
             self._tell_epoch(epoch)
         rank = self._accelerator.process_index
         # After another batch size in this epoch, the numbers from `start` on may have been used.
@@ -249,21 +277,31 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
             if len(shares) == self._parts or not self._drop_last:
                 yield shares
 
+    def _counters(self) -> dict[str, int]:
+        return {
+            "seed": self.seed,
+            "epoch": self.epoch,
+            "position": self.position,
+            "step": self.step,
+        }
+
     def state_dict(self) -> dict[str, Any]:
         """Call it on all processes, if the sampler keeps state."""
-        changed = self._at_start if self.position else self._changed_state()
-        state = {name: getattr(self, name) for name in _COUNTERS}
-        state |= {"layout": self._layout(), "is_at_end": self.end_of_dataloader}
+        state: dict[str, Any] = self._left_at or self._counters()
+        changed = self._at_start if state["position"] else self._changed_state()
+        state = state | {"layout": self._layout(), "is_at_end": self.end_of_dataloader}
         return state | {"samplers": gather(changed) if changed else [{}]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.seed, self.epoch, self.position, self.step = (state[name] for name in _COUNTERS)
-        self.end_of_dataloader = False
+        for name in self._counters():
+            setattr(self, name, state[name])
+        self.end_of_dataloader = state["is_at_end"]
+        self._is_loaded, self._left_at = True, {}
         own = state["samplers"][self._accelerator.process_index % len(state["samplers"])]
         self._at_start = own
         write_state(self._samplers, self._at_start)
         if self.position and state["layout"] != self._layout():
-            if not state["is_at_end"]:
+            if not self.end_of_dataloader:
                 raise UserError(
                     "The loader was saved in the middle of an epoch, on {} processes, with a batch "
                     "size of {} and {} samples. Resume it in the same way, or from the end of an "
@@ -278,17 +316,3 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
             getattr(self._batches, "batch_size", None),
             samples,
         ]
-
-
-@dataclass
-class _OneByOne:
-    """With `batch_size=None`, each of a dataset's items is a batch."""
-
-    dataset: Any
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.dataset[key]
-
-
-def _only_item(convert: Callable[[Any], Any], items: list[Any]) -> Any:
-    return convert(items[0])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from copy import copy, deepcopy
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import chain, count, islice
 from numbers import Number
 from typing import Any
 
@@ -11,10 +11,9 @@ import numpy as np
 import torch
 
 from trainlib.data.generators import PrivateGenerators
-from trainlib.seeding import CPU, keeping_generators, seed_generators
+from trainlib.seeding import seed_generators
 
 State = dict[tuple[int, str], Any]  # By a sampler's number and the name of its attribute.
-_AT_ONCE = 256  # Batches whose indices are drawn together. A sampler may have no end.
 
 
 @dataclass
@@ -31,18 +30,24 @@ class SeededOrder:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        private, source = PrivateGenerators(self.sampler), None
-        for number in count():
-            with keeping_generators(CPU), private.kept():
-                seed_generators(seed := (self.seed + number) % 2**32)
-                private.seed(seed)
-                source = source or iter(self.sampler)
-                batches = [
-                    copy(each) for each in islice(source, _AT_ONCE)
-                ]  # It may reuse its list.
-            yield from batches
-            if len(batches) < _AT_ONCE:
+        """Read one batch at a time, since the sampler may follow the training.
+
+        Its own generators are seeded only once, since it may seed them itself for a pass.
+        """
+        private = PrivateGenerators(self.sampler)
+        with private.kept():
+            private.seed(self.seed)
+            states = private.states()
+        source = chain(self.sampler)  # Its `__iter__` is called at the first read, under our seed.
+        for seed in count(self.seed):
+            seed_generators(seed % 2**32)
+            with private.kept():
+                private.set_states(states)
+                batches = list(islice(source, 1))
+                states = private.states()
+            if not batches:
                 return
+            yield copy(batches[0])  # It may reuse its list.
 
 
 def read_state(samplers: list[Any], dataset: Any) -> State:

@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -26,8 +27,15 @@ if hasattr(os, "register_at_fork"):  # A worker that frees its parent's pinned t
 
 
 def _context() -> Any:
-    """Where workers would be spawned, as on macOS, a server imports once and forks them."""
-    if multiprocessing.get_start_method() == "fork" or os.name == "nt":
+    """Choose how workers start: by a fork on Linux, unless the script has asked for another way.
+
+    Python 3.14's default there is a fork server, which cannot be sent a lambda. Where workers would
+    be spawned, as on macOS, such a server imports once and forks them.
+    """
+    method = multiprocessing.get_start_method()
+    if sys.platform == "linux" and method == multiprocessing.get_all_start_methods()[0]:
+        return "fork"
+    if method == "fork" or os.name == "nt":
         return None
     ours = [name for name in sys.modules if name.startswith("trainlib.")]
     multiprocessing.set_forkserver_preload([*sys.modules.keys() & _SLOW_IMPORTS, *ours])
@@ -64,7 +72,7 @@ class _ToBePinned:
 def _pinned(leaf: Any) -> Any:
     if not isinstance(leaf, torch.Tensor):
         return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
-    if leaf.layout != torch.strided:
+    if leaf.layout != torch.strided or not leaf.is_cpu:
         return leaf
     return (leaf.contiguous() if 0 in leaf.stride() else leaf).pin_memory()  # Expanded ones fail.
 
@@ -86,6 +94,25 @@ def _start_worker(users_own: Callable[[int], None] | None, number: int) -> None:
         users_own(number)
 
 
+def set_worker_seed(seed: int) -> None:
+    """Make `get_worker_info().seed` the batch's, so that it is the same in whichever worker."""
+    info = get_worker_info()
+    if info is not None:
+        object.__setattr__(info, "seed", seed)
+
+
+class _Tasks:
+    """A sampler that is given new tasks for each pass, since a DataLoader keeps its sampler."""
+
+    source: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self.source)
+
+
 def _started(loader: DataLoader[Any]) -> Any:
     try:
         return iter(loader)
@@ -97,24 +124,41 @@ def _started(loader: DataLoader[Any]) -> Any:
 
 
 def fetch_in_workers(
-    fetcher: Any, tasks: Iterable[Any], count: int, *, pin_memory: bool, **options: Any
+    fetcher: Any,
+    tasks: Iterable[Any],
+    count: int,
+    *,
+    pin_memory: bool,
+    idle: list[DataLoader[Any]] | None = None,
+    **options: Any,
 ) -> Iterator[Any]:
-    """Computes `fetcher[task]` ahead of time in other processes, and yields the results in order.
+    """Compute `fetcher[task]` ahead of time in other processes, and yield the results.
 
-    The workers are new at each call, so they have the dataset as it is now.
+    The workers are new at each call, so they have the dataset as it is now. Given a list as `idle`,
+    they are persistent, and wait in it for the next call.
     """
+    tasks = iter(tasks)
+    first = next(tasks, None)
+    if first is None:
+        return
     options["multiprocessing_context"] = options.get("multiprocessing_context") or _context()
-    loader = DataLoader(
-        fetcher,
-        batch_size=None,
-        sampler=tasks,
-        collate_fn=_ToBePinned if pin_memory else _unchanged,
-        num_workers=count,
-        pin_memory=pin_memory,
-        worker_init_fn=partial(_start_worker, options.pop("worker_init_fn", None)),
-        generator=torch.Generator(),  # Without its own, it draws from the global one.
-        **options,
-    )
+    loader: Any
+    if idle:
+        loader = idle.pop()
+    else:
+        loader = DataLoader(
+            fetcher,
+            batch_size=None,
+            sampler=_Tasks(),
+            collate_fn=_ToBePinned if pin_memory else _unchanged,
+            num_workers=count,
+            pin_memory=pin_memory,
+            worker_init_fn=partial(_start_worker, options.pop("worker_init_fn", None)),
+            generator=torch.Generator().manual_seed(first[1]),  # It gives the workers' seeds.
+            persistent_workers=idle is not None,
+            **options,
+        )
+    loader.sampler.source = chain([first], tasks)
     _mask_signals(blocked=True)  # Inherited: it covers the workers until they are set up.
     try:
         iterator = _started(loader)
@@ -123,8 +167,13 @@ def fetch_in_workers(
     # At exit, multiprocessing sends the workers SIGTERM and waits, and they ignore that signal.
     end_workers = end_workers_at_exit(weakref.ref(iterator))
     atexit.register(end_workers)
+    unregister = atexit.unregister  # An iterator that lives until exit outlives our globals.
     try:
         yield from iterator
     finally:
-        end_workers()
-        atexit.unregister(end_workers)
+        if idle is None:
+            end_workers()
+            unregister(end_workers)
+        else:
+            del loader.sampler.source  # It would keep the owner of `idle` alive.
+            idle.append(loader)

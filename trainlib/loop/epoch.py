@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from trainlib.data.batches import GlobalBatch
 from trainlib.data.global_batches import global_batches
 from trainlib.data.loader import Loader
-from trainlib.data.resumable import ResumableLoader, can_resume, draw_seed
+from trainlib.data.resumable import ResumableLoader, can_resume
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.launcher import rank
 from trainlib.distributed.unwrapping import unwrap
@@ -29,7 +29,13 @@ from trainlib.loop.step import train_step
 from trainlib.optim.ema import ModelEma
 from trainlib.optim.modes import with_modes
 from trainlib.optim.schedule import read_rates
-from trainlib.seeding import derive_seed, seed_generators
+from trainlib.seeding import (
+    borrowing_generators,
+    derive_seed,
+    draw_seed,
+    give_back_generators,
+    seed_generators,
+)
 
 log = logging.getLogger("trainlib")
 
@@ -50,7 +56,8 @@ def train_one_epoch(
 ) -> dict[str, float]:
     """Train from where `progress` stands to the end of the epoch, or of the run if that is sooner.
 
-    It puts the model, and a schedule-free optimizer, into train mode.
+    It puts the model, and a schedule-free optimizer, into train mode. The global random
+    generators, which it seeds for each step, are put back when it returns or raises.
 
     Args:
         model: The result of `prepare_model`, or a plain model if you pass `compute_loss`.
@@ -77,6 +84,8 @@ def train_one_epoch(
     hooks, device = hooks or Hooks(), accelerator.device
     if until is not None and (progress is None or isinstance(loader, Iterator)):
         raise UserError("`until` needs a Progress, and a loader that can be read again.")
+    if progress and isinstance(loader, Loader) and loader.given_seed is None:
+        _keep_drawn_seed(loader, progress)
     progress = progress or _continue_counting(hooks, loader)
     hooks.shared.update(
         model=unwrap(model), optimizer=optimizer, accelerator=accelerator, progress=progress
@@ -84,50 +93,63 @@ def train_one_epoch(
     if watcher := WATCHER.get():  # Only in `trainlib check`, `lr` and `replay`.
         loader, step_fn = watcher.watch(model, loader, hooks, step_fn)
     schedulers, plateaus = _sort_schedulers(scheduler)
-    if not _start_epoch(progress, hooks, loader, until):
-        return progress.meters.read_epoch()
+    with borrowing_generators(device):
+        if not _start_epoch(progress, hooks, loader, until):
+            return progress.meters.read_epoch()
 
-    steps, means, waiting_since = _steps_of(loader), None, time.perf_counter()
-    with refusing_scaled_gradients(accelerator.scaler):
-        for batch in _remaining_batches(loader, accelerator, progress):
-            began = time.perf_counter()
-            batch.reseed("step", device)  # From the seed and this batch's number in the run.
-            hooks.fire("step:before", batch=batch)
-            batch.outputs = {} if hooks.wants_step_outputs else None
-            is_left_out = progress.step + 1 in progress.steps_to_skip
-            step = _leave_out if is_left_out else step_fn
-            returned = step(model, batch, optimizer, accelerator, hooks=hooks, **step_options)
+        steps, means, waiting_since = _steps_of(loader), None, time.perf_counter()
+        with refusing_scaled_gradients(accelerator.scaler):
+            for batch in _remaining_batches(loader, accelerator, progress):
+                began = time.perf_counter()
+                batch.reseed("step", device)  # From the seed and this batch's number in the run.
+                hooks.fire("step:before", batch=batch)
+                batch.outputs = {} if hooks.wants_step_outputs else None
+                is_left_out = progress.step + 1 in progress.steps_to_skip
+                step = _leave_out if is_left_out else step_fn
+                returned = step(model, batch, optimizer, accelerator, hooks=hooks, **step_options)
 
-            result = _as_result(returned, batch)
-            progress.advance()
-            progress.meters.record(progress.step, result, read_rates(optimizer))
-            for each in schedulers:
-                each.step()
-            if ema and returned.get("skipped") is not True:  # Reading fp16's flag would sync.
-                ema.update()
-            hooks.fire(
-                "step:after",
-                batch=batch,
-                loss=result.get("loss"),
-                monitors=result,
-                outputs=None if batch.outputs is None else _whole(batch.outputs, device),
-                data_seconds=began - waiting_since,
-                step_seconds=time.perf_counter() - began,
-                is_left_out=is_left_out,
-            )
+                result = _as_result(returned, batch)
+                progress.advance()
+                progress.meters.record(progress.step, result, read_rates(optimizer))
+                for each in schedulers:
+                    each.step()
+                if ema and returned.get("skipped") is not True:  # Reading fp16's flag would sync.
+                    ema.update()
+                hooks.fire(
+                    "step:after",
+                    batch=batch,
+                    loss=result.get("loss"),
+                    monitors=result,
+                    outputs=None if batch.outputs is None else _whole(batch.outputs, device),
+                    data_seconds=began - waiting_since,
+                    step_seconds=time.perf_counter() - began,
+                    is_left_out=is_left_out,
+                )
 
-            if progress.step_in_epoch == steps:
-                means = _end_epoch(progress, hooks, loader, plateaus)
-            else:
-                hooks.run_jobs(progress)
-                if progress.done or progress.step == until:
-                    return progress.meters.read_epoch()
-            waiting_since = time.perf_counter()
-    return _end_epoch(progress, hooks, loader, plateaus) if means is None else means
+                if progress.step_in_epoch == steps:
+                    means = _end_epoch(progress, hooks, loader, plateaus)
+                else:
+                    if progress.done or progress.step == until:
+                        give_back_generators(device)  # Before the jobs, as in `_end_epoch`.
+                    hooks.run_jobs(progress)
+                    if progress.done or progress.step == until:
+                        return progress.meters.read_epoch()
+                waiting_since = time.perf_counter()
+        return _end_epoch(progress, hooks, loader, plateaus) if means is None else means
+
+
+def _keep_drawn_seed(loader: Loader, progress: Progress) -> None:
+    """Keep a loader's random seed in the Progress, since a resumed script draws another."""
+    if not progress.step and not progress.loader_seeds:
+        progress.loader_seeds = [loader.drawn_seed]
+    loader.drawn_seed = progress.loader_seeds[0] if progress.loader_seeds else 0
 
 
 def _steps_of(loader: Any) -> int | None:
-    return len(loader) if isinstance(loader, Sized) else getattr(loader, "steps_per_epoch", None)
+    try:
+        return len(loader)
+    except TypeError:  # Also from a DataLoader whose sampler or stream has no length.
+        return getattr(loader, "steps_per_epoch", None)
 
 
 def _start_epoch(progress: Progress, hooks: Hooks, loader: Any, until: int | None) -> bool:
@@ -153,7 +175,7 @@ def _remaining_batches(loader: Any, accelerator: Accelerator, progress: Progress
         progress.step_in_epoch = progress.step_in_epoch * progress.batch_size // size
     progress.batch_size = size
     if not progress.loader_seeds and can_resume(loader):
-        progress.loader_seeds = gather(draw_seed(loader))
+        progress.loader_seeds = gather(draw_seed(loader.generator))
     seeds = progress.loader_seeds or [0]  # A prepared loader is divided, so all need one order.
     seed = seeds[0 if isinstance(loader, DataLoaderAdapter) else rank() % len(seeds)]
     where = {"epoch": progress.epoch, "start": progress.step_in_epoch, "step": progress.step}
@@ -193,6 +215,8 @@ def _end_epoch(progress: Progress, hooks: Hooks, loader: Any, plateaus: Any) -> 
     _fire_seeded("epoch:after", hooks, loader, metrics=means)
     progress.epoch, progress.step_in_epoch = progress.epoch + 1, 0
     progress.meters.start_epoch()
+    # A script that resumes from one of these jobs' checkpoints draws before it enters the loop.
+    give_back_generators(hooks.shared["accelerator"].device)
     hooks.run_jobs(progress)
     return means
 

@@ -33,6 +33,7 @@ from trainlib.loop.losses import (
 from trainlib.loop.model_state import remember_buffers
 from trainlib.loop.outputs import per_sample
 from trainlib.optim.combined import as_one_optimizer
+from trainlib.seeding import give_back_after_step
 
 _NO_HOOKS, _NO_CONTEXT = Hooks(), nullcontext()
 
@@ -245,8 +246,12 @@ class Step:
         if not self._has_all_gradients:
             raise UserError("Go through all of the step's `micro_batches()` before its `update`.")
         result = _means(self._reports)
-        if not self._items:
-            return result
+        if self._items:
+            self._clip_and_step(result, closure)
+        give_back_after_step(self._device)
+        return result
+
+    def _clip_and_step(self, result: dict[str, Any], closure: Callable[[], object] | None) -> None:
         if (norm := clip_gradients(self._optimizer, *self._clipping)) is not None:
             result["grad_norm"] = norm
             self._step_or_skip(result, closure)
@@ -257,7 +262,6 @@ class Step:
                 "return a loss of 0."
             )
         self._batch.uses += 1
-        return result
 
     def _step_or_skip(self, result: dict[str, Any], closure: Callable[[], object] | None) -> None:
         loss, norm = result.get("loss", 0), result["grad_norm"]
@@ -322,8 +326,11 @@ def train_step(
                 result = compute_loss(model, data) if compute_loss else model(data)
             step.backward(result)
 
-    compute_gradients()
-    return step.update(compute_gradients)
+    try:
+        compute_gradients()
+        return step.update(compute_gradients)
+    finally:
+        give_back_after_step(accelerator.device)
 
 
 def clip_gradients(optimizer: Optimizer, max_norm: float | None, norm_type: float) -> Tensor | None:
