@@ -76,3 +76,22 @@ def test_nested_predictions_and_dataclasses_come_to_the_host_as_copies(accelerat
         nn.Identity(), BATCHES, accelerator, predict_fn=lambda *_: Found([{"box": [row]}] * 2)
     )
     assert_equal(outputs, {"boxes": [{"box": [torch.ones(4)]}] * 6})
+
+
+def test_what_a_layer_carries_in_its_attributes_is_put_back(accelerator):
+    class Recurrent(nn.Module):
+        def forward(self, x):
+            self.hidden, self.new = x.sum(), True
+            self.total.add_(1)
+            self.memory.append(x)
+            return self.hidden
+
+        def on_eval_before(self):
+            self.phase = "validating"
+
+    model, hooks = Recurrent(), tl.Hooks()
+    model.hidden, model.total, model.memory, model.phase = None, torch.zeros(()), [], "training"
+    hooks.register(model)
+    tl.evaluate(model, BATCHES, accelerator, hooks=hooks)
+    assert (model.hidden, model.total, model.memory, model.phase) == (None, 0, [], "training")
+    assert not hasattr(model, "new")

@@ -275,6 +275,7 @@ def test_a_module_that_was_edited_after_its_import_must_be_reloaded(has_trained,
 
 def test_a_long_chain_of_imports_is_followed():
     for number in range(400):
-        Path(f"link{number}.py").write_text(f"def later(): import link{number + 1}")
+        Path(f"link{number}.py").write_text(f"def later():\n    import link{number + 1}")
     Path("helper.py").write_text("import link0\nSCALE = 1.0")
-    assert "link399" in main(TRAIN, "--train.max_steps 1")["code"]
+    main(TRAIN, "--train.max_steps 1")
+    assert Path("runs/mine/code/link399.py").exists()

@@ -105,7 +105,7 @@ HONEST = {
 def test_a_loss_that_depends_on_the_cut_stops_a_run_that_is_cut_and_no_other(code, size):
     with pytest.raises(tl.UserError, match="(?s)count_items.*compute_joint_loss"):
         train("run", write(code), f"--train.micro_batch_size {size} --train.max_steps 1")
-    assert not Path("run").exists()
+    assert not Path("run").exists() or STREAM in code  # That is checked as the training reads it.
     assert summary(train("run", write(code), "--train.max_steps 1"))["status"] == "finished"
 
 

@@ -106,3 +106,8 @@ def test_a_batch_with_no_labels_names_count_items(on_nonfinite):
 def test_a_metric_that_is_nan_is_reported(capsys):
     train("run", write_recipe(NO_LABELS.format(in_training=False)), "--train.max_steps 1")
     assert "warning: val/loss (eval.metric) is NaN" in capsys.readouterr().out
+
+
+def test_a_control_character_in_an_error_is_printed_as_text():
+    recipe = write_recipe("def build_data(): raise tl.UserError('a\\x1b[2Jb')")
+    assert train_forked("run", recipe, succeeds=False)[1] == "error: a\\x1b[2Jb\n"

@@ -51,3 +51,17 @@ def test_a_metric_that_needs_more_than_one_batch_works_on_two_processes():
     code = "def compute_metrics(means, outputs):\n    return {'last': outputs['class'][36]}"
     train_forked("run", write_recipe(code), "--eval.metric last --eval.goal max", processes=2)
     assert summary("run")["best"]["value"] in (0, 1, 2)
+
+
+def test_a_metric_that_the_model_keeps_counts_each_sample_once():
+    code = """
+SEEN, _loss = [], compute_loss
+def compute_loss(model, batch):
+    SEEN.extend([] if model.training else batch["id"])
+    return _loss(model, batch)
+def on_eval_after(metrics):
+    metrics["seen"] = len(SEEN)
+    SEEN.clear()
+"""
+    train("run", write_recipe(code), "--eval.metric seen --eval.goal max")
+    assert list(column("run", "val/seen").values()) == [37] * 3

@@ -174,11 +174,9 @@ class StoredRun:
         return launch
 
     def project_of(self, launch: Launch) -> Project:
-        facts = {
-            "recipe": load_yaml(launch["config"])["recipe"],
-            "folder": self.record.get("folder"),
-        }
-        project = find_project(self.folder.resolve(), {**launch, **facts}, to_score=False)
+        facts = {"folder": self.record.get("folder"), **launch}
+        facts["recipe"] = load_yaml(launch["config"])["recipe"]
+        project = find_project(self.folder.resolve(), facts, to_score=False)
         project.script = self._script.absolute() if self._script else project.script
         return project
 
