@@ -259,11 +259,14 @@ def test_a_project_that_git_ignores_as_a_whole_is_kept():
 
 
 @pytest.mark.parametrize("has_trained", [False, True])
-def test_a_module_that_was_edited_after_its_import_must_be_reloaded(has_trained, monkeypatch):
+def test_a_module_that_was_edited_after_its_import_must_be_reloaded(
+    has_trained, monkeypatch, request
+):
     Path("helper.py").write_text("SCALE = 1.0\ndef unused(): return 1")
     monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setitem(sys.modules, "helper", None), sys.modules.pop("helper")
+    sys.modules.pop("helper", None)  # That of an earlier test's run.
     helper = importlib.import_module("helper")
+    request.addfinalizer(lambda: sys.modules.pop("helper"))
     if has_trained:
         main(TRAIN)
     edit("helper.py", *(("1.0", "-2.0") if has_trained else ("return 1", "return 22")))
