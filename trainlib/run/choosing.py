@@ -1,4 +1,4 @@
-"""Which run a command means. docs/runs.md has the rules, under "Which run a command means"."""
+"""Which run a command means. docs/runs.md has the rules."""
 
 import os
 from itertools import count
