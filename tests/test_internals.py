@@ -14,7 +14,16 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from tests.support import ROOT
-from trainlib import internals
+from trainlib.internals import (
+    accelerate,
+    layers,
+    llm,
+    loaders,
+    modules,
+    optimizers,
+    streams,
+    tensors,
+)
 
 
 def stream():
@@ -34,7 +43,7 @@ LATER_STAGES = {
 @pytest.mark.parametrize("later", LATER_STAGES.values(), ids=LATER_STAGES)
 def test_a_streams_stages_are_found_under_later_ones(later):
     def found(first):
-        return internals.skips_or_takes(later(first)), internals.has_shuffle_buffer(later(first))
+        return streams.skips_or_takes(later(first)), streams.has_shuffle_buffer(later(first))
 
     assert found(stream()) == (False, False)
     assert found(stream().skip(1)) == found(stream().take(5)) == (True, False)
@@ -45,40 +54,40 @@ def test_a_renamed_stage_raises_and_is_not_overlooked(monkeypatch):
     shuffled = stream().shuffle(seed=0)
     monkeypatch.delattr(datasets.iterable_dataset, "BufferShuffledExamplesIterable")
     with pytest.raises(AttributeError):
-        internals.has_shuffle_buffer(shuffled)
+        streams.has_shuffle_buffer(shuffled)
 
 
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="Linux lists the CPU's flags")
 def test_a_cpu_has_bf16_only_with_its_instructions():
-    assert internals.cpu_has_bf16() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text().split())
+    assert llm.cpu_has_bf16() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text().split())
 
 
 def test_a_streams_format_is_seen():
-    assert internals.has_format(stream().with_format("numpy"))
-    assert not internals.has_format(stream())
+    assert streams.has_format(stream().with_format("numpy"))
+    assert not streams.has_format(stream())
 
 
 def test_a_stream_that_is_split_by_node_is_seen_under_later_stages():
-    assert internals.is_split_by_node(split_dataset_by_node(stream(), 0, 2).map(dict))
-    assert not internals.is_split_by_node(stream())
+    assert streams.is_split_by_node(split_dataset_by_node(stream(), 0, 2).map(dict))
+    assert not streams.is_split_by_node(stream())
 
 
 def test_foreach_norm_gives_each_tensors_norm():
     tensors = [torch.tensor([3.0, -4.0]), torch.ones(2, 2)]
-    assert [norm.item() for norm in internals.foreach_norm(tensors, 2.0)] == [5, 2]
+    assert [norm.item() for norm in optimizers.foreach_norm(tensors, 2.0)] == [5, 2]
 
 
 def test_a_compiled_module_holds_the_plain_one_under_the_known_name():
     compiled = torch.compile(plain := nn.Linear(1, 1, bias=False), backend="eager")
-    assert internals.uncompiled(compiled) is plain and internals.uncompiled(plain) is None
-    assert list(compiled.state_dict()) == [f"{internals.COMPILED}.weight"]
+    assert modules.uncompiled(compiled) is plain and modules.uncompiled(plain) is None
+    assert list(compiled.state_dict()) == [f"{modules.COMPILED}.weight"]
 
 
 def test_a_loaders_workers_can_be_ended():
     iterator = iter(DataLoader(range(4), num_workers=1, persistent_workers=True))
     (worker,) = iterator._workers
     assert worker.is_alive()
-    internals.end_workers_at_exit(weakref.ref(iterator))()
+    loaders.end_workers_at_exit(weakref.ref(iterator))()
     assert not worker.is_alive()
 
 
@@ -86,18 +95,18 @@ def test_a_loaders_workers_can_be_ended():
 def test_a_transformers_model_names_its_layers():
     transformers = pytest.importorskip("transformers")
     model = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1))
-    assert internals.transformer_layer_classes(model) == ["GPT2Block"]
+    assert layers.transformer_layer_classes(model) == ["GPT2Block"]
 
 
 def test_views_share_memory_and_copies_do_not():
     tensor = torch.ones(4)
-    assert internals.shares_memory(tensor, tensor.data[2:])
-    assert not internals.shares_memory(tensor, tensor.clone())
+    assert tensors.shares_memory(tensor, tensor.data[2:])
+    assert not tensors.shares_memory(tensor, tensor.clone())
 
 
 def test_no_other_module_reaches_into_private_attributes():
     documented = {"_exit"}  # os._exit.
-    for file in set((ROOT / "trainlib").rglob("*.py")) - {ROOT / "trainlib/internals.py"}:
+    for file in set(ROOT.glob("trainlib/**/*.py")) - set(ROOT.glob("trainlib/internals/*.py")):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
                 is_private = node.attr.startswith("_") and not node.attr.endswith("__")
@@ -105,14 +114,12 @@ def test_no_other_module_reaches_into_private_attributes():
 
 
 def test_a_modules_buffers_include_those_that_are_none():
-    assert (
-        internals.own_buffers(nn.BatchNorm1d(1, track_running_stats=False))["running_mean"] is None
-    )
+    assert modules.own_buffers(nn.BatchNorm1d(1, track_running_stats=False))["running_mean"] is None
 
 
 def test_accelerate_takes_another_precision_once_its_states_are_cleared():
     Accelerator(mixed_precision="bf16")
-    for state in internals.accelerate_states():
+    for state in accelerate.accelerate_states():
         state.clear()
     assert Accelerator(mixed_precision="no").mixed_precision == "no"
 
@@ -122,15 +129,15 @@ def test_the_list_for_ddp_to_ignore_is_torchs_own():
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
         theirs, ["bias"]
     )
-    internals.have_ddp_ignore(ours, ["bias"])
-    assert internals.ignored_by_ddp(theirs) == ["bias"] and vars(ours).keys() == vars(theirs).keys()
+    layers.have_ddp_ignore(ours, ["bias"])
+    assert modules.ignored_by_ddp(theirs) == ["bias"] and vars(ours).keys() == vars(theirs).keys()
 
 
 @pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
 def test_a_power_iteration_moves_the_vectors_of_a_spectral_norm(wrap):
     layer = wrap(nn.Linear(2, 2, bias=False)).eval()
     next(layer.parameters()).data = torch.tensor([[0.0, 0.0], [3.0, 0.0]])
-    ((iterate, (u, v)),) = internals.spectral_norms(layer)
+    ((iterate, (u, v)),) = layers.spectral_norms(layer)
     iterate()
     assert (u.abs().tolist(), v.abs().tolist()) == ([0, 1], [1, 0])
 
@@ -138,19 +145,19 @@ def test_a_power_iteration_moves_the_vectors_of_a_spectral_norm(wrap):
 def test_a_function_can_wait_for_the_end_of_a_backward_pass():
     first, last = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
     seen = []
-    last.register_hook(lambda _: internals.call_after_backward(lambda: seen.append(first.grad)))
+    last.register_hook(lambda _: tensors.call_after_backward(lambda: seen.append(first.grad)))
     (first.exp().log() * last).backward()
     assert seen == [1]
 
 
 def test_a_threads_frame_leads_to_its_callers():
-    frame = internals.frame_of(threading.get_ident())
+    frame = tensors.frame_of(threading.get_ident())
     assert frame.f_back.f_code is test_a_threads_frame_leads_to_its_callers.__code__
 
 
 def test_a_modules_tables_and_a_tensors_count_show_later_changes():
-    tables = internals.module_tables(module := nn.Module())
+    tables = layers.module_tables(module := nn.Module())
     module.rate, module.part, module.total = 1, nn.ReLU(), nn.Buffer(torch.zeros(1))
     assert {"rate", "part", "total"} <= {name for table in tables for name in table}
-    before = internals.times_written(module.total)
-    assert internals.times_written(module.total.add_(1)) != before
+    before = tensors.times_written(module.total)
+    assert tensors.times_written(module.total.add_(1)) != before

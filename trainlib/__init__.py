@@ -1,14 +1,13 @@
 """A thin library of training functions on Accelerate. __init__.pyi lists the public names."""
 
-import sys
-
 import lazy_loader
 
 # Imported now, since it notes the parent process before torch's slow import.
 from trainlib.distributed import launcher  # noqa: F401
-from trainlib.modules import ModuleFinder
+from trainlib.modules import redirect, redirects
 
 # So that --help and mistakes in a config need not wait for torch.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-sys.meta_path.insert(0, ModuleFinder())
+if redirects():  # A run has spawned this process, which must import the same code.
+    redirect(redirects())

@@ -5,6 +5,7 @@ They are listed in an environment variable, so that workers and trials import th
 
 import json
 import os
+import sys
 from functools import lru_cache
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -23,7 +24,12 @@ def redirects() -> dict[str, Any]:
 
 
 def redirect(modules: dict[str, Any]) -> None:
-    os.environ[VARIABLE] = json.dumps(modules)
+    """Import these `redirects` from now on. With none, Python imports as it did before."""
+    sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, ModuleFinder)]
+    os.environ.pop(VARIABLE, None)
+    if modules:
+        sys.meta_path.insert(0, ModuleFinder())
+        os.environ[VARIABLE] = json.dumps(modules)
 
 
 class SourceLoader(SourceFileLoader):
@@ -34,6 +40,8 @@ class SourceLoader(SourceFileLoader):
 
 
 class ModuleFinder(MetaPathFinder):
+    inherited_by_workers = True
+
     def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
         if name not in redirects():
             return None

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainlib.data.batches import BatchSampler
+from trainlib.data.batch_sampler import BatchSampler
 from trainlib.data.order import epoch_order
 
 sizes = st.integers(1, 120)

@@ -26,7 +26,7 @@ from tests.support import (
     words,
     write_recipe,
 )
-from trainlib.distributed import launcher
+from trainlib.distributed import launcher, processes
 
 SHORT = "--train.epochs 1"
 
@@ -63,7 +63,7 @@ def two_runs():
 def process_state():
     logger = logging.getLogger("trainlib")
     return (
-        [signal.getsignal(number) for number in launcher.STOP_SIGNALS],
+        [signal.getsignal(number) for number in processes.STOP_SIGNALS],
         (list(logger.handlers), logger.level, logger.propagate),
         (torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()),
         (torch.get_default_dtype(), random.getstate(), torch.get_rng_state().tolist()),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainlib.checkpoint.files import remove, sync, writing
 from trainlib.distributed.collectives import host_group, on_each, on_main
-from trainlib.distributed.launcher import rank
+from trainlib.distributed.processes import rank
 
 
 def write_shards(folder: Path, tensors: dict[str, Tensor]) -> None:

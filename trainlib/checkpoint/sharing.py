@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from trainlib.checkpoint import store
 from trainlib.checkpoint.encoding import as_bytes
 from trainlib.distributed.unwrapping import plain_name, unwrap
-from trainlib.internals import shares_memory
+from trainlib.internals.tensors import shares_memory
 
 FROZEN = "_frozen"
 WORTH_SHARING = 2**20  # Bytes. With less to gain, a checkpoint keeps the plain layout.

@@ -17,6 +17,7 @@ from trainlib.checkpoint import store
 from trainlib.checkpoint.encoding import storable, take_apart
 from trainlib.checkpoint.files import beside, surviving
 from trainlib.checkpoint.lock import lock_folder
+from trainlib.checkpoint.model_weights import check_finite, fit_weights, must_be_finite
 from trainlib.checkpoint.optimizers import (
     Rebuilt,
     load_optimizer_state,
@@ -25,8 +26,6 @@ from trainlib.checkpoint.optimizers import (
 )
 from trainlib.checkpoint.shards import write_shards
 from trainlib.checkpoint.store import EXTRA
-from trainlib.checkpoint.weight_files import check_finite, must_be_finite
-from trainlib.checkpoint.weights import fit_weights
 from trainlib.distributed.collectives import gather, on_each, on_main
 from trainlib.distributed.fsdp import is_shard, local_tensor
 from trainlib.distributed.unwrapping import optimizers_in, plain_state_dict

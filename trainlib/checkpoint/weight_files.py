@@ -11,36 +11,17 @@ from typing import Any, TypeVar
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainlib.checkpoint import store
 from trainlib.checkpoint.encoding import as_bytes, decode, encode
 from trainlib.checkpoint.files import replacing, surviving
-from trainlib.distributed.fsdp import local_tensor
-from trainlib.distributed.unwrapping import plain_name, unwrap
-from trainlib.errors import Diverged, UserError, name_some
+from trainlib.errors import UserError
 
 T = TypeVar("T")
 
 # What a run, or `save_pretrained`, writes to a folder. An index lists the shards of a large model.
 _USUAL_FILES = ("model.safetensors", "pytorch_model.bin")
-
-
-def must_be_finite(model: nn.Module) -> list[str]:
-    """Other buffers and frozen parameters are left out: a mask may well hold infinities."""
-    model = unwrap(model)
-    names = [name for name, p in model.named_parameters() if p.requires_grad]
-    names += [n for n, _ in model.named_buffers() if n.endswith(("running_mean", "running_var"))]
-    return [plain_name(name) for name in names]
-
-
-def check_finite(state: Mapping[str, Any], keys: list[str]) -> None:
-    tensors = {key: local_tensor(state[key]) for key in keys if key in state}
-    # A sum is much faster than the test of each value, but it can overflow by itself.
-    if bad := [k for k, t in tensors.items() if not (t.sum().isfinite() or t.isfinite().all())]:
-        raise Diverged(
-            f"Not saving weights that are no longer finite: {name_some(bad)}. Try a lower lr."
-        )
 
 
 def write_weights(file: Path, state: Mapping[str, Any], facts: Mapping[str, Any]) -> None:

@@ -27,7 +27,7 @@ from trainlib.distributed.collectives import gather
 from trainlib.distributed.launcher import usable_cores
 from trainlib.distributed.unwrapping import plain_state_dict
 from trainlib.errors import RunError, UserError, name_some
-from trainlib.internals import ignored_by_ddp
+from trainlib.internals.modules import ignored_by_ddp
 from trainlib.optim.schedule import Schedule
 from trainlib.recipe.attributes import Attributes, name_of
 from trainlib.recipe.changes import changeable

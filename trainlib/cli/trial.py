@@ -18,12 +18,17 @@ from typing import Any, NoReturn
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+import trainlib
 from trainlib.distributed.collectives import gather
-from trainlib.distributed.launcher import end_with_parent, rank
-from trainlib.distributed.unwrapping import optimizers_in
+from trainlib.distributed.processes import end_with_parent, rank
+from trainlib.distributed.unwrapping import optimizers_in, unwrap
 from trainlib.errors import RunError, UserError
-from trainlib.loop.hooks import WATCHER
+from trainlib.loop.epoch import train_one_epoch
+from trainlib.loop.hooks import Hooks
+from trainlib.loop.step import train_step
+from trainlib.modules import redirect, redirects
 from trainlib.recipe.recipe import Recipe
+from trainlib.recipe.watcher import WATCHER
 
 Findings = dict[str, Any]  # What a watcher has seen on one process.
 
@@ -106,13 +111,15 @@ class Trial:
         sys.path.insert(0, str(self.script.resolve().parent))
         sys.path += map(str, self.import_from)
         self.watcher.folder = self.folder
+        redirect(redirects())
         WATCHER.set(self.watcher)
+        vars(trainlib)["train_one_epoch"] = self.watcher.train_one_epoch  # For the script to call.
         register_optimizer_step_pre_hook(self.watcher.refuse_other_loop)
         runpy.run_path(str(self.script), run_name="__main__")
 
 
 class Watcher:
-    """`Recipe`, `Run` and `train_one_epoch` call it, in a trial's processes."""
+    """In a trial's processes, `Recipe` and `Run` call it, and it stands in for the loop."""
 
     folder: Path  # The trial's.
     recipe: Any = None
@@ -127,16 +134,21 @@ class Watcher:
         cfg.checkpoint.every, cfg.checkpoint.at_start = None, False
         recipe.analyze = recipe.export = None
 
-    def watch(self, model: Any, loader: Any, hooks: Any, step_fn: Any) -> tuple[Any, Any]:
-        """Return the loader and the step function that this epoch is to use."""
-        if self.run is not None and hooks.shared["progress"] is not self.recipe.progress:
-            return loader, step_fn  # Such as a teacher's training.
-        if self.recipe is None or self.hooks not in (None, hooks):
-            _refuse()
-        if self.hooks is None:
-            self.hooks = hooks
-            self.start(model, loader)
-        return self.wrap(loader, step_fn)
+    def train_one_epoch(
+        self, model: Any, loader: Any, optimizer: Any, accelerator: Any, **options: Any
+    ) -> dict[str, float]:
+        """Call the library's function of this name, with the tool's loader and step function."""
+        # Another progress than the run's is that of another training, such as a teacher's.
+        if self.run is None or options.get("progress") is self.recipe.progress:
+            hooks = options["hooks"] = options.get("hooks") or Hooks()
+            if self.recipe is None or self.hooks not in (None, hooks):
+                _refuse()
+            if self.hooks is None:
+                self.hooks = hooks
+                hooks.shared.update(model=unwrap(model), optimizer=optimizer)
+                self.start(model, loader)
+            loader, options["step_fn"] = self.wrap(loader, options.get("step_fn", train_step))
+        return train_one_epoch(model, loader, optimizer, accelerator, **options)
 
     def refuse_other_loop(self, optimizer: Optimizer, *_: object) -> None:
         """Called before each optimizer's step. A script's own loop has no end that we could set.

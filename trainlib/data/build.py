@@ -10,16 +10,17 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
-from torch.utils.data import IterableDataset
 
 from trainlib.data.attributes import Counters
-from trainlib.data.batches import BatchSampler, ceil_div
+from trainlib.data.batch_sampler import BatchSampler
+from trainlib.data.batches import ceil_div
+from trainlib.data.fetching import is_datasets_stream, is_stream
 from trainlib.data.generated import GeneratedData
 from trainlib.data.loader import IndexedLoader, Loader
-from trainlib.data.streaming import StreamLoader, is_datasets_stream
+from trainlib.data.streaming import StreamLoader
 from trainlib.distributed.collectives import gather
 from trainlib.errors import UserError
-from trainlib.internals import has_format
+from trainlib.internals.streams import has_format
 from trainlib.seeding import LAST, draw_seed
 
 log = logging.getLogger("trainlib")
@@ -128,10 +129,6 @@ def build_loader(
 def fit_micro_batch_size(wanted: int | None, batch_size: int, processes: int) -> int:
     """By default, each process takes its share of the batch in one pass."""
     return min(wanted or ceil_div(batch_size, processes), batch_size)
-
-
-def is_stream(dataset: Any) -> bool:
-    return isinstance(dataset, IterableDataset) or is_datasets_stream(dataset)
 
 
 def _size(dataset: Any, batch_size: int, name: str) -> int:

@@ -15,8 +15,7 @@ from accelerate.data_loader import (
 from torch.utils.data import DataLoader
 
 from trainlib.data.batches import GlobalBatch, MicroBatch, ceil_div
-from trainlib.data.build import is_stream
-from trainlib.data.loader import Fetcher, Task, fetch_all, fill, read_twice
+from trainlib.data.fetching import Fetcher, Task, fetch_all, fill, is_stream, read_twice
 from trainlib.data.nested import count_rows, to_device
 from trainlib.data.samplers import SeededOrder, State, is_same, read_state, write_state
 from trainlib.distributed.collectives import all_reduce_sum, gather

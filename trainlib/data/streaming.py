@@ -4,7 +4,6 @@ import copy
 import logging
 import math
 import random
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,12 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from trainlib.data.batches import BatchSampler, GlobalBatch, MicroBatch, ceil_div
+from trainlib.data.batch_sampler import BatchSampler
+from trainlib.data.batches import GlobalBatch, MicroBatch, ceil_div
+from trainlib.data.fetching import fill, is_datasets_stream, read_twice
 from trainlib.data.generators import PrivateGenerators, states_of
-from trainlib.data.loader import Loader, fill, read_twice
+from trainlib.data.loader import Loader
 from trainlib.distributed.collectives import gather
 from trainlib.errors import UserError
-from trainlib.internals import has_shuffle_buffer, is_split_by_node, skips_or_takes
+from trainlib.internals.streams import has_shuffle_buffer, is_split_by_node, skips_or_takes
 from trainlib.seeding import derive_seed, seed_generators
 
 log = logging.getLogger("trainlib")
@@ -37,11 +38,6 @@ class _Position(NamedTuple):
     step: int
     state: Any  # The dataset's.
     generators: dict[str, Any] | None = None  # The states of its own. Older checkpoints have none.
-
-
-def is_datasets_stream(dataset: Any) -> bool:
-    datasets = sys.modules.get("datasets")  # Slow to import.
-    return datasets is not None and isinstance(dataset, datasets.IterableDataset)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

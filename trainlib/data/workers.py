@@ -8,7 +8,8 @@ import signal
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
+from importlib.abc import MetaPathFinder
 from itertools import chain
 from typing import Any
 
@@ -17,13 +18,17 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from trainlib.data.nested import map_nest
 from trainlib.distributed.heap import return_large_blocks
-from trainlib.distributed.launcher import STOP_SIGNALS, end_with_parent
-from trainlib.internals import end_workers_at_exit
+from trainlib.distributed.processes import STOP_SIGNALS, end_with_parent
+from trainlib.internals.loaders import end_workers_at_exit
 
 _SLOW_IMPORTS = ("torch", "trainlib", "torchvision", "timm", "datasets", "transformers")
 
-if hasattr(os, "register_at_fork"):  # A worker that frees its parent's pinned tensors is aborted.
-    os.register_at_fork(after_in_child=gc.freeze)
+
+@cache
+def _freeze_objects_in_forks() -> None:
+    """Keep a worker from collecting its parent's pinned tensors, which would abort it."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=gc.freeze)
 
 
 def _context() -> Any:
@@ -44,13 +49,18 @@ def _context() -> Any:
 
 
 class Environment:
-    """Unpickled, it sets the variables as they are here. A server has those of its own start."""
+    """Unpickled, it sets the variables as they are here. A server has those of its own start.
+
+    It also installs those of this process's import finders that ask to be `inherited_by_workers`.
+    """
 
     def __reduce__(self) -> Any:
-        return _set_environment, (dict(os.environ),)
+        finders = [each for each in sys.meta_path if hasattr(each, "inherited_by_workers")]
+        return _set_environment, (dict(os.environ), finders)
 
 
-def _set_environment(variables: dict[str, str]) -> None:
+def _set_environment(variables: dict[str, str], finders: list[MetaPathFinder]) -> None:
+    sys.meta_path[:0] = finders
     os.environ.clear()
     os.environ.update(variables)
 
@@ -159,6 +169,7 @@ def fetch_in_workers(
             **options,
         )
     loader.sampler.source = chain([first], tasks)
+    _freeze_objects_in_forks()
     _mask_signals(blocked=True)  # Inherited: it covers the workers until they are set up.
     try:
         iterator = _started(loader)

@@ -5,7 +5,7 @@ import sys
 from torch import nn
 
 from trainlib.errors import UserError
-from trainlib.internals import BatchNorm
+from trainlib.internals.layers import BatchNorm
 
 
 def sync_batchnorm(model: nn.Module) -> nn.Module:

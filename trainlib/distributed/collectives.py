@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainlib.distributed.launcher import is_main, world_size
+from trainlib.distributed.processes import is_main, world_size
 from trainlib.errors import RunError, UserError
-from trainlib.internals import ignored_by_ddp
+from trainlib.internals.modules import ignored_by_ddp
 
 T = TypeVar("T")
 

@@ -1,15 +1,12 @@
 """What `accelerate launch` and torchrun make of a process, and how to make up for it."""
 
-import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -17,39 +14,8 @@ import psutil
 PARENT, STARTED = os.getppid(), time.monotonic()
 
 
-def _signals(*names: str) -> list[int]:
-    return [getattr(signal, name) for name in names if hasattr(signal, name)]
-
-
-# These ask for a stop only where nothing else has claimed them, as nohup does with SIGHUP.
-OPTIONAL_SIGNALS = _signals("SIGHUP", "SIGUSR2", "SIGXCPU")
-STOP_SIGNALS = _signals("SIGTERM", "SIGINT", "SIGUSR1") + OPTIONAL_SIGNALS
-
-
 def was_launched() -> bool:
     return "ACCELERATE_DYNAMO_MODE" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
-
-
-def joined_group() -> Any:
-    """torch.distributed, once the processes have joined. A config error never imports torch."""
-    dist = sys.modules.get("torch.distributed")
-    return dist if dist and dist.is_available() and dist.is_initialized() else None
-
-
-def world_size() -> int:
-    dist = joined_group()
-    return int(dist.get_world_size()) if dist else 1
-
-
-def rank() -> int:
-    """This process's number. Before the processes have joined, what the launcher says."""
-    if dist := joined_group():
-        return int(dist.get_rank())
-    return int(os.environ.get("RANK", 0)) if "TORCHELASTIC_RUN_ID" in os.environ else 0
-
-
-def is_main() -> bool:
-    return rank() == 0
 
 
 def usable_cores() -> int:
@@ -94,18 +60,6 @@ def _adopted_by_init() -> bool:
         command = " ".join(psutil.Process(1).cmdline())
         return PARENT == 1 and not any(w in command for w in ("python", "accelerate", "torchrun"))
     return False
-
-
-def end_with_parent() -> None:
-    """For a process that multiprocessing has started. A fork server is not its parent."""
-
-    def watch(parent: Any, forked_from: int) -> None:
-        while parent.is_alive() and os.getppid() == forked_from:
-            time.sleep(0.1)
-        os._exit(1)
-
-    arguments = multiprocessing.parent_process(), os.getppid()
-    threading.Thread(target=watch, args=arguments, daemon=True).start()
 
 
 def wait_for_gloo() -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainlib.distributed.fsdp import local_tensor
-from trainlib.internals import COMPILED, uncompiled
+from trainlib.internals.modules import COMPILED, uncompiled
 
 
 class ModelWrapper(nn.Module):

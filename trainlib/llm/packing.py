@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from trainlib.internals import attention_of, set_attention
+from trainlib.internals.llm import attention_of, set_attention
 from trainlib.llm.linear import is_slow
 from trainlib.readers.extras import import_extra
 

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from accelerate import Accelerator
@@ -13,20 +13,18 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainlib.data.batches import GlobalBatch
 from trainlib.data.global_batches import global_batches
-from trainlib.data.loader import Loader
-from trainlib.data.resumable import ResumableLoader, can_resume
+from trainlib.data.resumable import can_resume
 from trainlib.distributed.collectives import gather
-from trainlib.distributed.launcher import rank
+from trainlib.distributed.processes import rank
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
 from trainlib.loop.fp16 import refusing_scaled_gradients
-from trainlib.loop.hooks import WATCHER, Hooks
+from trainlib.loop.hooks import Hooks
 from trainlib.loop.losses import split_scalars
 from trainlib.loop.outputs import Columns, gather_parts, join
-from trainlib.loop.prepare import wake_trained_parts
 from trainlib.loop.progress import Progress
 from trainlib.loop.step import train_step
-from trainlib.optim.ema import ModelEma
+from trainlib.loop.train_mode import wake_trained_parts
 from trainlib.optim.modes import with_modes
 from trainlib.optim.schedule import read_rates
 from trainlib.seeding import (
@@ -40,6 +38,12 @@ from trainlib.seeding import (
 log = logging.getLogger("trainlib")
 
 
+class MovingAverage(Protocol):
+    """An average of the weights, such as a `ModelEma`."""
+
+    def update(self) -> None: ...
+
+
 def train_one_epoch(
     model: Any,
     loader: Iterable[Any],
@@ -47,7 +51,7 @@ def train_one_epoch(
     accelerator: Accelerator,
     *,
     scheduler: Any = None,
-    ema: ModelEma | None = None,
+    ema: MovingAverage | None = None,
     progress: Progress | None = None,
     hooks: Hooks | None = None,
     step_fn: Callable[..., Mapping[str, Any]] = train_step,
@@ -84,14 +88,12 @@ def train_one_epoch(
     hooks, device = hooks or Hooks(), accelerator.device
     if until is not None and (progress is None or isinstance(loader, Iterator)):
         raise UserError("`until` needs a Progress, and a loader that can be read again.")
-    if progress and isinstance(loader, Loader) and loader.given_seed is None:
+    if progress and getattr(loader, "given_seed", 0) is None:
         _keep_drawn_seed(loader, progress)
     progress = progress or _continue_counting(hooks, loader)
     hooks.shared.update(
         model=unwrap(model), optimizer=optimizer, accelerator=accelerator, progress=progress
     )
-    if watcher := WATCHER.get():  # Only in `trainlib check`, `lr` and `replay`.
-        loader, step_fn = watcher.watch(model, loader, hooks, step_fn)
     schedulers, plateaus = _sort_schedulers(scheduler)
     with borrowing_generators(device):
         if not _start_epoch(progress, hooks, loader, until):
@@ -138,7 +140,7 @@ def train_one_epoch(
         return _end_epoch(progress, hooks, loader, plateaus) if means is None else means
 
 
-def _keep_drawn_seed(loader: Loader, progress: Progress) -> None:
+def _keep_drawn_seed(loader: Any, progress: Progress) -> None:
     """Keep a loader's random seed in the Progress, since a resumed script draws another."""
     if not progress.step and not progress.loader_seeds:
         progress.loader_seeds = [loader.drawn_seed]
@@ -167,9 +169,7 @@ def _start_epoch(progress: Progress, hooks: Hooks, loader: Any, until: int | Non
 
 def _remaining_batches(loader: Any, accelerator: Accelerator, progress: Progress) -> Any:
     """A batch size that changes within an epoch repeats a few samples, and misses none."""
-    sampler = (
-        loader.sampler if isinstance(loader, Loader) else getattr(loader, "batch_sampler", None)
-    )
+    sampler = getattr(loader, "batch_sampler", None)
     size = getattr(sampler, "batch_size", None)
     if size and progress.batch_size:
         progress.step_in_epoch = progress.step_in_epoch * progress.batch_size // size
@@ -228,16 +228,15 @@ def _whole(outputs: dict[int, Columns], device: torch.device) -> Columns:
 def _continue_counting(hooks: Hooks, loader: Any) -> Progress:
     """A Progress for one epoch, which starts at the step where the hooks' last one ended."""
     progress = Progress(_steps_of(loader))
-    if (last := hooks.implicit_progress) is not None:
+    if (last := hooks.shared["progress"]) is not None:
         progress.step, progress.epoch, progress.jobs_done = last.step, last.epoch, last.jobs_done
     # Our loaders and prepared ones count their own epochs, and shuffle by that count.
-    if isinstance(loader, Loader | ResumableLoader):
+    if hasattr(loader, "position"):
         progress.epoch, progress.step_in_epoch = loader.epoch, loader.position
         if last is None:
             progress.step = progress.epoch * (progress.steps_per_epoch or 0) + loader.position
     else:
         progress.epoch = int(getattr(loader, "iteration", progress.epoch))
-    hooks.implicit_progress = progress
     return progress
 
 

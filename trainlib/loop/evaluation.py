@@ -24,7 +24,8 @@ from trainlib.loop.joint_loss import JointLoss, join_features
 from trainlib.loop.losses import split_eval_result
 from trainlib.loop.meters import Means, as_figures, hold, to_floats
 from trainlib.loop.model_state import ModelState
-from trainlib.loop.outputs import Columns, Predictions, gather_parts, join, per_sample
+from trainlib.loop.outputs import Columns, gather_parts, join, per_sample
+from trainlib.loop.predictions import Predictions
 from trainlib.loop.streamed_metrics import StreamedMetrics
 from trainlib.seeding import keeping_generators
 
@@ -82,7 +83,8 @@ def evaluate(
     with _undoing_errors(ModelState(plain, loss_fn, predict_fn), accelerator.device) as found:
         hooks.fire("eval:before", split=loop.split)
         # Weights that a hook has swapped in are for another hook to swap out.
-        swapped = found.changed_tensors() if "eval:before" in hooks.users_events else ()
+        swapped = found.changed_tensors() if hooks.has("eval:before") else ()
+        hooks.fire("eval:ready")
         streamed = StreamedMetrics() if compute_metrics else None
         metrics, outputs = loop.run(loader, max_batches)
         # The last hooks may read what the passes have left, and what they change themselves stays.
@@ -171,7 +173,7 @@ class _EvalLoop:
         with eval_mode(self.model):
             for batch in islice(batches, max_batches):
                 self._run_batch(batch)
-                self.hooks.between_eval_batches()
+                self.hooks.fire("eval:between_batches")
 
         to_floats([figures for _, (figures, _) in self._scored])
         scored, means = _in_dataset_order(self._scored), Means()

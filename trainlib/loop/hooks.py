@@ -4,9 +4,6 @@ import logging
 import re
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
-from functools import partial
 from operator import methodcaller
 from typing import Any, NoReturn, TypeVar
 
@@ -20,11 +17,7 @@ from trainlib.loop.progress import Progress
 log = logging.getLogger("trainlib")
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-# Set only inside `trainlib check`, `lr` and `replay`: see cli/trial.py.
-WATCHER: ContextVar[Any] = ContextVar("watcher", default=None)
-# An open `Run` sets it. It is offered hooks as they fire, and returns whether they are the run's.
-ADOPT: ContextVar[Callable[["Hooks"], bool] | None] = ContextVar("adopt", default=None)
+HookWrapper = Callable[[str, Callable[..., Any]], Callable[..., Any]]  # (event, hook) -> hook
 
 # What a hook can ask for by naming it as a parameter: these always, and its event's own.
 SHARED = ("model", "optimizer", "accelerator", "progress", "info", "log")
@@ -44,6 +37,12 @@ EVENTS = {
     "eval:after": ("metrics", "split"),
     "eval_step:before": ("batch", "split"),
     "eval_step:after": (*_RESULT, "split"),
+}
+# These are for the library's own hooks, and are not in the manual.
+INTERNAL_EVENTS = {
+    "eval:ready": (),  # After all "eval:before" hooks, with the weights that are to be scored.
+    "eval:between_batches": (),  # All processes get here together, whatever their samples.
+    "job:after": (),  # Not after a job that was cut short.
 }
 _STAGES = "|".join(event.partition(":")[0] for event in EVENTS)
 _LOOKS_LIKE_A_HOOK = re.compile(rf"on_(\w+_(before|after)|({_STAGES}|before|after)_\w+)")
@@ -116,17 +115,10 @@ class Hooks:
     def __init__(self, **shared: Any) -> None:
         self.shared: dict[str, Any] = dict.fromkeys(SHARED) | {"log": show_figures} | shared
         self.wants_step_outputs = False  # They are gathered only for a hook that names them.
-        # A job for where all processes stand alike in a validation, whatever their samples.
-        self.between_eval_batches: Callable[[], None] = lambda: None
-        self.implicit_progress: Progress | None = None  # Kept by a loop that was given none.
-        self.resting: set[str] = set()  # Jobs that have nothing to do until they are taken out.
-        # A run sets it, to save what the user's hooks change. It is given the event.
-        self.noting: Callable[[str], AbstractContextManager[None]] = lambda _: nullcontext()
-        self.users_events: set[str] = set()  # Those with a hook that is not trainlib's own.
-        self.is_in_job = False
-        self.after_job: Callable[[], None] = lambda: None  # Not after one that was cut short.
-        self._is_adopted = False
-        self._hooks = _ByEvent({event: [] for event in EVENTS})
+        self.running_job: str | None = None
+        self._has_hooks_of_progress = False
+        self._wrappers: list[HookWrapper] = []
+        self._hooks = _ByEvent({event: [] for event in EVENTS | INTERNAL_EVENTS})
         self._jobs: dict[str, tuple[Injected, Callable[[Progress], bool] | None, bool]] = {}
 
     def on(self, event: str) -> Callable[[F], F]:
@@ -138,21 +130,15 @@ class Hooks:
         hooks = self._hooks[event]
 
         def add(function: F) -> F:
-            hooks.append(Injected(function, self.shared, EVENTS[event]))
-            is_ours = str(getattr(function, "__module__", "")).startswith("trainlib.")
-            if not is_ours:
-                self.users_events.add(event)
-            if not (is_ours or event.startswith(("eval:before", "eval_step"))):
-                hooks[-1].function = partial(self._call_noting, event, function)
+            hook = Injected(function, self.shared, EVENTS.get(event, ()))
+            for wrapper in self._wrappers:
+                hook.function = wrapper(event, hook.function)
+            hooks.append(hook)
             if event == "step:after" and "outputs" in parameters(function)[0]:
                 self.wants_step_outputs = True
             return function
 
         return add
-
-    def _call_noting(self, event: str, function: Callable[..., Any], /, **values: Any) -> None:
-        with self.noting(event):
-            function(**values)
 
     def every(self, interval: Interval | None, *, at_start: bool = False) -> Callable[[F], F]:
         """Return a decorator that adds a job, to run at an interval and at the end of the run.
@@ -166,15 +152,7 @@ class Hooks:
             at_start: Also run the job before the first step.
         """
         is_due = None if interval is None else _periodic(interval)
-
-        def add(function: F) -> F:
-            name = getattr(function, "__name__", "job")
-            while name in self._jobs:
-                name += "+"
-            self._jobs[name] = Injected(function, self.shared), is_due, at_start
-            return function
-
-        return add
+        return lambda function: add_job(self, function, is_due, at_start=at_start)
 
     def register(self, *owners: object) -> None:
         """Add as hooks all functions or methods that are named like `on_step_before`.
@@ -197,8 +175,9 @@ class Hooks:
             event: The event's name.
             **values: The event's own values. A hook gets None for one that is left out.
         """
-        if not self._is_adopted and (adopt := ADOPT.get()):
-            self._is_adopted = adopt(self)
+        # A subclass of Progress may bring hooks of its own. They come after those added by now.
+        if not self._has_hooks_of_progress and hasattr(self.shared["progress"], "add_hooks"):
+            self._has_hooks_of_progress = self.shared["progress"].add_hooks(self)
         for hook in self._hooks[event]:
             if not (hook.wants_results and values.get("is_left_out")):  # By train.skip_steps.
                 hook.call(values)
@@ -219,7 +198,7 @@ class Hooks:
         """
         is_over = progress.done
         for name, (job, is_due, at_start) in self._jobs.items():
-            if name in progress.jobs_done or name in self.resting:
+            if name in progress.jobs_done:
                 continue
             if progress.step:
                 should_run = (is_due is not None and is_due(progress)) or is_over
@@ -231,15 +210,34 @@ class Hooks:
 
     def _run_job(self, name: str, job: Injected, progress: Progress) -> None:
         progress.jobs_done.append(name)  # First, so that a job that saves is in its save.
-        self.is_in_job = True
+        self.running_job = name
         try:
             job.call({})
         except BaseException:
             progress.jobs_done.remove(name)
             raise
         finally:
-            self.is_in_job = False
-        self.after_job()
+            self.running_job = None
+        self.fire("job:after")
+
+
+def add_job(
+    hooks: Hooks, function: F, is_due: Callable[[Progress], bool] | None, *, at_start: bool = False
+) -> F:
+    """Add a job that runs whenever `is_due(progress)` is true, and at the end of the run."""
+    name = getattr(function, "__name__", "job")
+    while name in hooks._jobs:
+        name += "+"
+    hooks._jobs[name] = Injected(function, hooks.shared), is_due, at_start
+    return function
+
+
+def wrap_hooks(hooks: Hooks, wrapper: HookWrapper) -> None:
+    """Replace each hook, and each that is added later, with `wrapper(event, hook)`."""
+    hooks._wrappers.append(wrapper)
+    for event, added in hooks._hooks.items():
+        for hook in added:
+            hook.function = wrapper(event, hook.function)
 
 
 def _periodic(interval: Interval) -> Callable[[Progress], bool]:

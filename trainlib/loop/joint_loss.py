@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from trainlib.data.batches import GlobalBatch, MicroBatch
 from trainlib.distributed.collectives import all_reduce_sum
-from trainlib.distributed.launcher import is_main
+from trainlib.distributed.processes import is_main
 from trainlib.errors import UserError
 from trainlib.loop.losses import split_result
 from trainlib.loop.outputs import Columns, gather_parts, join, per_sample
@@ -35,6 +35,9 @@ class JointLoss:
         if self.current_pass is not None:
             return self.current_pass(model, batch)
         return self.loss(model, self.features(model, batch))
+
+    def start_step(self, batch: GlobalBatch, device: torch.device) -> "JointPasses":
+        return JointPasses(self, batch, device)
 
     def features_of(self, model: nn.Module, batch: Any, samples: int) -> Columns:
         """`samples` is 0 for a filler, whose size is not known."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from trainlib.data.generators import PrivateGenerators
 from trainlib.distributed.fsdp import is_shard, local_tensor
 from trainlib.distributed.unwrapping import eval_mode, is_large_and_frozen
-from trainlib.internals import as_plain_parameters
+from trainlib.internals.tensors import as_plain_parameters
 from trainlib.loop.write_watch import Watched, watching
 
 _ABSENT = object()
@@ -136,19 +136,6 @@ class _TensorState:
             self.tensor.data = self.memory
         if self.copy is not None and self.has_changed():
             local_tensor(self.tensor).data.copy_(self.copy)
-
-
-def remember_buffers(model: nn.Module) -> Callable[[], None]:
-    """For a training pass that must not count: a function that puts the buffers' values back."""
-    saved = {name: buffer.clone() for name, buffer in model.named_buffers()}
-
-    @torch.no_grad()
-    def restore() -> None:
-        for name, buffer in model.named_buffers():
-            if name in saved and saved[name].shape == buffer.shape:  # A cache may have grown.
-                buffer.copy_(saved[name])
-
-    return restore
 
 
 @contextmanager

@@ -1,10 +1,9 @@
 """Wrap a model and its loss for DDP, autocast and `torch.compile`."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
-from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -13,13 +12,12 @@ from accelerate.utils import TorchDynamoPlugin
 from torch import nn
 
 from trainlib.distributed.fsdp import is_sharded
-from trainlib.internals import have_ddp_ignore, ignored_by_ddp
+from trainlib.internals.layers import have_ddp_ignore
+from trainlib.internals.modules import ignored_by_ddp
 from trainlib.loop.compile import compile_setting, compiled
 from trainlib.loop.joint_loss import JointLoss
 from trainlib.loop.losses import LossModule
-from trainlib.optim.param_groups import is_norm
-
-_woken: WeakSet[nn.Module] = WeakSet()
+from trainlib.loop.train_mode import wake_trained_parts
 
 
 def prepare_model(
@@ -61,26 +59,6 @@ def prepare_model(
     with patch.object(accelerator.state, "dynamo_plugin", TorchDynamoPlugin(backend="no")):
         prepared: nn.Module = accelerator.prepare_model(module)  # It would compile a second time.
     return prepared
-
-
-def wake_trained_parts(model: nn.Module) -> None:
-    """Once for each model, put in train mode its parts that train and were left in eval mode, as
-    `from_pretrained` leaves them. A norm layer that was itself set to eval stays so.
-    """
-
-    def asleep(module: nn.Module) -> Iterator[nn.Module]:
-        for part in module.children():
-            if part.training:
-                yield from asleep(part)
-            elif is_norm(part) or not any(p.requires_grad for p in part.parameters()):
-                yield part
-
-    if model.training and model not in _woken:
-        modes = {module: module.training for part in asleep(model) for module in part.modules()}
-        model.train()  # A class may have its own idea of that.
-        for module, training in modes.items():  # The outer ones come first.
-            module.train(training)
-    _woken.add(model)
 
 
 def _set_up_for_ddp(module: LossModule, accelerator: Accelerator) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from accelerate import Accelerator
@@ -19,10 +19,10 @@ from trainlib.distributed.collectives import all_reduce_sum, broadcast_buffers
 from trainlib.distributed.gradients import GradientSync
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
-from trainlib.internals import foreach_norm
+from trainlib.internals.optimizers import foreach_norm
+from trainlib.loop.buffers import remember_buffers
 from trainlib.loop.closures import build_closure, may_need_closure
 from trainlib.loop.hooks import Hooks
-from trainlib.loop.joint_loss import JointLoss, JointPasses
 from trainlib.loop.losses import (
     LossModule,
     copied,
@@ -30,12 +30,23 @@ from trainlib.loop.losses import (
     muting_gradients,
     split_result,
 )
-from trainlib.loop.model_state import remember_buffers
 from trainlib.loop.outputs import per_sample
 from trainlib.optim.combined import as_one_optimizer
 from trainlib.seeding import give_back_after_step
 
 _NO_HOOKS, _NO_CONTEXT = Hooks(), nullcontext()
+
+
+class JointPasses(Protocol):
+    """The passes of one step of a `JointLoss`."""
+
+    def running(self, micro: MicroBatch, *, ahead: bool) -> AbstractContextManager[None]: ...
+
+
+class JointLoss(Protocol):
+    """A loss that compares all samples of a step, such as a contrastive one: see joint_loss.py."""
+
+    def start_step(self, batch: GlobalBatch, device: torch.device) -> JointPasses: ...
 
 
 class Step:
@@ -142,7 +153,7 @@ class Step:
         self._reports, self._has_all_gradients = [], False
         joint = None
         if self._joint and self._items:
-            joint = JointPasses(self._joint, self._batch, self._device)
+            joint = self._joint.start_step(self._batch, self._device)
         if joint and len(self._passes) > 1:
             if getattr(self._model, "broadcast_buffers", False):  # As DDP is about to.
                 broadcast_buffers(self.model)

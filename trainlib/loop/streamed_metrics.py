@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from unittest.mock import patch
 
 from trainlib.distributed.collectives import gather, on_each, on_main
-from trainlib.distributed.launcher import world_size
+from trainlib.distributed.processes import world_size
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.data.nested import leaves
-from trainlib.internals import as_plain_parameters, shares_memory
+from trainlib.internals.tensors import as_plain_parameters, shares_memory
 
 _listeners: dict[int, list[Callable[[], None]]] = {}
 

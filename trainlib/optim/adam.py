@@ -11,7 +11,14 @@ import torch
 from torch import nn
 from torch.optim import Adam
 
-import trainlib.internals as internals
+from trainlib.internals.adam import (
+    foreach_add,
+    fused_adam,
+    fused_adamw,
+    is_profiling,
+    start_adam_state,
+)
+from trainlib.internals.optimizers import own_step_hooks, post_step_hooks, pre_step_hooks
 
 
 def shorten_step(optimizer: Adam, model: nn.Module) -> None:
@@ -19,17 +26,17 @@ def shorten_step(optimizer: Adam, model: nn.Module) -> None:
     if len({(type(p), p.dtype, p.device) for p in model.parameters()}) > 1:
         return
     as_built = [True] * len(optimizer.param_groups)
-    hooks = [internals.pre_step_hooks, *internals.own_step_hooks(optimizer)]
+    hooks = [pre_step_hooks, *own_step_hooks(optimizer)]
 
     def step(self: Adam, *arguments: Any, **keywords: Any) -> Any:
-        is_watched = any(hooks) or internals.is_profiling()
+        is_watched = any(hooks) or is_profiling()
         is_scaled = hasattr(self, "found_inf")  # fp16's loss scaler sets it for its step.
         has_changed = [group["fused"] for group in self.param_groups] != as_built
         if arguments or keywords or is_watched or is_scaled or has_changed:
             return type(self).step(self, *arguments, **keywords)
         for group in self.param_groups:
             _update(self, group)
-        for hook in internals.post_step_hooks.values():  # A run always has one.
+        for hook in post_step_hooks.values():  # A run always has one.
             hook(self, (self,), {})
         return None
 
@@ -42,11 +49,11 @@ def _update(optimizer: Adam, group: dict[str, Any]) -> None:
         return
     states = [optimizer.state[parameter] for parameter in parameters]
     if not all(states):
-        internals.start_adam_state(optimizer, group)
+        start_adam_state(optimizer, group)
     steps = [state["step"] for state in states]
-    kernel = internals.fused_adamw if group["decoupled_weight_decay"] else internals.fused_adam
+    kernel = fused_adamw if group["decoupled_weight_decay"] else fused_adam
     with torch.set_grad_enabled(False):
-        internals.foreach_add(steps, 1)
+        foreach_add(steps, 1)
         kernel(
             parameters,
             [parameter.grad for parameter in parameters],

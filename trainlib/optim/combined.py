@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trainlib.distributed.unwrapping import unwrap_optimizer
 from trainlib.errors import UserError, name_some
-from trainlib.internals import post_step_hooks
+from trainlib.internals.optimizers import post_step_hooks
 from trainlib.optim.half_weights import refuse_fp16_weights
 
 _stepped: WeakSet[Optimizer] = WeakSet()

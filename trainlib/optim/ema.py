@@ -14,7 +14,7 @@ from trainlib.distributed.fsdp import local_tensor, shard_like
 from trainlib.distributed.gradients import on_gradient
 from trainlib.distributed.unwrapping import address, plain_name, plain_state_dict, unwrap
 from trainlib.errors import UserError
-from trainlib.internals import spectral_norms
+from trainlib.internals.layers import spectral_norms
 
 _POWER_ITERATIONS = 100
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainlib.errors import UserError
-from trainlib.internals import own_step_hooks
+from trainlib.internals.optimizers import own_step_hooks
 
 _MESSAGE = (
     "Weights that train must not be fp16 (torch.float16), where their updates underflow. Call "

@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainlib.data.attributes import GENERATORS, MOST_MEMBERS, members
-from trainlib.internals import module_tables, times_written
+from trainlib.internals.layers import module_tables
+from trainlib.internals.tensors import times_written
 from trainlib.loop.progress import Progress
 
 # Keys and attribute names. A last key of None stands for what a list or an array holds.

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy, deepcopy
 from enum import Enum
@@ -21,7 +21,7 @@ from trainlib.data.attributes import GENERATORS, digest
 from trainlib.data.generators import state_accessors, states_of
 from trainlib.data.nested import leaves, to_device
 from trainlib.distributed.collectives import gather
-from trainlib.distributed.launcher import rank
+from trainlib.distributed.processes import rank
 from trainlib.distributed.unwrapping import address
 from trainlib.errors import UserError
 from trainlib.recipe.attributes import (
@@ -63,6 +63,13 @@ class Changes:
         self._made_by: dict[Path, str] = {}
         self._loaded: list[Change] = []
         self.lacking: dict[Path, Change] = {}  # Unsaved, and not set again since the resume.
+
+    def noting_hook(self, event: str, hook: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a user's hook, wrapped so that what it changes is saved."""
+        is_ours = str(getattr(hook, "__module__", "")).startswith("trainlib.")
+        if is_ours or event.startswith(("eval:before", "eval_step")):  # Validation undoes those.
+            return hook
+        return self.noting(event)(hook)
 
     @contextmanager
     def noting(self, event: str) -> Iterator[None]:

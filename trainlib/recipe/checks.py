@@ -10,11 +10,12 @@ from accelerate import Accelerator
 from torch import nn
 
 from trainlib.config.schema import Config
-from trainlib.data.batches import BatchSampler, ceil_div
+from trainlib.data.batch_sampler import BatchSampler
+from trainlib.data.batches import ceil_div
 from trainlib.data.loader import Loader
 from trainlib.errors import UserError
 from trainlib.intervals import parse_interval
-from trainlib.loop.hooks import Hooks
+from trainlib.loop.hooks import EVENTS, Hooks
 from trainlib.recipe.code import Code
 from trainlib.recipe.importing import own_function
 
@@ -53,7 +54,7 @@ def refuse_uncalled(recipe: ModuleType, model: nn.Module, cfg: Config, code: Cod
 
 def may_have_eval_hooks(hooks: Hooks, code: Code) -> bool:
     """Return whether the recipe's hooks include one of validation, or the script adds its own."""
-    if any(event.startswith("eval") for event in hooks.users_events):
+    if any(hooks.has(event) for event in EVENTS if event.startswith("eval")):
         return True
     return any(re.search(rb"hooks\.(on|register)\(", file.text) for file in code.files.values())
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainlib.checkpoint.model_weights import fit_weights
 from trainlib.checkpoint.weight_files import read_weights
-from trainlib.checkpoint.weights import fit_weights
 from trainlib.config.schema import Config
 from trainlib.errors import UserError
 from trainlib.seeding import derive_seed, keeping_generators, seed_generators

@@ -15,16 +15,17 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from trainlib.data.batches import MicroBatch
-from trainlib.data.build import is_stream
-from trainlib.data.loader import Fetcher, Loader, Task, fetch_all
+from trainlib.data.fetching import Fetcher, Task, fetch_all, is_stream
+from trainlib.data.loader import Loader
 from trainlib.data.nested import copy_nest, is_column, leaves, map_nest
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.fsdp import bind, is_sharded
 from trainlib.distributed.precision import InFp32
 from trainlib.errors import UserError
+from trainlib.loop.buffers import remember_buffers
 from trainlib.loop.joint_loss import JointLoss
 from trainlib.loop.losses import split_result
-from trainlib.loop.model_state import ModelState, remember_buffers
+from trainlib.loop.model_state import ModelState
 from trainlib.loop.outputs import join
 from trainlib.recipe.attributes import remember
 from trainlib.seeding import CPU, keeping_generators, seed_generators

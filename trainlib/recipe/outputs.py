@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from trainlib.checkpoint.files import replacing
-from trainlib.checkpoint.weights import fit_weights
+from trainlib.checkpoint.model_weights import fit_weights
 from trainlib.distributed.fsdp import is_sharded
 from trainlib.loop.model_state import ModelState, read_only_eval
 from trainlib.recipe.recipe import Recipe

@@ -24,10 +24,11 @@ from trainlib.data.loader import Loader
 from trainlib.data.streaming import FirstItems, StreamLoader
 from trainlib.distributed.batchnorm import sync_batchnorm
 from trainlib.distributed.collectives import main_first
-from trainlib.distributed.fsdp import is_sharded, shard_model, wants_sharding
+from trainlib.distributed.fsdp import is_sharded
+from trainlib.distributed.fsdp_setup import shard_model, wants_sharding
 from trainlib.errors import UserError, did_you_mean, name_some, naming_lines
 from trainlib.loop.custom_step import as_step_fn
-from trainlib.loop.hooks import WATCHER, Hooks, Injected
+from trainlib.loop.hooks import Hooks, Injected
 from trainlib.loop.joint_loss import JointLoss
 from trainlib.loop.model_state import read_only_eval
 from trainlib.loop.progress import Progress
@@ -44,6 +45,8 @@ from trainlib.recipe.checks import (
 from trainlib.recipe.code import Code
 from trainlib.recipe.frozen import Frozen
 from trainlib.recipe.importing import SCRIPT, asks_for, import_recipe, own_function
+from trainlib.recipe.progress import RunProgress
+from trainlib.recipe.watcher import WATCHER
 from trainlib.seeding import seed_everything
 
 log = logging.getLogger("trainlib")
@@ -91,7 +94,7 @@ class Recipe:
         self.code = Code(self.module, cfg.source.script, loaded_before)
         self.path = cfg.recipe if found is None else str(found)  # As seen from the current folder.
         self.info: dict[str, Any] = {}
-        self.progress = Progress()
+        self.progress = RunProgress()
         self.progress.steps_to_skip = set(cfg.train.skip_steps)
         self._cfg, self.accelerator = cfg, accelerator
         self.loader: Loader | None = None  # That of training, once it is built.

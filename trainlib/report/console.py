@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from trainlib.distributed.launcher import is_main
+from trainlib.distributed.processes import is_main
 from trainlib.errors import as_argument, escape_controls, hide_secrets
 
 log = logging.getLogger("trainlib")

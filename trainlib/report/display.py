@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-from trainlib.data.batches import BatchSampler
+from trainlib.data.batch_sampler import BatchSampler
 from trainlib.distributed.accelerator import precision_of
 from trainlib.distributed.fsdp import is_sharded
 from trainlib.distributed.launcher import was_launched

@@ -69,7 +69,7 @@ class Best:
     def watch(self, hooks: Hooks) -> None:
         """See that the weights are kept as they are scored."""
 
-        @hooks.on("eval:before")
+        @hooks.on("eval:ready")
         def hold_scored(model: nn.Module) -> None:
             if hooks.has("eval:after"):  # Those may swap the weights again.
                 state = host_copy(gather_state(plain_state_dict(model)))

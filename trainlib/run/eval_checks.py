@@ -14,7 +14,7 @@ from trainlib.config.schema import OF_THE_RESULT, Config
 from trainlib.data.generators import PrivateGenerators
 from trainlib.distributed.accelerator import precision_of
 from trainlib.distributed.collectives import on_main
-from trainlib.distributed.launcher import world_size
+from trainlib.distributed.processes import world_size
 from trainlib.errors import UserError, name_some
 from trainlib.loop.evaluation import evaluate
 from trainlib.recipe.importing import asks_for
@@ -152,8 +152,9 @@ class EvalChecks:
         recipe = self._recipe
         PrivateGenerators(recipe.model, recipe.compute_loss).seed(1)
         loader = recipe.build_loader(self._data, self._cfg.eval.split)
-        options = recipe.eval_functions | {"hooks": recipe.build_hooks(recipe.model)}
-        return evaluate(recipe.model, loader, recipe.accelerator, **options)["loss"]
+        hooks = recipe.build_hooks(recipe.model)
+        functions = recipe.eval_functions
+        return evaluate(recipe.model, loader, recipe.accelerator, hooks=hooks, **functions)["loss"]
 
     def _refuse(self, message: str) -> NoReturn:
         folder = Path(self._cfg.output_dir or self._folder)

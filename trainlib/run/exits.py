@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from trainlib.distributed.launcher import joined_group, rank, world_size
+from trainlib.distributed.processes import joined_group, rank, world_size
 from trainlib.errors import Interrupted, RunError, UserError, escape_controls, hide_secrets
 
 _OUT_OF_MEMORY = "MemoryError|can't allocate memory|out of memory"

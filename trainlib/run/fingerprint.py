@@ -16,9 +16,8 @@ import numpy as np
 from trainlib.checkpoint.weight_files import weight_paths
 from trainlib.config.fields import flatten
 from trainlib.config.schema import Config
-from trainlib.data.build import is_stream
+from trainlib.data.fetching import Fetcher, Task, fetch_all, is_stream
 from trainlib.data.hashing import hash_files
-from trainlib.data.loader import Fetcher, Task, fetch_all
 from trainlib.distributed.collectives import gather
 from trainlib.errors import RunError, UserError, name_some
 from trainlib.run.folder import is_a_path

@@ -21,7 +21,7 @@ from trainlib.checkpoint.store import by_step
 from trainlib.config.fields import flatten, to_plain
 from trainlib.config.schema import Config
 from trainlib.distributed.collectives import on_each, on_main
-from trainlib.distributed.launcher import is_main, world_size
+from trainlib.distributed.processes import is_main, world_size
 from trainlib.errors import UserError, name_some
 from trainlib.run.summary import read_record
 

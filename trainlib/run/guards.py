@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 from trainlib.checkpoint.encoding import take_apart
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.fsdp import is_shard
-from trainlib.distributed.launcher import world_size
+from trainlib.distributed.processes import world_size
 from trainlib.distributed.unwrapping import address, optimizers_in, plain_name, unwrap
 from trainlib.errors import RunError, UserError, name_some
-from trainlib.internals import ignored_by_ddp
-from trainlib.loop.hooks import Hooks
+from trainlib.internals.modules import ignored_by_ddp
+from trainlib.loop.hooks import Hooks, wrap_hooks
 from trainlib.recipe.attributes import name_of
 from trainlib.recipe.changes import Changes
 from trainlib.run.resume import GO_ON_ANYWAY
@@ -48,7 +48,7 @@ class Guards:
 
     def watch(self, hooks: Hooks) -> None:
         """Save what the user's hooks change, and see that a resume brings it all back."""
-        hooks.noting = self._changes.noting
+        wrap_hooks(hooks, self._changes.noting_hook)
         hooks.on("run:before")(self._changes.settle)
         if self._must_be_exact:
             hooks.on("run:before")(self._check_start)

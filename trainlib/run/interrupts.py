@@ -14,18 +14,22 @@ from typing import Any, Self
 
 from trainlib.distributed import launcher
 from trainlib.distributed.collectives import Poll
-from trainlib.distributed.launcher import OPTIONAL_SIGNALS, STOP_SIGNALS, rank, world_size
+from trainlib.distributed.processes import OPTIONAL_SIGNALS, STOP_SIGNALS, rank, world_size
 from trainlib.errors import Interrupted
 from trainlib.intervals import Interval, to_seconds
-from trainlib.loop.hooks import Hooks
+from trainlib.loop.hooks import Hooks, add_job
 from trainlib.report.console import outlasting_the_terminal
 
 _TIME_IS_UP = 1000  # Not the number of any signal.
 _TRY_AGAIN_LATER = 75  # The exit status EX_TEMPFAIL.
 _TICK, _SHOW_AFTER = 0.5, 3.0  # Seconds. After SIGTERM, `accelerate launch` waits only 5.
 
-if hasattr(os, "register_at_fork"):  # A forked child's signals must not pass for this process's.
-    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+
+@cache
+def _separate_forks() -> None:
+    """Keep the signals of a forked child from passing for those of this process."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
 class Interrupts:
@@ -45,16 +49,14 @@ class Interrupts:
         self._poll, self._signal, self._has_stepped = Poll(), 0, False
         self._has_peers = world_size() > 1
         self._previous: dict[int, Any] = {}
-        self._hooks, self._closing, self.has_stopped = hooks, ExitStack(), threading.Event()
+        self._closing, self.has_stopped = ExitStack(), threading.Event()
         if self._limit:
             hooks.on("step:after")(self._note_step)
-        hooks.between_eval_batches = self.stop_if_asked
-        hooks.every(1)(self.stop_if_asked)
+        hooks.on("eval:between_batches")(self.stop_if_asked)
+        add_job(hooks, self.stop_if_asked, self._may_be_asked)
 
     def __enter__(self) -> Self:
         self._has_peers = world_size() > 1  # They may have joined since.
-        if not (self._has_peers or self._limit or self._signal):
-            self._hooks.resting.add(self.stop_if_asked.__name__)
         if threading.current_thread() is threading.main_thread():
             numbers = [
                 number
@@ -68,6 +70,7 @@ class Interrupts:
 
     def _start_watching(self) -> None:
         """Python's handlers do not run while compiled code does, but a socket gets each signal."""
+        _separate_forks()
         reader, writer = map(self._closing.enter_context, socket.socketpair())
         reader.setblocking(False)
         writer.setblocking(False)
@@ -104,7 +107,9 @@ class Interrupts:
             if "TORCHELASTIC_RUN_ID" in os.environ:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._signal = self._signal or number
-        self._hooks.resting.discard(self.stop_if_asked.__name__)
+
+    def _may_be_asked(self, _: object) -> bool:
+        return bool(self._signal or self._has_peers or self._limit)
 
     def _note_step(self) -> None:
         self._has_stepped = True

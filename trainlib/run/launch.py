@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from trainlib.config.schema import Config
 from trainlib.distributed import launcher
 from trainlib.distributed.accelerator import build_accelerator
-from trainlib.internals import accelerate_states
+from trainlib.internals.accelerate import accelerate_states
 from trainlib.recipe.importing import importing_afresh
 from trainlib.recipe.recipe import Recipe
 from trainlib.report.console import start_console

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from trainlib.checkpoint.weights import fit_weights
+from trainlib.checkpoint.model_weights import fit_weights
 from trainlib.config.run_config import find_config, is_run_folder
 from trainlib.config.schema import Config
 from trainlib.errors import UserError

@@ -57,8 +57,8 @@ class Reporter:
             hooks.shared["log"] = self._log_for_hook
         if settings.profile and accelerator.is_main_process:
             profile_steps(hooks, run.folder / "profile.json")
-        hooks.after_job = self._log_held
-        hooks.on("eval:before")(self._before_validation)
+        hooks.on("job:after")(self._log_held)
+        hooks.on("eval:ready")(self._before_validation)
         hooks.on("epoch:after")(self._after_epoch)
         hooks.every(settings.every)(self.log_training)
         run.closing.callback(self._display.close)
@@ -81,7 +81,7 @@ class Reporter:
         self.log_training(quietly=True)
         if self._held is None:
             self._eval_began = time.perf_counter()
-            self._held = [] if self._hooks.is_in_job else None
+            self._held = [] if self._hooks.running_job else None
 
     def _log_held(self) -> None:
         held, self._held = self._held, None

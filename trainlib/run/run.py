@@ -14,20 +14,21 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trainlib.checkpoint import store
 from trainlib.checkpoint.files import WriteError, fingerprint, to_json, write_file, writing
+from trainlib.checkpoint.model_weights import check_finite, must_be_finite
 from trainlib.checkpoint.sharing import Sharing
 from trainlib.checkpoint.state import Snapshot
-from trainlib.checkpoint.weight_files import check_finite, must_be_finite, write_weights
+from trainlib.checkpoint.weight_files import write_weights
 from trainlib.checkpoint.writer import Writer
 from trainlib.config.environment import without_secrets
 from trainlib.config.fields import flatten, show, to_yaml
 from trainlib.config.run_config import as_file, place_for_config
 from trainlib.config.schema import Config
-from trainlib.data.build import is_stream
+from trainlib.data.fetching import is_stream
 from trainlib.data.loader import Loader
 from trainlib.distributed.accelerator import precision_of
 from trainlib.distributed.collectives import on_main, wait_for_all
 from trainlib.distributed.fsdp import gather_state
-from trainlib.distributed.launcher import is_main
+from trainlib.distributed.processes import is_main
 from trainlib.distributed.unwrapping import plain_state_dict, unwrap
 from trainlib.errors import (
     Diverged,
@@ -42,7 +43,7 @@ from trainlib.errors import (
 )
 from trainlib.loop.compile import compile_setting
 from trainlib.loop.evaluation import evaluate
-from trainlib.loop.hooks import ADOPT, WATCHER, Hooks
+from trainlib.loop.hooks import Hooks
 from trainlib.optim.modes import in_eval_mode, with_modes
 from trainlib.recipe.changes import Changes, changeable
 from trainlib.recipe.checks import may_have_eval_hooks
@@ -51,6 +52,7 @@ from trainlib.recipe.loss_check import check_loss
 from trainlib.recipe.outputs import RecipeOutputs
 from trainlib.recipe.recipe import Recipe
 from trainlib.recipe.stale import refuse_stale_modules
+from trainlib.recipe.watcher import WATCHER
 from trainlib.report import console
 from trainlib.report.history import read_history
 from trainlib.report.logger import Logger
@@ -316,8 +318,8 @@ class Run:
             if not is_stream(loader.dataset):
                 self._check_loss([])
         on_main(self._prepare_folder)
-        token = ADOPT.set(self._adopt)  # `Hooks` call it when they first fire.
-        self.closing.callback(ADOPT.reset, token)
+        self._progress.run_hooks = self._adopt
+        self.closing.callback(setattr, self._progress, "run_hooks", None)
         self.guards = Guards(
             self.objects, self._changes, self.extra, must_be_exact=start.must_be_exact
         )
@@ -357,13 +359,10 @@ class Run:
         if last and (late := sorted(step for step in progress.steps_to_skip if step > last)):
             log.info(f"train.skip_steps has {name_some(late)}, but the run ends at step {last}.")
 
-    def _adopt(self, hooks: Hooks) -> bool:
-        """Hooks that share the run's progress are its own. By now the script has added them all."""
-        if is_own := hooks.shared["progress"] is self._progress:
-            self.best.watch(hooks)
-            self.guards.watch(hooks)
-            self._hooks = hooks
-        return is_own
+    def _adopt(self, hooks: Hooks) -> None:
+        self.best.watch(hooks)
+        self.guards.watch(hooks)
+        self._hooks = hooks
 
     def _prepare_folder(self) -> None:
         start, folder, step = self._start, self.folder, self._progress.step
@@ -452,7 +451,7 @@ class Run:
         try:
             yield
         except Exception:
-            self._has_failed_to_look = self._hooks.is_in_job
+            self._has_failed_to_look = bool(self._hooks.running_job)
             raise
 
     def keep_if_best(self, metrics: Mapping[str, float], model: nn.Module) -> bool:

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from trainlib.checkpoint import store
 from trainlib.config.fields import to_yaml
 from trainlib.config.schema import Source
-from trainlib.distributed.launcher import world_size
+from trainlib.distributed.processes import world_size
 from trainlib.recipe.code import SourceFile
 
 _ALWAYS_THERE = {"status", "step", "metrics", "best", "settings"}

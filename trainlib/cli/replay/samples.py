@@ -19,10 +19,10 @@ from trainlib.cli.replay.batches import (
 )
 from trainlib.cli.replay.layers import NonfiniteTracer
 from trainlib.data.nested import to_device
-from trainlib.internals import BatchNorm
+from trainlib.internals.layers import BatchNorm
+from trainlib.loop.buffers import remember_buffers
 from trainlib.loop.joint_loss import JointLoss
 from trainlib.loop.losses import split_result
-from trainlib.loop.model_state import remember_buffers
 from trainlib.loop.outputs import per_sample
 from trainlib.seeding import set_generators
 

@@ -20,7 +20,8 @@ import torch
 from filelock import FileLock
 from tqdm import tqdm
 
-from trainlib.checkpoint.weight_files import must_be_finite, write_weights
+from trainlib.checkpoint.model_weights import must_be_finite
+from trainlib.checkpoint.weight_files import write_weights
 from trainlib.checkpoint.weights import load_weights
 from trainlib.cli.replay.batches import copy_batch, is_finite
 from trainlib.cli.replay.layers import LayerNorms
@@ -30,7 +31,7 @@ from trainlib.data.batches import GlobalBatch
 from trainlib.data.generated import GeneratedData
 from trainlib.distributed.collectives import on_main
 from trainlib.distributed.fsdp import gather_state, is_sharded, local_tensor
-from trainlib.distributed.launcher import is_main
+from trainlib.distributed.processes import is_main
 from trainlib.distributed.unwrapping import plain_state_dict, unwrap
 from trainlib.errors import Diverged, RunError, UserError
 from trainlib.loop.losses import LossModule
