@@ -52,7 +52,7 @@ on_epoch_before = on_run_before
 
 def test_a_sound_recipe_that_thaws_a_layer_passes_and_nothing_is_left_behind(capsys):
     status, rows = check(capsys, THAW)
-    assert status == 0 and list(rows.values()) == ["holds"] * 9
+    assert status == 0 and list(rows.values()) == ["holds"] * 8
     assert set(os.listdir()) <= {"mine.py", "__pycache__"}
 
 
@@ -140,12 +140,18 @@ del on_epoch_before, on_epoch_after
     assert "spare.bias, spare.weight" in gradients
 
 
+def test_an_optimizer_that_is_not_saved_is_named(capsys):
+    code = "def on_run_before(model): model.second = torch.optim.Adam(model.parameters())\n"
+    status, message = check(capsys, code + "def on_backward_after(model): model.second.step()")
+    assert status == 2 and "state of an optimizer (Adam)" in message
+
+
 def test_faults_of_optimizers_of_validation_and_of_the_loss_are_each_named(capsys):
     code = """
 def build_model():
     model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 3))
     model[0].requires_grad_(False)
-    model.second = torch.optim.Adam(model[1].parameters())
+    model.second = torch.optim.SGD(model[1].parameters())
     return model
 
 def build_optimizers(model):
@@ -167,8 +173,6 @@ def compute_loss(model, batch):
 """
     status, rows = check(capsys, code)
     named = {
-        RESUMED: "Adam",
-        "every optimizer is saved": "Adam",
         "every gradient has an optimizer": "0.weight, 0.bias",
         "validating less often": "on_eval_after",
         "a batch against its parts": "",
@@ -209,7 +213,6 @@ def test_what_only_a_run_watches_is_not_said_to_hold_without_one(capsys):
     Path("no_run.py").write_text(NO_RUN)
     status, rows = check(capsys, "", "--script", "no_run.py")
     assert status == 1 and rows[RESUMED].startswith("FAILS")
-    assert rows["every optimizer is saved"].startswith("not tried")
     assert rows["every gradient has an optimizer"].startswith("not tried")
 
 

@@ -69,7 +69,7 @@ def test_it_outlasts_kills_at_random_steps(name, processes):
         assert fork(run, "killed", moment, processes=processes)[0] == [-9] * processes
     resumed, left = fork(run, "killed", processes=processes)[2][0]
     assert_equal(resumed, weights)
-    assert left < updates and len(os.listdir("killed")) <= 3
+    assert left < updates and len(list(Path("killed").glob("*step-*"))) <= 3
 
 
 @pytest.mark.slow
@@ -77,7 +77,7 @@ def test_it_outlasts_kills_at_random_steps(name, processes):
 def test_sigterm_to_one_process_saves_at_once(processes):
     Path("script.py").write_text(versions("plain_loop")[1])
     assert fork(run, "run", 7, signal.SIGTERM, processes=processes)[0] == [1] * processes
-    (saved,) = os.listdir("run")
+    (saved,) = [each.name for each in Path("run").glob("*step-*")]
     assert 7 <= int(saved.removeprefix("step-")) < 50
     resumed, whole = (fork(run, name, processes=processes)[2][0][0] for name in ("run", "whole"))
     assert_equal(resumed, whole)

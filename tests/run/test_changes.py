@@ -192,7 +192,9 @@ def test_an_object_that_no_checkpoint_holds_stops_the_resume_until_a_hook_sets_i
     with pytest.raises(tl.UserError, match=r"dataset\.transform.*on_run_before.*--resume latest"):
         train("run", options)
     cure = "def on_run_before(progress):\n    if progress.epoch: TRAIN.transform = lambda x: 2 * x"
-    assert_equal(weights(train("run", write(code + cure), SGD)), weights("whole"))
+    assert_equal(
+        weights(train("run", write(code + cure), SGD, "--resume latest")), weights("whole")
+    )
 
 
 @pytest.mark.slow
@@ -219,25 +221,6 @@ def test_a_launch_hook_that_would_change_a_resumed_run_again_stops_it(change, na
     options = stopped(f"def on_run_before(model, optimizer): {change}")
     with pytest.raises(tl.UserError, match=f"changed {named}.*progress.step is 0"):
         train("run", options)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("at_start", "named"),
-    [
-        ("SECOND.append(torch.optim.Adam(model[0].parameters()))", r"an optimizer \(Adam\)"),
-        ("SECOND.append(torch.optim.SGD(model[0].parameters()))", r"an optimizer \(SGD\)"),
-        ("optimizer.add_param_group({'params': torch.ones(2, 3).requires_grad_()})", r"\(2, 3\)"),
-    ],
-)
-def test_a_run_that_trains_something_unsaved_is_right_until_it_is_resumed(at_start, named):
-    code = f"SECOND = []\ndef on_run_before(model, optimizer): {at_start}\n"
-    options = stopped(code + "def on_backward_after(): [each.step() for each in SECOND]")
-    assert summary("whole")["status"] == "finished"
-    with pytest.raises(tl.UserError, match=f"lacks .*{named}.*build_optimizers"):
-        train("run", options)
-    if "SECOND" in at_start:
-        assert summary(train("run", options, "--resume latest"))["status"] == "finished"
 
 
 @pytest.mark.parametrize("owner", ["model.noise", "NOISE"])

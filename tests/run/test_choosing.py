@@ -201,6 +201,6 @@ def test_neither_a_typed_setting_of_the_training_nor_another_section_is_an_edit(
 def test_a_printed_command_starts_as_many_processes_as_the_launch_had():
     launcher = "accelerate launch --multi_gpu --num_processes 2"
     output = launch(launcher, *R.split(), STOP="1").communicate()[0]
-    assert os.system(re.search("To continue, run: (.*)", output)[1]) == 0
+    assert os.system(re.search("this command:\n(.*)", output)[1]) == 0
     launches = summary("runs/r")["launches"]
     assert statuses() == {"r": "finished"} and {each["processes"] for each in launches} == {2}

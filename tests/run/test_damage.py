@@ -183,7 +183,7 @@ def test_without_locks_a_second_run_is_refused_and_a_killed_run_goes_on(code):
     statuses, output, _ = fork(train_without_locks, code)
     assert statuses == [0] and "Resuming at step 13" in output
     with SoftFileLock("runs/toy/.writer"):
-        statuses, output, _ = fork(train_without_locks, code)
+        statuses, output, _ = fork(train_without_locks, code, "--output_dir", "runs/toy")
     assert statuses == [2] and "Another run is writing" in output and ".writer" in output
 
 

@@ -50,6 +50,15 @@ def test_the_run_is_saved_and_continues_as_if_nothing_had_failed(part, processes
     assert_same_run("run", "whole")
 
 
+@pytest.mark.system
+def test_a_validation_that_fails_on_one_process_alone_ends_the_run_without_a_hang():
+    code = IS_DUE + FAILING["the loss"].replace(
+        "is_due()", "(is_due() and os.getenv('RANK') == '1')"
+    )
+    statuses, output = train_forked("run", write(code), processes=2, succeeds=False, FAIL=1)
+    assert 0 not in statuses and "AssertionError" in output
+
+
 def test_a_step_that_raises_is_not_saved(monkeypatch):
     monkeypatch.setenv("FAIL", "1")
     with pytest.raises(AssertionError):

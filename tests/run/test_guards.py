@@ -67,6 +67,13 @@ def test_an_optimizer_that_nothing_saves_stops_the_run(trained, message):
     assert summary("run")["step"] == 1
 
 
+def test_a_tensor_that_joins_the_optimizer_later_stops_the_run():
+    code = "def on_epoch_after(optimizer):\n"
+    code += "    optimizer.add_param_group({'params': torch.ones(2, 3).requires_grad_()})"
+    with pytest.raises(tl.UserError, match=r"shape \(2, 3\)"):
+        train("run", write(code))
+
+
 def test_a_loss_with_parameters_that_nothing_trains_is_no_fault(capsys):
     assert warnings_of(capsys, CRITERION) == []
 

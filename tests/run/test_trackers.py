@@ -1,5 +1,6 @@
 """The real MLflow on a local store, the real W&B offline, and trackers that fail."""
 
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -149,7 +150,7 @@ def read_wandb():
     from wandb.proto.wandb_internal_pb2 import Record
 
     launches = []
-    for file in sorted(Path("wandb").glob("offline-run-*/*.wandb")):
+    for file in sorted(Path("wandb").glob("offline-run-*/*.wandb"), key=os.path.getmtime):
         facts = {"losses": {}}
         for record in map(Record.FromString, records_in(file.read_bytes())):
             if record.HasField("run"):

@@ -242,11 +242,11 @@ def build_model():
     return Net()
 
 def analyze(model, data, folder):
-    assert model.last.ndim == 2
+    assert not hasattr(model, "last")
 """
 
 
-def test_a_models_plain_attributes_are_left_to_it_by_validation_and_by_a_filler_pass():
+def test_a_models_own_bookkeeping_trains_as_in_a_loop_with_no_validation_and_no_filler_pass():
     options = f"{write(OWN_BOOKKEEPING)} {SGD} --eval.every 2 --eval.batch_size 4"
     train_forked("run", options, processes=2)
     torch.testing.assert_close(weights("run"), dict(plain_loop(OWN_BOOKKEEPING).state_dict()))

@@ -107,11 +107,11 @@ def test_dpo_starts_at_ln_2_equals_a_plain_loop_and_stores_no_reference():
 
 
 def test_a_reference_that_has_changed_or_is_the_model_itself_is_refused():
-    recipe = write_recipe("import copy\ndef build_frozen(model): return copy.deepcopy(model)")
+    recipe = write_recipe("def build_frozen(model): return tl.load_run('base')")
     train("base", "--train.epochs 1")
-    train_forked("run", recipe, "--init_from base", fault="SIGTERM train 3")
+    train_forked("run", recipe, fault="SIGTERM train 3")
     train("base", "--resume never --seed 1 --train.epochs 1")
     with pytest.raises(tl.UserError, match="build_frozen gives other weights"):
-        train("run", recipe, "--init_from base")
+        train("run", recipe)
     with pytest.raises(tl.UserError, match="deepcopy"):
         train("other", write_recipe("def build_frozen(model): return model"))

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 from trainlib.data.attributes import Counters
 from trainlib.data.batches import GlobalBatch
@@ -16,7 +16,7 @@ from trainlib.data.collate import collate_and_count
 from trainlib.data.generated import GeneratedData
 from trainlib.data.generators import PrivateGenerators
 from trainlib.data.nested import copy_nest
-from trainlib.data.workers import Environment, fetch_in_workers, set_worker_seed
+from trainlib.data.workers import Environment, fetch_in_workers
 from trainlib.seeding import (
     seed_generators,
 )
@@ -144,3 +144,10 @@ def is_datasets_stream(dataset: Any) -> bool:
 
 def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or is_datasets_stream(dataset)
+
+
+def set_worker_seed(seed: int) -> None:
+    """Make `get_worker_info().seed` the batch's, so that it is the same in whichever worker."""
+    info = get_worker_info()
+    if info is not None:
+        object.__setattr__(info, "seed", seed)

@@ -103,7 +103,7 @@ class StreamLoader(Loader):
         training, sampler = purpose == "train", self.sampler
         is_divided = training and len(self._layout) > 1
         fewest = sampler.batch_size if sampler.drop_last and not is_divided else 1
-        reads = self._read(epoch, start, purpose, is_divided)
+        reads = self.read_steps(epoch, start, purpose, is_divided)
         for step, samples, position in reads:
             counts = gather(len(samples)) if is_divided else [len(samples)]
             if sum(counts) < fewest:
@@ -132,7 +132,7 @@ class StreamLoader(Loader):
             "and set train.max_steps."
         )
 
-    def _read(
+    def read_steps(
         self, epoch: int, start: int, purpose: str, is_divided: bool
     ) -> Iterator[tuple[int, list[Any], _Position | None]]:
         """Each step from `start` on, with its samples. After the stream's end, it has none."""
@@ -184,7 +184,7 @@ class StreamLoader(Loader):
 
     def _read_first_items(self, epoch: int, purpose: str) -> list[Any]:
         twin = replace(self, dataset=copy.deepcopy(self.dataset), on_first_items=None)
-        return next(twin._read(epoch, 0, purpose, is_divided=False))[1]
+        return next(twin.read_steps(epoch, 0, purpose, is_divided=False))[1]
 
     def _cut_own(self, samples: list[Any], counts: list[int], first: int) -> list[MicroBatch]:
         """A process whose shards have run dry borrows a filler, so that none waits for it."""

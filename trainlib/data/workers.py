@@ -104,13 +104,6 @@ def _start_worker(users_own: Callable[[int], None] | None, number: int) -> None:
         users_own(number)
 
 
-def set_worker_seed(seed: int) -> None:
-    """Make `get_worker_info().seed` the batch's, so that it is the same in whichever worker."""
-    info = get_worker_info()
-    if info is not None:
-        object.__setattr__(info, "seed", seed)
-
-
 class _Tasks:
     """A sampler that is given new tasks for each pass, since a DataLoader keeps its sampler."""
 

@@ -108,7 +108,8 @@ def on_main(work: Callable[[], T]) -> T:
 def wait_for_all(seconds: float) -> None:
     """Return once all processes are here, or raise RuntimeError if one is not in time."""
     if world_size() > 1:
-        dist.monitored_barrier(host_group(), timedelta(seconds=seconds))
+        # `monitored_barrier` would apply the limit only on process 0.
+        dist.barrier(host_group(), async_op=True).wait(timedelta(seconds=seconds))
 
 
 def main_first(work: Callable[[], T]) -> T:

@@ -117,9 +117,9 @@ class Hooks:
         self.wants_step_outputs = False  # They are gathered only for a hook that names them.
         self.running_job: str | None = None
         self._has_hooks_of_progress = False
-        self._wrappers: list[HookWrapper] = []
-        self._hooks = _ByEvent({event: [] for event in EVENTS | INTERNAL_EVENTS})
-        self._jobs: dict[str, tuple[Injected, Callable[[Progress], bool] | None, bool]] = {}
+        self.wrappers: list[HookWrapper] = []
+        self.by_event = _ByEvent({event: [] for event in EVENTS | INTERNAL_EVENTS})
+        self.jobs: dict[str, tuple[Injected, Callable[[Progress], bool] | None, bool]] = {}
 
     def on(self, event: str) -> Callable[[F], F]:
         """Return a decorator that adds a hook, as in `@hooks.on("step:after")`.
@@ -127,11 +127,11 @@ class Hooks:
         Args:
             event: The event at which to call it.
         """
-        hooks = self._hooks[event]
+        hooks = self.by_event[event]
 
         def add(function: F) -> F:
             hook = Injected(function, self.shared, EVENTS.get(event, ()))
-            for wrapper in self._wrappers:
+            for wrapper in self.wrappers:
                 hook.function = wrapper(event, hook.function)
             hooks.append(hook)
             if event == "step:after" and "outputs" in parameters(function)[0]:
@@ -178,7 +178,7 @@ class Hooks:
         # A subclass of Progress may bring hooks of its own. They come after those added by now.
         if not self._has_hooks_of_progress and hasattr(self.shared["progress"], "add_hooks"):
             self._has_hooks_of_progress = self.shared["progress"].add_hooks(self)
-        for hook in self._hooks[event]:
+        for hook in self.by_event[event]:
             if not (hook.wants_results and values.get("is_left_out")):  # By train.skip_steps.
                 hook.call(values)
 
@@ -188,7 +188,7 @@ class Hooks:
         Args:
             event: The event's name.
         """
-        return bool(self._hooks[event])
+        return bool(self.by_event[event])
 
     def run_jobs(self, progress: Progress) -> None:
         """Run the jobs that are due at this step and have not run yet, as `train_one_epoch` does.
@@ -197,7 +197,7 @@ class Hooks:
             progress: It says which step this is, and notes the jobs that have run.
         """
         is_over = progress.done
-        for name, (job, is_due, at_start) in self._jobs.items():
+        for name, (job, is_due, at_start) in self.jobs.items():
             if name in progress.jobs_done:
                 continue
             if progress.step:
@@ -226,16 +226,16 @@ def add_job(
 ) -> F:
     """Add a job that runs whenever `is_due(progress)` is true, and at the end of the run."""
     name = getattr(function, "__name__", "job")
-    while name in hooks._jobs:
+    while name in hooks.jobs:
         name += "+"
-    hooks._jobs[name] = Injected(function, hooks.shared), is_due, at_start
+    hooks.jobs[name] = Injected(function, hooks.shared), is_due, at_start
     return function
 
 
 def wrap_hooks(hooks: Hooks, wrapper: HookWrapper) -> None:
     """Replace each hook, and each that is added later, with `wrapper(event, hook)`."""
-    hooks._wrappers.append(wrapper)
-    for event, added in hooks._hooks.items():
+    hooks.wrappers.append(wrapper)
+    for event, added in hooks.by_event.items():
         for hook in added:
             hook.function = wrapper(event, hook.function)
 

@@ -15,8 +15,8 @@ def ignored_by_git(files: Iterable[Path]) -> set[Path]:
     for file in files:
         by_folder[file.parent].append(file.name)
     ignored: set[Path] = set()
-    with tempfile.TemporaryDirectory() as empty, suppress(FileNotFoundError):  # There is no git.
-        _git(Path(empty), "init", "--bare")
+    with suppress(OSError), tempfile.TemporaryDirectory() as empty:  # There may be no git.
+        _git(Path(empty), "init", "--bare", "--template=")
         for folder, names in by_folder.items():
             project = Path.cwd() if folder.is_relative_to(Path.cwd()) else folder
             # A project that is in no repository, or is ignored as a whole, has only its own rules.

@@ -100,16 +100,16 @@ class Recipe:
         self.loader: Loader | None = None  # That of training, once it is built.
         self.stored_changes: list[Any] = []  # Those of the weights that are to be loaded.
         self._data_seed = cfg.seed if cfg.data_seed is None else cfg.data_seed
-        self._context: dict[str, Any] = {
+        self.context: dict[str, Any] = {
             "info": self.info,
             "progress": self.progress,
             "run_mode": cfg.mode,
         }
         self.frozen: Frozen | None = None  # Once the model is built.
         if own_function(self.module, "build_frozen"):
-            self._context["frozen"] = None
+            self.context["frozen"] = None
         # In mode predict, `Results` names the folder where `predict` may write files of its own.
-        self.predict_context = self._context | {"predictions_folder": None}
+        self.predict_context = self.context | {"predictions_folder": None}
         self.check_data: Callable[[Any], None] = lambda data: None  # `Results` sets it.
         self.check_stream: FirstItems | None = None  # `Run` and `Results` set it.
         self.model = nn.Module()  # The last one that was built.
@@ -171,7 +171,7 @@ class Recipe:
         named = parameters(function)[0]
         positional = list(named)[: len(given)]
         options = self._options(function, section, positional) if section else {}
-        context: Any = self.predict_context if name == "predict" else self._context
+        context: Any = self.predict_context if name == "predict" else self.context
         if name == "analyze":  # It reads the splits itself, and not through a loader.
             context = ChainMap({"max_eval_samples": self._cfg.eval.max_samples}, context)
         injected = Injected(function, context, supplied=[*positional, *options], fill_kwargs=False)
@@ -191,7 +191,7 @@ class Recipe:
         for key in settings.keys() & named.keys():
             typed = source.as_typed.get(f"{section}.{key}")
             settings[key] = as_meant(settings[key], named[key].annotation, typed)
-        supplied = [*positional, *self._context]
+        supplied = [*positional, *self.context]
         with naming_lines(source.origins):
             return check_options(function, settings, section, supplied=supplied)
 
@@ -237,7 +237,7 @@ class Recipe:
             raise UserError(f"build_model must return an nn.Module, not {type(model).__name__}.")
         if self.frozen is None and (build := self._bind("build_frozen")) and self._needs_frozen():
             self.frozen = Frozen(build, model, self._cfg, self.accelerator.device)
-            self._context["frozen"] = self.predict_context["frozen"] = self.frozen.value
+            self.context["frozen"] = self.predict_context["frozen"] = self.frozen.value
         if self.loader is not None and _lazy_names(model):
             self._materialise(model, self.loader)
         if whole:
@@ -372,7 +372,7 @@ class Recipe:
             if not takes_positionally(own, 3):
                 raise UserError("The model's train_step must take (self, batch, optimizer).")
             positional = list(parameters(own)[0])[:3]
-            own = Injected(own, self._context, supplied=positional, fill_kwargs=False)
+            own = Injected(own, self.context, supplied=positional, fill_kwargs=False)
         if own is None:
             return default
         skips = self._cfg.train.on_nonfinite == "skip" or self.accelerator.scaler is not None
@@ -395,7 +395,7 @@ class Recipe:
 def build_training_data(recipe: Recipe) -> dict[str, Any]:
     """Return the splits as `build_data` makes them at the start of a training, in any mode."""
     twin = copy(recipe)
-    twin._context = recipe._context | {"info": {}, "progress": Progress(), "run_mode": "train"}
+    twin.context = recipe.context | {"info": {}, "progress": Progress(), "run_mode": "train"}
     twin.check_data = lambda data: None
     return twin.build_data()
 

@@ -20,7 +20,8 @@ def command_for(
     if with_configs:
         for file in source.files:
             words += ["--config", str(file)]
-    for key, text in {**source.as_typed, "output_dir": escape(str(folder)), **options}.items():
+    typed = {key: text for key, text in source.as_typed.items() if key not in options}
+    for key, text in {**typed, "output_dir": escape(str(folder)), **options}.items():
         words += [f"--{key}", text]
     return shlex.join(words)
 

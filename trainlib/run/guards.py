@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainlib.checkpoint.encoding import take_apart
+from trainlib.data.nested import leaves
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.fsdp import is_shard
 from trainlib.distributed.processes import world_size
@@ -86,19 +86,11 @@ class Guards:
 
     def _check_is_saved(self, optimizer: Optimizer) -> None:
         """Stop if no saved object holds a tensor that the optimizer trains, or its state."""
-        # To read the states of those two, all processes would have to take part.
-        things = [v for name, v in self._objects.items() if name not in ("changes", "loader")]
-        states = [self._extra, *(thing.state_dict() for thing in things)]
-        saved = set(map(address, take_apart(states, "state")[1].values()))
         name = type(optimizer).__name__
         in_models = {parameter for model in self._models for parameter in model.parameters()}
         for group in optimizer.param_groups:
             for tensor in group["params"]:
-                if (
-                    tensor.requires_grad
-                    and tensor not in in_models
-                    and address(tensor) not in saved
-                ):
+                if tensor.requires_grad and tensor not in in_models and not self._is_saved(tensor):
                     raise UserError(
                         f"{name} trains a tensor of shape {tuple(tensor.shape)} that is not in the "
                         "model, so neither checkpoints nor weight files would hold it. Make it, or "
@@ -106,11 +98,17 @@ class Guards:
                     )
         parts = [part for each in self._saved for part in (each, *vars(each).values())]
         moments = [v for s in optimizer.state.values() for v in s.values() if torch.is_tensor(v)]
-        if moments and id(optimizer) not in map(id, parts) and address(moments[-1]) not in saved:
+        if moments and id(optimizer) not in map(id, parts) and not self._is_saved(moments[-1]):
             raise UserError(
                 f"No checkpoint would hold the state of an optimizer ({name}). Return it from the "
                 "recipe's build_optimizers, or add it to the state that the script saves."
             )
+
+    def _is_saved(self, tensor: torch.Tensor) -> bool:
+        # To read the states of those two, all processes would have to take part.
+        names = self._objects.keys() - {"changes", "loader"}
+        states = [self._extra, *(self._objects[name].state_dict() for name in names)]
+        return address(tensor) in map(address, leaves(states))
 
     def _measure(self) -> dict[str, Any]:
         """Some figures that change with the weights and with the learning rates."""

@@ -199,7 +199,7 @@ class Run:
         if (watcher := WATCHER.get()) and watcher.hooks and isinstance(error, Exception):
             watcher.fail(error)
         self.writer.close()
-        cause = {}
+        cause: dict[str, Any] = {"failed_in_job": True} if self._has_failed_to_look else {}
         if isinstance(error, Diverged):
             cause = {"diverged": True, "diverged_at": error.step}
             command = f"trainlib replay {as_argument(self.folder)}"
@@ -221,20 +221,21 @@ class Run:
 
     def _command(self, **options: str) -> str:
         """Return the command that continues this run, or with `options` another one for it."""
-        resume = {"resume": "auto"} if self._cfg.resume == "never" else {}
-        return command_for(self._cfg.source, self.folder, resume | options)
+        if self._cfg.resume == "never":
+            options.setdefault("resume", "auto")
+        return command_for(self._cfg.source, self.folder, options)
 
     def _say_how_to_continue(self, error: Exception) -> None:
         loader = self._recipe.loader
         smaller = halved_batches(error, self._cfg, loader.sampler.micro_batch_size if loader else 1)
         if smaller:
             error.add_note(
-                f"To continue with the same global batch, run: {self._command(**smaller)}"
+                f"To continue with the same global batch, run:\n  {self._command(**smaller)}"
             )
         elif self._logger and store.by_step(self.folder / "checkpoints"):
             command = self._command(resume="latest")
             error.add_note(
-                f"Once that is fixed, to continue from the last checkpoint, run: {command}"
+                f"Once that is fixed, to continue from the last checkpoint, run:\n  {command}"
             )
         if isinstance(error, WriteError):
             error.add_note(self._how_to_go_elsewhere())
@@ -551,9 +552,10 @@ class Run:
         """
         self.save()
         on_main(self.writer.wait)
+        same = "" if self._cfg.resume == "never" else "the same command again, or "
         log.warning(
             f"Stopped by {stop} at step {self._progress.step}, and saved in {self.folder}. "
-            f"To continue, run: {self._command()}"
+            f"To continue, run {same}this command:\n  {self._command()}"
         )
         on_main(lambda: self._write_summary("interrupted"))
 

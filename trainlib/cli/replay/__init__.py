@@ -52,7 +52,7 @@ def _inspect_failure(run: StoredRun, retrainer: Retrainer) -> int:
         saved = max((at for at, _ in run.checkpoints() if at < step), default=0)
         retrainer.train(range(saved + 1, step + 1))
         step = min(retrainer.overflows, default=step)
-    else:  # An exception came in the next step, or else before that began.
+    elif not (step and run.record.get("failed_in_job")):  # It came in the next step, or before.
         print(f"The run failed after step {step}.")
         retrainer.inspect(step + 1)
         if retrainer.has_inspected or not step or retrainer.ending["step"] < step:
