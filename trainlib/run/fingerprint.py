@@ -63,14 +63,14 @@ class Fingerprint:
                 found.readers[split] = partial(_read_blocks, dataset, cfg.train.num_workers)
                 found.samples[split] = found.readers[split]()
         for name, file in _named_files(cfg) if unhashed else ():
-            found._add_file(name, _hash_file(file))
+            found.add_file(name, _hash_file(file))
         if cfg.init_from and cfg.mode == "train":
             with suppress(UserError, RunError):  # A resume does without weights that are gone.
-                found._add_file("of init_from", hash_files(*weight_paths(cfg.init_from)))
+                found.add_file("of init_from", hash_files(*weight_paths(cfg.init_from)))
         _refuse_differences_between_processes(found.differences(gather(found.to_text())[0]))
         return found
 
-    def _add_file(self, name: str, content: str) -> None:
+    def add_file(self, name: str, content: str) -> None:
         key = checksum(repr(name))
         self.files[key] = content
         self.names[key] = name
