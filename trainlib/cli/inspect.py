@@ -8,7 +8,7 @@ from trainlib.checkpoint import store
 from trainlib.checkpoint.weight_files import read_weights
 from trainlib.errors import UserError
 from trainlib.report.console import figure
-from trainlib.run.summary import read_summary, weight_faults
+from trainlib.run.summary import damaged_weights, read_summary
 
 
 def inspect(path: Path) -> bool:
@@ -27,7 +27,7 @@ def inspect(path: Path) -> bool:
             _show("best", f"val/{metric} {figure(best['value'])} at step {best['step']}")
     saved = filter(store.is_checkpoint, checkpoints.values())  # Pruning leaves the user's files.
     sound = [_show_checkpoint(folder, in_full=False) for folder in saved]
-    faults = weight_faults(path, summary)
+    faults = damaged_weights(path, summary)
     for file in (path / "best.safetensors", path / "model.safetensors"):
         if file.name in faults or file.exists():
             fault = faults.get(file.name) or _own_fault(file)

@@ -1,9 +1,10 @@
 """Which run a command means. docs/runs.md has the rules."""
 
 import os
+import re
 from itertools import count
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from trainlib.checkpoint.store import by_step
 from trainlib.config.schema import Config
@@ -11,26 +12,27 @@ from trainlib.distributed.accelerator import choose_precision
 from trainlib.errors import UserError, name_some
 from trainlib.recipe.code import has_digest
 from trainlib.run.commands import command_for
-from trainlib.run.folder import Busy, Claim, is_used, numbered, runs_named
-from trainlib.run.identity import Identity
-from trainlib.run.summary import is_restart_of, read_record
+from trainlib.run.folder import is_used
+from trainlib.run.identity import Differences, Identity
+from trainlib.run.lock import FolderInUse, FolderLock
+from trainlib.run.summary import Record, is_restart_of, read_record
 
 RESUME_MODES = ("auto", "latest", "never")
-Records = dict[Path, dict[str, Any]]  # The runs of one name by their folders, newest first.
+Records = dict[Path, Record]  # The runs of one name by their folders, newest first.
 
 
-def claim_folder(cfg: Config, identity: Identity) -> tuple[Path, Claim]:
+def lock_chosen_folder(cfg: Config, identity: Identity) -> tuple[Path, FolderLock]:
     """Choose and lock the folder that a training command means."""
     folder = Path(cfg.output_dir).expanduser() if cfg.output_dir else _run_to_resume(cfg, identity)
     if folder is not None:
-        return folder, Claim(folder, wait=3)  # Time enough for a killed run's processes to go.
-    for number in count(max(runs_named(cfg.source.name), default=0) + 1):
-        folder = numbered(cfg.source.name, number)
+        return folder, FolderLock(folder, wait=3)  # Time enough for a killed run's processes to go.
+    for number in count(max(_runs_named(cfg.source.name), default=0) + 1):
+        folder = _numbered_folder(cfg.source.name, number)
         if not is_used(folder):
             try:
-                return folder, Claim(folder, wait=0)
-            except Busy:
-                continue
+                return folder, FolderLock(folder, wait=0)
+            except FolderInUse:
+                continue  # Another launch has just taken this number.
     raise AssertionError
 
 
@@ -53,7 +55,10 @@ def _run_to_resume(cfg: Config, identity: Identity) -> Path | None:
 
 
 def _latest_run(cfg: Config, identity: Identity, records: Records) -> Path:
-    """Return the newest run, unless the command fits an older one better."""
+    """Return the unfinished run with these settings, or else the newest, for `resume: latest`.
+
+    It raises if an older run differs from the command in fewer settings than the newest.
+    """
     unfinished = _unfinished_run(identity, records)
     if unfinished is not None:
         return unfinished
@@ -78,7 +83,7 @@ def mention_unfinished_run(cfg: Config, identity: Identity, new_folder: Path) ->
     folder = _unfinished_run(identity, _read_records(cfg))
     if folder is None:
         return []
-    command = command_for(cfg.source, folder, {"resume": "latest"})
+    command = command_for(cfg.source, folder, resume="latest")
     return [f"Starting {new_folder}. To continue the unfinished {folder} instead, run: {command}"]
 
 
@@ -90,16 +95,17 @@ def origin_of(cfg: Config, folder: Path) -> str | None:
 
 
 def output_folder(cfg: Config) -> Path:
-    """Return the run's folder in the modes eval and predict."""
+    """Return the run that an eval or predict command means, or raise if that is ambiguous."""
     if cfg.output_dir:
         return Path(cfg.output_dir).expanduser()
     records = _read_records(cfg)
     if len(records) <= 1:
-        return next(iter(records), numbered(cfg.source.name, 1))
-    if named := run_of_the_weights(cfg):
-        return named
+        return next(iter(records), _numbered_folder(cfg.source.name, 1))
+    if run := run_of_the_weights(cfg):
+        return run
     identity = Identity.of(cfg, {"train.precision": choose_precision(cfg.train.precision)})
     changes = {folder: identity.changed_settings(record) for folder, record in records.items()}
+    # The sort is stable, so of the runs with the fewest differences, the newest comes first.
     for folder in sorted(records, key=lambda folder: len(changes[folder])):
         if _has_edited_code(records[folder]):
             changes[folder]["code"] = "other code"
@@ -119,20 +125,38 @@ def run_of_the_weights(cfg: Config) -> Path | None:
     return None
 
 
-def _has_edited_code(record: dict[str, Any]) -> bool:
+def _has_edited_code(record: Record) -> bool:
+    """Return whether a source file of the run's last launch is now missing or different."""
     launch = record.get("launches", [{}])[-1]
     files = launch.get("files", {})
-    return not all(has_digest(Path(files[key][1]), launch["code"][key]) for key in files)
+    return not all(has_digest(Path(path), launch["code"][key]) for key, (_, path) in files.items())
+
+
+def _numbered_folder(name: str, number: int) -> Path:
+    return Path("runs") / (name if number == 1 else f"{name}-{number}")
+
+
+def _runs_named(name: str) -> dict[int, Path]:
+    """Return the runs among runs/<name>, runs/<name>-2 and so on by their numbers, newest first."""
+    found = {}
+    for folder in Path("runs").glob("*"):
+        match = re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", folder.name)
+        # The name is checked, since runs/net-2 may as well be the first run of a config net-2.yaml.
+        if match and is_used(folder) and read_record(folder).get("name", name) == name:
+            found[int(match[1] or 1)] = folder
+    return dict(sorted(found.items(), reverse=True))
 
 
 def _read_records(cfg: Config) -> Records:
-    records = {folder: read_record(folder) for folder in runs_named(cfg.source.name).values()}
+    """Return the records of the runs that are named like this command's config or recipe."""
+    records = {folder: read_record(folder) for folder in _runs_named(cfg.source.name).values()}
     return {folder: record for folder, record in records.items() if record}
 
 
-def _refuse_to_choose(cfg: Config, changes: dict[Path, dict[str, str]]) -> NoReturn:
+def _refuse_to_choose(cfg: Config, changes: dict[Path, Differences]) -> NoReturn:
+    """Raise an error that lists the runs, each with how it differs and its command."""
     lines = ["This command could mean several runs. Name one:"]
     for folder, changed in changes.items():
         lines.append(f"{folder} ({name_some(changed.values()) or 'the same settings'})")
-        lines.append(f"  {command_for(cfg.source, folder, {})}")
+        lines.append(f"  {command_for(cfg.source, folder)}")
     raise UserError("\n".join(lines))

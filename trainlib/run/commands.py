@@ -2,21 +2,25 @@
 
 import shlex
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
 
 from trainlib.config.fields import escape
-from trainlib.config.schema import Source
+from trainlib.config.schema import Config, Source
 from trainlib.distributed.launcher import PARENT, was_launched
 
 
-def command_for(
-    source: Source, folder: Path, options: Mapping[str, str], *, with_configs: bool = True
-) -> str:
+def continue_command(cfg: Config, folder: Path, **options: str) -> str:
+    """Return the command that continues the run in `folder`, with `options` added or replaced."""
+    if cfg.resume == "never":
+        options.setdefault("resume", "auto")
+    return command_for(cfg.source, folder, with_configs=True, **options)
+
+
+def command_for(source: Source, folder: Path, *, with_configs: bool = True, **options: str) -> str:
     """Return this launch's command for the run in `folder`, with `options` added or replaced."""
-    words = _program(source)
+    words = _words_before_the_arguments(source)
     if with_configs:
         for file in source.files:
             words += ["--config", str(file)]
@@ -26,8 +30,8 @@ def command_for(
     return shlex.join(words)
 
 
-def _program(source: Source) -> list[str]:
-    """Return the words that came before the script's arguments, such as a launcher's."""
+def _words_before_the_arguments(source: Source) -> list[str]:
+    """Return how this script was started, as in `accelerate launch --multi_gpu train.py`."""
     words = psutil.Process(PARENT).cmdline() if was_launched() else sys.orig_argv
     count = len(words) - len(source.arguments)
     if sys.argv[1:] == source.arguments == words[count:] and sys.argv[0] in words:

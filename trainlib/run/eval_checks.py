@@ -20,10 +20,10 @@ from trainlib.loop.evaluation import evaluate
 from trainlib.recipe.importing import asks_for
 from trainlib.recipe.recipe import Recipe, build_training_data
 from trainlib.report.history import read_history
+from trainlib.run.as_trained import launch_of_the_weights
 from trainlib.run.commands import command_for
 from trainlib.run.fingerprint import CAUSES, Fingerprint
-from trainlib.run.identity import Identity, facts_of_data, is_of_the_data
-from trainlib.run.stored import launch_of_the_weights
+from trainlib.run.identity import Differences, Identity, describe_splits, eval_split, is_of_the_data
 from trainlib.run.summary import device_name, read_record
 
 log = logging.getLogger("trainlib")
@@ -43,24 +43,27 @@ class EvalChecks:
     """Compares the data and the loss of an evaluation with those of the run in `folder`."""
 
     def __init__(self, cfg: Config, recipe: Recipe, folder: Path) -> None:
-        self._cfg, self._recipe, self._folder = cfg, recipe, folder
+        self._cfg = cfg
+        self._recipe = recipe
+        self._folder = folder
         self._record = read_record(folder)
+        # Whether a difference stops the command. It turns false once something explains it.
         self._is_strict = cfg.mode == "eval" and cfg.source.as_typed.get("resume") != "latest"
         self._data: Mapping[str, Any] = {}
-        self.facts: dict[str, Any] = {}  # The split's size and content, once it is built.
+        self.split_info: dict[str, Any] = {}  # The split's size and content, once it is built.
         self.fingerprint = Fingerprint()
 
     def check_data(self, data: Mapping[str, Any]) -> None:
         """Stop if the split has other samples than in training, though no setting asks for that."""
         self._data = data
         identity = self._identify(data)
-        self.facts = {key: fact for key, fact in identity.settings.items() if is_of_the_data(key)}
+        self.split_info = {key: v for key, v in identity.settings.items() if is_of_the_data(key)}
         self.fingerprint = identity.fingerprint
         changed = identity.changed_settings(self._record)
         if any(key.startswith(("data.", "data_seed")) for key in changed):
             self._is_strict = False
         if not asks_for(self._recipe.module, "build_data", "run_mode", "progress"):
-            self.fingerprint.expect_streams(self._record.get("fingerprint"))
+            self.fingerprint.expect_streams(self._record)
         changes = self._changed_samples(identity)
         if changes and self._is_strict and self._differs_only_by_mode():
             self._is_strict = False
@@ -68,16 +71,18 @@ class EvalChecks:
 
     def check_stream(self, *first_items: Any) -> None:
         """Stop if a stream begins with other items than in training."""
-        self._refuse_samples(self.fingerprint.check_stream(*first_items))
+        self._refuse_samples(self.fingerprint.compare_stream(*first_items))
 
     def _identify(self, data: Mapping[str, Any]) -> Identity:
-        name = "val" if self._cfg.eval.split == "validation" else self._cfg.eval.split
+        """Return the identity of this launch, with only the split that is to be scored."""
+        name = eval_split(self._cfg)
         split = {name: data[name]} if name in data else {}
-        facts = facts_of_data(split)
-        del facts["splits"]
-        return Identity.of(self._cfg, facts, fingerprint=Fingerprint.of(self._cfg, split))
+        description = describe_splits(split)
+        del description["splits"]
+        return Identity.of(self._cfg, description, fingerprint=Fingerprint.of(self._cfg, split))
 
-    def _changed_samples(self, identity: Identity) -> dict[str, str]:
+    def _changed_samples(self, identity: Identity) -> Differences:
+        """Return how the split's size, hash and samples differ from those of the run."""
         changes = identity.differences(self._record) | identity.changed_data(self._record)
         prefixes = ("samples ", "content of ")
         return {key: text for key, text in changes.items() if key.startswith(prefixes)}
@@ -91,7 +96,8 @@ class EvalChecks:
         except (UserError, OSError):  # The training data need not be here.
             return False
 
-    def _refuse_samples(self, changes: dict[str, str]) -> None:
+    def _refuse_samples(self, changes: Differences) -> None:
+        """Raise if there are such changes, or only log them if they are accepted."""
         if changes:
             message = f"These differ from what the run had: {name_some(changes.values())}."
             if self._is_strict:
@@ -143,6 +149,7 @@ class EvalChecks:
         return not recipe.code.changed_since({key: launch["code"][key] for key in launch["files"]})
 
     def _recorded_loss(self, weights: ReadWeights) -> float | None:
+        """Return the loss that the run logged for its validation at the step of these weights."""
         rows = read_history(self._folder)
         losses = {row["step"]: row["val/loss"] for row in rows if "val/loss" in row}
         return losses.get(weights.facts.get("progress", {}).get("step"))
@@ -158,5 +165,5 @@ class EvalChecks:
 
     def _refuse(self, message: str) -> NoReturn:
         folder = Path(self._cfg.output_dir or self._folder)
-        command = command_for(self._cfg.source, folder, {"resume": "latest"})
+        command = command_for(self._cfg.source, folder, resume="latest")
         raise UserError(f"{message}\nTo score things as they are now, run: {command}")

@@ -7,15 +7,14 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from trainlib.distributed.processes import joined_group, rank, world_size
 from trainlib.errors import Interrupted, RunError, UserError, escape_controls, hide_secrets
 
-_OUT_OF_MEMORY = "MemoryError|can't allocate memory|out of memory"
+OUT_OF_MEMORY = "MemoryError|can't allocate memory|out of memory"
 # For errors of torch's whose remedy is one of our settings.
 _ADVICE = {
-    _OUT_OF_MEMORY: "Out of memory. Lower --train.micro_batch_size or --eval.batch_size.",
+    OUT_OF_MEMORY: "Out of memory. Lower --train.micro_batch_size or --eval.batch_size.",
     "Timed out waiting|Dist(Network|Store|Backend)Error.*([Tt]imed out|[Tt]imeout)": (
         "Another process did not answer within train.timeout. It may hang, or its machine or the "
         "network may be down. Run the command again, and the run continues."
@@ -29,14 +28,6 @@ _ADVICE = {
         "BatchNorm got a batch of one sample. Set --train.drop_last true, or another batch size."
     ),
 }
-
-
-def halved_batches(error: BaseException, cfg: Any, micro_batch_size: int) -> dict[str, str]:
-    """Return the settings that take less memory, if the error says that memory has run out."""
-    if not re.search(_OUT_OF_MEMORY, repr(error)):
-        return {}
-    sizes = {"train.micro_batch_size": micro_batch_size, "eval.batch_size": cfg.eval.batch_size}
-    return {key: str(size // 2) for key, size in sizes.items() if (size or 1) > 1}
 
 
 @contextmanager
@@ -53,7 +44,7 @@ def clean_exit() -> Iterator[None]:
     except KeyboardInterrupt:
         _exit(130)
     except (UserError, RunError) as error:
-        if rank():  # If process 0 has it too, the launcher ends this one while it waits.
+        if rank():  # So that an error of all processes is printed once: the launcher ends the rest.
             time.sleep(3)
         message = "\n".join([f"error: {error}", *getattr(error, "__notes__", [])])
         _exit(2 if isinstance(error, UserError) else 1, message)
@@ -71,6 +62,7 @@ def clean_exit() -> Iterator[None]:
 
 
 def _exit(status: int, message: str = "") -> None:
+    """Print the message to stderr, and end this process with the status."""
     with suppress(OSError):  # The launcher, which reads our output, may be gone.
         sys.stdout.flush()
         if message:

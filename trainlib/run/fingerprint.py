@@ -20,17 +20,20 @@ from trainlib.data.fetching import Fetcher, Task, fetch_all, is_stream
 from trainlib.data.hashing import hash_files
 from trainlib.distributed.collectives import gather
 from trainlib.errors import RunError, UserError, name_some
-from trainlib.run.folder import is_a_path
-from trainlib.run.sample_summary import Block, checksum, differing_fields, summarise
+from trainlib.run.folder import as_list, is_a_path
+from trainlib.run.sample_summary import Block, checksum, differing_fields, summarize
+from trainlib.run.summary import Record
 from trainlib.seeding import CPU, keeping_generators
 
 CAUSES = (
     "Either the data or the code that reads them were edited, or build_data gives other data each "
-    "time. That comes of the order of a set or of os.listdir (sort them), of a shuffle or a "
-    "generator with no seed, or of splitting by rank, which trainlib does itself."
+    "time. The cause may be the order of a set or of os.listdir (sort them), a shuffle "
+    "or a generator with no seed, or splitting by rank, which trainlib does itself."
 )
-_BLOCKS, _BLOCK_SIZE = 4, 8
-_MOST_FILES, _MOST_BYTES = 200, 2**27
+_BLOCKS = 4
+_BLOCK_SIZE = 8  # Samples.
+_MOST_FILES = 200  # For each setting.
+_MOST_BYTES = 2**27
 _IS_WRITTEN_TO = re.compile(r"cache|(^|[._])(te?mp|scratch|logs?|out|output)($|_)")
 
 ReadBlocks = Callable[[], list[Block]]
@@ -45,14 +48,14 @@ class Fingerprint:
     # These are not stored.
     names: dict[str, str] = field(default_factory=dict)  # Those of the files.
     readers: dict[str, ReadBlocks] = field(default_factory=dict)  # Each reads its samples again.
-    streams: set[str] = field(default_factory=set)  # The splits that `check_stream` compares.
+    streams: set[str] = field(default_factory=set)  # The splits that `compare_stream` compares.
     compared: set[str] = field(default_factory=set)  # Its keys in `samples`, once it has done so.
 
     @classmethod
     def of(cls, cfg: Config, data: Mapping[str, Any]) -> "Fingerprint":
         """Read the fingerprint on all processes, and raise if they have different data.
 
-        No stream is read here, since that could use up its items: see `check_stream`.
+        No stream is read here, since that could use up its items: see `compare_stream`.
         """
         found = cls()
         unhashed = {k: v for k, v in data.items() if getattr(v, "content_hash", None) is None}
@@ -71,6 +74,7 @@ class Fingerprint:
         return found
 
     def add_file(self, name: str, content: str) -> None:
+        """Add the checksum of a file's content, under the words that name it in a message."""
         key = checksum(repr(name))
         self.files[key] = content
         self.names[key] = name
@@ -79,7 +83,7 @@ class Fingerprint:
         return json.dumps([self.samples, self.files], separators=(",", ":"))
 
     def differences(self, stored: str | None) -> dict[str, str]:
-        """Under the keys "file NAME" and "samples of SPLIT", what differs from that `to_text`."""
+        """Return what differs from a stored `to_text`, under "file NAME" and "samples of SPLIT"."""
         samples, files = json.loads(stored or "[{}, {}]")
         edited = [self.names[k] for k, now in self.files.items() if files.get(k, now) != now]
         found = {f"file {name}": f"the file {name}" for name in edited}
@@ -87,11 +91,11 @@ class Fingerprint:
             found |= _compare(split, self.samples[split], samples.get(split, []), read_again)
         return found
 
-    def expect_streams(self, stored: str | None) -> None:
-        """Take over what an earlier launch has read of the streams, for `check_stream`."""
-        self.samples = json.loads(stored or "[{}]")[0] | self.samples
+    def expect_streams(self, record: Record) -> None:
+        """Take over what an earlier launch has read of the streams, for `compare_stream`."""
+        self.samples = json.loads(record.get("fingerprint", "[{}]"))[0] | self.samples
 
-    def check_stream(
+    def compare_stream(
         self, split: str, purpose: str, epoch: int, items: list[Any], read_again: Callable[[], Any]
     ) -> dict[str, str]:
         """Note the first items of a pass over a stream. Call it on all processes.
@@ -100,20 +104,21 @@ class Fingerprint:
         raises if the processes have different ones.
         """
 
-        def summarise_items(read: Callable[[], list[Any]]) -> list[Block]:
+        def summarize_items(read: Callable[[], list[Any]]) -> list[Block]:
+            # The label keeps the items of different passes or batch sizes from being compared.
             with suppress(Exception):  # The stream may not be copyable.
                 first = read()[:_BLOCK_SIZE]
                 label = f"of the first {len(first)} in pass {epoch + 1}"
-                return [{f"{name} {label}": value for name, value in summarise(first).items()}]
+                return [{f"{name} {label}": value for name, value in summarize(first).items()}]
             return []
 
         if split not in self.streams:
             return {}
         key = f"{split}, read to {purpose}"
-        blocks = summarise_items(items.copy)
+        blocks = summarize_items(items.copy)
         if key not in self.compared:
             self.compared.add(key)
-            again = partial(summarise_items, read_again)
+            again = partial(summarize_items, read_again)
             _refuse_differences_between_processes(_compare(split, blocks, gather(blocks)[0], again))
             if changes := gather(_compare(split, blocks, self.samples.get(key, []), again))[0]:
                 return changes
@@ -134,13 +139,14 @@ def _compare(
 
 
 def _refuse_differences_between_processes(differences: dict[str, str]) -> None:
+    """Raise on all processes if any of them has found that it differs from process 0."""
     for which in filter(None, gather(name_some(differences.values()))):
         raise UserError(f"The processes have different data: {which}. {CAUSES}")
 
 
 def _read_blocks(dataset: Any, workers: int) -> list[Block]:
     """Read samples from all over a dataset as the run does: in a worker, if it has workers."""
-    fetcher = Fetcher(dataset, summarise, CPU, None, counts=False)
+    fetcher = Fetcher(dataset, summarize, CPU, None, counts=False)
     with suppress(Exception), keeping_generators(CPU):  # It may need what a hook has yet to set.
         spread = np.linspace(0, len(dataset) - 1, _BLOCKS * _BLOCK_SIZE).astype(int).tolist()
         tasks: list[Task] = [(spread[number::_BLOCKS], number, {}) for number in range(_BLOCKS)]
@@ -149,28 +155,29 @@ def _read_blocks(dataset: Any, workers: int) -> list[Block]:
 
 
 def _named_files(cfg: Config) -> Iterator[tuple[str, Path]]:
-    """The files that the `data` settings name, and the first of those in a folder that they name.
-
-    What this launch has written is taken for a cache. A folder that holds the project or the run
-    holds much else.
-    """
-    others = [Path.cwd(), Path(cfg.output_dir or "runs").expanduser().resolve()]
+    """Yield the files that the `data` settings name or contain, each with a name for messages."""
+    # A folder that holds the project or the runs holds much more than data.
+    not_data = [Path.cwd(), Path(cfg.output_dir or "runs").expanduser().resolve()]
     for key, value in flatten(cfg.data, "data.").items():
-        for number, text in enumerate(value if isinstance(value, list) else [value]):
+        for number, text in enumerate(as_list(value)):
             if not is_a_path(text) or _IS_WRITTEN_TO.search(key):
                 continue
             path = Path(text).expanduser().resolve()
-            if any(other.is_relative_to(path) for other in others):
+            if any(folder.is_relative_to(path) for folder in not_data):
                 continue
-            title, size = f"{key}[{number}]" if isinstance(value, list) else key, 0
+            setting = f"{key}[{number}]" if isinstance(value, list) else key
+            total_bytes = 0
             for file in islice(_files_below(path), _MOST_FILES):
-                if size < _MOST_BYTES and (facts := file.stat()).st_mtime < cfg.source.began:
-                    size += facts.st_size
-                    name = file.relative_to(path).as_posix()
-                    yield f"of {title}" if file == path else f"{name} of {title}", file
+                stat = file.stat()
+                # What this launch has written itself is taken for a cache.
+                if total_bytes < _MOST_BYTES and stat.st_mtime < cfg.source.began:
+                    total_bytes += stat.st_size
+                    name = "" if file == path else f"{file.relative_to(path).as_posix()} "
+                    yield f"{name}of {setting}", file
 
 
 def _files_below(path: Path) -> Iterator[Path]:
+    """Yield the path if it is a file, or else the data files below it, in a fixed order."""
     if path.is_file():
         yield path
     for folder, folders, names in os.walk(path):
@@ -180,8 +187,8 @@ def _files_below(path: Path) -> Iterator[Path]:
 
 
 def _hash_file(file: Path) -> str:
-    """A large one is known by its size."""
-    with suppress(UserError):  # One that cannot be read is no data of this run.
+    """Return a file's checksum, or its size if it is large or cannot be read."""
+    with suppress(UserError):
         if file.stat().st_size <= _MOST_BYTES:
             return hash_files(file)[:8]
     return str(file.stat().st_size)

@@ -22,7 +22,8 @@ from trainlib.report.console import outlasting_the_terminal
 
 _TIME_IS_UP = 1000  # Not the number of any signal.
 _TRY_AGAIN_LATER = 75  # The exit status EX_TEMPFAIL.
-_TICK, _SHOW_AFTER = 0.5, 3.0  # Seconds. After SIGTERM, `accelerate launch` waits only 5.
+_TICK = 0.5  # Seconds.
+_SHOW_AFTER = 3.0  # Seconds. After SIGTERM, `accelerate launch` waits only 5.
 
 
 @cache
@@ -46,12 +47,15 @@ class Interrupts:
 
     def __init__(self, hooks: Hooks, *, time_limit: Interval | None = None) -> None:
         self._limit = None if time_limit is None else to_seconds(time_limit)
-        self._poll, self._signal, self._has_stepped = Poll(), 0, False
+        self._poll = Poll()
+        self._signal = 0  # The number of the first signal that has come.
+        self._has_stepped = False
         self._has_peers = world_size() > 1
-        self._previous: dict[int, Any] = {}
-        self._closing, self.has_stopped = ExitStack(), threading.Event()
+        self._previous_handlers: dict[int, Any] = {}
+        self._closing = ExitStack()
+        self.has_stopped = threading.Event()
         if self._limit:
-            hooks.on("step:after")(self._note_step)
+            hooks.on("step:after")(self._mark_stepped)
         hooks.on("eval:between_batches")(self.stop_if_asked)
         add_job(hooks, self.stop_if_asked, self._may_be_asked)
 
@@ -65,11 +69,17 @@ class Interrupts:
             ]
             self._start_watching()
             self._closing.enter_context(outlasting_the_terminal())
-            self._previous = {number: signal.signal(number, self._note) for number in numbers}
+            self._previous_handlers = {
+                number: signal.signal(number, self._handle_signal) for number in numbers
+            }
         return self
 
     def _start_watching(self) -> None:
-        """Python's handlers do not run while compiled code does, but a socket gets each signal."""
+        """Start the thread that shows where a process hangs after it was asked to stop.
+
+        Python's handlers do not run while compiled code does, so the thread learns of each signal
+        from a socket, to which the interpreter writes its number at once.
+        """
         _separate_forks()
         reader, writer = map(self._closing.enter_context, socket.socketpair())
         reader.setblocking(False)
@@ -83,24 +93,31 @@ class Interrupts:
         self._closing.callback(self.has_stopped.set)
 
     def _watch(self, signals: socket.socket) -> None:
-        received, waited = set[int](), 0.0
+        """Print all stacks if a stop takes long, and exit at a second Ctrl-C in compiled code."""
+        received: set[int] = set()
+        waited = 0.0
         while not self.has_stopped.wait(_TICK):
             with suppress(OSError):  # No signal has come.
-                numbers = self._previous.keys() & set(signals.recv(4096))
+                numbers = self._previous_handlers.keys() & set(signals.recv(4096))
                 if signal.SIGINT in numbers & received and not self._signal:
-                    os._exit(130)  # A second Ctrl-C, and `_note` has not even seen the first.
+                    os._exit(
+                        130
+                    )  # A second Ctrl-C, and `_handle_signal` has not even seen the first.
                 received |= numbers
-            if (received or self._is_late()) and (waited := waited + _TICK) == _SHOW_AFTER:
+            if received or self._is_late():
+                waited += _TICK
+            if waited == _SHOW_AFTER:
                 with suppress(OSError):  # Past Python's streams, whose locks may be held.
                     os.write(2, b"Process %d will save and stop once it is past this:\n" % rank())
                     faulthandler.dump_traceback(2)
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
         self._closing.close()
 
-    def _note(self, number: int, _: FrameType | None) -> None:
+    def _handle_signal(self, number: int, _: FrameType | None) -> None:
+        """Handle a signal: remember it, for the next call of `stop_if_asked`."""
         if number == signal.SIGINT:  # Leave a second Ctrl-C to the system: it ends even a hang.
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             # torchrun passes the second on as SIGTERM. The simple launcher adds one to the first.
@@ -109,30 +126,31 @@ class Interrupts:
         self._signal = self._signal or number
 
     def _may_be_asked(self, _: object) -> bool:
+        """Return whether `stop_if_asked` has to run at this step, which alone it seldom does."""
         return bool(self._signal or self._has_peers or self._limit)
 
-    def _note_step(self) -> None:
+    def _mark_stepped(self) -> None:
         self._has_stepped = True
 
     def _is_late(self) -> bool:
-        """Only after a step, so that however short the limit is, each launch gets further."""
+        """Return whether the time limit is up. It waits for a step, so each launch gets further."""
         return self._has_stepped and time.monotonic() - launcher.STARTED >= (self._limit or inf)
 
     def stop_if_asked(self) -> None:
         """Raise `Interrupted` if a stop is due. It runs as a job, on all processes together."""
-        news = self._signal or (_TIME_IS_UP if self._is_late() else 0)
+        reason = self._signal or (_TIME_IS_UP if self._is_late() else 0)
         if self._has_peers:
-            news = self._poll(news)
-        if not news:
+            reason = self._poll(reason)
+        if not reason:
             return
         self.has_stopped.set()
-        if news == _TIME_IS_UP:
+        if reason == _TIME_IS_UP:
             raise Interrupted("the time limit", _TRY_AGAIN_LATER)
-        raise Interrupted(signal.Signals(news).name, 128 + news)
+        raise Interrupted(signal.Signals(reason).name, 128 + reason)
 
 
 def should_stop() -> bool:
-    """Return whether a signal such as SIGTERM has asked a loop of your own to save and stop.
+    """Return whether a signal such as SIGTERM has asked a custom training loop to save and stop.
 
     Call it on all processes after each update. They all get True at the same step, and from then
     on. From its first call, those signals no longer end the process by themselves.
@@ -146,4 +164,5 @@ def should_stop() -> bool:
 
 @cache
 def _for_the_whole_process() -> Interrupts:
+    """Return the one `Interrupts` of `should_stop`, whose `with` block never ends."""
     return Interrupts(Hooks()).__enter__()

@@ -18,8 +18,8 @@ from trainlib.internals.accelerate import accelerate_states
 from trainlib.recipe.importing import importing_afresh
 from trainlib.recipe.recipe import Recipe
 from trainlib.report.console import start_console
+from trainlib.run.as_trained import as_trained
 from trainlib.run.choosing import output_folder, run_of_the_weights
-from trainlib.run.stored import as_trained
 from trainlib.seeding import CPU, LAST, keeping_generators
 
 _last_run_raised = False
@@ -46,7 +46,8 @@ def launch(work: Callable[[Any, Recipe, Accelerator], Any], cfg: Config) -> Any:
         return work(cfg, Recipe(cfg, accelerator), accelerator)
 
 
-def _attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+def _accessors(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """Return the functions that read and write an attribute."""
     return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
@@ -66,21 +67,22 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-    _attribute(torch.backends.cudnn, "benchmark"),
-    _attribute(torch.backends.cudnn, "deterministic"),
-    _attribute(torch.backends.cudnn, "allow_tf32"),
+    _accessors(torch.backends.cudnn, "benchmark"),
+    _accessors(torch.backends.cudnn, "deterministic"),
+    _accessors(torch.backends.cudnn, "allow_tf32"),
     (LAST.copy, LAST.update),
 ]
 
 
 def _put_back(read: Callable[[], Any], write: Callable[[Any], Any], found: Any) -> None:
+    """Restore a setting, but only if it has changed: writing some of them has side effects."""
     with suppress(RuntimeError):
         if read() != found:
             write(found)
 
 
 def _device_in_use() -> torch.device:
-    """Asking an unused GPU for its generator would take memory on it."""
+    """Return the GPU if the process uses it already, and else the CPU, to take no GPU memory."""
     device = torch.accelerator.current_accelerator(check_available=True) or CPU
     is_in_use = getattr(torch.get_device_module(device), "is_initialized", lambda: True)
     return device if is_in_use() else CPU
@@ -88,7 +90,7 @@ def _device_in_use() -> torch.device:
 
 @contextmanager
 def keeping_the_process() -> Iterator[None]:
-    """Afterwards torch's settings, the generators and the loggers are as they were."""
+    """After the block, restore torch's settings, the generators, the loggers and the imports."""
     with ExitStack() as undo:
         for read, write in _SETTINGS:
             with suppress(RuntimeError):  # torch cannot read TF32's flags if its two APIs disagree.
@@ -104,9 +106,9 @@ def keeping_the_process() -> Iterator[None]:
 
 @contextmanager
 def as_in_a_new_process(cfg: Config) -> Iterator[None]:
-    """Inside, a run finds nothing of earlier ones, and afterwards it has left nothing.
+    """Hide earlier runs from the one in this block, and undo what it does to the process.
 
-    In the modes eval and predict, it also finds the settings, code and data of the stored run.
+    In the modes eval and predict, also apply the settings, code and paths of the stored run.
     """
     with _freeing_memory(), keeping_the_process(), ExitStack() as undo:
         launcher.STARTED = time.monotonic()  # A time limit counts from here.
@@ -125,17 +127,19 @@ def as_in_a_new_process(cfg: Config) -> Iterator[None]:
 
 @contextmanager
 def _freeing_memory() -> Iterator[None]:
-    """A model, its optimizer and the hooks refer to each other, so only a collection frees them.
+    """Collect the garbage of the run in this block, so that the next run has its memory.
 
+    A model, its optimizer and the hooks refer to each other, so only a collection frees them.
     Python would put that off for many runs, since it counts objects and not bytes.
     """
     global _last_run_raised
     if _last_run_raised:  # Its traceback held on to everything until the caller was done with it.
         gc.collect()
-    # Frozen objects are passed over, so the collection takes milliseconds.
-    if is_ours_to_freeze := not gc.get_freeze_count():
+    # What exists by now is frozen and so passed over: the collection then takes milliseconds.
+    is_ours_to_freeze = not gc.get_freeze_count()
+    if is_ours_to_freeze:
         gc.freeze()
-    _last_run_raised = True
+    _last_run_raised = True  # Until it has returned.
     try:
         yield
         _last_run_raised = False

@@ -12,10 +12,9 @@ from trainlib.config.schema import Config
 from trainlib.errors import UserError
 from trainlib.recipe.changes import apply_to_model
 from trainlib.recipe.recipe import Recipe
+from trainlib.run.as_trained import as_trained, prepare_recipe
 from trainlib.run.launch import keeping_the_process
-from trainlib.run.results import give_facts, tell_of_edits
 from trainlib.run.run_weights import choose_weights
-from trainlib.run.stored import as_trained
 from trainlib.run.summary import read_record
 from trainlib.seeding import CPU, derive_seed, seed_generators
 
@@ -41,7 +40,8 @@ def load_run(
             f"{folder} has lost its config.yaml. Its training command, with that --output_dir, "
             "restores it."
         )
-    record, cfg = read_record(folder), Config(mode="eval", output_dir=str(folder))
+    record = read_record(folder)
+    cfg = Config(mode="eval", output_dir=str(folder))
     usual = record.get("settings", {}).get("eval.weights", cfg.eval.weights)
     cfg.eval.weights = str(weights or usual)
     found = choose_weights(folder, cfg.eval.weights)
@@ -51,19 +51,18 @@ def load_run(
     # No other settings, since a copied train.py may have added its own.
     with keeping_the_process(), as_trained(cfg, folder, ("recipe", "seed", "model", "loss")):
         try:
-            # In a context of its own, so that check and replay pass over a run's teacher.
-            # Only its data and devices need Accelerate.
-            functions = Context().run(Recipe, cfg, cast(Any, None))
+            # In an empty context, `trainlib check` and replay do not take it for the script's own
+            # recipe. It needs no accelerator, since it is asked for no data.
+            loaded_recipe = Context().run(Recipe, cfg, cast(Any, None))
         except UserError as error:
             raise UserError(
                 f"{error} To load {folder} with a recipe that has moved, pass recipe=PATH."
             ) from None
-        tell_of_edits(cfg)
-        give_facts(functions, found.facts)
+        prepare_recipe(cfg, loaded_recipe, found.facts)
         # What the model draws and does not store, such as a projection, comes out as in training.
         seed_generators(derive_seed(cfg.seed, "model"))
-        model: nn.Module = functions.require("build_model")()
-        apply_to_model(model, functions.stored_changes, CPU)
+        model: nn.Module = loaded_recipe.require("build_model")()
+        apply_to_model(model, loaded_recipe.stored_changes, CPU)
         fit_weights(model, found.state or {}, found, strict=True)
         model.eval()
     return model

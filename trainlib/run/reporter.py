@@ -1,4 +1,4 @@
-"""Sends a run's figures to the console and the logs."""
+"""Send a run's metrics to the console and the logs."""
 
 import logging
 import math
@@ -22,7 +22,7 @@ _TAKEN_PREFIXES = ("train", "train_epoch", "val", "time", "memory", "lr")
 
 
 class Reporter:
-    """Shows a run's header and its progress bar, and logs the training figures and timings.
+    """Shows a run's header and its progress bar, and logs the training metrics and timings.
 
     It only reports: without it, a run trains and resumes to the same weights.
 
@@ -34,8 +34,11 @@ class Reporter:
     """
 
     def __init__(self, run: Run, hooks: Hooks, loader: Loader, settings: Log) -> None:
-        model, accelerator = hooks.shared["model"], hooks.shared["accelerator"]
-        self._run, self._hooks, self._progress = run, hooks, hooks.shared["progress"]
+        model = hooks.shared["model"]
+        accelerator = hooks.shared["accelerator"]
+        self._run = run
+        self._hooks = hooks
+        self._progress = hooks.shared["progress"]
         show_header(
             accelerator,
             model,
@@ -45,12 +48,14 @@ class Reporter:
         )
         if getattr(loader, "read_weights", None):
             show_table([("sampling", "by the dataset's sample_weights, with replacement")])
-        if (best := run.best).metric != "loss":
+        best = run.best
+        if best.metric != "loss":
             end = "highest" if best.goal == "max" else "lowest"
             show_table([("keeps", f"the {end} val/{best.metric} (eval.goal: {best.goal})")])
         self._timers = Timers(hooks, model, accelerator, phases=settings.timing)
         self._display = Display(hooks, self._progress)
-        self._every, self._eval_began = settings.every, 0.0
+        self._every = settings.every
+        self._eval_began = 0.0
         # What hooks log in a validation waits for its end, since a stop would make it run again.
         self._held: list[dict[str, float]] | None = None
         if hooks.shared["log"] is show_figures:
@@ -69,26 +74,32 @@ class Reporter:
         Args:
             quietly: Log the row without printing a line for it.
         """
-        if row := self._progress.meters.read_recent():
-            self._run.log(row := row | self._timers.read())
+        row = self._progress.meters.read_recent()
+        if row:
+            row |= self._timers.read()
+            self._run.log(row)
             self._display.training(row, quietly=quietly)
 
     def _after_epoch(self, metrics: Mapping[str, float]) -> None:
+        """Log the steps since the last row, and then the means of the whole epoch."""
         self.log_training(quietly=not (self._every and self._progress.is_due(self._every)))
         self._run.log(metrics, prefix="train_epoch/")
 
     def _before_validation(self) -> None:
+        """Log the steps since the last row, start the clock, and hold back what hooks log."""
         self.log_training(quietly=True)
         if self._held is None:
             self._eval_began = time.perf_counter()
             self._held = [] if self._hooks.running_job else None
 
     def _log_held(self) -> None:
-        held, self._held = self._held, None
-        for row in held or ():
+        """Log the rows that hooks have logged during a validation, and hold back no more."""
+        for row in self._held or ():
             self._run.log(row)
+        self._held = None
 
     def _log_for_hook(self, figures: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """Log a row for a hook. This is the `log` that hooks can ask for."""
         row = as_figures({**(figures or {}), **more}, "log")
         if taken := {"step", "epoch"} & row.keys():
             raise UserError(f"Each row has its '{taken.pop()}' already. Log under another name.")
@@ -104,17 +115,18 @@ class Reporter:
         is_best: bool,
         others: Mapping[str, Mapping[str, float]] | None = None,
     ) -> None:
-        """Log and show the figures of a validation.
+        """Log and show the metrics of a validation.
 
         Args:
             metrics: What `evaluate` returned. They are logged as `val/...`.
             is_best: Whether to mark them as the best so far.
-            others: The figures of further splits, by the split's name.
+            others: The metrics of further splits, by the split's name.
         """
         self._log_held()
         by_split = {"val": metrics}
-        for split, figures in (others or {}).items():
-            by_split[f"{split}_eval" if split in _TAKEN_PREFIXES else split] = figures
+        for split, scores in (others or {}).items():
+            prefix = f"{split}_eval" if split in _TAKEN_PREFIXES else split
+            by_split[prefix] = scores
         named = {f"{split}/{k}": v for split, each in by_split.items() for k, v in each.items()}
         self._run.log({**named, "time/eval": time.perf_counter() - self._eval_began})
         self._display.validation(self._progress.epoch_number, named, is_best)

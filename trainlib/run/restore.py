@@ -5,9 +5,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate import Accelerator
-from torch.optim import Optimizer
+from torch.optim import Optimizer, RMSprop
 
 from trainlib.checkpoint.files import beside, fingerprint, to_json, write_file, writing
 from trainlib.checkpoint.optimizers import Rebuilt, group_settings, with_members
@@ -15,151 +14,192 @@ from trainlib.checkpoint.state import load_verified
 from trainlib.checkpoint.store import read_state, stored_names
 from trainlib.checkpoint.weight_files import write_weights
 from trainlib.config.run_config import CONFIG_NAMES, is_as_written
+from trainlib.config.schema import Config
 from trainlib.errors import UserError
 from trainlib.optim.schedule import Schedule, multiplier_of, set_multiplier
 from trainlib.recipe.changes import from_format_2
 from trainlib.report.history import METRICS, lines_until
+from trainlib.run.backup import Backup
 from trainlib.run.best import Best
-from trainlib.run.folder import Aside, after_step, everything_of_a_run, final_results, scores
-from trainlib.run.resume import Start, stored_facts
-from trainlib.run.summary import read_summary
+from trainlib.run.folder import after_step, eval_results, everything_of_a_run, final_results
+from trainlib.run.identity import changes_the_validation
+from trainlib.run.resume import Start, read_run_metadata
+from trainlib.run.summary import Record, read_summary
 
 log = logging.getLogger("trainlib")
 
 
-def optimizers_as_built(objects: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each optimizer's class and settings before training or a checkpoint has changed them."""
+def optimizers_as_built(objects: Mapping[str, Any]) -> dict[str, Record]:
+    """Return each optimizer's class and settings, before training or a resume changes them."""
     return {
-        name: {"type": type(thing).__name__, "groups": group_settings(thing)}
-        for name, thing in with_members(objects).items()
-        if isinstance(thing, Optimizer)
+        name: {"type": type(each).__name__, "groups": group_settings(each)}
+        for name, each in with_members(objects).items()
+        if isinstance(each, Optimizer)
     }
 
 
-def _has_other_moments(
-    name: str, optimizer: Optimizer, before: dict[str, Any] | None, changes: Collection[str]
-) -> bool:
-    """Whether the saved state is of no use to the optimizer as it is built now."""
-    switches = ["amsgrad", "centered"]
-    if isinstance(optimizer, torch.optim.RMSprop):
-        switches.append("momentum")
-    if before is None:  # An older checkpoint, where only the config can tell.
-        keys = {f"optimizer.{key}" for key in ("type", *switches)}
-        return name == "optimizer" and not keys.isdisjoint(changes)
-    then, now = before["groups"][0], optimizer.param_groups[0]
-    return before["type"] != type(optimizer).__name__ or any(
-        then.get(key) != now.get(key) for key in switches
-    )
-
-
-def restore(
-    checkpoint: Path,
-    objects: Mapping[str, Any],
-    changes: Collection[str],
-    accelerator: Accelerator,
-    *,
-    forget_best: bool,
+def restore_objects(
+    cfg: Config, start: Start, objects: Mapping[str, Any], accelerator: Accelerator
 ) -> dict[str, Any]:
-    """Returns the checkpoint's extra. What the changed settings make meaningless starts afresh."""
-    objects, stored = with_members(objects), stored_names(checkpoint)
-    is_older = "changes" in objects and "changes" not in stored
-    older_changes = objects.pop("changes") if is_older else None
-    afresh = objects.keys() - set(stored)
-    if forget_best:
-        afresh.add("best")
-    as_built, rebuilt = stored_facts(checkpoint).get("optimizers", {}), {}
-    for name, thing in objects.items():
-        if isinstance(thing, Optimizer):
-            before = as_built.get(name)
-            if _has_other_moments(name, thing, before, changes):
-                if name not in afresh:  # What hooks or a plateau have made of the rate stays.
-                    groups = read_state(checkpoint, name)["param_groups"]
-                    set_multiplier(thing, multiplier_of(groups[0]))
-                afresh.add(name)
-            elif before or changes:
-                rebuilt[name] = Rebuilt(before and before["groups"], may_regroup=bool(changes))
-    kept = {name: thing for name, thing in objects.items() if name not in afresh}
+    """Load the objects from the start's checkpoint, and return the user's `extra`.
+
+    An object starts over if the checkpoint lacks it, or if a changed setting makes its state
+    meaningless.
+    """
+    checkpoint = start.checkpoint
+    assert checkpoint
+    objects = with_members(objects)
+    stored = stored_names(checkpoint)
+    # Formats 1 and 2 kept what hooks had changed under other names. It is loaded last.
+    changes_to_migrate = None if "changes" in stored else objects.pop("changes", None)
+
+    not_loaded = objects.keys() - stored
+    forgets_best = changes_the_validation(cfg, start.differences)
+    if forgets_best:
+        not_loaded.add("best")
+    rebuilt = {}
+    as_built = read_run_metadata(checkpoint).get("optimizers", {})
+    for name, optimizer in objects.items():
+        if not isinstance(optimizer, Optimizer) or name in not_loaded:
+            continue
+        before = as_built.get(name)
+        if _needs_new_state(name, optimizer, before, start.differences):
+            not_loaded.add(name)
+            # What hooks or a plateau have made of the rate stays.
+            saved_group = read_state(checkpoint, name)["param_groups"][0]
+            set_multiplier(optimizer, multiplier_of(saved_group))
+        elif before or start.differences:
+            groups = before and before["groups"]
+            rebuilt[name] = Rebuilt(groups, may_regroup=bool(start.differences))
+
+    to_load = {name: each for name, each in objects.items() if name not in not_loaded}
     try:
-        extra = load_verified(checkpoint, kept, accelerator, rebuilt=rebuilt)
+        extra: dict[str, Any] = load_verified(checkpoint, to_load, accelerator, rebuilt=rebuilt)
     except UserError as error:
-        raise UserError(f"{error}\nTo start anew, add --resume never.") from None
-    if older_changes is not None:
+        raise UserError(f"{error}\nTo start over, add --resume never.") from None
+    if changes_to_migrate is not None:
         switches = read_state(checkpoint, "switches") if "switches" in stored else {}
         loader = read_state(checkpoint, "loader") if "loader" in stored else {}
-        older_changes.load_state_dict(from_format_2(switches, loader.get("changes", {})))
-    for name in sorted(afresh):
+        changes_to_migrate.load_state_dict(from_format_2(switches, loader.get("changes", {})))
+    for name in sorted(not_loaded):
         log.warning(f"'{name}' starts afresh.")
-        getattr(objects.get(name), "reset", lambda: None)()
+        if hasattr(objects[name], "reset"):  # An EMA then starts from the loaded weights.
+            objects[name].reset()
 
     progress = objects["progress"]
-    if isinstance(scheduler := objects.get("scheduler"), Schedule) and (changes or afresh):
-        schedules = [thing for thing in objects.values() if isinstance(thing, Schedule)]
-        saved_step = scheduler.state_dict()["step"]
-        for each in schedules:
-            if each.state_dict()["step"] == saved_step:  # Others may keep a pace of their own.
-                each.jump(progress.schedule_step)
-            if "best" in afresh:
-                each.forget()
-    if changes and not objects["best"].out_of_patience:
+    if start.differences or not_loaded:
+        _move_schedules(objects, forget_plateau="best" in not_loaded)
+    if start.differences and not objects["best"].out_of_patience:
         progress.stopped = False
-    if forget_best and progress.done:  # The last jobs run again, so that there is a best.
+    if forgets_best and progress.done:  # The last jobs run again, so that there is a best.
         progress.jobs_done.clear()
-    return {key: value for key, value in extra.items() if key != "trainlib"}
+    del extra["trainlib"]
+    return extra
 
 
-def rewind(start: Start, step: int, best: Best, config: Path | None, aside: Aside) -> None:
-    """Move aside what is in the way. `config` is where the resolved config is about to go."""
-    folder, history = start.folder, _history(start, step)
-    if config is not None and not is_as_written(config):
-        aside.copy(config)
-    if start.checkpoint is None or not start.is_own:
-        aside.copy(*_own_configs(folder))
-        aside.move(*everything_of_a_run(folder))
+def _needs_new_state(
+    name: str, optimizer: Optimizer, before: Record | None, changed_settings: Collection[str]
+) -> bool:
+    """Return whether the saved state is of no use to the optimizer as it is built now.
+
+    `before` is from `optimizers_as_built`, or None for a checkpoint that is too old to have it.
+    """
+    options_with_state = ["amsgrad", "centered"]
+    if isinstance(optimizer, RMSprop):
+        options_with_state.append("momentum")
+    if before is None:  # Then only the config can tell, and only of the optimizer that it builds.
+        keys = {f"optimizer.{key}" for key in ("type", *options_with_state)}
+        return name == "optimizer" and not keys.isdisjoint(changed_settings)
+    if before["type"] != type(optimizer).__name__:
+        return True
+    then = before["groups"][0]
+    now = optimizer.param_groups[0]
+    return any(then.get(key) != now.get(key) for key in options_with_state)
+
+
+def _move_schedules(objects: Mapping[str, Any], *, forget_plateau: bool) -> None:
+    """Move the schedules to the run's position, which another batch size may have shifted."""
+    main = objects.get("scheduler")
+    if not isinstance(main, Schedule):
+        return
+    saved_step = main.state_dict()["step"]
+    for each in objects.values():
+        if isinstance(each, Schedule):
+            if each.state_dict()["step"] == saved_step:  # Others may keep a pace of their own.
+                each.jump(objects["progress"].schedule_step)
+            if forget_plateau:
+                each.forget()
+
+
+def rewind_folder(
+    start: Start, step: int, best: Best, config_file: Path | None, backup: Backup
+) -> None:
+    """Make the folder as it was at this step, and back up whatever that replaces.
+
+    `config_file` is where the resolved config is about to be written, if anywhere.
+    """
+    folder = start.folder
+    history = _history_until(start, step)
+    if config_file is not None and not is_as_written(config_file):
+        backup.copy(config_file)
+    if start.resumes_in_place:
+        _back_up_later_work(start, step, history, backup)
     else:
-        _rewind_own(start, step, history, aside)
+        backup.copy(*_resolved_configs(folder))
+        backup.move(*everything_of_a_run(folder))
     write_file(folder / METRICS, history)
-    restore_best(folder / "best.safetensors", best, aside)
+    restore_best(folder / "best.safetensors", best, backup)
 
 
-def _own_configs(folder: Path) -> list[Path]:
+def _resolved_configs(folder: Path) -> list[Path]:
+    """Return the config files in the folder that trainlib wrote, and nobody has edited."""
     return [folder / name for name in CONFIG_NAMES if is_as_written(folder / name)]
 
 
-def _history(start: Start, step: int) -> bytes:
+def _history_until(start: Start, step: int) -> bytes:
+    """Return the lines of metrics.jsonl up to the checkpoint, from the run that saved it."""
     if start.checkpoint is None:
         return b""
-    source = start.folder if start.is_own else start.checkpoint.absolute().parent.parent
-    if not (source / METRICS).exists() and not start.is_own:  # It may be named through a link.
-        source = start.checkpoint.resolve().parent.parent
-    facts = stored_facts(start.checkpoint)
-    lines = lines_until(source, step, facts)
-    if start.is_own and (lost := facts["rows"] - len(lines)) > 0:
-        log.warning(f"{source / METRICS} has lost {lost} of its rows. The training needs none.")
+    run = start.folder
+    if not start.is_own:
+        run = start.checkpoint.absolute().parent.parent
+        if not (run / METRICS).exists():  # The checkpoint may be named through a link.
+            run = start.checkpoint.resolve().parent.parent
+    metadata = read_run_metadata(start.checkpoint)
+    lines = lines_until(run, step, metadata)
+    lost = metadata["rows"] - len(lines)
+    if start.is_own and lost > 0:
+        log.warning(f"{run / METRICS} has lost {lost} of its rows. The training needs none.")
     return b"".join(lines)
 
 
-def _rewind_own(start: Start, step: int, history: bytes, aside: Aside) -> None:
-    folder, summary = start.folder, read_summary(start.folder)
-    was_finished, later = summary.get("status") == "finished", after_step(folder, step)
-    if not summary:
-        aside.move(folder / "summary.json")
+def _back_up_later_work(start: Start, step: int, history: bytes, backup: Backup) -> None:
+    """Back up what the run wrote after the checkpoint from which it now resumes."""
+    folder = start.folder
+    summary_file = folder / "summary.json"
+    summary = read_summary(folder)
+    was_finished = summary.get("status") == "finished"
+    if not summary:  # It is damaged, or the user's own.
+        backup.move(summary_file)
     if was_finished or start.differences:
-        aside.copy(folder / "summary.json", *_own_configs(folder))
-    if was_finished:  # From here on, its results are no longer there.
-        write_file(folder / "summary.json", to_json(summary | {"status": "running"}, 2))
+        backup.copy(summary_file, *_resolved_configs(folder))
+    if was_finished:  # First, so that a kill leaves no finished run without its results.
+        write_file(summary_file, to_json(summary | {"status": "running"}, 2))
     if (folder / METRICS).is_file() and (folder / METRICS).read_bytes() != history:
-        aside.copy(folder / METRICS)
-    if not start.mends:  # Otherwise the same weights come back, and their scores hold.
-        aside.move(*scores(folder))
-    aside.move(*later, *final_results(folder))
+        backup.copy(folder / METRICS)
+    if not start.repairs:  # A repair brings the same weights back, so their scores hold.
+        backup.move(*eval_results(folder))
+    backup.move(*after_step(folder, step), *final_results(folder))
 
 
-def restore_best(file: Path, best: Best, aside: Aside) -> None:
-    """The file may be from after the checkpoint, damaged or missing."""
+def restore_best(file: Path, best: Best, backup: Backup) -> None:
+    """Write the best weights to their file, and back that up if it held anything else."""
     if best.record is None:
-        return aside.move(file)
-    write_weights(restored := beside(file, "restored"), best.weights, best.facts)
+        backup.move(file)
+        return
+    restored = beside(file, "restored")
+    write_weights(restored, best.weights, best.facts)
     if file.is_file() and fingerprint(file) != fingerprint(restored):
-        aside.move(file)
+        backup.move(file)
     with writing(file):
         restored.replace(file)

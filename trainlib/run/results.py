@@ -29,6 +29,7 @@ from trainlib.distributed.collectives import on_each, on_main
 from trainlib.errors import UserError, name_some
 from trainlib.recipe.recipe import Recipe
 from trainlib.report.console import figures
+from trainlib.run.as_trained import prepare_recipe
 from trainlib.run.best import host_copy
 from trainlib.run.choosing import output_folder, run_of_the_weights
 from trainlib.run.eval_checks import EvalChecks
@@ -52,8 +53,10 @@ class Results:
     """
 
     def __init__(self, cfg: Config, recipe: Recipe) -> None:
-        self.folder, self._cfg, self._recipe = output_folder(cfg), cfg, recipe
-        self._split = re.sub(r"[^\w.-]", "_", cfg.eval.split)
+        self.folder = output_folder(cfg)
+        self._cfg = cfg
+        self._recipe = recipe
+        self._split = re.sub(r"[^\w.-]", "_", cfg.eval.split)  # For file names.
         run = run_of_the_weights(cfg) or self.folder
         self._record = read_record(run)
         self._checks = EvalChecks(cfg, recipe, run)
@@ -63,8 +66,7 @@ class Results:
         else:
             raise UserError(f"The processes find different weights at {self.weights}. Share it.")
         self._refuse_other_settings()
-        tell_of_edits(cfg)
-        give_facts(recipe, self.weights.facts)
+        prepare_recipe(cfg, recipe, self.weights.facts)
         recipe.check_data = self._checks.check_data
         recipe.check_stream = self._checks.check_stream
         if cfg.mode == "predict":
@@ -72,24 +74,28 @@ class Results:
             recipe.predict_context["predictions_folder"] = self._file.with_suffix("")
 
     def _read_weights(self) -> tuple[int | None, str | None]:
+        """Read the weights into `self.weights`, and return their step and checksum."""
         self.weights = choose_weights(self.folder, self._cfg.eval.weights)
-        # Out of the file, which a live run may replace, and NFS would then take from under us.
+        # They are mapped from a file that a live run may replace, which on NFS would break them.
         self.weights.state = host_copy(self.weights.state or {})
         self._step: int | None = self.weights.facts.get("progress", {}).get("step")
         return self._step, self.weights.facts.get("checksum")
 
     def _refuse_other_settings(self) -> None:
-        """Those that could not be taken from the run, such as a value from the environment."""
-        cfg, source = self._cfg, self._cfg.source
-        identity = Identity.of(cfg, {})
+        """Raise if a setting that was neither typed nor inherited differs from the run's.
+
+        That is a value from the environment, or any setting of a run that has lost its config.
+        """
+        source = self._cfg.source
         secrets = {".".join(map(str, keys)) for keys in source.secrets}
-        changes = [
-            change
-            for key, change in (identity.differences(self._record) if self._record else {}).items()
-            if (section := key.partition(".")[0]) in OF_THE_RESULT
-            and not source.is_typed(key)
-            and (section != "data" if key in secrets else not source.inherited)
-        ]
+        differences = Identity.of(self._cfg, {}).differences(self._record) if self._record else {}
+        changes = []
+        for key, change in differences.items():
+            section = key.partition(".")[0]
+            # A `data` value from the environment may differ: the samples themselves are compared.
+            matters = section != "data" if key in secrets else not source.inherited
+            if matters and section in OF_THE_RESULT and not source.is_typed(key):
+                changes.append(change)
         if changes:
             raise UserError(
                 f"These weights were trained with other settings: {name_some(changes)}. Give the "
@@ -97,11 +103,12 @@ class Results:
             )
 
     def _describe(self) -> dict[str, Any]:
-        """What a result is made from."""
-        cfg, settings = self._cfg, without_secrets(self._cfg)
+        """Return the weights, settings, data and code that a result is made from."""
+        cfg = self._cfg
+        settings = without_secrets(cfg)
         made_from = {key: settings[key] for key in OF_THE_RESULT}
         made_from |= {"split": cfg.eval.split, "max_samples": cfg.eval.max_samples}
-        made_from |= self._checks.facts
+        made_from |= self._checks.split_info
         made_from["fingerprint"] = digest(self._checks.fingerprint.to_text())[:16]
         made_from["code"] = digest(sorted(self._recipe.code.digests.items()))[:16]
         made_from["weights"] = self.weights.facts.get("checksum") or str(self.weights.resolve())
@@ -124,22 +131,25 @@ class Results:
         content = self._describe() | {"metrics": named}
 
         def write() -> Path:
-            for file in _numbered(self.folder / f"eval-{self._split}.json"):
-                if _says_the_same(file, content) or _create(file, [to_json(content, 2)]):
+            for file in _numbered_names(self.folder / f"eval-{self._split}.json"):
+                if _holds_same_result(file, content) or _write_new_file(
+                    file, [to_json(content, 2)]
+                ):
                     return file
             raise AssertionError
 
         try:
-            log.info(f"Written to {(file := on_main(write))}")
+            file = on_main(write)
         except WriteError as error:
-            log.warning(f"{error} The figures are not stored.")
+            log.warning(f"{error} The metrics are not stored.")
             return content
+        log.info(f"Written to {file}")
         return content | {"file": str(file)}
 
     def _reserve_predictions(self) -> Path:
-        """A name for the rows and the recipe's folder, which no other command takes meanwhile."""
+        """Lock and return the first unused name for the predictions, so that no other takes it."""
         for folder in (self.folder, self._cfg.source.directory):  # The run may be read-only.
-            for file in _numbered(folder / f"predictions-{self._split}.jsonl"):
+            for file in _numbered_names(folder / f"predictions-{self._split}.jsonl"):
                 if any(os.path.lexists(file.with_suffix(end)) for end in (".jsonl", ".json", "")):
                     continue
                 try:
@@ -161,16 +171,21 @@ class Results:
         Args:
             outputs: What `predict` returned. Each sample becomes a line.
         """
-        keys, content, own = [str(key) for key in outputs], self._describe(), self._file
+        keys = [str(key) for key in outputs]
+        content = self._describe()
+        own = self._file
 
         def write() -> Path:
             rows = zip(*outputs.values(), strict=True)
-            _create(own, (to_json(dict(zip(keys, row, strict=True))) for row in rows))
-            for file in _numbered(own.with_name(f"predictions-{self._split}.jsonl")):
+            _write_new_file(own, (to_json(dict(zip(keys, row, strict=True))) for row in rows))
+            # Keep them unless an earlier name holds the very same result.
+            for file in _numbered_names(own.with_name(f"predictions-{self._split}.jsonl")):
                 if file == own:
-                    _create(own.with_suffix(".json"), [to_json(content, 2)])
+                    _write_new_file(own.with_suffix(".json"), [to_json(content, 2)])
                     break
-                if _says_the_same(file.with_suffix(".json"), content) and _hash(file) == _hash(own):
+                if _holds_same_result(file.with_suffix(".json"), content) and _hash_predictions(
+                    file
+                ) == _hash_predictions(own):
                     remove(own)  # They repeat an earlier result.
                     remove(own.with_suffix(""))
                     break
@@ -183,24 +198,28 @@ class Results:
         return {"weights": str(self.weights), "step": self._step, "file": str(file)}
 
 
-def _numbered(file: Path) -> Iterator[Path]:
+def _numbered_names(file: Path) -> Iterator[Path]:
+    """Yield a.json, a-2.json, a-3.json and so on."""
     yield file
     yield from (file.with_stem(f"{file.stem}-{number}") for number in count(2))
 
 
-def _says_the_same(file: Path, content: dict[str, Any]) -> bool:
+def _holds_same_result(file: Path, content: dict[str, Any]) -> bool:
+    """Return whether the file describes a result of the same inputs, with the same metrics."""
     with suppress(OSError, ValueError, AttributeError):
-        old, new = json.loads(file.read_bytes()), json.loads(to_json(content))
+        old = json.loads(file.read_bytes())
+        new = json.loads(to_json(content))
         return all(old.get(key) == new.get(key) for key in ("step", "made_from", "metrics"))
     return False
 
 
-def _hash(rows: Path) -> str:
+def _hash_predictions(rows: Path) -> str:
+    """Return a checksum of a predictions file, and of the recipe's folder of the same name."""
     return hash_files(*filter(Path.exists, [rows, rows.with_suffix("")]))
 
 
-def _create(file: Path, lines: Iterable[bytes]) -> bool:
-    """Write the file whole, unless it is there. Another command may be writing beside this one."""
+def _write_new_file(file: Path, lines: Iterable[bytes]) -> bool:
+    """Write a file, or return False if it exists. Another command may be trying the same name."""
     if os.path.lexists(file):
         return False
     own = beside(file, uuid.uuid4().hex)
@@ -218,17 +237,3 @@ def _create(file: Path, lines: Iterable[bytes]) -> bool:
             with suppress(OSError):
                 own.unlink(missing_ok=True)
     return True
-
-
-def give_facts(recipe: Recipe, facts: Mapping[str, Any]) -> None:
-    """Those that were stored with the weights, before the recipe builds anything for them."""
-    recipe.info.update(facts.get("info", {}))
-    vars(recipe.progress).update(facts.get("progress", {}))
-    recipe.stored_changes = facts.get("changes", [])
-
-
-def tell_of_edits(cfg: Config) -> None:
-    if edited := name_some(cfg.source.edited):
-        log.info(f"Using the run's own copy of the edited {edited}. To use yours, name the recipe.")
-    if Path.cwd() != cfg.source.directory:
-        log.info(f"The run's own paths start in {Path.cwd()}.")

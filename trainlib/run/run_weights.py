@@ -1,64 +1,97 @@
-"""Choose and verify the weights of a stored run."""
+"""A run's weights files: write the final ones, and choose and verify those to score or load."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from torch import nn
+
 from trainlib.checkpoint import store
 from trainlib.checkpoint.files import fingerprint
-from trainlib.checkpoint.weight_files import ReadWeights, read_weights, would_write
+from trainlib.checkpoint.model_weights import check_finite, must_be_finite
+from trainlib.checkpoint.weight_files import ReadWeights, read_weights, would_write, write_weights
 from trainlib.errors import RunError, UserError
-from trainlib.run.summary import read_record, weight_faults
+from trainlib.run.backup import Backup
+from trainlib.run.best import Best, StateDict
+from trainlib.run.folder import final_results
+from trainlib.run.restore import restore_best
+from trainlib.run.summary import Record, damaged_weights, read_record
 
 log = logging.getLogger("trainlib")
 
-_FACTS = ("info", "progress", "changes")
-_FILES = {"best": "best.safetensors", "last": "model.safetensors"}
+BEST = "best.safetensors"
+LAST = "model.safetensors"
+_METADATA: tuple[str, ...] = ("info", "progress", "changes")  # What a run adds to those files.
 
 
-def choose_weights(folder: Path, choice: str) -> ReadWeights:
-    """The verified weights that `eval.weights` means. It writes nothing."""
-    if choice not in _FILES:
+def write_final_weights(
+    run: Path, model: nn.Module, state: StateDict, metadata: Record, best: Best
+) -> None:
+    """Write the model's `state` as the last weights, and the best ones in case theirs is lost."""
+    check_finite(state, must_be_finite(model))
+    backup = Backup(run)
+    backup.move(*final_results(run))  # The user may have put such files there since the launch.
+    if best.record:
+        restore_best(run / BEST, best, backup)
+    backup.report()
+    write_weights(run / LAST, state, metadata)
+
+
+def weight_checksums(run: Path) -> Record:
+    """Return the size and checksum of each of the run's weights files, for its summary."""
+    return {name: fingerprint(run / name) for name in (BEST, LAST) if (run / name).exists()}
+
+
+def choose_weights(run: Path, choice: str) -> ReadWeights:
+    """Read and verify the weights that `eval.weights` means: "best", "last" or a path."""
+    if choice not in ("best", "last"):
         path = Path(choice).expanduser()
-        if (path / _FILES["last"]).is_file():
-            path /= _FILES["last"]
-        if path.name in _FILES.values() and read_record(path.parent):
-            return _from_run(path.parent, path.name)
-        return _intact(read_weights(choice))
-    record = read_record(folder)
-    if choice == "best" and not record.get("best") and not (folder / _FILES["best"]).exists():
-        choice = "last"
-        if record or (folder / _FILES["last"]).exists():
-            log.info(f"{folder} has no best weights: using the last.")
-    return _from_run(folder, _FILES[choice])
+        if (path / LAST).is_file():
+            path /= LAST
+        if path.name in (BEST, LAST) and read_record(path.parent):
+            return _read_from_run(path)
+        return _read_intact(path)
+    record = read_record(run)
+    if choice == "best":
+        if record.get("best") or (run / BEST).exists():
+            return _read_from_run(run / BEST)
+        if record or (run / LAST).exists():
+            log.info(f"{run} has no best weights: using the last.")
+    return _read_from_run(run / LAST)
 
 
-def _intact(weights: ReadWeights) -> ReadWeights:
+def _read_intact(path: Path) -> ReadWeights:
+    """Read weights, and raise if they fail their checksum."""
+    weights = read_weights(path)
     if weights.fault:
         raise RunError(weights.fault)
     return weights
 
 
-def _from_run(folder: Path, name: str) -> ReadWeights:
-    file, record = folder / name, read_record(folder)
-    fault = weight_faults(folder, record, only=name).get(name)
+def _read_from_run(file: Path) -> ReadWeights:
+    """Read a run's weights file. If it is damaged or not yet written, use the newest checkpoint."""
+    run = file.parent
+    record = read_record(run)
+    is_finished = record.get("status") == "finished"
+    fault = damaged_weights(run, record, only=file.name).get(file.name)
     if fault is None and file.exists():
         try:
-            weights = _intact(read_weights(file))
-            is_verified = "checksum" in weights.facts or record.get("status") == "finished"
-            if not is_verified and name == _FILES["best"]:
+            weights = _read_intact(file)
+            # Format 1 has a checksum only in the summary of a finished run.
+            if file.name == BEST and not is_finished and "checksum" not in weights.facts:
                 _compare_with_checkpoint(weights)
             return weights
         except (RunError, UserError) as error:
-            if not store.by_step(folder / "checkpoints"):
+            if not store.by_step(run / "checkpoints"):
                 raise
             fault = str(error).rstrip(".")
-    if record.get("status") == "finished" and name in record.get("files", {}):
-        return _same_in_checkpoint(file, record["files"][name]["sha256"], f"In {folder}, {fault}.")
-    if (saved := next(_in_newest_checkpoint(file), None)) is None:
+    if is_finished and file.name in record.get("files", {}):
+        return _find_exact_copy(file, record["files"][file.name]["sha256"], f"In {run}, {fault}.")
+    saved = next(_candidates_in_checkpoint(file), None)
+    if saved is None:
         raise UserError(
-            f"There are no weights in {folder}. Train first, or pass --output_dir RUN "
+            f"There are no weights in {run}. Train first, or pass --output_dir RUN "
             "or --eval.weights FILE."
         )
     log.warning(f"{fault or 'The run has not finished'}: using its newest checkpoint.")
@@ -66,37 +99,38 @@ def _from_run(folder: Path, name: str) -> ReadWeights:
 
 
 def _compare_with_checkpoint(weights: ReadWeights) -> None:
-    """The first release kept no checksum of its weights until the run had finished."""
-    saved = next(_in_newest_checkpoint(Path(weights)), None)
+    """Raise if the newest checkpoint has the best weights of the same step, with other values."""
+    saved = next(_candidates_in_checkpoint(Path(weights)), None)
     if saved is None or saved.facts.get("progress") != weights.facts.get("progress"):
         return
     if not would_write(saved.state or {}, saved.facts, fingerprint(weights)["sha256"]):
         raise RunError(f"{weights} differs from its checkpoint's copy.")
 
 
-def _in_newest_checkpoint(file: Path) -> Iterator[ReadWeights]:
-    """The states that this file is written from, the likeliest first."""
-    if (checkpoint := store.find_checkpoint(file.parent)) is None:
+def _candidates_in_checkpoint(file: Path) -> Iterator[ReadWeights]:
+    """Yield the states in the newest checkpoint that may be this file's, the likeliest first."""
+    checkpoint = store.find_checkpoint(file.parent)
+    if checkpoint is None:
         return
-    for name in ("best", "ema", "model") if file.name == _FILES["best"] else ("ema", "model"):
+    for name in ("best", "ema", "model") if file.name == BEST else ("ema", "model"):
+        part = checkpoint / f"{name}.safetensors"
         try:
-            part = checkpoint / f"{name}.safetensors"
-            if part.exists() and (weights := _intact(read_weights(part))).state:
+            if part.exists() and (weights := _read_intact(part)).state:
                 yield weights
         except (UserError, RunError):
             if checkpoint.exists():
                 raise
         if not checkpoint.exists():  # A live run has pruned it, so there is a newer one.
-            yield from _in_newest_checkpoint(file)
+            yield from _candidates_in_checkpoint(file)
             return
 
 
-def _same_in_checkpoint(file: Path, sha256: str, fault: str) -> ReadWeights:
-    """Only a state that gives the very same file again will do."""
+def _find_exact_copy(file: Path, sha256: str, fault: str) -> ReadWeights:
+    """Return the state in the newest checkpoint that would give a file with this checksum."""
     with suppress(UserError, RunError):
-        for weights in _in_newest_checkpoint(file):
-            facts = {key: weights.facts[key] for key in _FACTS if key in weights.facts}
-            if would_write(weights.state or {}, facts, sha256):
+        for weights in _candidates_in_checkpoint(file):
+            metadata = {key: weights.facts[key] for key in _METADATA if key in weights.facts}
+            if would_write(weights.state or {}, metadata, sha256):
                 log.warning(f"{fault} Using the same weights from {weights.parent}.")
                 return weights
     raise RunError(

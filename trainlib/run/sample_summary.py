@@ -27,7 +27,7 @@ def differing_fields(ours: list[Block], theirs: list[Block]) -> set[str]:
     return names
 
 
-def summarise(samples: Any) -> Block:
+def summarize(samples: Any) -> Block:
     """Return a checksum of each field of whole numbers or text, and two means of any other."""
     columns: dict[str, list[Any]] = defaultdict(list)
     for sample in samples if isinstance(samples, list) else [samples]:
@@ -36,9 +36,10 @@ def summarise(samples: Any) -> Block:
     block: Block = {}
     for name, values in islice(columns.items(), 32):
         if all(map(_is_rounded, values)):
+            # About 2**16 numbers of each. An odd stride does not keep to one channel of an image.
             thinned = np.concatenate([v.flat[:: v.size // 2**16 | 1] for v in values])
             numbers = np.nan_to_num(thinned.astype(float), posinf=0, neginf=0)
-            weighted = numbers * np.linspace(0, 2, len(numbers))
+            weighted = numbers * np.linspace(0, 2, len(numbers))  # So that their order counts.
             block[name] = [float(f"{each.mean():.6g}") for each in (weighted, abs(numbers))]
         else:
             block[name] = checksum(*(v if isinstance(v, str) else v.tobytes() for v in values))
@@ -46,19 +47,24 @@ def summarise(samples: Any) -> Block:
 
 
 def _is_rounded(value: Any) -> bool:
+    """Return whether a field may differ a little between machines, as floats and pixels may."""
     if isinstance(value, str):
         return False
     return bool(value.dtype.kind == "f" or (value.dtype == np.uint8 and value.ndim > 1))
 
 
 def _is_array(value: Any) -> bool:
+    """Return whether a value counts as one array: a number, tensor, image or list of numbers."""
     if isinstance(value, list | tuple):
         return len(value) > 8 and all(isinstance(each, Number) for each in value)
     return isinstance(value, Number | torch.Tensor) or hasattr(value, "__array_interface__")
 
 
 def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """A sample's texts and arrays. Paths are left out, since data may move."""
+    """Yield a sample's texts and arrays down to this depth, each with a name such as `['y'][0]`.
+
+    Texts that look like paths are left out, since data may move.
+    """
     if isinstance(value, torch.Tensor):
         if not value.is_cpu or value.layout != torch.strided:  # A GPU draws other numbers.
             return
@@ -70,7 +76,7 @@ def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
         if (array := np.asarray(value)).size and array.dtype.kind in "biufU":
             yield name, array
     elif depth and isinstance(value, list | tuple):
-        for index, item in enumerate(value):
+        for index, item in enumerate(value):  # From the eighth on, they share one name.
             yield from _fields(item, f"{name}[{min(index, 7)}]", depth - 1)
     elif depth:
         entries = value if isinstance(value, Mapping) else members(value)
@@ -79,6 +85,7 @@ def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
 
 
 def _differ(ours: Any, theirs: Any) -> bool:
+    """Compare two checksums exactly, or two pairs of means relative to the mean magnitude."""
     if not (isinstance(ours, list) and isinstance(theirs, list)):
         return bool(ours != theirs)
     return not np.allclose(ours, theirs, rtol=0, atol=_TOLERANCE * ours[1])

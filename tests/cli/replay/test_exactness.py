@@ -31,7 +31,7 @@ from tests.support import (
     weights,
     write_recipe,
 )
-from trainlib.run.folder import Claim
+from trainlib.run.lock import FolderLock
 
 pytestmark = pytest.mark.slow
 
@@ -154,7 +154,7 @@ def test_a_damaged_checkpoint_of_a_live_run_is_passed_over_and_no_tracker_starts
     train_forked("run", *options, fault="SIGKILL train 8")
     Path("started").unlink()
     Path("run/checkpoints/step-00000004/model.safetensors").write_bytes(b"lost")
-    claim = Claim(Path("run"), wait=0)
+    claim = FolderLock(Path("run"), wait=0)
     report = replay("--step 5")
     claim.release()
     assert_is_the_runs_step(report)

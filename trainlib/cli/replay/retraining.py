@@ -25,7 +25,7 @@ from trainlib.data.build import fit_micro_batch_size
 from trainlib.errors import RunError, UserError
 from trainlib.recipe.importing import TEMPLATES
 from trainlib.report.history import read_history
-from trainlib.run.stored import Project, find_project
+from trainlib.run.stored_code import Project, find_project
 from trainlib.run.summary import VARIABLES, Launch, before_step, read_record
 
 _UNREADABLE = (OSError, ValueError, KeyError, SafetensorError)
