@@ -1,4 +1,9 @@
-"""Hold a recipe against a plain torch loop: on 1 and 2 processes, and across a kill."""
+"""Hold a recipe against a plain torch loop: on 1 and 2 processes, and across a kill.
+
+The `code` of these functions is appended to plain_base.py, and may replace its functions. So each
+run gets one fresh module, and all of the recipe is that module's own code. Long code is a file in
+the variants/ folder beside its test, which reads it as text.
+"""
 
 import inspect
 from pathlib import Path
@@ -8,44 +13,22 @@ import torch
 
 from tests.support import assert_same_run, train_forked, weights
 
-# 56 samples are 4 steps an epoch, the last of them short. Validation has wider inputs.
-RECIPE = """
-import torch, trainlib as tl
-from torch import nn
-from torch.utils.data import TensorDataset
-from tests.toy import visit
-
-def build_data(val=True):
-    x = torch.randn(72, 8, generator=torch.Generator().manual_seed(1))
-    y = x.sin().sum(1, keepdim=True)
-    held_out = TensorDataset(3 * x[56:], y[56:]) if val else None
-    return {"train": TensorDataset(x[:56], y[:56]), "val": held_out}
-
-def layers():
-    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
-
-def build_model():
-    torch.manual_seed(0)
-    return layers()
-
-def compute_loss(model, batch):
-    return nn.functional.mse_loss(model(batch[0]), batch[1])
-
-def on_step_after():
-    visit("step")
-"""
+# Added code may use `tl`, which the base itself does not need.
+RECIPE = Path(__file__).with_name("plain_base.py").read_text() + "\n\nimport trainlib as tl\n"
 OPTIONS = "--train.shuffle false --checkpoint.every 1 --checkpoint.keep null"
 SGD = "--optimizer.type SGD --optimizer.lr 0.05 --optimizer.momentum 0.9"
 
 
 def write(code):
-    """The recipe above with some code added. Returns the options that train it."""
+    """Write the base recipe with some code added, and return the options that train it."""
     Path("plain_recipe.py").write_text(RECIPE + code)
     return f"--recipe plain_recipe.py {OPTIONS}"
 
 
 def load(code):
-    exec(RECIPE + code, names := {"__name__": "plain_recipe"})
+    """Execute the base recipe with some code added, and return its names."""
+    names = {"__name__": "plain_recipe"}
+    exec(RECIPE + code, names)
     return SimpleNamespace(**names)
 
 

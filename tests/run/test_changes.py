@@ -1,5 +1,7 @@
 """What hooks change is there again after a resume, or the resume stops."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -7,61 +9,23 @@ import trainlib as tl
 from tests.plain import SGD, assert_trains_like, plain_loop, write
 from tests.support import assert_equal, main, summary, train, train_forked, weights
 
-# Each thing that a hook may change has a part in the loss.
-STEERED = """
-import numpy as np, collections, enum
-
-Phase = enum.IntEnum('Phase', 'EARLY LATE')
-
-class Rows:
-    power = 1
-
-    def __init__(self, rows):
-        self.rows, self.transform, self.mild = rows, nn.Tanh(), nn.Identity()
-        self.order, self.offsets = list(range(len(rows))), np.zeros(8, "float32")
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        x, y = self.rows[self.order[index]]
-        return self.transform(x) ** self.power + torch.from_numpy(self.offsets), y
-
-class Net(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
-        self.penalty, self.options, self.scale = 0.0, {"gain": 1.0}, torch.ones(())
-        self.register_buffer("mask", torch.ones(1), persistent=False)
-        self.phase, self.shifts = Phase.EARLY, collections.defaultdict(float)
-
-    def forward(self, x):
-        x = x / self.phase.value + self.shifts["a"]
-        return super().forward(x) * self.options["gain"] * self.scale * self.mask
-
-DATA, WEIGHT, RECENT, layers = build_data(), 1.0, collections.deque([0.0], 3), Net
-TRAIN = DATA["train"] = Rows(DATA["train"])
-
-def build_data():
-    return DATA
-
-def compute_loss(model, batch):
-    fit = nn.functional.mse_loss(model(batch[0]) + sum(RECENT), batch[1])
-    return WEIGHT * fit + model.penalty * model[0].weight.square().sum()
-
+VARIANTS = Path(__file__).with_name("variants")
+STEERED = (VARIANTS / "steered.py").read_text()
+STEERING_HOOKS = """
 def on_epoch_before(model, progress):
     global WEIGHT
     if progress.epoch == 1:
-        {}
+        {at_epoch}
 
 def on_step_before(model, progress):
     global WEIGHT
     if progress.step == 2:
-        {}
+        {at_step}
 """
 
 
 def steered(at_epoch="pass", at_step="pass"):
-    return STEERED.replace("        {}", f"        {at_epoch}", 1).replace("{}", at_step)
+    return STEERED + STEERING_HOOKS.format(at_epoch=at_epoch, at_step=at_step)
 
 
 def resumed(code, *options, step=6):
@@ -121,30 +85,8 @@ def test_weights_are_scored_and_loaded_with_what_hooks_had_set_on_their_model():
     assert (model.penalty, model.scale, model.mask) == (0.1, 4, 2)
 
 
-def test_what_the_model_carries_goes_on_and_a_large_cache_is_made_anew():
-    code = """
-class Net(nn.Linear):
-    def __init__(self):
-        super().__init__(8, 1)
-        self.calls, self.generator = 0, torch.Generator().manual_seed(0)
-        self.cache, self.memory = nn.Module(), nn.Module()
-        self.memory.hidden, self.memory.total = None, torch.zeros(())
-        self.cache.length, self.cache.ones = 0, None
-
-    def forward(self, x):
-        if self.cache.length < len(x):
-            self.cache.length, self.cache.ones = len(x), torch.ones(2**19, 1)
-        if self.training:
-            self.calls += 1
-            x = x + torch.randn(x.shape, generator=self.generator) / self.calls
-            if self.memory.hidden is not None:
-                x = x + self.memory.hidden + self.memory.total
-            self.memory.hidden = x.mean(0)
-            self.memory.total += 0.01
-        return super().forward(x) * self.cache.ones[: len(x)]
-
-layers = Net
-"""
+def test_a_model_with_carried_state_and_a_large_cache_resumes_exactly():
+    code = (VARIANTS / "carried_state.py").read_text()
     assert_equal(weights(resumed(code)), dict(plain_loop(code).state_dict()))
     loaded = tl.load_run("run", weights="last")
     assert loaded.calls == 12 and loaded.memory.hidden is None

@@ -1,6 +1,7 @@
 """Datasets that hooks change, that draw for themselves, or that give batches of other types."""
 
 import multiprocessing
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,30 +25,8 @@ from tests.support import (
 
 pytestmark = pytest.mark.slow
 
-SHIFTED = """
-import numpy as np, random
-class Shifted:
-    shift = 0.0
-
-    def __init__(self, rows):
-        self.rows, self.scale = rows, {"x": 1.0}
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        x, y = self.rows[index]
-        return x * self.scale["x"] + self.shift + self.noise(), y
-
-    def noise(self):
-        return 0
-
-ROWS = build_data()
-TRAIN = Shifted(ROWS["train"])
-
-def build_data():
-    return {"train": TRAIN, "val": ROWS["val"]}
-"""
+VARIANTS = Path(__file__).with_name("variants")
+SHIFTED = (VARIANTS / "shifted.py").read_text()
 SWITCH = """
 def on_epoch_before(progress):
     if progress.epoch == 1:
@@ -70,6 +49,7 @@ def test_a_new_length_is_refused():
 
 
 PRIVATE = """
+import numpy as np
 TRAIN.rng = np.random.default_rng(0)
 Shifted.noise = lambda self: self.rng.normal()
 """

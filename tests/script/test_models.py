@@ -13,6 +13,8 @@ from tests.support import assert_equal, main, summary, train, train_forked, weig
 
 pytestmark = pytest.mark.slow
 
+VARIANTS = Path(__file__).with_name("variants")
+
 
 def assert_the_best_weights_score_as_recorded(folder):
     main("--mode eval --output_dir", folder)
@@ -29,24 +31,7 @@ def build_model():
     model.qconfig = quantization.get_default_qat_qconfig("x86")
     return quantization.prepare_qat(model.train())
 """
-SCALED_BY_ITS_FIRST_BATCH = """
-class Scale(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.factor, self.calls = nn.Parameter(torch.ones(())), nn.Buffer(torch.zeros(()))
-        self.register_buffer("shift", None)
-
-    def forward(self, x):
-        if self.shift is None:
-            self.shift = torch.full((x.shape[1],), 0.5 if self.training else 9.0)
-            self.factor.data = torch.tensor(0.7 if self.training else 9.0)
-        self.calls += 1
-        return x * self.factor + self.shift / self.calls.item()
-
-def build_model():
-    torch.manual_seed(0)
-    return nn.Sequential(Scale(), *layers())
-"""
+SCALED_BY_ITS_FIRST_BATCH = (VARIANTS / "scaled_by_first_batch.py").read_text()
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -69,26 +54,7 @@ def test_on_two_processes_observers_learn_nothing_from_validation_and_resume():
     assert_equal(weights("often"), weights("never"))
 
 
-GROWING_CACHE = """
-class Net(nn.Module):
-    _ddp_params_and_buffers_to_ignore = ["cache"]
-
-    def __init__(self):
-        super().__init__()
-        self.layers, self.length = layers(), 0
-        self.cache = nn.Buffer(torch.zeros(0), persistent=False)
-
-    def forward(self, x):
-        ids = (10 * x[:, 0].abs()).long()
-        if self.length <= ids.max():
-            self.length = int(ids.max()) + 1
-            self.cache = torch.arange(self.length).sin()
-        return self.layers(x) + self.cache[ids, None]
-
-def build_model():
-    torch.manual_seed(0)
-    return Net()
-"""
+GROWING_CACHE = (VARIANTS / "growing_cache.py").read_text()
 
 
 def test_a_cache_that_ddp_must_ignore_may_grow_on_each_process():
@@ -221,29 +187,7 @@ def test_the_average_covers_complex_parameters():
     assert ema.state_dict()["weight"].item() == pytest.approx(4 + 8j)
 
 
-OWN_BOOKKEEPING = """
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers, self.passes, self.rows, self.squash = layers(), 0, None, None
-
-    def forward(self, x):
-        self.passes += self.training
-        if self.rows != len(x):
-            self.rows, self.cache = len(x), {"ones": torch.ones(len(x), 1)}
-        if self.squash is None:
-            self.squash = nn.Tanh()
-        if not self.training:
-            self.last = x
-        return self.squash(self.layers(x)) * self.cache["ones"] * self.passes / 10
-
-def build_model():
-    torch.manual_seed(0)
-    return Net()
-
-def analyze(model, data, folder):
-    assert not hasattr(model, "last")
-"""
+OWN_BOOKKEEPING = (VARIANTS / "own_bookkeeping.py").read_text()
 
 
 def test_a_models_own_bookkeeping_trains_as_in_a_loop_with_no_validation_and_no_filler_pass():

@@ -26,26 +26,8 @@ from tests.support import (
 
 pytestmark = pytest.mark.slow
 
-SAM = """
-class SAM(torch.optim.Optimizer):
-    def __init__(self, params, lr):
-        super().__init__(params, {"lr": lr})
-        self.inner = torch.optim.SGD(self.param_groups, lr=lr)
-
-    @torch.no_grad()
-    def step(self, closure=None):
-        assert closure is not None
-        weights = self.param_groups[0]["params"]
-        size = torch.cat([w.grad.flatten() for w in weights]).norm()
-        moves = [0.05 * w.grad / size for w in weights]
-        for weight, move in zip(weights, moves):
-            weight.data += move
-        with torch.enable_grad():
-            closure()
-        for weight, move in zip(weights, moves):
-            weight.data -= move
-        self.inner.step()
-"""
+VARIANTS = Path(__file__).with_name("variants")
+SAM = (VARIANTS / "sam.py").read_text()
 OWN_CLOSURE = """
 def train_step(model, batch, optimizer):
     def closure():
@@ -92,15 +74,24 @@ def test_lbfgs_is_synced_and_clipped(step):
     assert (weights(clipped)["0.weight"] - weights("one")["0.weight"]).abs().max() > 0.01
 
 
-def test_an_optional_closure_costs_no_second_pass_and_a_needed_one_refuses_fp16(
-    scaling_accelerator,
-):
-    model, options = nn.BatchNorm1d(2), {"compute_loss": lambda model, x: model(x)[0].sum()}
-    given = model, torch.randn(4, 2)
-    tl.train_step(*given, Prodigy(model.parameters()), scaling_accelerator, **options)
+def step_once(model, optimizer, accelerator):
+    def compute_loss(model, x):
+        return model(x)[0].sum()
+
+    tl.train_step(model, torch.randn(4, 2), optimizer, accelerator, compute_loss=compute_loss)
+
+
+def test_an_optional_closure_costs_no_second_pass(scaling_accelerator):
+    model = nn.BatchNorm1d(2)
+    step_once(model, Prodigy(model.parameters()), scaling_accelerator)
     assert model.num_batches_tracked == 1
+
+
+def test_an_optimizer_that_needs_a_closure_refuses_fp16(scaling_accelerator):
+    model = nn.BatchNorm1d(2)
+    optimizer = load(SAM).SAM(model.parameters(), 1)
     with pytest.raises(tl.UserError, match="SAM computes the gradients again.*bf16"):
-        tl.train_step(*given, load(SAM).SAM(model.parameters(), 1), scaling_accelerator, **options)
+        step_once(model, optimizer, scaling_accelerator)
 
 
 def test_prodigy_keeps_its_step_size_when_the_run_is_made_longer():
