@@ -14,7 +14,7 @@ _RUN_FILES = ("config.yaml", "summary.json", "train.log")
 
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Every file at any depth that `entries` shows. Links are followed, but not in circles."""
+    """Yield each file at any depth that `entries` shows. Links are followed, but not in circles."""
     if (real := folder.resolve()) in above:
         return
     for entry in entries(folder):
@@ -25,7 +25,7 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
-    """By name, without hidden files, those that systems leave, and the folders of runs."""
+    """Return a folder's entries by name, without hidden files, system files and runs' folders."""
     try:
         found = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:

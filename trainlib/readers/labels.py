@@ -1,10 +1,11 @@
-"""Class names and split names as people write them, with their slips."""
+"""Class names and split names as people write them, with their typos."""
 
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from difflib import get_close_matches
+from itertools import chain
 
 _SPLITS = {
     "train": ("train", "training", "trn"),
@@ -18,16 +19,21 @@ _ANY_SIGNS = r"\sand\s|[,;|/+&\s]"  # These also occur in the names of single cl
 
 
 def odd_labels(labels: Iterable[str | None], *, are_cells: bool) -> dict[str, str]:
-    """What is wrong with each. A folder's name can only be another spelling of a class."""
+    """Return the labels that are probably no classes, each with the reason.
+
+    Only a table's cells can be lists or stand for no label. A folder's name can only be misspelt.
+    """
     counts = Counter(label for label in labels if label is not None)
-    odd, spellings = {}, dict[str, str]()
+    odd = {}
+    spellings: dict[str, str] = {}
     for label, _ in counts.most_common():
-        if (usual := spellings.setdefault(_plain(label), label)) != label:
+        usual = spellings.setdefault(_plain(label), label)
+        if usual != label:
             odd[label] = f"looks like another spelling of '{usual}'"
     if are_cells:
         odd |= dict.fromkeys(_lists(list(counts)), "seems to hold several labels")
         odd |= dict.fromkeys(filter(NO_VALUE.fullmatch, counts), "stands for no label")
-    if "+" in counts:
+    if "+" in counts:  # Then "-" is a class, and no missing value.
         odd.pop("-", None)
     return odd
 
@@ -44,7 +50,7 @@ def _parts(label: str, signs: str) -> frozenset[str]:
 
 
 def _lists(labels: list[str]) -> list[str]:
-    """The labels that are made of others, unlike "hot dog" or "tench, Tinca tinca"."""
+    """Return the labels that are made of others, unlike "hot dog" or "tench, Tinca tinca"."""
     items = {label: _parts(label, _LIST_SIGNS) for label in labels}
     words = {label: _parts(label, _ANY_SIGNS) for label in labels}
     alone = {item for parts in items.values() if len(parts) == 1 for item in parts}
@@ -59,7 +65,7 @@ def _lists(labels: list[str]) -> list[str]:
 
 
 def split_named(name: str) -> str | None:
-    """ "val" for Valid, validation_set or val2017, and None for test_tube."""
+    """Return the split that a name means: "val" for Valid or val2017, and None for test_tube."""
     fillers = ("", "set", "data", "images", "imgs", "split", "seg", "labels", "list")
     name = unicodedata.normalize("NFKC", name)
     words = [
@@ -72,14 +78,15 @@ def split_named(name: str) -> str | None:
 
 
 def split_mentioned(name: str) -> str | None:
-    """For data files such as data/test-00000-of-00002.parquet: the last word that names a split."""
+    """Return the last split that a path names, as "test" in data/test-00000-of-00002.parquet."""
     words = reversed(re.split(r"[\W_]+", name))
     return next(filter(None, map(split_named, words)), None)
 
 
 def is_misspelt_split(name: str) -> bool:
     """True for trian, tr or NA, and False for a split of the user's own, such as test_night."""
-    usual, word = [each for names in _SPLITS.values() for each in names], name.lower()
+    usual = list(chain(*_SPLITS.values()))
+    word = name.lower()
     if word == "all" or split_mentioned(word):
         return False
     similar = [each for each in usual if len(word) <= len(each) + 1]

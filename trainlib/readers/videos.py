@@ -16,7 +16,7 @@ log = logging.getLogger("trainlib")
 
 
 def find_videos(root: Path) -> list[list[Path]]:
-    """Each video's files: one .npy, or the images of a folder. 2.png comes before 10.png."""
+    """Return each video's files: one .npy, or a folder's images. 2.png comes before 10.png."""
     if not root.exists():
         raise UserError(f"{root} does not exist.")
     found = [root] if root.is_file() else natural_sorted(walk(root))
@@ -24,10 +24,9 @@ def find_videos(root: Path) -> list[list[Path]]:
     parents = {file.parent for file in images}
     homes = {parent for parent in parents if parent.name.lower() in ("rgb", "left", "images")}
     above = {home.parent for home in homes}
-    if beside := {parent for parent in parents - homes if parent.parent in above}:
-        log.info(
-            f"Left out, as it lies beside a folder of frames: {', '.join(map(str, sorted(beside)))}"
-        )
+    beside = {parent for parent in parents - homes if parent.parent in above}
+    if beside:
+        log.info(f"Skipping the folders beside the frames: {', '.join(map(str, sorted(beside)))}")
     images = [file for file in images if file.parent not in beside]
     arrays = [file for file in found if file.suffix.lower() == ".npy"]
     if arrays and images:
@@ -48,7 +47,7 @@ def find_videos(root: Path) -> list[list[Path]]:
 def read_videos(
     files: list[list[Path]], size: tuple[int, int]
 ) -> tuple[list[np.ndarray], tuple[int, ...] | None]:
-    """The videos (T, D), and a frame's shape if its features are its pixels."""
+    """Return the videos (T, D), and a frame's shape if its features are its pixels."""
     first = files[0][0]
     if first.suffix.lower() != ".npy":
         videos = [np.stack([_read_pixels(file, size) for file in frames]) for frames in files]
@@ -65,7 +64,7 @@ def read_videos(
 
 
 def hash_videos(files: list[list[Path]]) -> str:
-    """A checksum of the files in their order, and of where each video ends."""
+    """Return a checksum of the files in their order, and of where each video ends."""
     content = hash_files(*(file for video in files for file in video))
     return hash_facts(content, list(map(len, files)))
 
