@@ -235,5 +235,5 @@ def test_a_script_with_a_loop_of_its_own_is_refused_at_once(capsys, script):
         RELEASED_SCRIPT.read_text().replace("tl.train_one_epoch(", in_run)
     )
     status, message = check(capsys, "", "--script", str(script))
-    assert status == 2 and "has a loop of its own" in message
+    assert status == 2 and "has a custom training loop" in message
     assert set(os.listdir()) <= {"mine.py", "own.py", "own_in_run.py", "__pycache__"}

@@ -21,7 +21,7 @@ def test_a_whole_run_and_checkpoint_are_described(capsys):
         status == 0
         and "finished at step 39" in shown
         and best in shown
-        and shown.count("whole") == 5
+        and shown.count("intact") == 5
     )
     status, shown = inspect(capsys, "run/checkpoints/step-00000039")
     assert (

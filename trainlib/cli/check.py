@@ -23,6 +23,7 @@ from torch.nn.parameter import is_lazy
 
 from trainlib.cli.trial import Findings, Trial, Watcher
 from trainlib.data.attributes import digest
+from trainlib.data.batches import ceil_div
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.launcher import usable_cores
 from trainlib.distributed.unwrapping import plain_state_dict
@@ -53,14 +54,21 @@ def check(script: Path, arguments: list[str]) -> bool:
 
         def launch(name: str, recorder: Recorder, processes: int = 1) -> Findings:
             folder = Path(scratch, name)
-            trial = Trial(recorder, script, arguments, folder, processes, is_quiet=True)
-            trial.is_fork = name != "first"
+            trial = Trial(
+                recorder,
+                script,
+                arguments,
+                folder,
+                processes,
+                is_quiet=True,
+                is_fork=name != "first",
+            )
             if recorder.halve_batch and devices == 1:  # Two processes cannot share a GPU.
                 trial.environment["ACCELERATE_USE_CPU"] = "1"
             return trial.run()[0]
 
         def attempt(name: str, processes: int = 1, **changes: Any) -> Findings:
-            """A trial's findings, or else the "error" that it has ended with."""
+            """Return a trial's findings, or else the "error" that it has ended with."""
             try:
                 return launch(name, Recorder(**changes), processes)
             except (UserError, RunError) as error:
@@ -84,15 +92,16 @@ def check(script: Path, arguments: list[str]) -> bool:
             rarer = pool.submit(attempt, "rarer", validate_less=True)
             two = pool.submit(attempt, "two", 2, halve_batch=True)
             one = pool.submit(attempt, "one", halve_batch=True)
-        # A whole trial that has the first one's bits shows that the command repeats itself.
-        repeats = not all(_compare_bits(first, each.result()) for each in (workers, rarer))
-        twice = None if repeats else _compare_bits(first, attempt("again"))
+        with_workers = _compare_bits(first, workers.result())
+        twice = None
+        # If either of these trials has the first one's bits, the command repeats itself.
+        if with_workers and _compare_bits(first, rarer.result()):
+            twice = _compare_bits(first, attempt("again"))
         run_nudged = partial(attempt, "nudged", halve_batch=True, nudge=True)
         on_two = _compare_processes(one.result(), two.result(), run_nudged)
 
     if twice and not on_two:
         on_two = NotTried("even one process does not repeat itself")
-    with_workers = _compare_bits(first, workers.result())
     if not with_workers and not workers.result()["workers"]:
         with_workers = NotTried("the script's loader has no workers")
     unguarded = None if first["has_run"] else NotTried("the script has no Run")
@@ -103,16 +112,23 @@ def check(script: Path, arguments: list[str]) -> bool:
         "validating less often": _compare_validations(first, rarer.result(), repeats=not twice),
         "on 2 processes": on_two,
         "a batch against its parts": first.get("loss_fault") or NotTried(first["loss_obstacle"]),
-        "every gradient has an optimizer": first["faults"].get("orphan", unguarded),
+        "every gradient has an optimizer": first.get("orphan", unguarded),
         "every parameter gets a gradient": _find_unused_parameters(first),
     }
+    passed = True
     for title, reason in verdicts.items():
-        verdict = "not tried:" if isinstance(reason, NotTried) else "FAILS "
-        print(f"{title:<34}{verdict} {reason}" if reason else f"{title:<34}holds")
-    return all(not reason or isinstance(reason, NotTried) for reason in verdicts.values())
+        if not reason:
+            print(f"{title:<34}holds")
+        elif isinstance(reason, NotTried):
+            print(f"{title:<34}not tried: {reason}")
+        else:
+            print(f"{title:<34}FAILS  {reason}")
+            passed = False
+    return passed
 
 
 def _compare_bits(first: Findings, other: Findings, cause: str | None = None) -> str | None:
+    """Return a verdict on whether both trials had the same weights and gradients at each step."""
     if "error" in other:
         return _failure(other)
     for step, bits in other["steps"].items():
@@ -122,9 +138,11 @@ def _compare_bits(first: Findings, other: Findings, cause: str | None = None) ->
 
 
 def _compare_validations(first: Findings, rarer: Findings, *, repeats: bool) -> str | None:
+    """Return a verdict on whether validating less often leaves the training as it is."""
     ways = " or ".join([*first["eval_hooks"], "state outside the model"])
     cause = f"validation changes the training, through {ways}" if repeats else None
-    if (fault := _compare_bits(first, rarer, cause)) or first["validated"] != rarer["validated"]:
+    fault = _compare_bits(first, rarer, cause)
+    if fault or first["validated"] != rarer["validated"]:
         return fault
     if any(first["validated"]):
         return NotTried("the schedule follows validation, or the script ignores eval.every")
@@ -134,6 +152,7 @@ def _compare_validations(first: Findings, rarer: Findings, *, repeats: bool) -> 
 def _compare_processes(
     one: Findings, two: Findings, run_nudged: Callable[[], Findings]
 ) -> str | None:
+    """Return a verdict on whether two processes train as one does, apart from rounding."""
     if "error" in two:
         return _failure(two)
     if not two["in_sync"]:
@@ -146,10 +165,12 @@ def _compare_processes(
         return NotTried("they stay in step, but each reads its own part of the stream")
     if _distance(one.get("first_gradient", []), two.get("first_gradient", [])) > 1e-4:
         return f"the first gradient differs: {_likely_cause(one, two)}"
-    if max((gaps := _gaps(one, two)).values()) <= 1e-3:
+    gaps = _gaps(one, two)
+    if max(gaps.values()) <= 1e-3:
         return None
     # Adam and low precision can amplify rounding a great deal. A nudged run shows how much.
-    if "error" in (nudged := run_nudged()):
+    nudged = run_nudged()
+    if "error" in nudged:
         return _failure(nudged)
     noise = _gaps(one, nudged)
     if all(gaps[key] <= 1e-3 + 5 * noise[key] for key in gaps):
@@ -168,18 +189,20 @@ def _find_unused_parameters(first: Findings) -> str | None:
 
 
 def _failure(findings: Findings) -> str:
-    message: str = findings["error"]
-    return "it does not run: " + message.replace("\n", "\n    ")
+    return f"it does not run: {findings['error']}".replace("\n", "\n    ")
 
 
 def _gaps(one: Findings, other: Findings) -> dict[tuple[str, str], float]:
-    """For each parameter, how far apart its movements are, and the sums of its gradients."""
-    keys = [(kind, name) for kind in ("moves", "gradients") for name in one[kind]]
-    return {(k, name): _distance(one[k][name], other[k].get(name, [])) for k, name in keys}
+    """Return how far apart two trials are in each parameter's movement and summed gradient."""
+    gaps = {}
+    for kind in ("moves", "gradients"):
+        for name, values in one[kind].items():
+            gaps[kind, name] = _distance(values, other[kind].get(name, []))
+    return gaps
 
 
 def _distance(ours: list[float], theirs: list[float]) -> float:
-    """The distance between two vectors, relative to the length of the longer."""
+    """Return the distance between two vectors, relative to the length of the longer."""
     if len(ours) != len(theirs):
         return float(any(ours) or any(theirs))
     return math.dist(ours, theirs) / (max(math.hypot(*ours), math.hypot(*theirs)) or 1)
@@ -188,13 +211,15 @@ def _distance(ours: list[float], theirs: list[float]) -> float:
 def _likely_cause(first: Findings, other: Findings) -> str:
     """Name what is in no checkpoint, and differs between the runs or changes as they go."""
     start = min(other["state"])
-    before, after = first["state"][0], first["state"][STEPS - 1]
-    ours, theirs = first["state"][start], other["state"][start]
-    between = [key for key, value in ours.items() if theirs.get(key) != value]
-    moving = [key for key, value in after.items() if before.get(key) != value]
-    if names := name_some(between or moving, 3):
+    between_runs = _changed_keys(first["state"][start], other["state"][start])
+    over_time = _changed_keys(first["state"][STEPS - 1], first["state"][0])
+    if names := name_some(between_runs or over_time, 3):
         return f"state outside state_dict ({names}). Make it a buffer, or compute it from progress"
     return "look for an unseeded generator, the clock, or the order of a set or a folder"
+
+
+def _changed_keys(state: dict[str, str], other: dict[str, str]) -> list[str]:
+    return [key for key, value in state.items() if other.get(key) != value]
 
 
 @dataclass
@@ -210,27 +235,33 @@ class Recorder(Watcher):
 
     def adjust(self, cfg: Any, recipe: Any, run: Any = None) -> None:
         super().adjust(cfg, recipe, run)
-        cfg.train.max_steps, cfg.train.num_workers = 10**6, self.workers
+        cfg.train.max_steps = 10**6
+        cfg.train.num_workers = self.workers
         if self.halve_batch:
-            half = -(-cfg.train.batch_size // 2)
+            half = ceil_div(cfg.train.batch_size, 2)
             cfg.train.micro_batch_size = min(cfg.train.micro_batch_size or half, half)
         cfg.checkpoint.every = SAVE_AT
-        cfg.eval.every, cfg.eval.metric, cfg.eval.patience = 2, "loss", None
+        cfg.eval.every = 2
+        cfg.eval.metric = "loss"
+        cfg.eval.patience = None
         if self.validate_less and not cfg.steered_by_validation:
-            cfg.eval.every, cfg.eval.at_start = 3, False  # The first falls inside an epoch.
+            cfg.eval.every = 3  # The first falls inside an epoch.
+            cfg.eval.at_start = False
         cfg.eval.max_samples = min(cfg.eval.max_samples or 10**9, 2 * cfg.train.batch_size)
         recipe.predict = None
         recipe.compute_metrics = lambda means, _: {"loss": 0.0} | means  # It may have no loss.
 
     def start(self, model: Any, loader: Any) -> None:
-        self._model: nn.Module = self.hooks.shared["model"]
-        self._loader, parameters = loader, self._model.named_parameters()
-        self._initial = {name: _subsample(p) for name, p in parameters if not is_lazy(p)}
+        self._loader = loader
+        self._initial = {
+            name: _subsample(parameter)
+            for name, parameter in self.model.named_parameters()
+            if not is_lazy(parameter)
+        }
         self._trainable: set[str] = set()
         self._sums: dict[str, Any] = defaultdict(float)  # Of each parameter's gradients.
-        self._findings: Findings = {"steps": {}, "state": {}, "faults": {}, "validated": []}
-        logging.getLogger("trainlib").addFilter(self._note_fault)
-        self.hooks.register(self)
+        self._findings: Findings = {"steps": {}, "state": {}, "validated": []}
+        logging.getLogger("trainlib").addFilter(self._record_fault)
         for thing in self.run.objects.values() if self.run else ():
             if isinstance(thing, Schedule):
                 thing.collapses = False  # The trial's length is not the run's.
@@ -238,9 +269,10 @@ class Recorder(Watcher):
     def wrap(self, loader: Any, step_fn: Callable[..., Any]) -> tuple[Any, Any]:
         return _ShortEpochs(loader) if hasattr(loader, "global_batches") else loader, step_fn
 
-    def _note_fault(self, record: logging.LogRecord) -> bool:
+    def _record_fault(self, record: logging.LogRecord) -> bool:
+        """Keep a guard's first warning under the name of its fault. Every record is let through."""
         if hasattr(record, "fault"):
-            self._findings["faults"].setdefault(record.fault, record.getMessage())
+            self._findings.setdefault(record.fault, record.getMessage())
         return True
 
     def on_eval_before(self, progress: Any) -> None:
@@ -249,11 +281,11 @@ class Recorder(Watcher):
     def on_step_before(self, progress: Any) -> None:
         self._findings["state"][progress.step] = self._unsaved_state()
         if self.nudge:
-            _nudge(self._model)
+            _nudge(self.model)
 
     def on_backward_after(self) -> None:
         sums = self._sums
-        for name, parameter in self._model.named_parameters():
+        for name, parameter in self.model.named_parameters():
             if parameter.requires_grad:
                 self._trainable.add(name)
             if parameter.grad is not None:
@@ -262,8 +294,8 @@ class Recorder(Watcher):
             self._findings["first_gradient"] = [x for n in sorted(sums) for x in sums[n].tolist()]
 
     def on_step_after(self, progress: Any) -> None:
-        gradients = [p.grad for p in self._model.parameters() if p.requires_grad]
-        weights = plain_state_dict(self._model).values()
+        gradients = [p.grad for p in self.model.parameters() if p.requires_grad]
+        weights = plain_state_dict(self.model).values()
         self._findings["steps"][progress.step] = digest(*weights, *gradients)
         if self.kill and progress.step == KILL_AT:
             if self.run is not None:
@@ -271,20 +303,23 @@ class Recorder(Watcher):
             os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
         if progress.step == STEPS:
             findings = self._findings | self._final_findings()
-            self.leave(findings | (self._compare_loss_with_parts() if self.check_loss else {}))
+            if self.check_loss:
+                findings |= self._compare_loss_with_parts()
+            self.leave(findings)
 
     def _final_findings(self) -> Findings:
-        model, ignored = self._model, ignored_by_ddp(self._model)
-        moves = {
-            n: _subsample(model.get_parameter(n)) - start for n, start in self._initial.items()
-        }
+        model = self.model
+        moves = {}
+        for name, start in self._initial.items():
+            moves[name] = (_subsample(model.get_parameter(name)) - start).tolist()
+        ignored = ignored_by_ddp(model)
         shared = [p for name, p in model.named_parameters() if name not in ignored]
         return {
             "divided": getattr(self._loader, "is_divided", False),
             "workers": getattr(self._loader, "num_workers", 0),
             "eval_hooks": [n for n in (*dir(self.recipe.module), *dir(model)) if "on_eval_" in n],
             "unused": sorted(self._trainable - self._sums.keys()),
-            "moves": {name: move.tolist() for name, move in moves.items()},
+            "moves": moves,
             "gradients": {name: total.tolist() for name, total in self._sums.items()},
             "buffers": {n: digest(b) for n, b in model.named_buffers() if not _NORM.search(n)},
             "in_sync": len(set(gather(digest(*shared)))) == 1,
@@ -292,19 +327,18 @@ class Recorder(Watcher):
         }
 
     def _compare_loss_with_parts(self) -> Findings:
-        accelerator = self.hooks.shared["accelerator"]
         try:
-            obstacle = check_loss(self._model, self.recipe, accelerator, self._loader.dataset)
+            obstacle = check_loss(self.model, self.recipe, self.accelerator, self._loader.dataset)
         except UserError as fault:
             return {"loss_fault": str(fault)}
         return {"loss_obstacle": obstacle or ""}
 
     def _unsaved_state(self) -> dict[str, str]:
-        """The numbers and the small tensors that might steer training, and are no weights."""
-        attributes = Attributes(changeable(self._model, self.recipe, {}))
+        """Return the numbers and small tensors that might steer training, and are no weights."""
+        attributes = Attributes(changeable(self.model, self.recipe, {}))
         paths, values, _ = attributes.read(0)
         state = {p: repr(v) for p, v in zip(paths, values, strict=True) if type(v) in (int, float)}
-        saved = set(map(id, self._model.state_dict(keep_vars=True).values()))
+        saved = set(map(id, self.model.state_dict(keep_vars=True).values()))
         for path, value in attributes.mutables.items():
             if isinstance(value, list):
                 state[path] = str(len(value))
@@ -314,8 +348,11 @@ class Recorder(Watcher):
 
 
 class _ShortEpochs:
+    """A loader whose epochs end after `STEPS_PER_EPOCH` steps."""
+
     def __init__(self, loader: Any) -> None:
-        self._loader, self.seed = loader, loader.seed
+        self._loader = loader
+        self.seed = loader.seed
         steps = loader.steps_per_epoch
         self.steps_per_epoch = steps and min(steps, STEPS_PER_EPOCH)
 
@@ -324,7 +361,7 @@ class _ShortEpochs:
 
 
 def _subsample(tensor: Tensor) -> Tensor:
-    """At most 1,000 of its values."""
+    """Return at most 1,000 evenly spaced values of the tensor, as finite real numbers."""
     flat = tensor.detach().to_dense().flatten()
     flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
     return flat[:: len(flat) // 1000 + 1].cpu().double().nan_to_num(0, 0, 0)
@@ -333,6 +370,7 @@ def _subsample(tensor: Tensor) -> Tensor:
 @torch.no_grad()
 def _nudge(model: nn.Module) -> None:
     """Disturb the weights by somewhat more than rounding does, with no random draw."""
-    for p in filter(lambda p: p.requires_grad, model.parameters()):
-        pattern = torch.arange(p.numel()).cos().view(p.shape).to(p)
-        p.add_(p * pattern, alpha=max(1e-5, torch.finfo(p.dtype).eps))
+    for p in model.parameters():
+        if p.requires_grad:
+            pattern = torch.arange(p.numel()).cos().view(p.shape).to(p)
+            p.add_(p * pattern, alpha=max(1e-5, torch.finfo(p.dtype).eps))

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from trainlib.cli.output import drawing, format_table, use_log_scale
 from trainlib.config.fields import show, walk
@@ -17,21 +19,16 @@ from trainlib.data.attributes import digest
 from trainlib.errors import UserError
 from trainlib.report.console import figure
 from trainlib.report.history import read_history
+from trainlib.run.identity import is_of_the_data
 from trainlib.run.summary import read_record
 
 _MOST_COLUMNS = 4  # Of settings. If more differ, they are listed below the table.
 _DEFAULTS = {key: show(value) for key, value, _ in walk(Config()) if not isinstance(value, dict)}
 _FREE = {key for key, _, rules in walk(Config()) if rules.get("free")}
-_FACTS = (
-    "info.",
-    "samples in ",
-    "content of ",
-    "splits",
-)  # Stored among the settings.
 
 
-def compare(folders: list[Path], picture: Path, *, each: bool = False) -> None:
-    """With `each`, every run has a row and a curve of its own."""
+def compare(folders: list[Path], plot: Path, *, each: bool = False) -> None:
+    """Print a table of the runs, and draw their curves. With `each`, seeds are not grouped."""
     names: dict[Path, Path] = {}  # A link such as runs/latest must not count as another seed.
     for folder in sorted(folders, key=Path.is_symlink):
         names.setdefault(folder.resolve(), folder)
@@ -53,29 +50,32 @@ def compare(folders: list[Path], picture: Path, *, each: bool = False) -> None:
         _print_settings(groups, keys)
     if len(groups) < len(runs):
         print("Mean ± standard deviation (count), over the finished seeds if there are any.")
-    labels = [group.name for group in groups]
-    if len(shown := [key for key in keys if key != "seed"]) == 1:
-        labels = [f"{group.name}: {shown[0]} {group.value(shown[0])[-40:]}" for group in groups]
-    _draw_curves(groups, labels, ["train/loss", *metrics], picture)
-    print(f"The curves are in {picture}.")
+    _draw_curves(groups, _legend(groups, keys), ["train/loss", *metrics], plot)
+    print(f"The curves are in {plot}.")
 
 
 class ComparedRun:
-    """`settings` has what the user chose, the code too, and `facts` what is known of the data."""
+    """`settings` has what the user chose, the code too. `metadata` describes the data."""
 
     def __init__(self, folder: Path, record: dict[str, Any]) -> None:
-        self.folder, self.record, self.history = folder, record, read_history(folder)
-        stored = {key: show(value) for key, value in record["settings"].items()}
-        # A run that is older than a setting had its default.
-        stored |= {key: value for key, value in _DEFAULTS.items() if key not in stored}
-        del stored["output_dir"]
-        self.settings = {key: value for key, value in stored.items() if not key.startswith(_FACTS)}
-        self.facts = {key: value for key, value in stored.items() if key.startswith(_FACTS)}
+        self.folder = folder
+        self.record = record
+        self.history = read_history(folder)
+        self.settings: dict[str, str] = {}
+        self.metadata: dict[str, str] = {}
+        for key, value in record["settings"].items():
+            if key.startswith("info.") or is_of_the_data(key):
+                self.metadata[key] = show(value)
+            else:
+                self.settings[key] = show(value)
+        for key, default in _DEFAULTS.items():  # A run that is older than a setting had that.
+            self.settings.setdefault(key, default)
+        del self.settings["output_dir"]
         code = record.get("code", {})  # A digest for the script, the recipe and each module.
         self.settings["code checksum"] = digest(sorted(code.values()))[:8]
 
     def curve(self, name: str) -> dict[int, float]:
-        """A figure at each step. The log has null for what was not finite."""
+        """Return a metric's value at each step. The log has null for what was not finite."""
         return {row["step"]: row[name] for row in self.history if row.get(name) is not None}
 
 
@@ -99,17 +99,20 @@ class SeedGroup:
 
     @property
     def counted(self) -> list[ComparedRun]:
-        """The finished runs, if there are any: one that was cut short would spoil their mean."""
+        """The finished runs, if there are any: one that was cut short would bias their mean."""
         return [run for run in self.runs if run.record["status"] == "finished"] or self.runs
 
     def value(self, key: str) -> str:
-        """Each value that a setting or a fact has among these runs."""
-        values = {(run.settings | run.facts).get(key, "-") for run in self.runs}
+        """Return the values that these runs have for a setting or for metadata, as one text."""
+        values = {(run.settings | run.metadata).get(key, "-") for run in self.runs}
         return ",".join(sorted(values, key=lambda value: (len(value), value)))
 
 
 def _group_by_seed(runs: list[ComparedRun]) -> list[SeedGroup]:
-    """Free settings, such as `num_workers`, count only where a seed would otherwise come twice."""
+    """Group the runs that differ only in their seed.
+
+    Free settings, such as `num_workers`, count only where a seed would otherwise come twice.
+    """
     if all(run.settings["data_seed"] == run.settings["seed"] for run in runs):
         for run in runs:  # That is what the default means.
             run.settings["data_seed"] = _DEFAULTS["data_seed"]
@@ -117,15 +120,22 @@ def _group_by_seed(runs: list[ComparedRun]) -> list[SeedGroup]:
 
 
 def _all_but_the_seed(run: ComparedRun) -> frozenset[tuple[str, str]]:
-    # Unless `data_seed` is set, another seed can give another split, with other facts.
-    has_fixed_data = run.settings["data_seed"] != _DEFAULTS["data_seed"]
-    facts = run.facts if has_fixed_data else {}
-    return frozenset(item for item in (run.settings | facts).items() if item[0] != "seed")
+    """Return the run's settings apart from its seed, and the metadata that no seed changes."""
+    values = dict(run.settings)
+    del values["seed"]
+    # Unless `data_seed` is set, another seed can give another split, with other metadata.
+    if values["data_seed"] != _DEFAULTS["data_seed"]:
+        values |= run.metadata
+    return frozenset(values.items())
 
 
 def _experiment(run: ComparedRun) -> frozenset[tuple[str, str]]:
-    items = _all_but_the_seed(run)
-    return frozenset((k, v) for k, v in items if not {k, k.rpartition(".")[0]} & _FREE)
+    """Return the same as `_all_but_the_seed`, without the free settings and their options."""
+    return frozenset(
+        (key, value)
+        for key, value in _all_but_the_seed(run)
+        if not {key, key.rpartition(".")[0]} & _FREE
+    )
 
 
 def _partition(runs: list[ComparedRun], keys: list[Callable[[Any], Any]]) -> list[SeedGroup]:
@@ -141,15 +151,20 @@ def _partition(runs: list[ComparedRun], keys: list[Callable[[Any], Any]]) -> lis
 
 
 def _differing_keys(groups: list[SeedGroup]) -> list[str]:
-    """Facts follow from the settings, so they count only between groups with equal settings."""
+    """Return the keys whose values differ between the groups.
+
+    Metadata follows from the settings, so it counts only between groups with equal settings.
+    """
     settings = dict.fromkeys(key for group in groups for run in group.runs for key in run.settings)
     keys = [key for key in settings if len({group.value(key) for group in groups}) > 1]
     alike: dict[tuple[str, ...], list[SeedGroup]] = {}
     for group in groups:
         alike.setdefault(tuple(group.value(key) for key in keys if key != "seed"), []).append(group)
     for twins in alike.values():
-        facts = (key for group in twins for key in group.runs[0].facts)
-        keys += [key for key in facts if len({group.value(key) for group in twins} - {"-"}) > 1]
+        for twin in twins:
+            for key in twin.runs[0].metadata:
+                if len({group.value(key) for group in twins} - {"-"}) > 1:
+                    keys.append(key)
     return list(dict.fromkeys(keys))
 
 
@@ -165,6 +180,7 @@ def _print_table(groups: list[SeedGroup], keys: list[str], metrics: list[str]) -
 
 
 def _mean(values: list[float | None], group: SeedGroup) -> str:
+    """Return the finite values' mean as text, with their deviation and count for several seeds."""
     finite = [value for value in values if value is not None and math.isfinite(value)]
     if not finite:
         return "-"
@@ -183,18 +199,26 @@ def _print_settings(groups: list[SeedGroup], keys: list[str]) -> None:
     print("", *format_table(rows), "", sep="\n")
 
 
+def _legend(groups: list[SeedGroup], differing_keys: list[str]) -> list[str]:
+    """Return each group's label. In a sweep over one setting, it has that setting's value."""
+    match [key for key in differing_keys if key != "seed"]:
+        case [key]:
+            return [f"{group.name}: {key} {group.value(key)[-40:]}" for group in groups]
+    return [group.name for group in groups]
+
+
 def _draw_curves(groups: list[SeedGroup], labels: list[str], names: list[str], file: Path) -> None:
-    with drawing(file, 3.6 * len(names), 3 + 0.08 * len(groups)) as plot:
-        for axes, name in zip(plot.subplots(1, len(names)), names, strict=True):
+    with drawing(file, 3.6 * len(names), 3 + 0.08 * len(groups)) as canvas:
+        for axes, name in zip(canvas.subplots(1, len(names)), names, strict=True):
             lines = [_draw_group(axes, group, name, place) for place, group in enumerate(groups)]
             values = [y for group in groups for run in group.runs for y in run.curve(name).values()]
             if values and 0 < 100 * min(values) < max(values):  # As when one run blew up.
                 use_log_scale(axes.yaxis)
             axes.set(xlabel="step", ylabel=name)
-        plot.legend(lines, labels, loc="outside lower center", ncols=2, frameon=False)
+        canvas.legend(lines, labels, loc="outside lower center", ncols=2, frameon=False)
 
 
-def _draw_group(axes: Any, group: SeedGroup, name: str, place: int) -> Any:
+def _draw_group(axes: Axes, group: SeedGroup, name: str, place: int) -> Line2D:
     """Draw the mean as far as all counted runs reach, and thin lines for all else.
 
     A mean over the runs that are left would jump wherever one ends. Returns the mean's line.
@@ -210,7 +234,8 @@ def _draw_group(axes: Any, group: SeedGroup, name: str, place: int) -> Any:
         spread = values.std(0, ddof=1)
         axes.fill_between(steps, mean - spread, mean + spread, color=line.get_c(), alpha=0.2, lw=0)
     for run in group.runs:
-        curve, start = run.curve(name), last if run in group.counted else 0
+        curve = run.curve(name)
+        start = last if run in group.counted else 0
         if max(curve, default=0) > start:
             rest = [step for step in curve if step >= start]
             axes.plot(rest, [curve[step] for step in rest], lw=0.6, marker=".", ms=2, **style)

@@ -1,6 +1,7 @@
 """`trainlib inspect`: verify a run or a checkpoint, and say what it holds. It changes nothing."""
 
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -12,7 +13,7 @@ from trainlib.run.summary import read_summary, weight_faults
 
 
 def inspect(path: Path) -> bool:
-    """Returns whether all is whole."""
+    """Print what the run or the checkpoint holds, and return whether all its files are intact."""
     checkpoints = store.by_step(path / "checkpoints") or store.by_step(path)
     if not checkpoints and store.is_checkpoint(path):
         return _show_checkpoint(path, in_full=True)
@@ -22,34 +23,39 @@ def inspect(path: Path) -> bool:
         raise UserError(f"{path} {cause}.")
     if summary:
         _show("run", f"{path}: {summary['status']} at step {summary['step']}")
-        if best := summary["best"]:
-            metric = summary["settings"]["eval.metric"].removeprefix("val/")
-            _show("best", f"val/{metric} {figure(best['value'])} at step {best['step']}")
-    saved = filter(store.is_checkpoint, checkpoints.values())  # Pruning leaves the user's files.
-    sound = [_show_checkpoint(folder, in_full=False) for folder in saved]
+        _show_best(summary)
+    is_intact = True
+    # Pruning leaves a step's folder behind if the user has put files there.
+    for folder in filter(store.is_checkpoint, checkpoints.values()):
+        is_intact &= _show_checkpoint(folder, in_full=False)
     faults = weight_faults(path, summary)
-    for file in (path / "best.safetensors", path / "model.safetensors"):
-        if file.name in faults or file.exists():
-            fault = faults.get(file.name) or _own_fault(file)
-            _show("weights", f"DAMAGED: {fault}" if fault else f"{file.name}: whole, {_size(file)}")
-            sound.append(not fault)
+    for name in ("best.safetensors", "model.safetensors"):
+        if name in faults or (path / name).exists():
+            is_intact &= _show_weights(path / name, faults.get(name))
     if not summary and (path / "summary.json").exists():
         _show("run", "DAMAGED: summary.json is unreadable")
         return False
-    return all(sound)
+    return is_intact
 
 
-def _own_fault(file: Path) -> str | None:
+def _show_weights(file: Path, fault: str | None) -> bool:
+    """Print whether a weights file is intact, and return that. `fault` is one already known."""
     try:
-        return read_weights(file).fault
+        fault = fault or read_weights(file).fault
     except UserError as error:
-        return str(error)
+        fault = str(error)
+    _show("weights", f"DAMAGED: {fault}" if fault else f"{file.name}: intact, {_size(file)}")
+    return not fault
 
 
 def _show_checkpoint(folder: Path, *, in_full: bool) -> bool:
+    """Print whether a checkpoint is intact, and return that. A live run may prune it meanwhile."""
     try:
         store.verify(folder)
-        _describe(folder, in_full=in_full)
+        files = sorted(filter(Path.is_file, folder.rglob("*")))
+        _show("checkpoint", f"{folder if in_full else folder.name}: intact, {_size(*files)}")
+        if in_full:
+            _show_contents(folder, files)
     except (store.DamagedCheckpoint, OSError) as error:
         if folder.exists():
             _show("checkpoint", f"DAMAGED: {error}")
@@ -58,18 +64,23 @@ def _show_checkpoint(folder: Path, *, in_full: bool) -> bool:
     return True
 
 
-def _describe(folder: Path, *, in_full: bool) -> None:
-    files = sorted(file for file in folder.rglob("*") if file.is_file())
-    _show("checkpoint", f"{folder if in_full else folder.name}: whole, {_size(*files)}")
-    if in_full:
-        facts, names = store.run_facts(folder), store.stored_names(folder)
-        if "progress" in names and "step" in (progress := store.read_state(folder, "progress")):
-            _show("step", f"{progress['step']} of {progress.get('total_steps') or 'an open end'}")
-        if best := facts.get("best"):
-            metric = facts["settings"]["eval.metric"].removeprefix("val/")
-            _show("best", f"val/{metric} {figure(best['value'])} at step {best['step']}")
-        for file in files:
-            _show("file", f"{file.name}, {_size(file)}")
+def _show_contents(checkpoint: Path, files: list[Path]) -> None:
+    """Print a checkpoint's step, its run's best result so far, and its files."""
+    if "progress" in store.stored_names(checkpoint):
+        progress = store.read_state(checkpoint, "progress")
+        if "step" in progress:
+            total = progress.get("total_steps") or "an unknown total"
+            _show("step", f"{progress['step']} of {total}")
+    _show_best(store.run_facts(checkpoint))
+    for file in files:
+        _show("file", f"{file.name}, {_size(file)}")
+
+
+def _show_best(record: dict[str, Any]) -> None:
+    """Print the best result in a run's summary or a checkpoint's metadata, if there is one."""
+    if best := record.get("best"):
+        metric = record["settings"]["eval.metric"].removeprefix("val/")
+        _show("best", f"val/{metric} {figure(best['value'])} at step {best['step']}")
 
 
 def _size(*files: Path) -> str:

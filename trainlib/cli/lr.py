@@ -21,33 +21,35 @@ _CLEAR_FALL = 5.0  # In standard errors. The lowest of many noisy means is some 
 
 
 def find_lr(
-    script: Path, arguments: list[str], low: float, high: float, steps: int, picture: Path
+    script: Path, arguments: list[str], min_lr: float, max_lr: float, steps: int, plot: Path
 ) -> tuple[float, float] | None:
     """Print and return the rates over which the loss falls, if it does."""
-    if not 0 < low < high < math.inf:
-        raise UserError(f"--min-lr must lie above 0 and below --max-lr, not {low} and {high}.")
+    if not 0 < min_lr < max_lr < math.inf:
+        raise UserError(f"--min-lr must lie above 0 and below --max-lr, not {min_lr} and {max_lr}.")
     if steps < 2 * _WINDOW:
         raise UserError(f"--steps must be at least {2 * _WINDOW}, not {steps}.")
-    check_picture_name(picture)
-    print(f"Raising the rate from {low:g} to {high:g} in {steps} steps...", flush=True)
-    rates = np.geomspace(low, high, steps).tolist()
+    check_picture_name(plot)
+    print(f"Raising the rate from {min_lr:g} to {max_lr:g} in {steps} steps...", flush=True)
+    rates = np.geomspace(min_lr, max_lr, steps).tolist()
     arguments = [*arguments, "--log.level", "error", "--train.skip_steps", "[]"]
     with tempfile.TemporaryDirectory(prefix="trainlib-lr-") as scratch:
         (findings,) = Trial(RangeTest(rates), script, arguments, Path(scratch)).run()
-    losses, present = findings["losses"], findings["present"]
+    losses = findings["losses"]
+    present = findings["present"]
     rates = rates[: len(losses)]
     print(f"Stopped after {len(rates)} steps, at {rates[-1]:.2g}: {findings['ending']}.")
-    if falling := falling_range(rates, losses):
+    falling = falling_range(rates, losses)
+    if falling:
         print(f"The loss falls, or stays low, at rates from {falling[0]:.2g} to {falling[1]:.2g}.")
     else:
         print("The loss never falls by more than its noise. Try a larger batch, or another range.")
-    _draw(rates, losses, present, picture)
-    print(f"The present rate is {present:g}. The curve is in {picture}.")
+    _draw(rates, losses, falling, present, plot)
+    print(f"The present rate is {present:g}. The curve is in {plot}.")
     return falling
 
 
 class RangeTest(Watcher):
-    """Gives each step the next of these rates, and notes its loss."""
+    """Gives each step the next of these rates, and records its loss."""
 
     def __init__(self, rates: list[float]) -> None:
         self._rates = rates
@@ -56,8 +58,11 @@ class RangeTest(Watcher):
     def adjust(self, cfg: Any, recipe: Any, run: Any = None) -> None:
         super().adjust(cfg, recipe, run)
         # So long that whatever follows the run's progress stays as it is at the start.
-        cfg.train.max_steps, cfg.train.ema_decay, cfg.scheduler = 10**6, None, {"type": "constant"}
-        cfg.eval.every, cfg.eval.at_start = None, False
+        cfg.train.max_steps = 10**6
+        cfg.train.ema_decay = None
+        cfg.scheduler = {"type": "constant"}
+        cfg.eval.every = None
+        cfg.eval.at_start = False
 
     def start(self, model: Any, loader: Any) -> None:
         """The rate that is swept is the loop's optimizer's. All others keep their ratio to it."""
@@ -70,7 +75,6 @@ class RangeTest(Watcher):
             for each in [*optimizers_in(optimizer).values(), *self.saved_optimizers()]
             if any(group.get("lr") for group in each.param_groups)
         }
-        self.hooks.register(self)
 
     def on_step_before(self) -> None:
         for optimizer, ratio in self._ratios.items():
@@ -103,7 +107,10 @@ class RangeTest(Watcher):
 
 
 def falling_range(rates: list[float], losses: list[float]) -> tuple[float, float] | None:
-    """The rates at which the loss has made a quarter of its fall, and has lost a quarter again."""
+    """Return the rates at which the loss has made a quarter of its fall, and lost a quarter again.
+
+    Returns None if the fall is too small to tell from noise.
+    """
     if len(losses) < 2 * _WINDOW:
         return None
     smooth = _smooth(losses)
@@ -112,7 +119,8 @@ def falling_range(rates: list[float], losses: list[float]) -> tuple[float, float
     noise = np.diff(losses[: max(lowest, 2 * _WINDOW)]).std() / math.sqrt(2)
     start = losses[: max(lowest // 4, _WINDOW)]
     error = noise * math.sqrt(1 / len(start) + 1 / _WINDOW)
-    if (fall := np.mean(start) - smooth[lowest]) <= _CLEAR_FALL * error:
+    fall = np.mean(start) - smooth[lowest]
+    if fall <= _CLEAR_FALL * error:
         return None
     height = (smooth - smooth[lowest]) / fall
     first = max(step for step in range(lowest) if height[step] > 0.75)
@@ -128,19 +136,25 @@ def _has_diverged(losses: list[float]) -> bool:
 
 
 def _smooth(losses: list[float]) -> NDArray[np.float64]:
-    """A centred mean. A running average would lag, and put the valley at too high a rate."""
+    """Return a centred mean. A running average would lag, and put the valley at too high a rate."""
     steps = range(len(losses))
     return np.array([np.mean(losses[max(i - _RADIUS, 0) : i + _RADIUS + 1]) for i in steps])
 
 
-def _draw(rates: list[float], losses: list[float], present: float, picture: Path) -> None:
+def _draw(
+    rates: list[float],
+    losses: list[float],
+    falling: tuple[float, float] | None,
+    present: float,
+    plot: Path,
+) -> None:
     smooth = _smooth(losses)
-    with drawing(picture, 5.5, 3.4) as plot:
-        axes = plot.subplots()
+    with drawing(plot, 5.5, 3.4) as canvas:
+        axes = canvas.subplots()
         axes.plot(rates, losses, color="C0", alpha=0.3, lw=0.8, label="each step")
         axes.plot(rates, smooth, color="C0", label=f"mean of {_WINDOW} steps")
         axes.axvline(present, color="0.5", linestyle=":", label=f"present: {present:g}")
-        if falling := falling_range(rates, losses):
+        if falling:
             axes.axvspan(*falling, color="C2", alpha=0.12, lw=0, label="range")
         # The losses after the valley can be so high that they would flatten it.
         bottom, top = min(losses), max(losses[: max(int(smooth.argmin()), _WINDOW)])
@@ -148,4 +162,4 @@ def _draw(rates: list[float], losses: list[float], present: float, picture: Path
             axes.set_ylim(bottom - 0.05 * (top - bottom), top + 0.3 * (top - bottom))
         use_log_scale(axes.xaxis)
         axes.set(xlabel="learning rate", ylabel="training loss")
-        plot.legend(loc="outside lower center", ncols=4, frameon=False)
+        canvas.legend(loc="outside lower center", ncols=4, frameon=False)

@@ -13,46 +13,54 @@ from trainlib.run.exits import clean_exit
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Run a subcommand, and exit with 1 if it finds a problem."""
     parser = _build_parser()
-    arguments, rest = parser.parse_known_args(argv)
-    if arguments.command not in ("check", "lr"):
-        parser.parse_args(argv)  # It refuses the rest.
-    is_sound = True
+    arguments, script_arguments = parser.parse_known_args(argv)
     with (
         redirect_stdout(_Escaping(sys.stdout)),  # type: ignore[type-var, arg-type]
         redirect_stderr(_Escaping(sys.stderr)),  # type: ignore[type-var, arg-type]
         clean_exit(),
         _until_the_pipe_closes(),
     ):
-        if arguments.command in ("check", "lr") and not (script := arguments.script).is_file():
-            raise UserError(f"There is no {script}. Run this beside train.py, or pass --script.")
-        if arguments.command == "new":
-            from trainlib.cli.new import new
+        if arguments.command not in ("check", "lr"):
+            parser.parse_args(argv)  # Only those two pass unknown arguments on to a script.
+        elif not arguments.script.is_file():
+            raise UserError(
+                f"There is no {arguments.script}. Run this beside train.py, or pass --script."
+            )
+        succeeded = _run_command(arguments, script_arguments)
+    sys.exit(0 if succeeded else 1)
 
-            new(arguments.folder, arguments.recipe)
-        elif arguments.command == "check":
+
+def _run_command(arguments: argparse.Namespace, script_arguments: list[str]) -> bool:
+    """Run the subcommand, and return whether it succeeded."""
+    options = vars(arguments)
+    match options.pop("command"):
+        case "check":
             from trainlib.cli.check import check
 
-            is_sound = check(arguments.script, rest)
-        elif arguments.command == "lr":
+            return check(arguments=script_arguments, **options)
+        case "lr":
             from trainlib.cli.lr import find_lr
 
-            sweep = arguments.min_lr, arguments.max_lr, arguments.steps
-            is_sound = find_lr(arguments.script, rest, *sweep, arguments.plot) is not None
-        elif arguments.command == "replay":
-            from trainlib.cli.replay import replay
-
-            del arguments.command
-            replay(**vars(arguments))
-        elif arguments.command == "inspect":
+            return find_lr(arguments=script_arguments, **options) is not None
+        case "inspect":
             from trainlib.cli.inspect import inspect
 
-            is_sound = inspect(arguments.path)
-        else:
+            return inspect(**options)
+        case "new":
+            from trainlib.cli.new import new
+
+            new(**options)
+        case "replay":
+            from trainlib.cli.replay import replay
+
+            replay(**options)
+        case "compare":
             from trainlib.cli.compare import compare
 
-            compare(arguments.runs, arguments.plot, each=arguments.each)
-    sys.exit(0 if is_sound else 1)
+            compare(**options)
+    return True
 
 
 class _Escaping(codecs.StreamWriter):
@@ -67,7 +75,7 @@ class _Escaping(codecs.StreamWriter):
 
 @contextmanager
 def _until_the_pipe_closes() -> Iterator[None]:
-    """A reader such as `head` may leave before all is printed."""
+    """Exit quietly if a reader such as `head` closes the pipe before all is printed."""
     try:
         yield
         sys.stdout.flush()
@@ -77,6 +85,7 @@ def _until_the_pipe_closes() -> Iterator[None]:
 
 
 def _build_parser() -> argparse.ArgumentParser:
+    """Return the parser. A subcommand's options are named as its function's parameters are."""
     parser = argparse.ArgumentParser(prog="trainlib")
     commands = parser.add_subparsers(dest="command", required=True)
     new = commands.add_parser("new", help="start a project: train.py, a recipe and its configs")
@@ -109,7 +118,7 @@ def _build_parser() -> argparse.ArgumentParser:
     inspect = commands.add_parser("inspect", help="verify and describe a run or a checkpoint")
     inspect.add_argument("path", type=_path)
     compare = commands.add_parser("compare", help="tabulate how runs differ, and plot their curves")
-    compare.add_argument("runs", type=_path, nargs="+")
+    compare.add_argument("folders", metavar="runs", type=_path, nargs="+")
     compare.add_argument("--plot", type=_path, default="compare.png", help="default: compare.png")
     compare.add_argument("--each", action="store_true", help="do not group the seeds")
     replay = commands.add_parser(

@@ -1,14 +1,14 @@
 """`trainlib new`: start a project from copies of the repository's own files."""
 
+import os
 import re
-import shutil
 from pathlib import Path
 
-from trainlib.checkpoint.files import writing
+from trainlib.checkpoint.files import write_file
 from trainlib.errors import UserError, as_argument, did_you_mean
 from trainlib.recipe.importing import TEMPLATES
 
-_DEFAULTS = {"images": "default.yaml", "depth": "depth_mono.yaml"}  # Otherwise: the recipe's name.
+_MAIN_CONFIGS = {"images": "default", "depth": "depth_mono"}  # Otherwise: the recipe's name.
 _EXTRAS = {"language": "transformers peft 'datasets>=4.3'"}
 _README = """\
 # {name}
@@ -26,44 +26,43 @@ The data, the model and the loss are in `recipes/`, and the settings in `configs
 """
 
 
-def _files(recipe: str) -> dict[Path, Path]:
-    """For each file of the project, the one that it is copied from."""
+def _project_files(recipe: str) -> dict[Path, bytes]:
+    """Return the content of each file of a new project, by its path in the project."""
     recipes = {path.stem: path for path in sorted((TEMPLATES / "recipes").glob("[!._]*"))}
     if recipe not in recipes:
         raise UserError(f"There is no recipe '{recipe}'. {did_you_mean(recipe, recipes)}")
     sources = [TEMPLATES / "train.py", recipes[recipe], *recipes[recipe].rglob("[!.]*")]
     sources += (TEMPLATES / "launch").iterdir()
-    for config in (TEMPLATES / "configs").glob("*.yaml"):
+    for config in TEMPLATES.glob("configs/*.yaml"):
         if re.search(rf"^recipe: recipes/{recipe}\b", config.read_text("utf-8"), re.MULTILINE):
             sources.append(config)
     files = {
-        source.relative_to(TEMPLATES): source
+        source.relative_to(TEMPLATES): source.read_bytes()
         for source in sources
         if source.is_file() and "__pycache__" not in source.parts
     }
-    default = Path("configs", _DEFAULTS.get(recipe, f"{recipe}.yaml"))
-    files[default.with_stem("default")] = files.pop(default)
+    # The main config becomes the default, so the commands in its comments need no --config.
+    name = _MAIN_CONFIGS.get(recipe, recipe)
+    main_config = files.pop(Path(f"configs/{name}.yaml"))
+    option = f" --config configs/{name}.yaml".encode()
+    files[Path("configs/default.yaml")] = main_config.replace(option, b"")
     return files
 
 
 def new(folder: Path, recipe: str) -> None:
-    files = _files(recipe)
+    """Write a project with this recipe into the folder. No file there is overwritten."""
+    files = _project_files(recipe)
     for name in files:
         target = folder / name
-        in_the_way = [path for path in target.parents if path.is_file()]
-        if target.exists() or target.is_symlink() or in_the_way:
-            raise UserError(f"{[*in_the_way, target][0]} exists already. Nothing was written.")
-    for name, source in files.items():
-        with writing(folder / name):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, folder / name)
-    default = folder / "configs" / "default.yaml"  # Its comments still give its old name.
-    old_name = f"configs/{files[default.relative_to(folder)].name}".encode()
-    default.write_bytes(default.read_bytes().replace(b" --config " + old_name, b""))
+        in_the_way = next(filter(Path.is_file, target.parents), target)
+        if os.path.lexists(in_the_way):
+            raise UserError(f"{in_the_way} exists already. Nothing was written.")
+    for name, content in files.items():
+        write_file(folder / name, content)
     install = f"pip install {_EXTRAS[recipe]} && " if recipe in _EXTRAS else ""
-    if not (readme := folder / "README.md").exists():
+    readme = folder / "README.md"
+    if not readme.exists():
         text = _README.format(name=folder.resolve().name, install=install, recipe=recipe)
-        with writing(readme):
-            readme.write_text(text, "utf-8")
+        write_file(readme, text.encode())
     print(f"Made {folder}, with the recipe '{recipe}'. Next:\n")
     print(f"    {install}cd {as_argument(folder)} && accelerate launch train.py")

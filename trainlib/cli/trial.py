@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from accelerate import Accelerator
+from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 import trainlib
@@ -35,7 +37,7 @@ Findings = dict[str, Any]  # What a watcher has seen on one process.
 # The trials are forks of a server that has imported these, which saves each of them seconds.
 PRELOADED = ["trainlib.run.run", "trainlib.cli.trial", "torch._dynamo", "torch.utils.tensorboard"]
 _OTHER_LOOP = (
-    "The script has a loop of its own. This command needs one that, like train.py, calls "
+    "The script has a custom training loop. This command needs a script that, like train.py, calls "
     "parse_config and Recipe, and then train_one_epoch with hooks."
 )
 _polling = threading.Lock()  # Of two threads that ask for an exit status, only one would get it.
@@ -57,20 +59,26 @@ class Trial:
     is_fork: bool = True  # Forks are alike in what a new interpreter draws: the order of a set.
 
     def run(self) -> list[Findings]:
-        """Each process's findings. If there are none, it raises the script's own error."""
+        """Return each process's findings. If there are none, raise the script's own error."""
         self.folder.mkdir(exist_ok=True)
         statuses = self._run_processes()
         files = [self.folder / f"findings-{number}.pt" for number in range(self.processes)]
         if all(file.exists() for file in files):
             return [torch.load(file, weights_only=True) for file in files]
-        number = next((number for number, status in enumerate(statuses) if status), 0)
-        output = (self.folder / f"errors-{number}.txt").read_text(errors="replace").strip()
-        if statuses[number] in (0, 2):
-            raise UserError(output.rpartition("error: ")[2] if statuses[number] else _OTHER_LOOP)
-        raise RunError(f"{self.script} ended with status {statuses[number]}.\n{output}".strip())
+        status = next(filter(None, statuses), 0)
+        if status == 0:
+            raise UserError(_OTHER_LOOP)
+        errors = self.folder / f"errors-{statuses.index(status)}.txt"
+        output = errors.read_text(errors="replace").strip()
+        if status == 2:  # The status of a UserError.
+            raise UserError(output.rpartition("error: ")[2])
+        raise RunError(f"{self.script} ended with status {status}.\n{output}".strip())
 
-    def _run_processes(self) -> list[int]:
-        """Returns their exit statuses. torchrun would end all as soon as one has left."""
+    def _run_processes(self) -> list[int | None]:
+        """Run the processes until all have ended or one has failed, and return their statuses.
+
+        torchrun would end all as soon as one has left.
+        """
         multiprocessing.set_forkserver_preload(PRELOADED)
         method = "forkserver" if self.is_fork and sys.platform == "linux" else "spawn"
         context: Any = multiprocessing.get_context(method)
@@ -89,23 +97,29 @@ class Trial:
                 with _polling:
                     statuses = [child.exitcode for child in children]
                 if None not in statuses or any(statuses):
-                    return [status or 0 for status in statuses]
+                    return statuses
                 time.sleep(0.02)
 
     def _run_script(self, number: int, port: int) -> None:
-        """As `python script arguments` would, in a process that multiprocessing has started."""
+        """Run the script as `python script arguments` would, in a child process of this rank."""
         end_with_parent()
         multiprocessing.set_start_method(None, force=True)  # For the loader's workers.
         os.environ.clear()
         os.environ.update(self.environment, WANDB_MODE="disabled")
         if self.processes > 1:
-            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-            os.environ.update(WORLD_SIZE=str(self.processes), RANK=str(number))
-            os.environ.update(LOCAL_WORLD_SIZE=str(self.processes), LOCAL_RANK=str(number))
+            os.environ.update(
+                MASTER_ADDR="127.0.0.1",
+                MASTER_PORT=str(port),
+                WORLD_SIZE=str(self.processes),
+                LOCAL_WORLD_SIZE=str(self.processes),
+                RANK=str(number),
+                LOCAL_RANK=str(number),
+            )
         with (self.folder / f"errors-{number}.txt").open("wb") as errors:
             for descriptor in (1, 2) if self.is_quiet else (2,):
                 os.dup2(errors.fileno(), descriptor)
-        sys.stdin, sys.dont_write_bytecode = os.fdopen(0, closefd=False), True  # For pdb.
+        sys.stdin = os.fdopen(0, closefd=False)  # For pdb.
+        sys.dont_write_bytecode = True
         os.chdir(self.directory)
         sys.argv = [str(self.script), *self.arguments, "--mode", "train"]
         sys.path.insert(0, str(self.script.resolve().parent))
@@ -124,14 +138,22 @@ class Watcher:
     folder: Path  # The trial's.
     recipe: Any = None
     run: Any = None
-    hooks: Any = None  # Once the training has begun.
+    # These are set once the training has begun.
+    hooks: Any = None
+    model: nn.Module  # Without its wrappers.
+    accelerator: Accelerator
 
     def adjust(self, cfg: Any, recipe: Any, run: Any = None) -> None:
         """Change the settings. No script can then lead the trial into a real run's folder."""
-        self.recipe, self.run = recipe, run
-        cfg.output_dir, cfg.resume = str(self.folder / "run"), "auto"
-        cfg.log.trackers, cfg.log.profile, cfg.train.time_limit = [], False, None
-        cfg.checkpoint.every, cfg.checkpoint.at_start = None, False
+        self.recipe = recipe
+        self.run = run
+        cfg.output_dir = str(self.folder / "run")
+        cfg.resume = "auto"
+        cfg.log.trackers = []
+        cfg.log.profile = False
+        cfg.train.time_limit = None
+        cfg.checkpoint.every = None
+        cfg.checkpoint.at_start = False
         recipe.analyze = recipe.export = None
 
     def train_one_epoch(
@@ -145,8 +167,11 @@ class Watcher:
                 _refuse()
             if self.hooks is None:
                 self.hooks = hooks
-                hooks.shared.update(model=unwrap(model), optimizer=optimizer)
+                self.model = unwrap(model)
+                self.accelerator = accelerator
+                hooks.shared.update(model=self.model, optimizer=optimizer)
                 self.start(model, loader)
+                hooks.register(self)
             loader, options["step_fn"] = self.wrap(loader, options.get("step_fn", train_step))
         return train_one_epoch(model, loader, optimizer, accelerator, **options)
 
@@ -168,9 +193,13 @@ class Watcher:
         return [optimizer for each in saved for optimizer in optimizers_in(each).values()]
 
     def start(self, model: Any, loader: Any) -> None:
-        """Called before the first step, to add hooks. One of them ends the trial with `leave`."""
+        """Called before the first step. Methods like `on_step_after` then become hooks.
+
+        One of the hooks ends the trial with `leave`.
+        """
 
     def wrap(self, loader: Any, step_fn: Callable[..., Any]) -> tuple[Any, Any]:
+        """Return the loader and the step function to train with, in place of the script's."""
         return loader, step_fn
 
     def fail(self, error: Exception) -> None:
@@ -190,6 +219,6 @@ class Watcher:
 
 
 def _refuse() -> NoReturn:
-    """Such a script need not end through `clean_exit`."""
+    """Exit as a UserError does, since a custom training loop need not use `clean_exit`."""
     print(f"error: {_OTHER_LOOP}", file=sys.stderr, flush=True)
     os._exit(2)

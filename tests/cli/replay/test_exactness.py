@@ -197,7 +197,7 @@ def test_mistakes_are_named(capsys):
         "--to run/here": "run/here",
         "--to mine": "mine/report.json",
         "--script none.py": "none.py",
-        "--script own.py": "a loop of its own",
+        "--script own.py": "a custom training loop",
         "--processes 0": "--processes",
     }
     for options, cause in mistakes.items():

@@ -22,12 +22,14 @@ def replay(
     script: Path | None = None,
     processes: int | None = None,
 ) -> None:
+    """Train a step of the run again, and write and print a report on it. See docs/replay.md."""
     stored = StoredRun(run, script, processes)
     check_destination(to or Path("replays", "step"), run)
-    if step is not None and step < 1:
-        raise UserError(f"Steps count from 1, so there is no step {step}.")
-    if step is not None and step > stored.last_step:
-        raise UserError(f"{run} has no step {step}: its last is {stored.last_step}.")
+    if step is not None:
+        if step < 1:
+            raise UserError(f"Steps count from 1, so there is no step {step}.")
+        if step > stored.last_step:
+            raise UserError(f"{run} has no step {step}: its last is {stored.last_step}.")
     with tempfile.TemporaryDirectory(prefix="trainlib-replay-") as scratch:
         retrainer = Retrainer(stored, Path(scratch), pdb=pdb)
         if step is None and stored.status == "failed":
@@ -64,6 +66,7 @@ def _inspect_failure(run: StoredRun, retrainer: Retrainer) -> int:
 
 
 def _find_spike(run: StoredRun, retrainer: Retrainer) -> int:
+    """Return the step of the worst spike. Steps that share a row of the log are trained again."""
     steps = _steps_of_worst_row(run)
     if len(steps) == 1:
         print(f"The worst spike in the log is at step {steps[0]}.")
@@ -72,7 +75,7 @@ def _find_spike(run: StoredRun, retrainer: Retrainer) -> int:
     retrainer.train(steps)
     losses = {
         step: each["loss"] if run.is_fp16 or math.isfinite(each["grad_norm"]) else math.inf
-        for step, each in sorted(retrainer.figures.items())
+        for step, each in sorted(retrainer.metrics.items())
     }
     if max(losses, default=0) < steps[0]:
         raise _ended_early(retrainer, steps[0])
@@ -82,14 +85,17 @@ def _find_spike(run: StoredRun, retrainer: Retrainer) -> int:
 
 
 def _steps_of_worst_row(run: StoredRun) -> range:
-    """The steps that the log's worst row is a mean over."""
-    losses, ends, skipped = {}, [0], 0
+    """Return the steps that the log's worst row is a mean over."""
+    losses = {}
+    ends = [0]
+    skipped = 0
     for row in run.history:
         if not any(name == "lr" or name.startswith("train/") for name in row):
             continue
         ends.append(row["step"])
         if not run.is_fp16 and row.get("train/skipped", 0) > skipped:
-            losses[row["step"]], skipped = math.inf, row["train/skipped"]
+            losses[row["step"]] = math.inf
+            skipped = row["train/skipped"]
         elif row.get("train/loss") is not None:
             losses[row["step"]] = row["train/loss"]
     if not losses:
@@ -99,7 +105,7 @@ def _steps_of_worst_row(run: StoredRun) -> range:
 
 
 def _worst_spike(losses: dict[int, float], *, after: int = 0) -> int:
-    """The first step that is not finite, or else the one that rises most above those before it.
+    """Return the first step that is not finite, or else the one whose loss rises most.
 
     A rise is measured against the loss around it plus the whole curve's, so that neither the large
     noise of the start nor the large ratios near zero decide.
@@ -109,7 +115,8 @@ def _worst_spike(losses: dict[int, float], *, after: int = 0) -> int:
         if not math.isfinite(losses[step]):
             return step
     finite = {step: loss for step, loss in losses.items() if math.isfinite(loss)}
-    values, rises = list(finite.values()), {}
+    values = list(finite.values())
+    rises = {}
     typical = abs(median(values))
     for place, (step, loss) in enumerate(finite.items()):
         if place:

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import re
 from collections.abc import Callable, Mapping, MutableMapping
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,13 @@ import torch
 from trainlib.data.nested import is_column
 
 Keys = tuple[Any, ...]  # The way from a batch to one of its leaves.
-_FILE, _NAME = re.compile("file|path", re.I), re.compile(r"name|(^|[._])(id|key)s?$", re.I)
+# A title for a column of text, and a pattern for its key. The first that matches counts.
+_NAME_COLUMNS = (("file", "file|path"), ("name", r"name|(^|[._])(id|key)s?$"), ("name", ""))
 
 
 def copy_batch(batch: Any) -> Any:
+    """Return a batch with its own tensors and arrays, which may be changed in place."""
+
     def copy_leaf(_: Keys, leaf: Any) -> Any:
         if torch.is_tensor(leaf):
             return leaf.detach().clone().requires_grad_(leaf.requires_grad)
@@ -26,7 +28,7 @@ def copy_batch(batch: Any) -> Any:
 
 
 def one_sample(batch: Any, samples: int, row: int) -> Any:
-    """A batch of that sample alone. What has no entry for each sample stays whole."""
+    """Return a batch of that sample alone. What has no entry for each sample stays whole."""
 
     def cut(_: Keys, leaf: Any) -> Any:
         return leaf[row : row + 1] if is_column(leaf) and len(leaf) == samples else leaf
@@ -35,14 +37,14 @@ def one_sample(batch: Any, samples: int, row: int) -> Any:
 
 
 def flatten_batch(batch: Any, samples: int | None = None) -> dict[str, Any]:
-    """The batch's tensors and plain values, on the host, under dotted names such as "x" or "0"."""
+    """Return the batch's tensors and plain values, on the host, under dotted names like "x.0"."""
     found = {}
 
-    def note(path: Keys, leaf: Any) -> Any:
+    def collect(path: Keys, leaf: Any) -> Any:
         found[".".join(map(str, path)) or "batch"] = _plain(leaf)
         return leaf
 
-    _map(note, batch, samples)
+    _map(collect, batch, samples)
     return found
 
 
@@ -57,20 +59,21 @@ def is_finite(value: Any) -> bool:
 
 
 def sample_names(columns: dict[str, Any]) -> dict[str, list[str]]:
-    """The column of text that tells the samples apart best, as "file" or as "name"."""
+    """Return the column of text that tells the samples apart best, as "file" or as "name"."""
     texts = {
         key: column
         for key, column in columns.items()
         if isinstance(column, list) and all(isinstance(entry, str) for entry in column)
     }
-    for title, pattern in (("file", _FILE), ("name", _NAME), ("name", re.compile(""))):
-        for key in filter(pattern.search, texts):
-            return {title: texts[key]}
+    for title, pattern in _NAME_COLUMNS:
+        for key, column in texts.items():
+            if re.search(pattern, key, re.IGNORECASE):
+                return {title: column}
     return {}
 
 
 def tensors_in(nest: Any) -> list[torch.Tensor]:
-    """Unlike `_map`, it builds no copy, which the outputs of `transformers` refuse."""
+    """Return a nest's tensors. Unlike `_map`, it builds no copy: `transformers` outputs refuse."""
     if isinstance(nest, Mapping):
         nest = list(nest.values())
     elif dataclasses.is_dataclass(nest):
@@ -87,8 +90,11 @@ def _map(
     path: Keys = (),
     around: tuple[int, ...] = (),
 ) -> Any:
-    """Unlike `map_nest`, it names each leaf, opens objects that have a `to` of their own, and takes
-    a list with an entry for each sample, such as a detector's images, for one leaf.
+    """Return a copy of the batch, with `function(path, leaf)` in the place of each leaf.
+
+    Unlike `map_nest`, it names each leaf, opens objects that have a `to` of their own, and takes
+    a list with an entry for each sample, such as a detector's images, for one leaf. `around` has
+    the ids of the containers that are being visited, since they may refer to each other.
     """
 
     def visit(key: Any, value: Any) -> Any:
@@ -100,8 +106,8 @@ def _map(
         result = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
         result.update({key: visit(key, batch[key]) for key in list(batch)})
         return result
-    if isinstance(batch, tuple) and (fields := getattr(batch, "_fields", None)):
-        return type(batch)(*map(visit, fields, batch))
+    if isinstance(batch, tuple) and hasattr(batch, "_fields"):
+        return type(batch)(*map(visit, batch._fields, batch))
     if isinstance(batch, list | tuple) and not _lists_samples(batch, samples):
         return type(batch)(visit(key, value) for key, value in enumerate(batch))
     if names := _attributes(batch):
@@ -119,17 +125,18 @@ def _lists_samples(items: list[Any] | tuple[Any, ...], samples: int | None) -> b
 
 
 def _attributes(value: Any) -> list[str]:
+    """Return the attributes to visit of an object that holds data, and none for any other value."""
     if torch.is_tensor(value) or callable(value):
         return []
     if dataclasses.is_dataclass(value):
         return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-    slots = [name for name in getattr(value, "__slots__", ()) if hasattr(value, name)]
-    names = [*getattr(value, "__dict__", ()), *slots]
-    holds_data = any(is_column(getattr(value, n)) or type(getattr(value, n)) is dict for n in names)
-    return names if holds_data and not isinstance(value, PurePath) else []
+    attributes = getattr(value, "__dict__", {})
+    holds_data = any(is_column(each) or type(each) is dict for each in attributes.values())
+    return list(attributes) if holds_data else []
 
 
 def _plain(leaf: Any) -> Any:
+    """Return the leaf as host tensors, numbers and text, which `torch.load` can read safely."""
     if isinstance(leaf, np.ndarray | np.generic):
         leaf = torch.from_numpy(np.array(leaf)) if leaf.dtype.kind in "biuf" else leaf.tolist()
     if torch.is_tensor(leaf):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,14 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from trainlib.cli.replay.batches import is_finite, tensors_in
 from trainlib.distributed.fsdp import full_tensor
 from trainlib.distributed.unwrapping import plain_name
+
+
+class Nonfinite(TypedDict):
+    """Where a step's values stop being finite. It is `first_nonfinite` in docs/replay.md."""
+
+    what: str
+    module: str | None
+    text: str
 
 
 class LayerNorms:
@@ -34,7 +42,7 @@ class LayerNorms:
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        """Put it around the step."""
+        """Measure the weights, and their update by the step that runs inside the block."""
         before = {name: _on_host(each).clone() for name, each in self._parameters().items()}
         self._weights = {name: _norm(weights) for name, weights in before.items()}
         with register_optimizer_step_post_hook(self._claim):
@@ -43,10 +51,11 @@ class LayerNorms:
             if name in before:
                 self._updates[name] = _norm(_on_host(parameter) - before[name])
 
-    def note_gradients(self) -> None:
-        """Call it when they are synced and not yet clipped. A closure's later ones do not count."""
+    def record_gradients(self) -> None:
+        """Measure the gradients, synced and not yet clipped. A closure's later ones are ignored."""
         if self._has_stepped:
-            self._unclaimed, self._has_stepped = {}, False
+            self._unclaimed = {}
+            self._has_stepped = False
         for name, parameter in self._parameters().items():
             if parameter.grad is not None:
                 self._unclaimed.setdefault(name, _norm(_on_host(parameter.grad)))
@@ -60,12 +69,15 @@ class LayerNorms:
                 self._gradients.setdefault(name, self._unclaimed[name])
 
     def rows(self) -> list[dict[str, Any]]:
+        """Return the report's row for each layer."""
         layers = defaultdict(list)
         for name in self._weights:
             layers[name.rpartition(".")[0] or name].append(name)
-        gradients, rows = self._unclaimed | self._gradients, []
+        gradients = self._unclaimed | self._gradients
+        rows = []
         for layer, names in layers.items():
-            weights, update = _total_norm(self._weights, names), _total_norm(self._updates, names)
+            weights = _total_norm(self._weights, names)
+            update = _total_norm(self._updates, names)
             rows.append(
                 {
                     "name": layer,
@@ -86,7 +98,7 @@ class NonfiniteTracer:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.faults: dict[str, dict[str, Any]] = {}
+        self.faults: dict[str, Nonfinite] = {}
         self._names = {module: plain_name(name) for name, module in model.named_modules()}
         # The modules that are running, each with whether its input was finite.
         self._stack: list[tuple[nn.Module | None, bool]] = [(None, True)]
@@ -97,9 +109,12 @@ class NonfiniteTracer:
         with ExitStack() as handles:
             for module in self._names:
                 if not isinstance(module, torch.jit.ScriptModule):  # Those take no hooks.
-                    before, after = module.register_forward_pre_hook, module.register_forward_hook
-                    handles.enter_context(before(self._before_module, with_kwargs=True))
-                    handles.enter_context(after(self._after_module, always_call=True))
+                    handles.enter_context(
+                        module.register_forward_pre_hook(self._before_module, with_kwargs=True)
+                    )
+                    handles.enter_context(
+                        module.register_forward_hook(self._after_module, always_call=True)
+                    )
             yield
 
     def hook_graph(self, tensors: list[Tensor], maker: nn.Module | None) -> None:
@@ -119,7 +134,8 @@ class NonfiniteTracer:
         self._stack.append((module, all(map(is_finite, inputs[:1]))))
 
     def _after_module(self, module: nn.Module, _: Any, output: Any) -> None:
-        had_finite_input, outputs = self._stack.pop()[1], tensors_in(output)
+        had_finite_input = self._stack.pop()[1]
+        outputs = tensors_in(output)
         self.hook_graph(outputs, module)
         if all(map(is_finite, outputs)):
             return
@@ -131,7 +147,7 @@ class NonfiniteTracer:
             text += ", though its input is."
         else:
             text += ", and neither are its weights."
-        self._note("forward", "output" if had_finite_input else "module input", module, text)
+        self._record("forward", "output" if had_finite_input else "module input", module, text)
 
     def _after_node(self, maker: nn.Module | None, operation: str, made: Any, given: Any) -> None:
         if all(map(is_finite, made)):
@@ -140,11 +156,11 @@ class NonfiniteTracer:
             text = f"The gradient stops being finite in {self._title(maker)}, at {operation}."
         else:
             text = f"The gradient is not finite when it reaches {self._title(maker)}."
-        self._note("backward", "gradient", maker, text)
+        self._record("backward", "gradient", maker, text)
 
-    def _note(self, phase: str, what: str, module: nn.Module | None, text: str) -> None:
+    def _record(self, phase: str, what: str, module: nn.Module | None, text: str) -> None:
         name = None if module is None else self._names[module]
-        self.faults.setdefault(phase, {"what": what, "module": name, "text": text})
+        self.faults.setdefault(phase, Nonfinite(what=what, module=name, text=text))
 
     def _title(self, module: nn.Module | None) -> str:
         if module is None:
@@ -164,5 +180,5 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 
 def _norm(tensor: Tensor) -> float:
-    """In double precision, where the squares of large values do not overflow."""
-    return float(torch.linalg.vector_norm(tensor.abs().cpu(), dtype=torch.float64))
+    """Return the norm in double precision, where the squares of large values do not overflow."""
+    return float(torch.linalg.vector_norm(tensor.abs(), dtype=torch.float64))

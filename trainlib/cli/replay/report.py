@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import sys
+from collections import ChainMap
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from trainlib.checkpoint import store
 from trainlib.checkpoint.files import link_or_copy, remove, to_json, write_file, writing
 from trainlib.checkpoint.weight_files import write_weights
 from trainlib.cli.output import drawing, format_table, use_log_scale
+from trainlib.cli.replay.layers import Nonfinite
 from trainlib.cli.replay.retraining import Retrainer, StoredRun
 from trainlib.cli.replay.samples import CAUSES
 from trainlib.cli.replay.watcher import AFTER, BEFORE
@@ -29,9 +31,14 @@ from trainlib.run.folder import is_used
 from trainlib.run.identity import is_of_the_data
 from trainlib.run.summary import Launch, read_record
 
-REPORT, PICTURE, BATCH, START = "report.json", "layers.png", "batch.safetensors", "start"
+REPORT = "report.json"
+PICTURE = "layers.png"
+BATCH = "batch.safetensors"
+START = "start"  # The folder of what the printed command reads.
 _OUTPUTS = (REPORT, PICTURE, BATCH, BEFORE, AFTER, START)
-_SAMPLES_SHOWN, _LAYERS_SHOWN, _LAYERS_LABELLED = 8, 12, 80
+_SAMPLES_SHOWN = 8
+_LAYERS_SHOWN = 12
+_LAYERS_LABELLED = 80
 
 Row = dict[str, Any]
 
@@ -41,9 +48,11 @@ def write_report(run: StoredRun, retrainer: Retrainer, step: int, to: Path) -> R
     parts = [part for each in retrainer.findings for part in each["micro_batches"]]
     parts.sort(key=lambda part: part["number"])
     samples = [sample for part in parts for sample in part["samples"]]
-    samples = [sample | {"row": row} for row, sample in enumerate(samples)]
-    layers, ending = retrainer.findings[0]["layers"], retrainer.ending
-    nonfinite = _first_nonfinite(retrainer, step, parts, samples)
+    for row, sample in enumerate(samples):
+        sample["row"] = row
+    layers = retrainer.findings[0]["layers"]
+    ending = retrainer.ending
+    nonfinite = _first_nonfinite(retrainer, step, parts, samples, layers)
     is_left_out = step in _skipped_steps(run.launch_of(step))
 
     notes = [part["note"] for part in parts if part["note"]][:1] + retrainer.notes
@@ -76,7 +85,7 @@ def write_report(run: StoredRun, retrainer: Retrainer, step: int, to: Path) -> R
     report = {
         "run": str(run.folder),
         "step": step,
-        **retrainer.figures.get(step, {"loss": None, "grad_norm": None}),
+        **retrainer.metrics.get(step, {"loss": None, "grad_norm": None}),
         "logged_figures": _compare_with_log(run, retrainer, step, is_finite=not nonfinite),
         "first_nonfinite": nonfinite,
         # The message of a step that is not finite would only repeat what the report says.
@@ -104,101 +113,117 @@ def check_destination(to: Path, run: Path) -> None:
 
 
 def print_report(report: Row, folder: Path) -> None:
-    lines = [report["logged_figures"]["text"], "", f"Step {report['step']}:"]
+    """Print the report's verdict, its worst samples and layers, and the command to continue."""
+    print(report["logged_figures"]["text"])
+    nonfinite = report["first_nonfinite"]
+    heading = f"\nStep {report['step']}:"
     if report["loss"] is not None:
-        lines[-1] += f" loss {figure(report['loss'])}, gradient norm {figure(report['grad_norm'])}."
-        lines[-1] += "" if report["first_nonfinite"] else " All is finite."
-    if report["first_nonfinite"]:
-        lines.append(report["first_nonfinite"]["text"])
+        heading += f" loss {figure(report['loss'])}, gradient norm {figure(report['grad_norm'])}."
+        if not nonfinite:
+            heading += " All is finite."
+    print(heading)
+    if nonfinite:
+        print(nonfinite["text"])
     if report["error"]:
-        lines.append(f"The replay ends with {report['error']}")
-    lines += report["notes"]
+        print(f"The replay ends with {report['error']}")
+    for note in report["notes"]:
+        print(note)
 
-    samples, layers = report["samples"][:_SAMPLES_SHOWN], report["layers"]
+    samples = report["samples"][:_SAMPLES_SHOWN]
     order = "worst" if any(s["loss"] is not None or "fault" in s for s in samples) else "first"
-    lines += ["", f"The {order} {len(samples)} of {len(report['samples'])} samples:"]
-    lines += _table(samples, ["index", "row", "loss", "items", "file", "name", "fault"])
+    print(f"\nThe {order} {len(samples)} of {len(report['samples'])} samples:")
+    _print_table(samples, ["index", "row", "loss", "items", "file", "name", "fault"])
+
+    layers = report["layers"]
     if len(layers) > _LAYERS_SHOWN:
-        lines += ["", f"The {_LAYERS_SHOWN} of {len(layers)} layers with the largest gradients:"]
+        print(f"\nThe {_LAYERS_SHOWN} of {len(layers)} layers with the largest gradients:")
         layers = sorted(layers, key=_gradient_size, reverse=True)[:_LAYERS_SHOWN]
     elif layers:
-        lines += ["", "The layers:"]
-    lines += _table(layers, ["name", "grad_norm", "weight_norm", "update_ratio"])
-    lines += ["", f"In {folder}: {', '.join(n for n in _OUTPUTS if (folder / n).is_file())}."]
+        print("\nThe layers:")
+    _print_table(layers, ["name", "grad_norm", "weight_norm", "update_ratio"])
+
+    print(f"\nIn {folder}: {', '.join(n for n in _OUTPUTS if (folder / n).is_file())}.")
     if report["command"]:
-        lines += ["To go on from before this step, and leave it out:", f"  {report['command']}"]
-    print("\n".join(lines).encode(errors="backslashreplace").decode())
+        print(f"To resume from before this step, and skip it:\n  {report['command']}")
 
 
 def _first_nonfinite(
-    retrainer: Retrainer, step: int, parts: list[Row], samples: list[Row]
-) -> Row | None:
-    """None for a step that is finite, since such a step may well have infinite masks."""
-    figures = retrainer.figures.get(step, {"loss": 0, "grad_norm": 0})
-    if all(map(math.isfinite, figures.values())) and step not in retrainer.overflows:
+    retrainer: Retrainer, step: int, parts: list[Row], samples: list[Row], layers: list[Row]
+) -> Nonfinite | None:
+    """Return where the step's values first stop being finite.
+
+    Returns None for a step that is finite, since such a step may well have infinite masks.
+    """
+    metrics = retrainer.metrics.get(step, {"loss": 0, "grad_norm": 0})
+    if all(map(math.isfinite, metrics.values())) and step not in retrainer.overflows:
         return None
-    faults: dict[str, Row] = {}
-    for each in retrainer.findings:
-        faults = each["faults"] | faults
+    faults: ChainMap[str, Nonfinite] = ChainMap(*(each["faults"] for each in retrainer.findings))
     inputs = dict.fromkeys(name for part in parts for name in part["nonfinite_parts"])
-    is_made_by_module = faults.get("forward", {}).get("what") == "output"
+    is_made_by_module = "forward" in faults and faults["forward"]["what"] == "output"
     # With BatchNorm or a NaN in a second input, a module's fault can follow from a few samples'.
-    spoilt = sum(sample.get("cause") == "input" for sample in samples)
-    if inputs and (not is_made_by_module or 0 < spoilt < len(samples)):
-        text = f"The input already is not finite: the batch's {name_some(inputs)}."
-        return {"what": "input", "module": None, "text": text}
+    bad_inputs = sum(sample.get("cause") == "input" for sample in samples)
+    if inputs and (not is_made_by_module or 0 < bad_inputs < len(samples)):
+        text = f"The batch itself is not finite, in {name_some(inputs)}."
+        return Nonfinite(what="input", module=None, text=text)
     if "forward" in faults:
         return faults["forward"]
-    if not math.isfinite(figures["loss"]):
+    if not math.isfinite(metrics["loss"]):
         text = "The loss is not finite, though in compute_loss each module's output is."
-        return {"what": "loss", "module": None, "text": text}
+        return Nonfinite(what="loss", module=None, text=text)
     if "backward" in faults:
         return faults["backward"]
-    if not math.isfinite(figures["grad_norm"]):
-        layers = retrainer.findings[0]["layers"]
+    if not math.isfinite(metrics["grad_norm"]):
         name = max(layers, key=_gradient_size)["name"] if layers else None
         text = f"The gradient's norm is not finite. Its largest part is that of module {name}."
-        return {"what": "gradient", "module": name, "text": text}
+        return Nonfinite(what="gradient", module=name, text=text)
     names = retrainer.overflows[step]
     text = f"After the step, these are not finite: {name_some(names)}."
-    return {"what": "update", "module": names[0].rpartition(".")[0], "text": text}
+    return Nonfinite(what="update", module=names[0].rpartition(".")[0], text=text)
 
 
 def _compare_with_log(run: StoredRun, retrainer: Retrainer, step: int, *, is_finite: bool) -> Row:
-    """The result's "met" is None where the run has recorded nothing to compare with."""
-    logged, replayed = _repeatable_figures(run.history), _repeatable_figures(retrainer.history)
-    pairs = {key: (logged[key], replayed[key]) for key in logged if key in replayed}
-    misses = [
-        f"at step {at} the run logged {name} {then}, and the replay has {now}"
-        for (at, name), (then, now) in pairs.items()
-        if not math.isclose(then, now, rel_tol=1e-5, abs_tol=1e-9)
-    ]
+    """Return the report's "logged_figures". Its "met" is None if there is nothing to compare."""
+    replayed = _repeatable_metrics(retrainer.history)
+    misses = []
+    compared = 0
+    is_exact = True
+    for (at, name), then in _repeatable_metrics(run.history).items():
+        now = replayed.get((at, name))
+        if now is None:
+            continue
+        compared += 1
+        is_exact &= then == now
+        if not math.isclose(then, now, rel_tol=1e-5, abs_tol=1e-9):
+            misses.append(f"at step {at} the run logged {name} {then}, and the replay has {now}")
     if step == run.diverged_at and is_finite:
         misses.append(f"the run's step {step} was not finite, and the replay's is")
-    has_gone_on = any(row["step"] >= step for row in [run.record, *run.history])
-    if retrainer.ending["error"] and run.status != "failed" and has_gone_on:
-        misses.append("the replay fails where the run went on")
+    has_continued = any(row["step"] >= step for row in [run.record, *run.history])
+    if retrainer.ending["error"] and run.status != "failed" and has_continued:
+        misses.append("the replay fails where the run continued")
 
-    met = not misses if misses or pairs or step == run.diverged_at else None
-    is_exact = bool(met) and all(then == now for then, now in pairs.values())
+    met = not misses if misses or compared or step == run.diverged_at else None
+    is_exact &= bool(met)
     if misses:
         text = f"The replay does NOT match the run: {misses[0]}. So this is not the run's own step."
-    elif pairs:
+    elif compared:
         precision = "exactly" if is_exact else "to five digits"
-        text = f"The replay and the run's log agree {precision}, in all {len(pairs)} figures."
+        text = f"The replay and the run's log agree {precision}, in all {compared} values."
     else:
-        text = "The run has logged no figures of these steps to compare with."
+        text = "The run has logged no metrics of these steps to compare with."
     if met and step == run.diverged_at:
         text += " As in the run, the step is not finite."
     if changes := _changes_since(run, read_record(retrainer.folder / "run"), run.launch_of(step)):
         text += f" Changed since the run: {name_some(changes)}."
     elif misses:
         text += " Look for changed data or hardware, or on a GPU, at train.deterministic."
-    return {"met": met, "exact": is_exact, "compared": len(pairs), "text": text}
+    return {"met": met, "exact": is_exact, "compared": compared, "text": text}
 
 
-def _repeatable_figures(history: list[Row]) -> dict[tuple[int, str], float]:
-    """Times never repeat, and what a hook logs need not. A null stands for NaN or infinity."""
+def _repeatable_metrics(history: list[Row]) -> dict[tuple[int, str], float]:
+    """Return the logged values that a replay must repeat, by their step and name.
+
+    Times never repeat, and what a hook logs need not. A null stands for NaN or infinity.
+    """
     return {
         (row["step"], name): math.inf if value is None else value
         for row in history
@@ -208,26 +233,30 @@ def _repeatable_figures(history: list[Row]) -> dict[tuple[int, str], float]:
 
 
 def _changes_since(run: StoredRun, replayed: Row, launch: Launch) -> list[str]:
-    then, changes = launch["code"], []
-    if then.get(SCRIPT, replayed["code"].get(SCRIPT)) != replayed["code"].get(SCRIPT):
+    """Return what differs between the launch and the replay, whose summary is `replayed`."""
+    changes = []
+    script = replayed["code"].get(SCRIPT)
+    if launch["code"].get(SCRIPT, script) != script:
         changes.append("the script")
-    facts = {key: value for key, value in run.record["settings"].items() if is_of_the_data(key)}
-    changes += [f"the {k}" for k, v in facts.items() if replayed["settings"].get(k, v) != v]
+    for key, value in run.record["settings"].items():
+        if is_of_the_data(key) and replayed["settings"].get(key, value) != value:
+            changes.append(f"the {key}")
     if run.processes(launch) != launch["processes"]:
         changes.append("the number of processes")
     return changes
 
 
 def _resume_command(run: StoredRun, retrainer: Retrainer, step: int, kept: Path) -> str:
-    """The command that continues the run without this step. What it reads is written to `kept`.
+    """Return the command that resumes the run and skips this step. Its inputs go to `kept`.
 
     A run that has stopped continues in its own folder, if that has a checkpoint to start from.
     Any other is forked, so that a live, a finished or a read-only run stays as it is.
     """
-    launch, folder = run.launch_of(step), run.folder.resolve()
+    launch = run.launch_of(step)
+    folder = run.folder.resolve()
     directory = Path(str(launch["directory"])).resolve()
 
-    def spell(path: Path) -> str:
+    def as_word(path: Path) -> str:
         path = path.resolve()
         relative = str(path).removeprefix(f"{directory}{os.sep}")
         # Some names would not be read as paths, such as null, 1e3, ~a and --a.
@@ -237,7 +266,7 @@ def _resume_command(run: StoredRun, retrainer: Retrainer, step: int, kept: Path)
     config = kept / Path(f"{run.record.get('name') or 'run'}.yaml").name
     write_file(config, launch["config"].encode())
     skipped = ",".join(map(str, sorted({step, *_skipped_steps(launch, run.launches[-1])})))
-    words = [spell(Path(str(launch["script"]))), "--config", spell(config)]
+    words = [as_word(Path(str(launch["script"]))), "--config", as_word(config)]
     words += ["--train.skip_steps", skipped, *run.layout_options(launch)]
     module, recipe = launch.get("files", {}).get(RECIPE, ["", "."])
     if not (directory / recipe).exists():  # The project is gone, so it takes the run's copy.
@@ -245,7 +274,7 @@ def _resume_command(run: StoredRun, retrainer: Retrainer, step: int, kept: Path)
 
     own = store.by_step(run.folder / "checkpoints")
     usable = [at for at in retrainer.checkpoints if launch["step"] <= at < step]
-    usable_own = [at for at in usable if at in own and retrainer.originals.get(at) == own[at]]
+    usable_own = [at for at in usable if own.get(at) in retrainer.originals]
     has_stopped = run.status in ("failed", "interrupted") and os.access(run.folder, os.W_OK)
     if not has_stopped or (own and not usable_own):
         parent = folder.parent if os.access(folder.parent, os.W_OK) else Path("runs")
@@ -254,28 +283,32 @@ def _resume_command(run: StoredRun, retrainer: Retrainer, step: int, kept: Path)
             folder = parent / (f"{name}-{number}" if number > 1 else name)
             if not is_used(folder):
                 break
-    words += ["--output_dir", escape(spell(folder))]
+    words += ["--output_dir", escape(as_word(folder))]
     if has_stopped and usable_own:
-        words += ["--resume", escape(spell(own[max(usable_own)]))]
+        words += ["--resume", escape(as_word(own[max(usable_own)]))]
     elif usable:  # Beside the report, no run can prune it.
         checkpoint = kept / "checkpoints" / store.checkpoint_name(max(usable))
         link_or_copy(retrainer.checkpoints[max(usable)], checkpoint)
         if (run.folder / METRICS).is_file():  # A fork takes its earlier rows from there.
             write_file(kept / METRICS, (run.folder / METRICS).read_bytes())
-        words += ["--resume", escape(spell(checkpoint))]
+        words += ["--resume", escape(as_word(checkpoint))]
 
-    if (processes := run.processes(launch)) > 1:
+    processes = run.processes(launch)
+    if processes > 1:
         words[:0] = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"]
     variables = [f"{name}={shlex.quote(value)}" for name, value in launch["environment"].items()]
     command = " ".join([*variables, shlex.join([sys.executable, *words])])
-    return (
-        command if directory == Path.cwd() else f"(cd {shlex.quote(str(directory))} && {command})"
-    )
+    if directory == Path.cwd():
+        return command
+    return f"(cd {shlex.quote(str(directory))} && {command})"
 
 
 def _skipped_steps(*launches: Launch) -> list[int]:
-    settings = [load_yaml(each["config"])["train"] for each in launches]
-    return [step for each in settings for step in each.get("skip_steps", ())]
+    """Return the steps in these launches' `train.skip_steps`."""
+    steps = []
+    for launch in launches:
+        steps += load_yaml(launch["config"])["train"].get("skip_steps", ())
+    return steps
 
 
 def _whole_batch(parts: list[Row]) -> Row:
@@ -299,11 +332,12 @@ def _gradient_size(layer: Row) -> float:
     return math.inf if math.isnan(norm) else norm
 
 
-def _table(rows: list[Row], keys: list[str]) -> list[str]:
-    """Columns that are empty are left out."""
+def _print_table(rows: list[Row], keys: list[str]) -> None:
+    """Print these keys of the rows, without the columns that are empty."""
     keys = [key for key in keys if any(row.get(key) is not None for row in rows)]
     cells = [[_cell(key, row.get(key)) for key in keys] for row in rows]
-    return [f"  {line}" for line in format_table([keys, *cells]) if line]
+    for line in filter(None, format_table([keys, *cells])):
+        print(f"  {line}")
 
 
 def _cell(key: str, value: Any) -> str:
@@ -316,7 +350,8 @@ def _cell(key: str, value: Any) -> str:
 def _draw_layers(layers: list[Row], title: str, file: Path) -> None:
     """A logarithmic axis has no place for a value that is 0 or not finite, so it gets no dot."""
     labels = {"grad_norm": "gradient norm, before clipping", "update_ratio": "update / weights"}
-    names, every = [layer["name"] for layer in layers], math.ceil(len(layers) / _LAYERS_LABELLED)
+    names = [layer["name"] for layer in layers]
+    every = math.ceil(len(layers) / _LAYERS_LABELLED)
     with drawing(file, 8, 1.1 + 0.16 * len(names) / every) as plot:
         for axes, key in zip(plot.subplots(1, 2, sharey=True), labels, strict=True):
             rows = [row for row, layer in enumerate(layers) if 0 < (layer[key] or 0) < math.inf]

@@ -5,6 +5,8 @@ import math
 import os
 import shlex
 import shutil
+import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
@@ -35,17 +37,18 @@ class Retrainer:
     """Runs trials of the run's script, and collects what they save, log and find."""
 
     def __init__(self, run: "StoredRun", scratch: Path, *, pdb: bool) -> None:
-        self._run, self._scratch, self._pdb = run, scratch, pdb
-        self._trials = 0
+        self._run = run
+        self._scratch = scratch
+        self._pdb = pdb
         self.checkpoints: dict[int, Path] = {}  # In the scratch folder: copies, and new ones.
-        self.originals: dict[int, Path] = {}  # Where the copies come from.
+        self.originals: list[Path] = []  # The checkpoints that were copied, and proved intact.
         self.history: list[dict[str, Any]] = []
-        self.figures: dict[int, dict[str, float]] = {}  # Each step's loss and grad_norm.
+        self.metrics: dict[int, dict[str, float]] = {}  # Each step's loss and grad_norm.
         self.overflows: dict[int, list[str]] = {}  # The weights that are not finite after a step.
         self.notes: list[str] = []
         # These are of the latest trial.
-        self.folder = scratch
-        self.findings: list[Findings] = []
+        self.folder: Path
+        self.findings: list[Findings]
 
     @property
     def has_inspected(self) -> bool:
@@ -101,26 +104,34 @@ class Retrainer:
                 shutil.rmtree(copy, ignore_errors=True)
                 self.notes.append(f"{path} is damaged or gone, so the replay starts before it.")
             else:
-                self.checkpoints[at], self.originals[at] = copy, path
+                self.checkpoints[at] = copy
+                self.originals.append(path)
                 return at
         return at_hand
 
     def _run_trial(self, launch: Launch, watcher: ReplayWatcher) -> None:
-        self._trials += 1
-        self.folder = folder = self._scratch / f"trial-{self._trials}"
-        folder.mkdir()
-        (folder / "config.yaml").write_text(launch["config"], encoding="utf-8")
-        arguments = ["--config", str(folder / "config.yaml"), "--log.level", "error"]
+        """Run the script as that launch did, in a new folder, and collect the results."""
+        self.folder = folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        config = folder / "config.yaml"
+        config.write_text(launch["config"], encoding="utf-8")
+        arguments = ["--config", str(config), "--log.level", "error"]
         arguments += self._run.layout_options(launch)
         if self._pdb:
             arguments += ["--train.timeout", "1000h"]  # The others wait for the one in pdb.
-        project, processes = self._run.project_of(launch), self._run.processes(launch)
-        script = project.script or Path(str(launch["script"]))
-        trial = Trial(watcher, script, arguments, folder, processes, project.home)
-        inherited = {name: value for name, value in os.environ.items() if name not in VARIABLES}
-        trial.environment = inherited | launch["environment"]
-        trial.environment[modules.VARIABLE] = json.dumps(project.modules)
-        trial.import_from = [*project.folders, project.home]
+        project = self._run.project_of(launch)
+        environment = {name: value for name, value in os.environ.items() if name not in VARIABLES}
+        environment |= launch["environment"]
+        environment[modules.VARIABLE] = json.dumps(project.modules)
+        trial = Trial(
+            watcher,
+            script=project.script or Path(str(launch["script"])),
+            arguments=arguments,
+            folder=folder,
+            processes=self._run.processes(launch),
+            directory=project.home,
+            environment=environment,
+            import_from=[*project.folders, project.home],
+        )
         try:
             self.findings = trial.run()
         except UserError as error:
@@ -128,13 +139,15 @@ class Retrainer:
 
         self.history += read_history(folder / "run")
         self.checkpoints = store.by_step(folder / "run" / "checkpoints") | self.checkpoints
-        for step in {step for each in self.findings for step in each["figures"]}:
-            parts = [each["figures"][step] for each in self.findings if step in each["figures"]]
+        by_step = defaultdict(list)  # Each process's metrics.
+        for findings in self.findings:
+            self.overflows |= findings["overflows"]
+            for step, metrics in findings["metrics"].items():
+                by_step[step].append(metrics)
+        for step, parts in by_step.items():
             loss = sum(part["loss"] * part["items"] for part in parts)
             loss /= sum(part["items"] for part in parts)
-            self.figures[step] = {"loss": loss, "grad_norm": parts[0]["grad_norm"]}
-        for each in self.findings:
-            self.overflows |= each["overflows"]
+            self.metrics[step] = {"loss": loss, "grad_norm": parts[0]["grad_norm"]}
 
 
 class StoredRun:
@@ -144,14 +157,16 @@ class StoredRun:
     """
 
     def __init__(self, folder: Path, script: Path | None, processes: int | None) -> None:
-        self.folder, self.record = folder, read_record(folder)
+        self.folder = folder
+        self.record = read_record(folder)
         if "settings" not in self.record:
             raise UserError(f"{folder} is not a run's folder: it has no summary and no checkpoint.")
         if script is not None and not script.is_file():
             raise UserError(f"There is no script {script}.")
         if processes is not None and processes < 1:
             raise UserError(f"--processes must be at least 1, not {processes}.")
-        self._script, self._processes = script, processes
+        self._script = script
+        self._processes = processes
         self.history = read_history(folder)
         self.status: str = self.record["status"]
         self.error: str | None = self.record.get("error")
@@ -165,7 +180,7 @@ class StoredRun:
             self.last_step = self.record["step"] + has_raised
 
     def launch_of(self, step: int) -> Launch:
-        """The launch that made this step, with its script and directory as they are found now."""
+        """Return the launch that made this step, with its script and directory as they are now."""
         launch = (before_step(self.launches, step) or self.launches[:1])[-1].copy()
         project = self.project_of(launch)
         launch["script"] = str((self._script or self._find_script(launch, project)).absolute())
@@ -174,18 +189,20 @@ class StoredRun:
         return launch
 
     def project_of(self, launch: Launch) -> Project:
-        facts = {"folder": self.record.get("folder"), **launch}
-        facts["recipe"] = load_yaml(launch["config"])["recipe"]
-        project = find_project(self.folder.resolve(), facts, to_score=False)
-        project.script = self._script.absolute() if self._script else project.script
+        metadata = {"folder": self.record.get("folder"), **launch}
+        metadata["recipe"] = load_yaml(launch["config"])["recipe"]
+        project = find_project(self.folder.resolve(), metadata, to_score=False)
+        if self._script:
+            project.script = self._script.absolute()
         return project
 
     def processes(self, launch: Launch) -> int:
         return self._processes or launch["processes"]
 
     def layout_options(self, launch: Launch) -> list[str]:
-        """The options that give the replay's processes the launch's threads and micro-batches."""
-        settings, options = load_yaml(launch["config"])["train"], []
+        """Return the options that give the replay the launch's threads and micro-batches."""
+        settings = load_yaml(launch["config"])["train"]
+        options = []
         if launch["threads"] and not settings["threads"]:
             options += ["--train.threads", str(launch["threads"])]
         if self.processes(launch) != launch["processes"] and not settings["micro_batch_size"]:
@@ -194,7 +211,7 @@ class StoredRun:
         return options
 
     def checkpoints(self) -> Iterator[tuple[int, Path]]:
-        """Its own, and those of the run that it was forked from. They may be damaged."""
+        """Yield the run's checkpoints, and those of the run it was forked from, damaged or not."""
         yield from store.by_step(self.folder / "checkpoints").items()
         if not self.record.get("origin"):
             return
@@ -202,19 +219,20 @@ class StoredRun:
         folders = (origin / "checkpoints", origin, origin.parent)
         for path in [origin, *(each for f in folders for each in store.by_step(f).values())]:
             with suppress(*_UNREADABLE):
-                facts: dict[str, Any] = store.run_facts(path)
-                step = facts["progress"]["step"]
-                if "launches" not in facts:
+                metadata: dict[str, Any] = store.run_facts(path)
+                step = metadata["progress"]["step"]
+                if "launches" not in metadata:
                     is_ancestor = path == origin
-                else:  # That run may have gone another way, or have been started anew.
-                    is_ancestor = facts["launches"] == before_step(self.launches, step)
+                else:  # That run may have gone another way, or have started over.
+                    is_ancestor = metadata["launches"] == before_step(self.launches, step)
                 if is_ancestor:
                     yield step, path
 
     def _find_script(self, launch: Launch, project: Project) -> Path:
         recorded = Path(launch["script"] or shlex.split(self.record.get("command", "train.py"))[0])
         files = [project.home / recorded, project.home / recorded.name]
-        files += [project.script] if project.script else []
+        if project.script:
+            files.append(project.script)
         if launch["script"] is None:  # The first release recorded only the name.
             files.append(TEMPLATES / recorded.name)
         for file in filter(Path.is_file, files):
@@ -223,10 +241,12 @@ class StoredRun:
 
     def _guess_launch(self) -> Launch:
         """The first release recorded no launches. Its checkpoints show how many processes ran."""
-        if (config := find_config(self.folder)) is None:
+        config = find_config(self.folder)
+        if config is None:
             raise UserError(f"{self.folder} has lost its config.yaml. Its command restores that.")
         settings = read_file(config)[0]
-        settings = {k: v for k, v in settings.items() if k not in ("output_dir", "resume")}
+        settings.pop("output_dir", None)
+        settings.pop("resume", None)
         processes = 1
         for checkpoint in store.by_step(self.folder / "checkpoints").values():
             with suppress(*_UNREADABLE):

@@ -17,7 +17,7 @@ from trainlib.cli.replay.batches import (
     one_sample,
     sample_names,
 )
-from trainlib.cli.replay.layers import NonfiniteTracer
+from trainlib.cli.replay.layers import Nonfinite, NonfiniteTracer
 from trainlib.data.nested import to_device
 from trainlib.internals.layers import BatchNorm
 from trainlib.loop.buffers import remember_buffers
@@ -44,23 +44,30 @@ class ForwardPass:
 
 
 class SampleLosses:
-    """`with_gradients` is for a step that was not finite: a sample's loss may be, all the same."""
+    """Runs each sample of a step alone.
+
+    `with_gradients` is for a step that was not finite: a sample's gradient may be at fault there,
+    though its loss is finite.
+    """
 
     def __init__(
         self, model: nn.Module, recipe: Any, accelerator: Any, *, with_gradients: bool
     ) -> None:
-        self._model, self._recipe, self._accelerator = model, recipe, accelerator
+        self._model = model
+        self._recipe = recipe
+        self._accelerator = accelerator
         self._with_gradients = with_gradients
         self._restore_buffers = remember_buffers(model)
 
     def describe(self, micro: ForwardPass) -> dict[str, Any]:
-        """The micro-batch's contents and samples, and perhaps a "note" on their losses."""
+        """Return the micro-batch's contents and samples, and perhaps a "note" on their losses."""
         contents = flatten_batch(micro.data, micro.samples)
         columns = per_sample(contents, micro.samples)
         indices: list[Any] = micro.indices or [None] * micro.samples
         samples = [{"index": index, "loss": None} for index in indices]
         for title, names in sample_names(columns).items():
-            samples = [each | {title: name} for each, name in zip(samples, names, strict=True)]
+            for sample, name in zip(samples, names, strict=True):
+                sample[title] = name
         note: str | None
         if isinstance(self._recipe.compute_loss, JointLoss):
             note = "The recipe has a joint loss, so a sample has no loss of its own."
@@ -78,7 +85,7 @@ class SampleLosses:
             "note": note,
         }
 
-    def trace_nonfinite(self, passes: list[ForwardPass]) -> dict[str, Any]:
+    def trace_nonfinite(self, passes: list[ForwardPass]) -> dict[str, Nonfinite]:
         """Run the micro-batches forward and backward, and return the tracer's `faults`."""
         tracer = NonfiniteTracer(self._model)
         with tracer.attached(), suppress(Exception):  # The step itself has shown any error.
@@ -96,8 +103,9 @@ class SampleLosses:
             return split_result(self._recipe.compute_loss(self._model, data))[0]
 
     def _add_losses(self, micro: ForwardPass, samples: list[dict[str, Any]]) -> str | None:
-        """Returns a note, unless the samples' losses average to that of their micro-batch."""
-        context, whole = _BatchContext(self._model, micro.samples), math.nan
+        """Give each sample its loss. Return a note, unless they average to the micro-batch's."""
+        context = _BatchContext(self._model, micro.samples)
+        whole = math.nan
         with context.running(None), suppress(Exception):  # The sample that raises is found below.
             whole = self._loss(micro, copy_batch(micro.data)).item()
         errors = {}
@@ -147,8 +155,12 @@ class SampleLosses:
         return found
 
     def _blame_inputs(self, samples: list[dict[str, Any]], columns: dict[str, Any]) -> set[str]:
-        """Returns the parts in which NaN only marks what is missing: sound samples have it too."""
-        suspects, masked = [], set()
+        """Mark the faulty samples whose input is not finite.
+
+        Returns the parts in which NaN only marks what is missing, since valid samples have it too.
+        """
+        suspects = []
+        masked = set()
         for row, sample in enumerate(samples):
             parts = _nonfinite(one_sample(columns, len(samples), row))
             if "fault" in sample or (self._with_gradients and sample["loss"] is None):
@@ -156,8 +168,8 @@ class SampleLosses:
             elif sample["loss"] is not None:
                 masked.update(parts)
         for sample, parts in suspects:
-            if spoilt := ", ".join(name for name in parts if name not in masked):
-                sample.update(cause="input", fault=f"its input is not finite ({spoilt})")
+            if names := ", ".join(name for name in parts if name not in masked):
+                sample.update(cause="input", fault=f"its input is not finite ({names})")
         return masked
 
 
@@ -169,18 +181,20 @@ class _BatchContext:
     """Gives a single sample the BatchNorm statistics and dropout masks that it had in its batch.
 
     A pass over the whole batch records them. The statistics leave out the samples that are not
-    finite, so that such a sample does not spoil its neighbours.
+    finite, so that such a sample does not corrupt its neighbours.
     """
 
     def __init__(self, model: nn.Module, samples: int) -> None:
-        self._model, self._samples = model, samples
+        self._model = model
+        self._samples = samples
         self._recorded: defaultdict[nn.Module, list[Tensor]] = defaultdict(list)  # For each call.
-        self.overflowing: set[int] = set()  # The rows that would have spoilt the statistics.
+        self.overflowing: set[int] = set()  # The rows that would have corrupted the statistics.
 
     @contextmanager
     def running(self, row: int | None) -> Iterator[None]:
         """Put it around the pass of the sample in that row, or with None, of the whole batch."""
-        self._row, self._calls = row, Counter[nn.Module]()
+        self._row = row
+        self._calls = Counter[nn.Module]()
         with ExitStack() as stack:
             for module in self._model.modules():
                 if module.training and isinstance(module, BatchNorm):
@@ -203,11 +217,11 @@ class _BatchContext:
     def _set_statistics(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         def measure() -> Tensor:
             values = inputs[0].detach().to(torch.promote_types(inputs[0].dtype, torch.float32))
-            is_sound = values.square().flatten(1).sum(1).isfinite()
-            if is_sound.any():
+            is_valid = values.square().flatten(1).sum(1).isfinite()
+            if is_valid.any():
                 if self._row is None and len(values) == self._samples:
-                    self.overflowing.update((~is_sound).nonzero().flatten().tolist())
-                values = values[is_sound]
+                    self.overflowing.update((~is_valid).nonzero().flatten().tolist())
+                values = values[is_valid]
             channels = values.transpose(0, 1).flatten(1)  # (B, C, ...) -> (C, all the rest)
             return torch.stack([channels.mean(1), channels.var(1, correction=0)])
 

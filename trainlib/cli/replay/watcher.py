@@ -42,7 +42,7 @@ BEFORE, AFTER = "weights-before.safetensors", "weights-after.safetensors"
 
 @dataclass
 class ReplayWatcher(Watcher):
-    """Trains from the checkpoint to the last step, and notes each step's figures."""
+    """Trains from the checkpoint to the last step, and records each step's metrics."""
 
     checkpoint: Path | None
     last_step: int
@@ -51,11 +51,12 @@ class ReplayWatcher(Watcher):
 
     def adjust(self, cfg: Any, recipe: Any, run: Any = None) -> None:
         super().adjust(cfg, recipe, run)
-        cfg.resume, cfg.checkpoint.every = str(self.checkpoint or "never"), self.save_at
+        cfg.resume = str(self.checkpoint or "never")
+        cfg.checkpoint.every = self.save_at
 
     def start(self, model: Any, loader: Any) -> None:
-        self._model, self._progress = unwrap(model), self.recipe.progress
-        self._figures: dict[int, dict[str, float]] = {}
+        self._progress = self.recipe.progress
+        self._metrics: dict[int, dict[str, float]] = {}
         self._overflows: dict[int, list[str]] = {}
         has_bar = is_main() and sys.stdout.isatty() and not self.pdb
         steps = self.last_step - self._progress.step
@@ -66,18 +67,20 @@ class ReplayWatcher(Watcher):
         return loader, partial(self.make_step, step_fn)
 
     def make_step(self, step_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        step, result = self._progress.step + 1, step_fn(*args, **kwargs)
+        """Run the script's step, and record its metrics and the weights that it overflows."""
+        step = self._progress.step + 1
+        result = step_fn(*args, **kwargs)
         if isinstance(result, Mapping) and result.get("items", 1):
-            self._figures[step] = {
+            self._metrics[step] = {
                 name: torch.as_tensor(result.get(name, default), dtype=torch.float64, device="cpu")
                 .mean()
                 .item()
                 for name, default in (("loss", 0), ("grad_norm", 0), ("items", 1))
             }
-        state = plain_state_dict(self._model)
-        names = [name for name in must_be_finite(self._model) if name in state]
-        if overflowed := [name for name in names if not is_finite(local_tensor(state[name]))]:
-            self._overflows[step] = overflowed
+        state = plain_state_dict(self.model)
+        for name in must_be_finite(self.model):
+            if name in state and not is_finite(local_tensor(state[name])):
+                self._overflows.setdefault(step, []).append(name)
         return result
 
     def between_steps(self) -> None:
@@ -94,7 +97,7 @@ class ReplayWatcher(Watcher):
         is_foreign = error is not None and not isinstance(error, RunError | UserError)
         findings = {
             "step": self._progress.step,
-            "figures": self._figures,
+            "metrics": self._metrics,
             "overflows": self._overflows,
             "ended_at": time.time(),
             "error": error and f"{type(error).__name__}: {error}",
@@ -117,12 +120,10 @@ class StepInspector(ReplayWatcher):
     def start(self, model: Any, loader: Any) -> None:
         super().start(model, loader)
         self._loss_module = unwrap(model, keep_loss=True)
-        self._accelerator = self.hooks.shared["accelerator"]
         self._is_generated = isinstance(getattr(loader, "dataset", None), GeneratedData)
-        self._layers = LayerNorms(self._model)
+        self._layers = LayerNorms(self.model)
         self._passes: dict[int, ForwardPass] = {}  # By the seed that each starts with.
         self._counters: dict[str, Any] = {}  # The progress before the step, once that has begun.
-        self.hooks.register(self)
 
     @property
     def _is_at_step(self) -> bool:
@@ -131,8 +132,9 @@ class StepInspector(ReplayWatcher):
     def on_step_before(self, batch: GlobalBatch) -> None:
         if not self._is_at_step:
             return
-        self._counters, device = self._progress.counters(), self._accelerator.device
-        self._modes = {name: module.training for name, module in self._model.named_modules()}
+        device = self.accelerator.device
+        self._counters = self._progress.counters()
+        self._modes = {name: module.training for name, module in self.model.named_modules()}
         self._save_weights(BEFORE)
         for place, micro in enumerate(batch.micro_batches):
             # Nothing tells which samples a collate function has dropped.
@@ -141,7 +143,8 @@ class StepInspector(ReplayWatcher):
             with keeping_generators(device):
                 batch.reseed("forward", device, micro)
                 seed = place if batch.seed is None else torch.initial_seed()
-                data, generators = copy_batch(micro.data), get_generators(device)
+                data = copy_batch(micro.data)
+                generators = get_generators(device)
             if micro.samples:
                 self._passes[seed] = ForwardPass(
                     micro.number, micro.samples, indices, data, generators
@@ -152,9 +155,10 @@ class StepInspector(ReplayWatcher):
 
     def on_forward_before(self, batch: Any) -> None:
         """Hooks and the script may change a micro-batch on its way to the loss."""
-        if (current := self._current_pass()) and not current.has_run:
+        current = self._current_pass()
+        if current and not current.has_run:
             current.data = copy_batch(batch)
-            current.generators = get_generators(self._accelerator.device)
+            current.generators = get_generators(self.accelerator.device)
 
     def on_backward_before(self) -> None:
         if current := self._current_pass():
@@ -162,7 +166,7 @@ class StepInspector(ReplayWatcher):
 
     def on_backward_after(self) -> None:
         if self._is_at_step:
-            self._layers.note_gradients()
+            self._layers.record_gradients()
 
     def make_step(self, step_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._is_at_step:
@@ -184,29 +188,30 @@ class StepInspector(ReplayWatcher):
         super().between_steps()
 
     def _save_weights(self, name: str) -> None:
-        state = gather_state(plain_state_dict(self._model))
-        facts = {"info": self.recipe.info, "progress": self._progress.counters()}
-        on_main(lambda: write_weights(self.folder / name, state, facts))
+        state = gather_state(plain_state_dict(self.model))
+        metadata = {"info": self.recipe.info, "progress": self._progress.counters()}
+        on_main(lambda: write_weights(self.folder / name, state, metadata))
 
     def _step_findings(self) -> Findings:
-        """It needs no other process, since those may have failed."""
+        """Return the step's layers and samples. It uses no other process: those may have failed."""
         if not self._counters:
             return {}
-        model, passes = self._model, list(self._passes.values())
+        model = self.model
+        passes = list(self._passes.values())
         if is_sharded(model):  # Its forward pass would wait for the other processes.
-            model = self.recipe.build_model(whole=True).to(self._accelerator.device)
+            model = self.recipe.build_model(whole=True).to(self.accelerator.device)
         load_weights(model, self.folder / BEFORE)
         for name, module in model.named_modules():
             module.training = self._modes.get(name, module.training)
         vars(self._progress).update(self._counters)
 
-        figures = self._figures.get(self.step, {}).values()
-        is_sound = all(map(math.isfinite, figures)) and self.step not in self._overflows
-        losses = SampleLosses(model, self.recipe, self._accelerator, with_gradients=not is_sound)
+        metrics = self._metrics.get(self.step, {}).values()
+        all_finite = all(map(math.isfinite, metrics)) and self.step not in self._overflows
+        losses = SampleLosses(model, self.recipe, self.accelerator, with_gradients=not all_finite)
         with torch.compiler.set_stance("force_eager"):
             return {
                 "layers": self._layers.rows(),
-                "faults": {} if is_sound else losses.trace_nonfinite(passes),
+                "faults": {} if all_finite else losses.trace_nonfinite(passes),
                 "micro_batches": [losses.describe(each) for each in passes],
             }
 
