@@ -223,7 +223,10 @@ def _draw_group(axes: Axes, group: SeedGroup, name: str, place: int) -> Line2D:
 
     A mean over the runs that are left would jump wherever one ends. Returns the mean's line.
     """
-    style = {"color": f"C{place % 10}", "linestyle": ("-", "--", "-.")[place // 10 % 3]}
+    style: dict[str, Any] = {
+        "color": f"C{place % 10}",
+        "linestyle": ("-", "--", "-.")[place // 10 % 3],
+    }
     curves = [curve for run in group.counted if (curve := run.curve(name))]
     first, last = max(map(min, curves), default=0), min(map(max, curves), default=0)
     steps = sorted({step for curve in curves for step in curve if first <= step <= last})
@@ -232,7 +235,9 @@ def _draw_group(axes: Axes, group: SeedGroup, name: str, place: int) -> Line2D:
     (line,) = axes.plot(steps, mean, marker="." if len(steps) < 30 else "", **style)
     if len(curves) > 1:
         spread = values.std(0, ddof=1)
-        axes.fill_between(steps, mean - spread, mean + spread, color=line.get_c(), alpha=0.2, lw=0)
+        axes.fill_between(
+            steps, mean - spread, mean + spread, color=style["color"], alpha=0.2, lw=0
+        )
     for run in group.runs:
         curve = run.curve(name)
         start = last if run in group.counted else 0
