@@ -37,6 +37,10 @@ def check(capsys, code, *arguments):
     return caught.value.code, rows or output.err
 
 
+def faulty_recipe(name):
+    return (Path(__file__).parent / "faulty_recipes" / f"{name}.py").read_text()
+
+
 def failures(rows):
     return {title: verdict for title, verdict in rows.items() if verdict != "holds"}
 
@@ -56,32 +60,9 @@ def test_a_sound_recipe_that_thaws_a_layer_passes_and_nothing_is_left_behind(cap
     assert set(os.listdir()) <= {"mine.py", "__pycache__"}
 
 
-CARRIED = """
-class Net(nn.Linear):
-    def __init__(self):
-        super().__init__(6, 3)
-        self.register_buffer("carried", torch.zeros(16, 6))
-
-    def on_epoch_before(self):
-        self.carried.zero_()
-
-    on_eval_before = on_epoch_before
-
-def build_model():
-    return Net()
-
-def compute_loss(model, batch):
-    places = [int(name[2:]) % 16 for name in batch["id"]]
-    logits = model(batch["x"] + model.carried[places])
-    model.carried[places] = batch["x"]
-    return nn.functional.cross_entropy(logits, batch["y"])
-
-del on_epoch_before, on_epoch_after
-"""
-
-
 def test_state_that_is_carried_from_step_to_step_names_its_buffer_and_its_hook(capsys):
-    status, rows = check(capsys, CARRIED, "--train.shuffle", "false")
+    code = faulty_recipe("carried_state") + "del on_epoch_before, on_epoch_after"
+    status, rows = check(capsys, code, "--train.shuffle", "false")
     assert status == 1 and set(failures(rows)) == {"validating less often", "on 2 processes"}
     assert "on_eval_before" in rows["validating less often"]
     assert "FAILS" in rows["on 2 processes"] and "(carried)" in rows["on 2 processes"]
@@ -147,31 +128,7 @@ def test_an_optimizer_that_is_not_saved_is_named(capsys):
 
 
 def test_faults_of_optimizers_of_validation_and_of_the_loss_are_each_named(capsys):
-    code = """
-def build_model():
-    model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 3))
-    model[0].requires_grad_(False)
-    model.second = torch.optim.SGD(model[1].parameters())
-    return model
-
-def build_optimizers(model):
-    return {"head": torch.optim.SGD(model[2].parameters(), 0.1)}
-
-def on_backward_after(model):
-    model.second.step()
-    model.second.zero_grad()
-
-def on_epoch_before(model, progress):
-    model[0].requires_grad_(progress.epoch >= 1)
-
-def on_eval_after(model):
-    model[2].bias.data += 0.1
-
-def compute_loss(model, batch):
-    features = model(batch["x"])
-    return nn.functional.cross_entropy(features @ features.T, torch.arange(len(features)))
-"""
-    status, rows = check(capsys, code)
+    status, rows = check(capsys, faulty_recipe("three_faults"))
     named = {
         "every gradient has an optimizer": "0.weight, 0.bias",
         "validating less often": "on_eval_after",
