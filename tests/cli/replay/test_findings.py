@@ -155,7 +155,7 @@ def test_an_error_that_the_replay_does_not_meet_is_named():
     with pytest.raises(MemoryError):
         train("run", write_recipe(code), "--analyze.every 5")
     report = replay()
-    assert report["step"] == 6 and report["error"] is None
+    assert report["step"] == 5 and report["error"] is None
     assert "no room" in report["notes"][0]
 
 

@@ -160,7 +160,7 @@ def test_copies_that_are_damaged_or_removed_under_a_run_are_made_again():
     assert [file.read_bytes() for file in copies()] == contents
 
     shutil.rmtree("cache"), photo("photos/train/bus/0.png")
-    with pytest.raises(tl.RunError, match="0.png has changed, though it was sound at the start"):
+    with pytest.raises(tl.RunError, match="0.png has changed, though it was valid at the start"):
         by_file(data)
 
 

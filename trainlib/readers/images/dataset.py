@@ -49,9 +49,11 @@ class Images:
         labels = json.dumps([split.labels, info["classes"]]).encode()
         self.content_hash = hashlib.sha256(labels + self._checksums.tobytes()).hexdigest()[:32]
 
-        self._size: tuple[int, int] = (info["size"][0], info["size"][1])
+        self._size: tuple[int, int] = tuple(info["size"])
         self._copies = None if centre_crop else copies
-        self._centre_crop, self._refusal, self._in_memory = centre_crop, refusal, None
+        self._centre_crop = centre_crop
+        self._refusal = refusal
+        self._in_memory = None
         if split.findings.pixels.size and not centre_crop:
             pixels = split.findings.pixels[self._rows]
             has_the_channels = pixels.shape[3] == info["channels"]
@@ -114,11 +116,11 @@ class Images:
         row = int(self._rows[index])
         file = self._index.files[row]
         if not self._index.paths[row] and self._index.packed is None:
-            raise RunError(f"The copy of {file} is gone or damaged. Resume to make it anew.")
+            raise RunError(f"The copy of {file} is gone or damaged. Resume to make it again.")
         try:
             yield self._index.source(row)
         except UserError as error:
-            raise RunError(f"{file} {error.__cause__}, though it was sound at the start.") from None
+            raise RunError(f"{file} {error.__cause__}, though it was valid at the start.") from None
 
     def _stack(self, arrays: Sequence[np.ndarray] | np.ndarray) -> Tensor:
         """(B, H, W, C), with the model's number of channels."""

@@ -32,7 +32,7 @@ def read_parquet(root: Path, by_split: dict[str, list[Path]], labels: Labels) ->
     for split, files in by_split.items():
         names = [str(file) for file in files]
         try:
-            if sum(Path(name).stat().st_size for name in names) < 200e6:  # Needs no cache folder.
+            if sum(file.stat().st_size for file in files) < 200e6:  # Needs no cache folder.
                 tables = [pyarrow.parquet.ParquetFile(name).read() for name in names]
                 splits[split] = datasets.Dataset(pyarrow.concat_tables(tables))
             else:
@@ -114,7 +114,8 @@ def _index(rows: Any, split: str, root: Path, labels: Labels, packs: list[Path])
     order = [clean(name) for name in getattr(rows.features.get(at_label), "names", ())]
     if any(isinstance(value, list | dict) for value in values[:1]):
         raise UserError(f"The column '{at_label}' must hold one label for each image.")
-    names, part = [_label(value, order) for value in values], f"{split}: {at_image}"
+    names = [_label(value, order) for value in values]
+    part = f"{split}: {at_image}"
     return Index(files, names, paths, packed, packs, part, order, has_label_cells=not order)
 
 

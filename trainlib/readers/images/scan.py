@@ -42,7 +42,7 @@ class Findings:
     looks: np.ndarray  # (N, 16): a checksum of the pixels, in whatever format they are stored.
     pixels: np.ndarray  # (N, H, W, C), or empty if the images are too large to keep.
 
-    def sound_checksums(self) -> list[bytes]:
+    def valid_checksums(self) -> list[bytes]:
         return [checksum.tobytes() for checksum in self.checksums[self.channels > 0]]
 
 
@@ -57,7 +57,7 @@ class Split:
     def only(self, rows: list[int]) -> "Split":
         return replace(self, rows=rows)
 
-    def sound(self) -> "Split":
+    def valid(self) -> "Split":
         return self.only([row for row in self.rows if row not in self.index.faults])
 
     @property
@@ -82,9 +82,9 @@ def scan_splits(
     splits = {}
     for name, index in indexes.items():
         findings = _recall_or_scan(index, keys[name], size, copies)
-        splits[name] = Split(index, findings, list(range(len(index.files)))).sound()
+        splits[name] = Split(index, findings, list(range(len(index.files)))).valid()
     if copies and copies.writes:
-        copies.keep_only(c for split in splits.values() for c in split.findings.sound_checksums())
+        copies.keep_only(c for split in splits.values() for c in split.findings.valid_checksums())
     return splits
 
 
@@ -98,7 +98,7 @@ def _recall_or_scan(index: Index, key: str, size: Size, copies: ResizedCopies | 
         failed = set(np.flatnonzero(findings.channels == 0).tolist()) - index.faults.keys()
         retried = {row: _decode(index.source(row), kept_size, copies) for row in failed}
         faults = {row: found for row, found in retried.items() if isinstance(found, str)}
-        lacks_copies = copies and copies.writes and not copies.has_all(findings.sound_checksums())
+        lacks_copies = copies and copies.writes and not copies.has_all(findings.valid_checksums())
         if len(faults) == len(failed) and not lacks_copies:
             index.faults |= faults
             return findings
@@ -112,10 +112,16 @@ def _recall_or_scan(index: Index, key: str, size: Size, copies: ResizedCopies | 
 def _scan(
     index: Index, kept_size: Size | None, copies: ResizedCopies | None
 ) -> tuple[Findings, dict[int, str]]:
-    count, decode = len(index.files), partial(_decode, kept_size=kept_size, copies=copies)
-    channels, contrasts = np.zeros(count, np.uint8), np.zeros(count, np.uint8)
-    lengths, checksums = np.zeros(count, np.int64), np.zeros((count, 16), np.uint8)
-    looks, kept, faults = np.zeros((count, 16), np.uint8), {}, {}
+    """Decode every image that has no fault yet. Return the findings, and the new faults by row."""
+    count = len(index.files)
+    decode = partial(_decode, kept_size=kept_size, copies=copies)
+    channels = np.zeros(count, np.uint8)
+    contrasts = np.zeros(count, np.uint8)
+    lengths = np.zeros(count, np.int64)
+    checksums = np.zeros((count, 16), np.uint8)
+    looks = np.zeros((count, 16), np.uint8)
+    kept = {}
+    faults = {}
     wanted = [row for row in range(count) if row not in index.faults]
     # The machine's other processes wait for this one, so it takes their threads too.
     threads = torch.get_num_threads() * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -192,7 +198,7 @@ def refuse_blank(split: Split) -> None:
     if stored.mode.startswith("I"):
         raise UserError(f"{blank}. If they hold 12-bit values, scale those to all 16 bits.")
     if stored.has_transparency_data and len(set(split.looks)) == 1:
-        raise UserError(f"{blank}: what is transparent becomes white. Give them a dark ground.")
+        raise UserError(f"{blank}: what is transparent becomes white. Give them a dark background.")
 
 
 def cache_key(index: Index) -> str:

@@ -105,7 +105,7 @@ def _read_folder(root: Path, labels: Labels, split_folders: bool | None) -> dict
             if file.suffix.lower() in SPREADSHEETS and "label" in file.name.lower():
                 raise UserError(_two_sources(root, file, "save it as CSV in its place"))
     if notes:
-        log.info(f"Passing over {len(notes)} file(s) of text or tables, such as {min(notes)}.")
+        log.info(f"Ignoring {len(notes)} file(s) of text or tables, such as {min(notes)}.")
     return indexes
 
 
@@ -127,11 +127,11 @@ def _read_tables(
     unlisted = set(map(str, images)).difference(*(index.paths for index in indexes.values()))
     if has_classes and len(unlisted) > len(images) / 2:
         return None
-    _tell_of_tables(chosen, unlisted)
+    _log_tables(chosen, unlisted)
     return indexes
 
 
-def _tell_of_tables(tables: dict[str, Path], unlisted: set[str]) -> None:
+def _log_tables(tables: dict[str, Path], unlisted: set[str]) -> None:
     log.info(f"Taking the labels from {', '.join(map(str, tables.values()))}.")
     if unlisted:
         log.info(f"{len(unlisted)} image(s) such as {min(unlisted)} are not listed, and not used.")
@@ -179,9 +179,9 @@ def _contradicts_the_folders(table: Path, labels: Labels) -> bool:
     return False
 
 
-def _two_sources(root: Path, table: Path, cure: str) -> str:
+def _two_sources(root: Path, table: Path, fix: str) -> str:
     return (
-        f"Are the labels in {table}, or do the folders give them? If the table has them, {cure}. "
+        f"Are the labels in {table}, or do the folders give them? If the table has them, {fix}. "
         f"Otherwise move it out of {root}."
     )
 
@@ -218,7 +218,7 @@ def _label_the_validation(
     chosen = {"val": tables[0]} if len(tables) == 1 else {}
     listed = read_label_files(chosen, replace(labels, classes=frozenset(classes)))
     if listed.keys() == {"val"}:
-        _tell_of_tables(chosen, set(map(str, indexes["val"].paths)).difference(listed["val"].paths))
+        _log_tables(chosen, set(map(str, indexes["val"].paths)).difference(listed["val"].paths))
         indexes["val"] = listed["val"]
         return tables[0]
     return None

@@ -1,10 +1,10 @@
-"""From `data.path` to splits that are known to be sound: their classes and their faults."""
+"""From `data.path` to splits that are known to be valid: their classes and their faults."""
 
 import logging
 from collections.abc import Sequence
 from typing import Any
 
-from trainlib.errors import UserError
+from trainlib.errors import UserError, name_some
 from trainlib.readers.images.crops import build_centre_crop
 from trainlib.readers.images.dataset import Images
 from trainlib.readers.images.holdout import (
@@ -69,7 +69,7 @@ def read_images(
     if needs_labels and info["classes"]:
         _mark_unknown_labels(splits, info["classes"])
     _report_faults(indexes, skip_bad=skip_bad)
-    splits = {name: sound for name, split in splits.items() if (sound := split.sound()).rows}
+    splits = {name: valid for name, split in splits.items() if (valid := split.valid()).rows}
 
     refusals: dict[str, str] = {}
     if is_training:
@@ -93,7 +93,7 @@ def read_images(
         data[name] = Images(split, info, copies, crop, refusals.get(name))
     counts = ", ".join(f"{len(images):,} {name}" for name, images in sorted(data.items()))
     look = f"{shape[0]}x{shape[1]}, {'colour' if info['channels'] == 3 else 'grey'}"
-    names = ", ".join(info["classes"][:4]) + ", ..." * (len(info["classes"]) > 4)
+    names = name_some(info["classes"], 4)
     log.info(f"{'images':<11}{counts}; {look}; {len(info['classes'])} classes: {names}")
     return data
 
@@ -102,7 +102,7 @@ def _check_names(indexes: dict[str, Index], classes: list[str] | None) -> None:
     """Mark the rows of a misspelt split, and give numbered labels the names of the `classes`."""
     for split, index in indexes.items():
         if is_misspelt_split(split):
-            fault = f"is in the split '{split}', which seems to be a slip for train, val or test"
+            fault = f"is in the split '{split}', which seems to be a typo for train, val or test"
             index.faults = dict.fromkeys(range(len(index.files)), fault)
         if classes:
             by_number = {str(number): name for number, name in enumerate(classes)}
@@ -149,8 +149,9 @@ def _report_faults(indexes: dict[str, Index], *, skip_bad: bool) -> None:
     count = f"{len(faults)} of {sum(len(index.files) for index in indexes.values())} files"
     lines = "".join(f"\n  {fault}" for fault in faults[:20]) + "\n  ..." * (len(faults) > 20)
     if faults and not skip_bad:
-        cure = "Mend them, or go on without them with --data.skip_bad true."
-        raise UserError(f"{count} cannot be used:{lines}\n{cure}")
+        raise UserError(
+            f"{count} cannot be used:{lines}\nFix them, or skip them with --data.skip_bad true."
+        )
     if faults:
         log.info(f"Skipping {count}:{lines}")
         log.debug("\n".join(faults))
