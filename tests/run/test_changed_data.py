@@ -60,7 +60,7 @@ def test_the_best_figure_is_that_of_the_best_weights_on_todays_data(recipe, caps
     train("run", recipe, options)
     write_split("val", 24, seed=5)
     train("run", recipe, options)
-    assert "Its figures are from before" in capsys.readouterr().out
+    assert "Its metrics are from before" in capsys.readouterr().out
     train("run", recipe, options, "--train.epochs 5")
     train("run", recipe, "--mode eval")
     scored = json.loads(Path("run/eval-val.json").read_text())
