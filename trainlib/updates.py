@@ -1,20 +1,45 @@
-"""Count the steps that optimizers really make, in loops that are not ours."""
+"""Observe optimizer steps that happen outside trainlib's own loop.
+
+A hook on the optimizer itself is used wherever the optimizer is known. `update_counts` and
+`stepped_optimizers` are about optimizers that trainlib is never given, and only a global hook sees
+those. Each installs its hook at its first call, and the hook then stays for the life of the
+process. It only records: it never raises, and keeps no optimizer alive.
+"""
 
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
+from weakref import WeakSet
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
-@cache
-def update_counts() -> Counter[int | None]:
-    """The steps since its first call: under each optimizer's id, and all of them under None."""
-    counts = Counter[int | None]()
+def call_after_each_step(optimizer: Optimizer, hook: Callable[..., None]) -> None:
+    """Register a step post-hook on the optimizer, if it supports hooks.
 
-    def count(optimizer: Optimizer, *_: object) -> None:
+    Some wrappers, such as many copies of Lookahead, skip `Optimizer.__init__` and so have none.
+    """
+    with suppress(AttributeError):
+        optimizer.register_step_post_hook(hook)
+
+
+@cache
+def update_counts() -> Counter[None]:
+    """Return a live counter whose key None has the steps of all optimizers since the first call."""
+    counts: Counter[None] = Counter()
+
+    def count(*_: object) -> None:
         counts[None] += 1
-        counts[id(optimizer)] += 1
 
     register_optimizer_step_post_hook(count)
     return counts
+
+
+@cache
+def stepped_optimizers() -> WeakSet[Optimizer]:
+    """Return a live set of all optimizers that have stepped since the first call."""
+    stepped: WeakSet[Optimizer] = WeakSet()
+    register_optimizer_step_post_hook(lambda optimizer, *_: stepped.add(optimizer))
+    return stepped

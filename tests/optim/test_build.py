@@ -300,3 +300,46 @@ def test_the_short_adam_step_calls_each_hook_once_and_shows_in_a_profile():
     with torch.autograd.profiler.profile() as profile:
         optimizer.step()
     assert "Optimizer.step#AdamW.step" in {event.name for event in profile.function_events}
+
+
+def test_the_short_adam_step_stays_with_a_frozen_part_a_schedule_and_a_post_hook(monkeypatch):
+    model = nn.Linear(1, 1)
+    model.weight.requires_grad_(False)
+    nn.init.zeros_(model.bias)
+    optimizer = tl.build_optimizer(model, type="Adam", lr=0.25)
+    tl.build_scheduler(optimizer, type="cosine", total_steps=9)
+    optimizer.register_step_post_hook(lambda *_: None)
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: pytest.fail("torch's step ran"))
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    assert model.bias.item() == pytest.approx(-0.25)
+
+
+def test_the_short_adam_step_refuses_a_thawed_weight_that_a_second_optimizer_steps():
+    model = nn.Linear(1, 1)
+    model.weight.requires_grad_(False)
+    optimizer = tl.build_optimizer(model, type="Adam", lr=0.1)
+    second = torch.optim.SGD([model.weight])
+    model.requires_grad_(True)(torch.ones(1)).backward()
+    second.step()
+    with pytest.raises(tl.UserError, match="stepped twice: weight"):
+        optimizer.step()
+
+
+class WrapperWithoutHooks(torch.optim.Optimizer):
+    """It skips `Optimizer.__init__`, as many copies of Lookahead do."""
+
+    def __init__(self, params, lr):
+        inner = torch.optim.SGD(params, lr)
+        self.param_groups = inner.param_groups
+        self.step = inner.step
+
+
+def test_an_optimizer_that_supports_no_hooks_takes_a_model_with_a_frozen_part():
+    model = nn.Linear(1, 1)
+    model.weight.requires_grad_(False)
+    nn.init.zeros_(model.bias)
+    optimizer = tl.build_optimizer(model, type=WrapperWithoutHooks, lr=0.25)
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    assert model.bias.item() == -0.25

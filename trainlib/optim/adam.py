@@ -5,7 +5,6 @@ model that takes longer than the update.
 """
 
 from types import MethodType
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,43 +14,61 @@ from trainlib.internals.adam import (
     foreach_add,
     fused_adam,
     fused_adamw,
+    init_adam_state,
     is_profiling,
-    start_adam_state,
+    post_hook_tables,
+    pre_hook_tables,
 )
-from trainlib.internals.optimizers import own_step_hooks, post_step_hooks, pre_step_hooks
+from trainlib.optim.groups import ParamGroup
 
 
-def shorten_step(optimizer: Adam, model: nn.Module) -> None:
-    """Let `optimizer.step()` call the kernel itself, whenever torch would do nothing else."""
-    if len({(type(p), p.dtype, p.device) for p in model.parameters()}) > 1:
+def install_fast_step(optimizer: Adam, model: nn.Module) -> None:
+    """Replace `optimizer.step` by a method that calls the fused kernel directly.
+
+    That method calls the post-hooks as torch does. It falls back to torch's step whenever torch
+    would do more: with a closure, a pre-hook, a profiler, an fp16 loss scaler, or a group that was
+    added or is no longer fused. A model with several dtypes or devices keeps torch's step, since
+    one call of the kernel takes only one kind of tensor.
+    """
+    tensor_kinds = {(type(p), p.dtype, p.device) for p in model.parameters()}
+    if len(tensor_kinds) > 1:
         return
-    as_built = [True] * len(optimizer.param_groups)
-    hooks = [pre_step_hooks, *own_step_hooks(optimizer)]
+    fused_as_built = [True] * len(optimizer.param_groups)
+    pre_hooks = pre_hook_tables(optimizer)
+    post_hooks = post_hook_tables(optimizer)
 
-    def step(self: Adam, *arguments: Any, **keywords: Any) -> Any:
-        is_watched = any(hooks) or is_profiling()
-        is_scaled = hasattr(self, "found_inf")  # fp16's loss scaler sets it for its step.
-        has_changed = [group["fused"] for group in self.param_groups] != as_built
-        if arguments or keywords or is_watched or is_scaled or has_changed:
-            return type(self).step(self, *arguments, **keywords)
+    def step(self: Adam, *args: object, **kwargs: object) -> object:
+        needs_torchs_step = (
+            args
+            or kwargs
+            or any(pre_hooks)
+            or is_profiling()
+            or hasattr(self, "found_inf")  # The loss scaler sets it during its step.
+            or [group["fused"] for group in self.param_groups] != fused_as_built
+        )
+        if needs_torchs_step:
+            return type(self).step(self, *args, **kwargs)
         for group in self.param_groups:
-            _update(self, group)
-        for hook in post_step_hooks.values():  # A run always has one.
-            hook(self, (self,), {})
+            _update_group(self, group)
+        for table in post_hooks:
+            for hook in table.values():
+                hook(self, (self,), {})
         return None
 
     vars(optimizer)["step"] = MethodType(step, optimizer)
 
 
-def _update(optimizer: Adam, group: dict[str, Any]) -> None:
+def _update_group(optimizer: Adam, group: ParamGroup) -> None:
+    """Update those parameters of the group that have a gradient, in one call of the kernel."""
     parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
     if not parameters:
         return
     states = [optimizer.state[parameter] for parameter in parameters]
     if not all(states):
-        start_adam_state(optimizer, group)
+        init_adam_state(optimizer, group)
     steps = [state["step"] for state in states]
     kernel = fused_adamw if group["decoupled_weight_decay"] else fused_adam
+    beta1, beta2 = group["betas"]
     with torch.set_grad_enabled(False):
         foreach_add(steps, 1)
         kernel(
@@ -62,8 +79,8 @@ def _update(optimizer: Adam, group: dict[str, Any]) -> None:
             [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
             steps,
             lr=group["lr"],
-            beta1=float(group["betas"][0]),
-            beta2=float(group["betas"][1]),
+            beta1=float(beta1),
+            beta2=float(beta2),
             weight_decay=group["weight_decay"],
             eps=group["eps"],
             amsgrad=group["amsgrad"],

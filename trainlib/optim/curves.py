@@ -1,195 +1,137 @@
-"""The shapes of the schedules. Each gives the factor on the base lr at time t."""
+"""The shapes of the schedules. Each curve maps the time t to a factor on the base rate.
 
-import copy
+The functions in `CURVES` build them, and their parameters are the settings `scheduler.*`.
+"""
+
 import math
-import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Literal
+from functools import cached_property
+from typing import Literal
 
-import torch
-
-from trainlib.arguments import check_options, convert, parameters
-from trainlib.distributed.unwrapping import optimizers_in
+from trainlib.arguments import convert
 from trainlib.errors import UserError
 from trainlib.intervals import Interval, parse_interval, to_steps
 
 Curve = Callable[[int], float]
 
+# The settings that every type of schedule has, for the hint after a misspelt one.
+SHARED_OPTIONS = ("type", "by_epoch", "warmup", "warmup_type", "warmup_factor")
+
 
 @dataclass
-class Frame:
-    """What a curve is drawn in. Time is in steps, or in whole epochs with `by_epoch`."""
+class Timeline:
+    """The run that a curve is built for. Its unit of time is a step, or an epoch if `by_epoch`."""
 
-    lr: float
+    base_lr: float
     total_steps: int
     steps_per_epoch: int | None
     by_epoch: bool
 
-    @property
-    def tick(self) -> int:
-        """Steps in one unit of time."""
+    @cached_property
+    def steps_per_unit(self) -> int:
         return (self.steps_per_epoch or 1) if self.by_epoch else 1
 
     @property
     def length(self) -> int:
-        return -(-self.total_steps // self.tick)
+        """The run's length in units of time. A last, partial epoch counts as one."""
+        return math.ceil(self.total_steps / self.steps_per_unit)
 
-    def time(self, length: Interval) -> Fraction:
-        if self.by_epoch and parse_interval(length)[1] == "step":
-            raise UserError(f"scheduler: with by_epoch, write {length}ep: a bare number is steps.")
-        return to_steps(length, self.total_steps, self.steps_per_epoch) / self.tick
-
-    def falling(self, shape: Callable[[float], float], min_lr: float) -> Curve:
-        """From 1 to `min_lr`, along a shape that takes the share of the run that is over."""
-        if not 0 <= min_lr <= self.lr:
-            raise UserError(f"scheduler.min_lr must lie between 0 and the lr, {self.lr}.")
-        floor, length = min_lr / self.lr if min_lr else 0.0, self.length
-        return lambda t: floor + (1 - floor) * shape(min(t / length, 1.0))
+    def to_units(self, interval: Interval) -> Fraction:
+        """Return an interval such as 500, "2ep" or "10%" in units of time, unrounded."""
+        if self.by_epoch and parse_interval(interval)[1] == "step":
+            raise UserError(
+                f"scheduler: with by_epoch, write {interval}ep: a bare number is steps."
+            )
+        return to_steps(interval, self.total_steps, self.steps_per_epoch) / self.steps_per_unit
 
 
-def constant(frame: Frame) -> Curve:
+def _decay_to(min_lr: float, timeline: Timeline, shape: Callable[[float], float]) -> Curve:
+    """Return a curve that falls from the base rate to `min_lr` over the run, and stays there.
+
+    `shape` takes the completed share of the run, from 0 to 1, and falls from 1 to 0.
+    """
+    if not 0 <= min_lr <= timeline.base_lr:
+        raise UserError(f"scheduler.min_lr must lie between 0 and the lr, {timeline.base_lr}.")
+    floor = min_lr / timeline.base_lr if min_lr else 0.0  # The base rate may be 0 too.
+    length = timeline.length
+    return lambda t: floor + (1 - floor) * shape(min(t / length, 1.0))
+
+
+def constant(timeline: Timeline) -> Curve:
     return lambda t: 1.0
 
 
 def step(
-    frame: Frame,
+    timeline: Timeline,
     step_size: Interval | None = None,
     milestones: Sequence[Interval] | None = None,
     gamma: float = 0.1,
 ) -> Curve:
+    """Return a curve that is multiplied by `gamma` after each `step_size`, or at each milestone."""
     if milestones is not None and step_size is None:
-        times = [math.ceil(frame.time(milestone)) for milestone in milestones]
+        times = [math.ceil(timeline.to_units(milestone)) for milestone in milestones]
         return lambda t: gamma ** sum(t >= time for time in times)
-    if milestones is None and step_size is not None and (size := frame.time(step_size)):
-        return lambda t: gamma ** (t * size.denominator // size.numerator)
+    if milestones is None and step_size is not None:
+        size = timeline.to_units(step_size)
+        if size:  # The exponent is t // size, without a Fraction's slow arithmetic at each step.
+            return lambda t: gamma ** (t * size.denominator // size.numerator)
     raise UserError("The step schedule takes either scheduler.step_size (above 0) or milestones.")
 
 
-def exp(frame: Frame, gamma: float) -> Curve:
+def exp(timeline: Timeline, gamma: float) -> Curve:
     return lambda t: gamma**t
 
 
-def inv(frame: Frame, gamma: float, power: float = 1.0) -> Curve:
+def inv(timeline: Timeline, gamma: float, power: float = 1.0) -> Curve:
     return lambda t: math.pow(1 + gamma * t, -power)
 
 
-def poly(frame: Frame, power: float = 1.0, min_lr: float = 0.0) -> Curve:
-    return frame.falling(lambda x: math.pow(1 - x, power), min_lr)
+def poly(timeline: Timeline, power: float = 1.0, min_lr: float = 0.0) -> Curve:
+    return _decay_to(min_lr, timeline, lambda x: math.pow(1 - x, power))
 
 
-def linear(frame: Frame, min_lr: float = 0.0) -> Curve:
-    return frame.falling(lambda x: 1 - x, min_lr)
+def linear(timeline: Timeline, min_lr: float = 0.0) -> Curve:
+    return poly(timeline, min_lr=min_lr)
 
 
-def cosine(frame: Frame, min_lr: float = 0.0) -> Curve:
-    return frame.falling(lambda x: (1 + math.cos(math.pi * x)) / 2, min_lr)
+def cosine(timeline: Timeline, min_lr: float = 0.0) -> Curve:
+    return _decay_to(min_lr, timeline, lambda x: (1 + math.cos(math.pi * x)) / 2)
 
 
-def wsd(frame: Frame, decay: Interval = "20%", min_lr: float = 0.0) -> Curve:
-    """Warm-up, stable, decay: constant, and linear over the last `decay` of the run."""
-    share = float(frame.time(decay) / frame.length)
-    if not 0 < share <= 1:
+def wsd(timeline: Timeline, decay: Interval = "20%", min_lr: float = 0.0) -> Curve:
+    """Return the warmup-stable-decay curve: constant, then linear over the run's last `decay`."""
+    decay_share = float(timeline.to_units(decay) / timeline.length)
+    if not 0 < decay_share <= 1:
         raise UserError("scheduler.decay must be above 0, and no longer than the run.")
-    return frame.falling(lambda x: min(1.0, (1 - x) / share), min_lr)
+    return _decay_to(min_lr, timeline, lambda x: min(1.0, (1 - x) / decay_share))
 
 
 CURVES: dict[str, Callable[..., Curve]] = {
-    curve.__name__: curve for curve in (constant, step, exp, inv, poly, linear, cosine, wsd)
+    build.__name__: build for build in (constant, step, exp, inv, poly, linear, cosine, wsd)
 }
 
 
-# The factor at the share x of the warm-up, which starts from r.
-_WARMUPS: dict[str, Callable[[float, float], float]] = {
-    "constant": lambda r, x: r,
-    "linear": lambda r, x: r + (1 - r) * x,
-    "exp": lambda r, x: math.pow(r, 1 - x),
+# The warm-up's factor once the share x of it is over.
+_WARMUP_SHAPES: dict[str, Callable[[float, float], float]] = {
+    "constant": lambda start, x: start,
+    "linear": lambda start, x: start + (1 - start) * x,
+    "exp": lambda start, x: math.pow(start, 1 - x),
 }
 
 
 def warmup_curve(steps: int, shape: str, start: float) -> Curve:
-    """The warm-up's own factor. Its time is always in steps."""
-    ramp = _WARMUPS[convert(shape, Literal["constant", "linear", "exp"], "scheduler.warmup_type")]
+    """Return the warm-up's factor, which is `start` at first and 1 from `steps` on.
+
+    Its time is always in steps, also with `by_epoch`.
+    """
+    shape = convert(shape, Literal["constant", "linear", "exp"], "scheduler.warmup_type")
     start = convert(start, float, "scheduler.warmup_factor")
     if not 0 <= start <= 1 or (shape == "exp" and not start):
         raise UserError("scheduler.warmup_factor must lie between 0 and 1, and above 0 for exp.")
+    ramp = _WARMUP_SHAPES[shape]
     return lambda t: ramp(start, t / steps) if t < steps else 1.0
-
-
-class TorchCurve:
-    """The curve of a `torch.optim.lr_scheduler` class, which runs on a stand-in optimizer.
-
-    So the real groups keep their ratios and multiplier, and a resume can change the settings.
-    """
-
-    def __init__(
-        self,
-        cls: Any,
-        frame: Frame,
-        optimizer: torch.optim.Optimizer,
-        options: dict[str, Any],
-        also: Sequence[str],
-    ) -> None:
-        named = parameters(cls)[0]
-        for name in named.keys() & {"T_max", "total_steps"}:
-            options.setdefault(name, frame.length)
-        if issubclass(cls, torch.optim.lr_scheduler.OneCycleLR):
-            options.setdefault("max_lr", frame.lr)
-
-        def in_ticks(value: Any) -> Any:
-            if isinstance(value, list):
-                return [in_ticks(item) for item in value]
-            is_length = (
-                isinstance(value, str) and value[:1].isdigit() and value.endswith(("ep", "%"))
-            )
-            return math.ceil(frame.time(value)) if is_length else value
-
-        options = {name: in_ticks(value) for name, value in options.items()}
-        self._options = check_options(cls, options, "scheduler", supplied=["optimizer"], also=also)
-        self._cls, self._frame, self._optimizer = cls, frame, optimizer
-        defaults = next(iter(optimizers_in(optimizer).values())).defaults
-        self._momentum = {k: v for k, v in defaults.items() if k in ("momentum", "betas")}
-        self._restart()
-
-    def _restart(self) -> None:
-        defaults: dict[str, Any] = {"lr": self._frame.lr, **self._momentum}
-        self._stand_in = torch.optim.Optimizer([torch.zeros(())], defaults)
-        try:
-            self._scheduler = self._cls(self._stand_in, **self._options)
-        except ValueError as error:
-            raise UserError(f"scheduler: {error}") from None
-        self._time = 0
-
-    def peek(self, t: int) -> float:
-        """Return the rate at time t without stepping there, or 1 if the class has no formula."""
-        # A subclass may take another course than its parent's formula, so that one does not count.
-        formula = vars(self._cls).get("_get_closed_form_lr")
-        if formula is None:
-            return 1.0
-        scheduler = copy.copy(self._scheduler)
-        scheduler.last_epoch = t
-        rate: float = formula(scheduler)[0]
-        return rate
-
-    def __call__(self, t: int) -> float:
-        t = min(t, self._frame.length - 1)  # OneCycleLR refuses to go on after the end.
-        if t < self._time:
-            self._restart()
-        for time in range(self._time, t):
-            # At its first step, torch warns that the stand-in itself has not stepped.
-            with warnings.catch_warnings(action="ignore") if time == 0 else nullcontext():
-                self._scheduler.step()
-        self._time, stand_in = t, self._stand_in.param_groups[0]
-        if getattr(self._scheduler, "cycle_momentum", False):
-            momentum = stand_in["betas"][0] if "betas" in stand_in else stand_in["momentum"]
-            for group in self._optimizer.param_groups:  # As torch does, whichever each one has.
-                if "betas" in group:
-                    group["betas"] = (momentum, *group["betas"][1:])
-                elif "momentum" in group:
-                    group["momentum"] = momentum
-        return float(stand_in["lr"] / self._frame.lr)
 
 
 def collapses(curve: Curve, length: int) -> bool:
@@ -198,9 +140,9 @@ def collapses(curve: Curve, length: int) -> bool:
     Three points tell, since all formulas are monotonic but CosineAnnealingLR's. If that one is at
     its lowest in the middle, it is back at its peak at the end.
     """
-    rate_at = getattr(curve, "peek", curve)
+    rate_at = getattr(curve, "peek", curve)  # A `TorchCurve` would step all the way there.
     middle = (length - 1) // 2
     try:
         return max(rate_at(middle), rate_at(2 * middle)) < 1e-6 * rate_at(0)
-    except OverflowError:  # It rises without bounds, as in a search for the rate.
+    except OverflowError:  # It rises without bounds, as in a learning rate range test.
         return False

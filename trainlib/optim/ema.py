@@ -1,7 +1,7 @@
 """An exponential moving average of a model's weights."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ class ModelEma:
     """An exponential moving average of a model's trained weights. The initial ones have no part.
 
     It covers the parameters and the `running_*` statistics of norm layers. Spectral norms are
-    worked out anew for the averaged weights. Other buffers are the model's own, and so is a
+    recomputed for the averaged weights. Other buffers are the model's own, and so is a
     frozen parameter until it trains. There is no second model: inside `with ema.applied():`,
     the model itself holds the average.
 
@@ -37,111 +37,134 @@ class ModelEma:
             raise UserError(f"The EMA decay must be at least 0 and below 1, not {decay}.")
         self.model: nn.Module = unwrap(model)
         self.decay = decay
-        statistics = [(name, b) for name, b in self.model.named_buffers() if "running_" in name]
-        paths = {
-            plain_name(name): name.rpartition(".")
-            for name, tensor in (*self.model.named_parameters(), *statistics)
-            if tensor.is_floating_point() or tensor.is_complex()
-        }
-        self._homes = {
-            name: (self.model.get_submodule(owner), leaf)
-            for name, (owner, _, leaf) in paths.items()
-        }
+        # Getters and not tensors, since a module may replace a parameter or a buffer.
+        self._getters: dict[str, Callable[[], Tensor]] = {}
         self._average: dict[str, Tensor] = {}
-        self._frozen = set[str]()  # The average of a constant is that constant.
-        if any(parameter.requires_grad for parameter in self.model.parameters()):
-            for name, parameter in self.model.named_parameters():
-                if plain_name(name) in paths and not parameter.requires_grad:
-                    self._frozen.add(plain_name(name))
-                    on_gradient(parameter, partial(_begin, self._average, plain_name(name)))
-        self.reset()
+        # The average of a constant is that constant, so these get one at their first gradient.
+        self._initially_frozen: set[str] = set()
 
-    def _live(self, names: Iterable[str]) -> list[Tensor]:
-        return [getattr(*self._homes[name]) for name in names]
+        # If nothing is trainable, the weights change by other means, so all of them are averaged.
+        has_trainable = any(parameter.requires_grad for parameter in self.model.parameters())
+        statistics = [(path, b) for path, b in self.model.named_buffers() if "running_" in path]
+        for path, tensor in (*self.model.named_parameters(), *statistics):
+            if not (tensor.is_floating_point() or tensor.is_complex()):
+                continue
+            name = plain_name(path)
+            module_path, _, attribute = path.rpartition(".")
+            self._getters[name] = partial(getattr, self.model.get_submodule(module_path), attribute)
+            if has_trainable and isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+                self._initially_frozen.add(name)
+                on_gradient(tensor, partial(_start_averaging, self._average, name))
+        self.reset()
 
     def reset(self) -> None:
         """Start the average again. Until the next update, it is the model's present weights."""
-        for name, home in self._homes.items():
-            if name in self._average or name not in self._frozen:
-                self._average[name] = _precise_copy(getattr(*home))
+        for name, get_weight in self._getters.items():
+            if name in self._average or name not in self._initially_frozen:
+                self._average[name] = _precise_copy(get_weight())
         self._decay_product = 1.0  # decay ** updates, unless a resume has changed the decay.
 
     @torch.no_grad()
     def update(self) -> None:
-        """Call it after each step. Update t has the weight `(1 - decay) / (1 - decay**t)`."""
-        live, average = [], self._average
-        for name in self._frozen:  # A gradient that is assigned by hand fires no hook.
-            if (weight := getattr(*self._homes[name])).grad is not None:
-                _begin(average, name, weight)
-        for name, tensor in zip(average, self._live(average), strict=True):
-            if tensor.shape != average[name].shape:  # A buffer that took its shape late.
-                average[name] = _precise_copy(tensor)
-            live.append(local_tensor(tensor.to(average[name].dtype)))
+        """Add the model's weights to the average. Call it after each step.
+
+        Update t has the weight `(1 - decay) / (1 - decay**t)`.
+        """
+        for name in self._initially_frozen:  # A gradient that is assigned by hand fires no hook.
+            weight = self._getters[name]()
+            if weight.grad is not None:
+                _start_averaging(self._average, name, weight)
+        averages = []
+        weights = []
+        for name, average in self._average.items():
+            weight = self._getters[name]()
+            if weight.shape != average.shape:  # A buffer that took its shape late.
+                average = self._average[name] = _precise_copy(weight)
+            averages.append(local_tensor(average))
+            weights.append(local_tensor(weight.to(average.dtype)))
         self._decay_product *= self.decay
         share = (1 - self.decay) / (1 - self._decay_product)
-        get_ema_multi_avg_fn(1 - share)([*map(local_tensor, average.values())], live, None)
+        update_averages = get_ema_multi_avg_fn(1 - share)
+        update_averages(averages, weights, None)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Put the average into the model for a `with` block, and then its exact weights back."""
         norms = spectral_norms(self.model)
-        vectors = [vector for _, own in norms for vector in own]
+        norm_vectors = [vector for _, vectors in norms for vector in vectors]
         names = list(self._average)
-        own = [local_tensor(t).detach().to("cpu", copy=True) for t in self._live(names) + vectors]
+        weights = self._model_tensors(names)
+        backup = [local_tensor(t).detach().to("cpu", copy=True) for t in weights + norm_vectors]
         try:
-            _fill(self._live(names), self._average.values())
-            for power_iteration, _ in norms:
+            _copy_into(weights, self._average.values())
+            for (
+                power_iteration,
+                _,
+            ) in norms:  # This fits each norm's vectors to the averaged weight.
                 for _ in range(_POWER_ITERATIONS):
                     power_iteration()
             yield
         finally:
-            _fill(self._live(names) + vectors, own)
+            _copy_into(self._model_tensors(names) + norm_vectors, backup)
+
+    def _model_tensors(self, names: Iterable[str]) -> list[Tensor]:
+        """Return the tensors that the model holds under these names now."""
+        return [self._getters[name]() for name in names]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the averaged model's state, under the plain model's own keys."""
-        # By address, so that all names of a tied weight follow.
-        averages = {address(getattr(*self._homes[k])): v for k, v in self._average.items()}
-        if norms := spectral_norms(self.model):
+        # By address, so that each name of a tied weight gets the average.
+        by_address = {address(self._getters[name]()): t for name, t in self._average.items()}
+        norms = spectral_norms(self.model)
+        if norms:
             with self.applied():
-                averages |= {address(v): v.clone() for _, vectors in norms for v in vectors}
-        averages.pop(None, None)
-        state = plain_state_dict(self.model)
-        state = {key: averages.get(address(value), value) for key, value in state.items()}
-        state = OrderedDict(state | self._average)
-        # A model would refuse another key. torch.save keeps this, and so do our checkpoints.
-        thawed = sorted(self._frozen & self._average.keys())
+                for _, vectors in norms:
+                    for vector in vectors:
+                        by_address[address(vector)] = vector.clone()
+        by_address.pop(None, None)  # None is for whatever has no address.
+
+        state = OrderedDict()
+        for key, value in plain_state_dict(self.model).items():
+            state[key] = by_address.get(address(value), value)
+        state.update(self._average)
+        # An attribute, since a model would refuse another key. torch.save keeps it, and
+        # trainlib's checkpoints store it under the key "#notes".
+        thawed = sorted(self._initially_frozen & self._average.keys())
         vars(state)["notes"] = {"decay_product": self._decay_product, "thawed": thawed}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a saved average.
+        """Continue from a saved average.
 
         Args:
             state: What `state_dict` returned. Bare weights count as an average of many updates.
         """
-        notes = getattr(state, "notes", state.get("#notes", {}))
-        self._decay_product = notes.get("decay_product", 0.0)
-        for name, live in zip(self._homes, self._live(self._homes), strict=True):
-            stored = shard_like(state[name], live).to(live.device)
-            is_frozen = name in self._frozen and name not in notes.get("thawed", ())
-            if is_frozen and local_tensor(stored).equal(local_tensor(live)):
+        metadata = getattr(state, "notes", state.get("#notes", {}))
+        self._decay_product = metadata.get("decay_product", 0.0)
+        for name, get_weight in self._getters.items():
+            weight = get_weight()
+            stored = shard_like(state[name], weight).to(weight.device)
+            is_frozen = name in self._initially_frozen and name not in metadata.get("thawed", ())
+            if is_frozen and local_tensor(stored).equal(local_tensor(weight)):
                 self._average.pop(name, None)
-            else:  # In the weight's own layout, unless that is a buffer that takes its shape late.
-                self._average[name] = _precise_copy(live if live.shape == stored.shape else stored)
-                self._average[name].copy_(stored)
+            else:
+                # In the weight's memory layout, unless it is a buffer that takes its shape late.
+                template = weight if weight.shape == stored.shape else stored
+                self._average[name] = _precise_copy(template).copy_(stored)
 
 
-def _begin(average: dict[str, Tensor], name: str, weight: Tensor) -> None:
-    if name not in average:
-        average[name] = _precise_copy(weight)
+def _start_averaging(averages: dict[str, Tensor], name: str, weight: Tensor) -> None:
+    """Start the average of a thawed weight at its present value, unless it has one already."""
+    if name not in averages:
+        averages[name] = _precise_copy(weight)
 
 
 def _precise_copy(tensor: Tensor) -> Tensor:
-    """Half precision would round small updates away."""
+    """Return a copy in at least fp32, since half precision would round small updates away."""
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
 
 
 @torch.no_grad()
-def _fill(tensors: list[Tensor], values: Iterable[Tensor]) -> None:
-    for tensor, value in zip(tensors, values, strict=True):
-        local_tensor(tensor).copy_(local_tensor(value))
+def _copy_into(targets: list[Tensor], sources: Iterable[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        local_tensor(target).copy_(local_tensor(source))

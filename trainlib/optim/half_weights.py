@@ -5,11 +5,10 @@ fused one gives finite nonsense.
 """
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from trainlib.errors import UserError
-from trainlib.internals.optimizers import own_step_hooks
+from trainlib.optim.groups import parameters_of
 
 _MESSAGE = (
     "Weights that train must not be fp16 (torch.float16), where their updates underflow. Call "
@@ -19,24 +18,21 @@ _MESSAGE = (
 
 
 def refuse_fp16_weights(optimizer: Optimizer) -> None:
-    """Raise if all that the optimizer trains is fp16, or later if it would update such a weight.
+    """Raise now if all trainable weights are fp16, or else before a step would update one.
 
     Only a gradient shows whether a part of a model trains: a hook may freeze or thaw it, and a
     teacher may run under `no_grad`.
     """
-    parameters = _parameters_of(optimizer)
+    parameters = parameters_of(optimizer)
     if {p.dtype for p in parameters if p.requires_grad} == {torch.float16}:
         raise UserError(_MESSAGE)
     has_fp16 = any(p.dtype == torch.float16 for p in parameters)
-    if has_fp16 and _check_gradients not in own_step_hooks(optimizer)[0].values():
-        optimizer.register_step_pre_hook(_check_gradients)
+    # An optimizer that is passed in a list comes here at every step, and needs only one hook.
+    if has_fp16 and "fp16_check" not in vars(optimizer):
+        vars(optimizer)["fp16_check"] = optimizer.register_step_pre_hook(_refuse_fp16_gradients)
 
 
-def _check_gradients(optimizer: Optimizer, *_: object) -> None:
-    for parameter in _parameters_of(optimizer):
+def _refuse_fp16_gradients(optimizer: Optimizer, *_: object) -> None:
+    for parameter in parameters_of(optimizer):
         if parameter.dtype == torch.float16 and parameter.grad is not None:
             raise UserError(_MESSAGE)
-
-
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]

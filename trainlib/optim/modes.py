@@ -1,6 +1,7 @@
 """Optimizers with a train and an eval mode, as the schedule-free ones have.
 
-They train at one point and keep their result at another, and move the weights between the two.
+They train at one point and keep their result at another. `train()` and `eval()` move the model's
+weights between the two.
 """
 
 from collections.abc import Iterator
@@ -9,25 +10,41 @@ from typing import Any
 
 from trainlib.distributed.fsdp import local_tensor
 from trainlib.distributed.unwrapping import optimizers_in
+from trainlib.optim.groups import parameters_of
+
+# An `Optimizer` that also has `train()` and `eval()`, which Python's types cannot express.
+OptimizerWithModes = Any
 
 
-def with_modes(*given: Any) -> list[Any]:
-    """Those that have modes, among all optimizers that are given."""
-    optimizers = [each for thing in given for each in optimizers_in(thing).values()]
-    return [each for each in optimizers if hasattr(each, "train") and hasattr(each, "eval")]
+def with_modes(*objects: object) -> list[OptimizerWithModes]:
+    """Return those optimizers among the objects, or inside combined ones, that have modes."""
+    found = []
+    for candidate in objects:
+        for optimizer in optimizers_in(candidate).values():
+            if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):
+                found.append(optimizer)
+    return found
 
 
 @contextmanager
-def in_eval_mode(optimizer: Any) -> Iterator[None]:
-    """Afterwards the weights are as they were, exactly: the way there and back would round them."""
-    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    weights = [local_tensor(p).detach() for p in held if p.requires_grad or optimizer.state.get(p)]
-    copies = [weight.to("cpu", copy=True) for weight in weights]
-    was_training = optimizer.param_groups[0].get("train_mode", True)  # As `schedulefree` notes it.
+def in_eval_mode(optimizer: OptimizerWithModes) -> Iterator[None]:
+    """Put an optimizer in eval mode for a `with` block, then restore its mode and the weights.
+
+    The weights are restored from a copy, since moving them there and back would round them.
+    """
+    weights = []
+    for parameter in parameters_of(optimizer):
+        if parameter.requires_grad or optimizer.state.get(parameter):  # No other one can move.
+            weights.append(local_tensor(parameter).detach())
+    backups = [weight.to("cpu", copy=True) for weight in weights]
+    was_training = optimizer.param_groups[0].get("train_mode", True)  # `schedulefree`'s key.
     optimizer.eval()
     try:
         yield
     finally:
-        optimizer.train() if was_training else optimizer.eval()
-        for weight, copy in zip(weights, copies, strict=True):
-            weight.copy_(copy)
+        if was_training:
+            optimizer.train()
+        else:
+            optimizer.eval()  # A hook may have changed the mode within the block.
+        for weight, backup in zip(weights, backups, strict=True):
+            weight.copy_(backup)

@@ -1,25 +1,29 @@
-"""Muon (Jordan et al. 2024) for what torch's lacks: convolution kernels, and fp32."""
+"""Muon (Jordan et al. 2024), with what torch's lacks: convolution kernels, and fp32."""
 
 import math
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
 
 from trainlib.errors import UserError, name_some
+from trainlib.optim.groups import ParamGroup
 
 
 class Muon(Optimizer):
-    """It has the settings of torch's, and gives its results. A kernel is (outputs, all else).
+    """SGD with momentum whose update is orthogonalised, with the settings and results of torch's.
 
+    A convolution kernel is treated as a matrix of shape (output channels, all other dimensions).
     `ns_dtype` is the type in which updates are orthogonalised. Most CPUs multiply in bfloat16 some
     twenty times slower than in float32.
     """
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         lr: float = 1e-3,
         weight_decay: float = 0.1,
         momentum: float = 0.95,
@@ -47,52 +51,64 @@ class Muon(Optimizer):
         self._refuse_vectors()
 
     def _refuse_vectors(self) -> None:
-        """A frozen one does no harm until it is thawed."""
+        """Raise if a trainable parameter has fewer than two dimensions. A frozen one may."""
         for group in self.param_groups:
             named = zip(group.get("param_names", ()), group["params"], strict=False)
-            if vectors := [name for name, p in named if p.requires_grad and p.ndim < 2]:
+            vectors = [name for name, p in named if p.requires_grad and p.ndim < 2]
+            if vectors:
                 raise UserError(
                     f"Muon takes only matrices and kernels, and not {name_some(vectors, 3)}. Leave "
                     "those to another optimizer, as in optimizer.rest: {type: AdamW, lr: 3e-3}."
                 )
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        self._refuse_vectors()
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        """Update each parameter that has a gradient, and return the closure's loss."""
+        self._refuse_vectors()  # One may have been thawed.
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
+            # A group that was loaded from a checkpoint of torch's Muon has no "ns_dtype".
+            settings = self.defaults | group
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    self._update(parameter, parameter.grad, self.defaults | group)
+                    self._update(parameter, parameter.grad, settings)
         return loss
 
-    def _update(self, parameter: Tensor, gradient: Tensor, settings: dict[str, Any]) -> None:
-        state, momentum = self.state[parameter], settings["momentum"]
+    def _update(self, parameter: Tensor, gradient: Tensor, settings: ParamGroup) -> None:
+        """Update one parameter and its momentum, with decoupled weight decay."""
+        state = self.state[parameter]
         if "momentum_buffer" not in state:
             state["momentum_buffer"] = torch.zeros_like(parameter)
+        momentum = settings["momentum"]
         average = state["momentum_buffer"].lerp_(gradient, 1 - momentum)
         direction = gradient.lerp(average, momentum) if settings["nesterov"] else average
-        update = _orthogonalised(direction.flatten(1), settings)
-        rate = settings["lr"] * _scale(*update.shape, rule=settings["adjust_lr_fn"])
+        update = _orthogonalise(direction.flatten(1), settings)  # (outputs, all other dimensions)
+        lr = settings["lr"] * _lr_scale(*update.shape, rule=settings["adjust_lr_fn"])
         parameter.mul_(1 - settings["lr"] * settings["weight_decay"])
-        parameter.add_(update.reshape(parameter.shape), alpha=-rate)
+        parameter.add_(update.reshape_as(parameter), alpha=-lr)
 
 
-def _orthogonalised(matrix: Tensor, settings: dict[str, Any]) -> Tensor:
-    """Each round is X <- aX + (bG + cG^2) X with G = XX^T, which moves singular values toward 1."""
-    if matrix.shape[0] > matrix.shape[1]:  # So that G is the smaller of the two squares.
-        return _orthogonalised(matrix.T, settings).T
+def _orthogonalise(matrix: Tensor, settings: ParamGroup) -> Tensor:
+    """Return the matrix with its singular values moved toward 1, by Newton-Schulz iteration.
+
+    Each iteration is X <- aX + (bG + cG^2) X, where G = XX^T.
+    """
+    rows, columns = matrix.shape
+    if rows > columns:  # So that G is the smaller of the two possible squares.
+        return _orthogonalise(matrix.T, settings).T
     a, b, c = settings["ns_coefficients"]
     x: Tensor = matrix.to(getattr(torch, settings["ns_dtype"]))
     x = x / x.norm().clamp(min=settings["eps"])
     for _ in range(settings["ns_steps"]):
         gram = x @ x.T
-        x = x.addmm(gram.addmm(gram, gram, beta=b, alpha=c), x, beta=a)
+        polynomial = gram.addmm(gram, gram, beta=b, alpha=c)
+        x = x.addmm(polynomial, x, beta=a)
     return x
 
 
-def _scale(rows: int, columns: int, *, rule: str | None) -> float:
+def _lr_scale(rows: int, columns: int, *, rule: str | None) -> float:
+    """Return the factor on the learning rate for a matrix of this shape, under `adjust_lr_fn`."""
     if rule == "match_rms_adamw":
         return 0.2 * math.sqrt(max(rows, columns))
     ratio = rows / columns
