@@ -1,4 +1,7 @@
-"""The three ways in which trainlib ends a run early."""
+"""The exceptions that end a run early, and helpers for wording their messages.
+
+`UserError` is for a mistake, `RunError` for a failure, and `Interrupted` for a request to stop.
+"""
 
 import difflib
 import re
@@ -6,7 +9,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-SECRETS: dict[str, str] = {}  # Values from the environment, each with the text to show instead.
+SECRETS: dict[str, str] = {}  # Maps a value from the environment to the text shown for it.
 
 
 class UserError(Exception):
@@ -23,7 +26,10 @@ class SettingError(UserError):
 
 @contextmanager
 def naming_lines(origins: Mapping[str, str]) -> Iterator[None]:
-    """Start a SettingError from inside with "a.yaml, line 3", if `origins` has that for its key."""
+    """Prefix a `SettingError` that is raised inside with the place where its setting was written.
+
+    `origins` maps dotted keys to places, such as "a.yaml, line 3".
+    """
     try:
         yield
     except SettingError as error:
@@ -33,7 +39,7 @@ def naming_lines(origins: Mapping[str, str]) -> Iterator[None]:
 
 
 class RunError(Exception):
-    """The run cannot go on: it has diverged, or its files are damaged or cannot be written."""
+    """The run cannot continue: it has diverged, or its files are damaged or cannot be written."""
 
 
 class Diverged(RunError):
@@ -60,21 +66,25 @@ class Interrupted(BaseException):
 
 
 def did_you_mean(word: object, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or all of them if none is near."""
-    by_lower = {choice.lower(): choice for choice in choices}
-    if near := difflib.get_close_matches(str(word).lower(), by_lower, n=1):
-        return f"Did you mean '{by_lower[near[0]]}'?"
-    return f"Choose from: {', '.join(by_lower.values())}." if by_lower else "There are none."
+    """Return a sentence that suggests the closest choice, or lists all if none is close."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    if not by_lowercase:
+        return "There are none."
+    matches = difflib.get_close_matches(str(word).lower(), by_lowercase, n=1)
+    if matches:
+        return f"Did you mean '{by_lowercase[matches[0]]}'?"
+    return f"Choose from: {', '.join(by_lowercase.values())}."
 
 
 def name_some(names: Iterable[object], most: int = 5) -> str:
-    """The first few names, and how many more there are."""
+    """Return the first `most` names and a count of the rest, as in "a, b and 3 more"."""
     words = [str(name) for name in names]
     more = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + more
 
 
 def hide_secrets(message: str) -> str:
+    """Return the message with each value in `SECRETS` replaced by the text to show for it."""
     for value, reference in SECRETS.items():
         message = message.replace(value, reference)
     return message
@@ -90,5 +100,5 @@ def escape_controls(text: str) -> str:
 
 
 def as_argument(path: object) -> str:
-    """A path for a command that the user is to copy."""
+    """Return a path as a shell argument: quoted, and with "./" if it would look like an option."""
     return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))

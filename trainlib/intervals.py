@@ -8,31 +8,38 @@ from trainlib.errors import UserError
 
 Interval = int | str
 
-_SECONDS = {"s": 1, "min": 60, "h": 3600}
+_SECONDS_PER_UNIT = {"s": 1, "min": 60, "h": 3600}
+# A number, such as 2, 0.5 or 1e5, and then a unit or none.
 _NOTATION = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*(ep|%|s|min|h|)")
 
 
 @lru_cache(maxsize=256, typed=True)
 def parse_interval(interval: Interval) -> tuple[Fraction, str]:
-    """The amount and its unit: "step", "ep", "%" or "s"."""
+    """Return an interval's amount and unit: "step", "ep", "%" or, for any time, "s"."""
     match = _NOTATION.fullmatch(str(interval).strip().lower().replace("_", ""))
-    if match is None or (not match[2] and Fraction(match[1]).denominator != 1):
-        raise UserError(
-            f"{interval!r} is not an interval. Write whole steps (500), epochs (2ep), "
-            "a share of the run (10%) or a time (90s, 15min, 2h)."
-        )
-    amount, unit = Fraction(match[1]), match[2] or "step"
-    return (amount * _SECONDS[unit], "s") if unit in _SECONDS else (amount, unit)
+    if match:
+        amount = Fraction(match[1])
+        unit = match[2]
+        if unit in _SECONDS_PER_UNIT:
+            return amount * _SECONDS_PER_UNIT[unit], "s"
+        if unit:
+            return amount, unit
+        if amount.denominator == 1:
+            return amount, "step"
+    raise UserError(
+        f"{interval!r} is not an interval. Write whole steps (500), epochs (2ep), "
+        "a share of the run (10%) or a time (90s, 15min, 2h)."
+    )
 
 
 def to_seconds(interval: Interval) -> float | None:
-    """The interval in seconds, or None if it does not go by the clock."""
+    """Return the interval in seconds, or None if it is not a time."""
     amount, unit = parse_interval(interval)
     return float(amount) if unit == "s" else None
 
 
 def to_steps(interval: Interval, total_steps: int | None, steps_per_epoch: int | None) -> Fraction:
-    """The interval in steps, unrounded: half an epoch of 13 steps is 13/2."""
+    """Return the interval in steps, unrounded: half an epoch of 13 steps is 13/2."""
     amount, unit = parse_interval(interval)
     if unit == "step":
         return amount
