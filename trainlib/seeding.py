@@ -1,7 +1,8 @@
-"""Randomness that is derived from (seed, purpose, number), so that none has to be carried.
+"""Seeds that are derived from (seed, purpose, number), so a resume needs no generator's state.
 
-Seeding borrows the global generators. Copying their states takes a good part of a small model's
-step, so the caller's are copied once, at the first seeding, and put back when the loop ends.
+Seeding overwrites the global generators of Python, NumPy and torch, which belong to the caller. So
+they are only "borrowed": their states are saved at the first seeding, and restored when the loop
+ends. Saving them at every step would take a good part of a small model's step.
 """
 
 import hashlib
@@ -16,39 +17,45 @@ import numpy as np
 import torch
 
 CPU = torch.device("cpu")
-LAST: dict[str, int | None] = {"seed": None}  # That of the last `seed_everything`.
+LAST: dict[str, int | None] = {"seed": None}  # The seed of the last `seed_everything`.
 
 
 class _Borrowed:
-    """What the process has to know to give the global generators back."""
+    """The process-wide record that is needed to restore the caller's generators."""
 
-    states: ClassVar[dict[str, Any]] = {}  # The caller's. Empty unless we have seeded since.
-    seed = 0  # Our last one. If torch has another, the caller has seeded it again.
-    open_loops = 0
+    states: ClassVar[dict[str, Any]] = {}  # The caller's states. Empty while nothing is borrowed.
+    seed = 0  # The last seed that we set. If torch has another, the caller has seeded it since.
+    open_loops = 0  # The `borrowing_generators` contexts that are open.
 
 
 @lru_cache(maxsize=256)
-def _offset(seed: int, purpose: str) -> int:
-    return int.from_bytes(hashlib.sha256(f"{seed}/{purpose}".encode()).digest()[:4], "little")
+def _hash(seed: int, purpose: str) -> int:
+    """Return a 32-bit hash that, unlike Python's, is the same in every process."""
+    digest = hashlib.sha256(f"{seed}/{purpose}".encode()).digest()
+    return int.from_bytes(digest[:4], "little")
 
 
 def derive_seed(seed: int, purpose: str, number: int = 0) -> int:
-    """A 32-bit seed, which is all that torch's CPU generator keeps.
+    """Return the seed for one purpose and number. It has 32 bits, as torch's CPU generator keeps.
 
     The number is added to a hash and not hashed itself: hashes would collide within a long run.
     """
-    return (_offset(seed, purpose) + number) % 2**32
+    return (_hash(seed, purpose) + number) % 2**32
 
 
 @cache
 def is_cpu(device: torch.device) -> bool:
-    """Cached, since `device.type` takes microseconds and a step asks several times."""
+    """Return whether the device is a CPU. Cached, since `device.type` takes microseconds."""
     return device.type == "cpu"
 
 
 def seed_generators(seed: int, device: torch.device = CPU) -> None:
-    """Seed the global generators. It runs several times a step, so it avoids torch.manual_seed."""
+    """Seed the global generators, after saving the caller's states if they are not yet saved.
+
+    This runs several times a step, so it avoids the slow `torch.manual_seed`.
+    """
     if device.type not in _Borrowed.states:
+        # States that were saved earlier win: those generators have been seeded by us since.
         _Borrowed.states = get_generators(device) | _Borrowed.states
     _Borrowed.seed = seed
     random.seed(seed)
@@ -68,14 +75,14 @@ def seed_everything(seed: int, *, purpose: str = "start") -> None:
     LAST["seed"] = seed
     device = torch.accelerator.current_accelerator(check_available=True)
     seed_generators(derive_seed(seed, purpose), device or CPU)
-    _Borrowed.states = {}  # The caller has asked for this seed, so it stays.
+    _Borrowed.states = {}  # The caller has asked for this seed, so there is nothing to restore.
 
 
 def get_generators(device: torch.device) -> dict[str, Any]:
-    """Return the states of the global generators, and the caller's if they are borrowed."""
-    version, words, gauss = random.getstate()
+    """Return the global generators' states, with the caller's saved states under "callers"."""
+    version, mersenne_state, next_gauss = random.getstate()
     states = {
-        "python": (version, np.array(words, dtype=np.int64), gauss),
+        "python": (version, np.array(mersenne_state, dtype=np.int64), next_gauss),
         "numpy": np.random.get_state(),
         "cpu": torch.get_rng_state(),
         "callers": _Borrowed.states,
@@ -86,8 +93,9 @@ def get_generators(device: torch.device) -> dict[str, Any]:
 
 
 def set_generators(states: dict[str, Any], device: torch.device) -> None:
-    version, words, gauss = states["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
+    """Restore the states that `get_generators` returned."""
+    version, mersenne_state, next_gauss = states["python"]
+    random.setstate((version, tuple(mersenne_state.tolist()), next_gauss))
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["cpu"])
     if device.type != "cpu" and device.type in states:
@@ -98,7 +106,7 @@ def set_generators(states: dict[str, Any], device: torch.device) -> None:
 
 @contextmanager
 def keeping_generators(device: torch.device) -> Iterator[None]:
-    """Whatever is drawn or seeded inside leaves no trace on the draws that follow."""
+    """Restore the generators on exit, so that no draw or seeding inside changes a later draw."""
     states = get_generators(device)
     try:
         yield
@@ -108,39 +116,41 @@ def keeping_generators(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def borrowing_generators(device: torch.device) -> Iterator[None]:
-    """Enclose a loop that may seed the generators, and give them back when it ends.
+    """Enclose a loop that may seed the generators, and restore the caller's when it ends.
 
-    Unlike `keeping_generators`, it lets the draws of a loop that never seeds count, and loops may
-    overlap as they do in `zip`.
+    Unlike `keeping_generators`, this restores nothing if the loop never seeded, so that its draws
+    count as in a plain loop. And loops may overlap, as two loaders do in `zip`.
     """
-    is_finalizing = sys.is_finalizing  # An iterator that lives until exit outlives our globals.
-    _respect_callers_seed()
+    # An iterator may be closed while Python exits, when this module's globals are gone.
+    is_finalizing = sys.is_finalizing
+    _forget_states_if_reseeded()
     _Borrowed.open_loops += 1
     try:
         yield
-    except GeneratorExit:  # An iterator may be dropped long after its last batch.
+    except GeneratorExit:  # A dropped iterator: the caller may have seeded since its last batch.
         if not is_finalizing():
-            _respect_callers_seed()
+            _forget_states_if_reseeded()
         raise
     finally:
         if not is_finalizing():
             _Borrowed.open_loops -= 1
-            give_back_generators(device)
+            restore_callers_generators(device)
 
 
-def give_back_generators(device: torch.device) -> None:
+def restore_callers_generators(device: torch.device) -> None:
     """Put the global generators back as they were before we seeded them."""
     if _Borrowed.states:
         set_generators(_Borrowed.states, device)
 
 
-def give_back_after_step(device: torch.device) -> None:
-    """Give the generators back, unless a loop around this step will do so."""
+def restore_generators_unless_in_loop(device: torch.device) -> None:
+    """Restore the caller's generators after a step, unless a loop around the step will do so."""
     if not _Borrowed.open_loops:
-        give_back_generators(device)
+        restore_callers_generators(device)
 
 
-def _respect_callers_seed() -> None:
+def _forget_states_if_reseeded() -> None:
+    """Drop the saved states if the caller has seeded torch since: restoring would undo that."""
     if torch.initial_seed() != _Borrowed.seed:
         _Borrowed.states = {}
 

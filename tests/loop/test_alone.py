@@ -1,4 +1,4 @@
-"""The helpers in a script of one's own, beside the usual idioms of torch and Accelerate."""
+"""The helpers in a custom script, beside the usual idioms of torch and Accelerate."""
 
 import copy
 import math
@@ -69,10 +69,26 @@ def test_in_fp16_a_step_with_scaled_gradients_is_stopped_before_it_moves_a_weigh
     assert_equal(model.weight, build()[0].weight)
 
 
+def test_in_fp16_an_optimizer_that_the_loop_was_not_given_is_stopped_too(scaling_accelerator):
+    model, optimizer = build()
+
+    def step_fn(model, batch, _, accelerator, **options):
+        return accelerates_idiom(model, batch, optimizer, accelerator)
+
+    with pytest.raises(tl.UserError, match="scaled gradients"):
+        tl.train_one_epoch(model, [DATA[:8]], None, scaling_accelerator, step_fn=step_fn)
+
+
+def test_in_fp16_nested_loops_leave_the_scaler_as_it_was(scaling_accelerator):
+    attributes = set(vars(scaling_accelerator.scaler))
+    hooks = tl.Hooks()
+    hooks.every(4)(lambda: epoch(scaling_accelerator))
+    epoch(scaling_accelerator, hooks=hooks)
+    assert set(vars(scaling_accelerator.scaler)) == attributes
+
+
 @pytest.mark.parametrize("step_fn", [accelerates_idiom, torchs_idiom, without_scaling])
-def test_in_fp16_a_sound_step_of_ones_own_gives_the_update_of_train_step(
-    scaling_accelerator, step_fn
-):
+def test_in_fp16_a_valid_custom_step_gives_the_update_of_train_step(scaling_accelerator, step_fn):
     (model, optimizer), (ours, our_optimizer) = build(), build()
     if step_fn is accelerates_idiom:
         optimizer = scaling_accelerator.prepare(optimizer)
@@ -100,7 +116,7 @@ def test_accelerates_accumulation_is_refused_and_ours_is_named():
 
 
 @pytest.mark.parametrize("is_ours", [True, False])
-def test_without_progress_the_jobs_count_on_from_call_to_call(accelerator, is_ours):
+def test_without_progress_the_jobs_keep_counting_from_call_to_call(accelerator, is_ours):
     hooks, (model, optimizer) = tl.Hooks(), build()
     seen = {10: [], 8: [], "2ep": [], None: []}
     for interval, steps in seen.items():
@@ -114,17 +130,25 @@ def test_without_progress_the_jobs_count_on_from_call_to_call(accelerator, is_ou
     assert seen == {10: [10, 20, 30, 40], 8: [8, 16, 24, 32, 40], "2ep": [16, 32], None: [0]}
 
 
-@pytest.mark.parametrize("name", ["items", "skipped", "grad_norm"])
-def test_a_monitor_named_like_a_figure_of_the_step_is_logged_and_hides_no_nan(accelerator, name):
-    def with_monitor(factor):
-        return lambda model, batch: {"loss": factor * regression(model, batch), name: 0.25}
+RESERVED_NAMES = ["items", "skipped", "grad_norm"]
 
+
+def with_monitor(name, factor=1):
+    return lambda model, batch: {"loss": factor * regression(model, batch), name: 0.25}
+
+
+@pytest.mark.parametrize("name", RESERVED_NAMES)
+def test_a_monitor_with_a_reserved_name_is_logged(accelerator, name):
     progress = tl.Progress()
-    means, usual = epoch(accelerator, with_monitor(1), progress=progress), epoch(accelerator)
+    means, usual = epoch(accelerator, with_monitor(name), progress=progress), epoch(accelerator)
     assert means[name] == progress.meters.read_recent()[f"train/{name}"] == 0.25
     assert means["step/grad_norm" if name == "grad_norm" else "grad_norm"] == usual["grad_norm"]
+
+
+@pytest.mark.parametrize("name", RESERVED_NAMES)
+def test_a_monitor_with_a_reserved_name_hides_no_nan(accelerator, name):
     with pytest.raises(tl.RunError, match="Step 1: the loss is nan"):
-        epoch(accelerator, with_monitor(math.nan))
+        epoch(accelerator, with_monitor(name, factor=math.nan))
 
 
 def test_a_monitor_that_is_a_parameter_or_a_buffer_is_logged_as_it_was_seen(accelerator):

@@ -100,7 +100,7 @@ def failing_loss(model, x):
     + [(loop, kind) for loop in (custom_loop, zipped) for kind in ("build_loader", "resumable")]
     + [(custom_loop, "seeds torch"), (one_batch, "build_loader")],
 )
-def test_the_scripts_draws_go_on_as_if_there_had_been_no_training(
+def test_the_scripts_draws_continue_as_if_there_had_been_no_training(
     accelerator, loop, kind, compute_loss
 ):
     model, optimizer = build()
@@ -125,13 +125,13 @@ def test_a_step_in_its_parts_gives_the_generators_back(accelerator):
 def test_batches_without_a_seed_draw_as_in_a_plain_loop(accelerator):
     seen = []
 
-    def note(*_, **__):
+    def record(*_, **__):
         seen.append(draws())
         return {}
 
     seed(7)
     for _ in range(2):
-        tl.train_one_epoch(None, [X, X], None, accelerator, step_fn=note)
+        tl.train_one_epoch(None, [X, X], None, accelerator, step_fn=record)
     assert seen == [first_draws(7), draws(), draws(), draws()]
 
 
@@ -249,17 +249,17 @@ def test_an_unseeded_custom_loop_over_zipped_loaders_that_draws_between_epochs_r
     assert_equal(run(f"step-{stop_at}"), whole)
 
 
-def test_a_checkpoint_without_a_drawn_seed_goes_on_with_seed_0(accelerator):
+def test_a_checkpoint_without_a_drawn_seed_continues_with_seed_0(accelerator):
     def rest_of_epoch(**options):
         loader = tl.build_loader(X, accelerator, batch_size=4, **options)
         progress, seen = tl.Progress(4), []
         progress.advance()
 
-        def note(model, batch, *_, **__):
+        def record(model, batch, *_, **__):
             seen.append(batch.micro_batches[0].data.tolist())
             return {}
 
-        one_epoch(None, loader, None, accelerator, progress=progress, step_fn=note)
+        one_epoch(None, loader, None, accelerator, progress=progress, step_fn=record)
         loader.load_state_dict({"place": (0, 1)})
         return seen, [batch.micro_batches[0].data.tolist() for batch in loader]
 

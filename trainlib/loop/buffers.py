@@ -7,7 +7,10 @@ from torch import nn
 
 
 def remember_buffers(model: nn.Module) -> Callable[[], None]:
-    """For a training pass that must not count: a function that puts the buffers' values back."""
+    """Copy the model's buffers, and return a function that puts their values back.
+
+    This undoes a forward pass in train mode that must not count, as in BatchNorm's statistics.
+    """
     saved = {name: buffer.clone() for name, buffer in model.named_buffers()}
 
     @torch.no_grad()

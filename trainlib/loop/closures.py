@@ -15,41 +15,48 @@ from trainlib.internals.optimizers import foreach_norm
 
 @cache
 def may_need_closure(step: Callable[..., object]) -> bool:
-    """torch's optimizers say so by their signature. Others may default to None and insist."""
+    """Return whether an optimizer's `step` method should be given a closure.
+
+    torch's optimizers and ours need one only if the parameter has no default. Other libraries'
+    often default to None and raise without one, so they get a closure whenever they take one.
+    """
     parameter = read_signature(step).parameters.get("closure")
     if parameter is None:
         return False
-    is_known = step.__module__.startswith(("torch.", "trainlib."))
-    return parameter.default is parameter.empty or not is_known
+    has_reliable_default = step.__module__.startswith(("torch.", "trainlib."))
+    return parameter.default is parameter.empty or not has_reliable_default
 
 
 def build_closure(
-    optimizer: Optimizer, compute_again: Callable[[], object], read_loss: Callable[[], float]
+    optimizer: Optimizer, recompute_gradients: Callable[[], object], read_loss: Callable[[], float]
 ) -> Callable[[], Tensor]:
-    """A closure for an optimizer whose gradients have just been computed.
+    """Build the closure for an optimizer whose gradients have just been computed.
 
-    Most optimizers call it first of all, where a plain loop would not have given them one. So a
-    first call that finds weights and gradients untouched costs no second pass.
+    Most optimizers call their closure first of all, for the gradients that they already have. So
+    the first call computes nothing if no process's weights or gradients have changed.
     """
-    untouched: Tensor | None = _fingerprint(optimizer)
+    norms_before = _norms(optimizer)
+    is_first_call = True
 
     def closure() -> Tensor:
-        nonlocal untouched
-        has_moved = untouched is None or not torch.equal(untouched, _fingerprint(optimizer))
-        untouched = None
-        if all_reduce_sum(has_moved):
+        nonlocal is_first_call
+        is_up_to_date = is_first_call and torch.equal(norms_before, _norms(optimizer))
+        is_first_call = False
+        if all_reduce_sum(not is_up_to_date):
             with torch.enable_grad():
-                compute_again()
+                recompute_gradients()
         return torch.tensor(read_loss(), dtype=torch.float64)
 
     return closure
 
 
 @torch.no_grad()
-def _fingerprint(optimizer: Optimizer) -> Tensor:
+def _norms(optimizer: Optimizer) -> Tensor:
+    """Return the norm of each trainable weight and dense gradient: a cheap sign of any change."""
     weights = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
     gradients = [p.grad for p in weights if p.grad is not None and not p.grad.is_sparse]
-    parts = [local_tensor(tensor) for tensor in (*weights, *gradients)]
-    real = [torch.view_as_real(part) if part.is_complex() else part for part in parts]
-    precise = torch.float32 if real[0].is_mps else torch.float64  # MPS has no float64.
-    return torch.stack([norm.to(real[0].device) for norm in foreach_norm(real, 2, precise)])
+    shards = [local_tensor(tensor) for tensor in weights + gradients]
+    tensors = [torch.view_as_real(shard) if shard.is_complex() else shard for shard in shards]
+    dtype = torch.float32 if tensors[0].is_mps else torch.float64  # MPS has no float64.
+    norms = foreach_norm(tensors, 2, dtype)
+    return torch.stack([norm.to(tensors[0].device) for norm in norms])

@@ -1,16 +1,16 @@
-"""The one way to hook into training."""
+"""The one way to hook into training: hooks run at events, and jobs at intervals between steps."""
 
 import logging
 import re
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import methodcaller
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from trainlib.arguments import parameters
 from trainlib.distributed.collectives import Poll
 from trainlib.errors import UserError, did_you_mean
-from trainlib.intervals import Interval, parse_interval, to_seconds
+from trainlib.intervals import Interval, parse_interval
 from trainlib.loop.meters import as_figures
 from trainlib.loop.progress import Progress
 
@@ -19,8 +19,8 @@ log = logging.getLogger("trainlib")
 F = TypeVar("F", bound=Callable[..., Any])
 HookWrapper = Callable[[str, Callable[..., Any]], Callable[..., Any]]  # (event, hook) -> hook
 
-# What a hook can ask for by naming it as a parameter: these always, and its event's own.
-SHARED = ("model", "optimizer", "accelerator", "progress", "info", "log")
+# What a hook can ask for by naming it as a parameter: these always, and its event's values.
+_SHARED = ("model", "optimizer", "accelerator", "progress", "info", "log")
 _RESULT = ("batch", "loss", "monitors", "outputs")
 EVENTS = {
     "run:before": (),
@@ -41,61 +41,80 @@ EVENTS = {
 # These are for the library's own hooks, and are not in the manual.
 INTERNAL_EVENTS = {
     "eval:ready": (),  # After all "eval:before" hooks, with the weights that are to be scored.
-    "eval:between_batches": (),  # All processes get here together, whatever their samples.
-    "job:after": (),  # Not after a job that was cut short.
+    "eval:between_batches": (),  # All processes get here together, even those without samples.
+    "job:after": (),  # After each job that returns without an error.
 }
 _STAGES = "|".join(event.partition(":")[0] for event in EVENTS)
+# It also matches near misses, such as `on_epoch_end`, so that they are errors and not ignored.
 _LOOKS_LIKE_A_HOOK = re.compile(rf"on_(\w+_(before|after)|({_STAGES}|before|after)_\w+)")
 
 
 class Injected:
-    """A function that is given, by keyword, those values on offer that it names as parameters.
+    """A function that is passed, by keyword, whichever available values it names as parameters.
 
-    On offer are `shared`, as it is at each call, and `own`, whose values `call` takes.
-    `supplied` are parameters that are seen to otherwise. With `fill_kwargs`, a function that takes
-    `**kwargs` gets all that is on offer.
+    Args:
+        function: The function to call. A required parameter that cannot be filled is an error.
+        shared: Values that are always available. They are looked up again at each call.
+        event_names: The names of further values, which each `call` brings.
+        supplied: The parameters that the caller fills by itself.
+        fill_kwargs: Whether a function that takes `**kwargs` gets all available values.
+
+    Attributes:
+        wants_any: Whether the function takes any of the available values.
+        wants_results: Whether it takes the loss, the monitors or the outputs.
     """
 
     def __init__(
         self,
         function: Callable[..., Any],
         shared: Mapping[str, Any],
-        own: Sequence[str] = (),
+        event_names: Sequence[str] = (),
         *,
         supplied: Collection[str] = (),
         fill_kwargs: bool = True,
     ) -> None:
-        offered = [*own, *shared]
-        named, takes_any = parameters(function)
+        available = [*event_names, *shared]
+        named, takes_kwargs = parameters(function)
         for name, parameter in named.items():
-            if name not in (*offered, *supplied) and parameter.default is parameter.empty:
+            if parameter.default is parameter.empty and name not in (*available, *supplied):
                 title = getattr(function, "__name__", function)
-                raise UserError(f"{title} cannot be given '{name}'. {did_you_mean(name, offered)}")
-        wanted = [name for name in offered if name in named or (takes_any and fill_kwargs)]
-        self.function, self._shared = function, shared
-        self._own_names = [name for name in wanted if name in own]
-        self._shared_names = [name for name in wanted if name not in own]
+                hint = did_you_mean(name, available)
+                raise UserError(f"{title} cannot be given '{name}'. {hint}")
+        wanted = [name for name in available if name in named or (takes_kwargs and fill_kwargs)]
+        self.function = function
+        self._shared = shared
+        self._event_names = [name for name in wanted if name in event_names]
+        self._shared_names = [name for name in wanted if name not in event_names]
         self.wants_any = bool(wanted)
-        self.wants_results = not {"loss", "monitors", "outputs"}.isdisjoint(wanted)
+        self.wants_results = any(name in wanted for name in ("loss", "monitors", "outputs"))
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.call({}, *arguments, **keywords)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call({}, *args, **kwargs)
 
-    def call(self, own: Mapping[str, Any], /, *arguments: Any, **keywords: Any) -> Any:
-        for name in self._own_names:
-            keywords[name] = own.get(name)
+    def call(self, event_values: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the function with these arguments, and the event's and shared values it names."""
+        for name in self._event_names:
+            kwargs[name] = event_values.get(name)
         for name in self._shared_names:
-            keywords[name] = self._shared[name]
-        return self.function(*arguments, **keywords)
+            kwargs[name] = self._shared[name]
+        return self.function(*args, **kwargs)
 
 
-def show_figures(figures: Mapping[str, Any] | None = None, /, **more: Any) -> None:
-    """What `log` does where there is no run to log to."""
-    values = as_figures({**(figures or {}), **more}, "log")
+def show_figures(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+    """Write metrics to Python's logger. Hooks get this as `log`, unless it is replaced."""
+    values = as_figures({**(metrics or {}), **more}, "log")
     log.info("  ".join(f"{name} {value:.4g}" for name, value in values.items()))
 
 
-class _ByEvent(dict[str, list[Injected]]):
+class _Job(NamedTuple):
+    function: Injected
+    is_due: Callable[[Progress], bool] | None  # None if it runs only at the end of the run.
+    at_start: bool
+
+
+class _HooksByEvent(dict[str, list[Injected]]):
+    """Each event's hooks. Looking up an unknown event is a `UserError`."""
+
     def __missing__(self, event: str) -> NoReturn:
         raise UserError(f"Unknown event '{event}'. {did_you_mean(event, EVENTS)}")
 
@@ -113,13 +132,13 @@ class Hooks:
     """
 
     def __init__(self, **shared: Any) -> None:
-        self.shared: dict[str, Any] = dict.fromkeys(SHARED) | {"log": show_figures} | shared
-        self.wants_step_outputs = False  # They are gathered only for a hook that names them.
-        self.running_job: str | None = None
-        self._has_hooks_of_progress = False
-        self.wrappers: list[HookWrapper] = []
-        self.by_event = _ByEvent({event: [] for event in EVENTS | INTERNAL_EVENTS})
-        self.jobs: dict[str, tuple[Injected, Callable[[Progress], bool] | None, bool]] = {}
+        self.shared: dict[str, Any] = dict.fromkeys(_SHARED) | {"log": show_figures} | shared
+        self.wants_step_outputs = False  # Whether a "step:after" hook names `outputs`.
+        self.running_job: str | None = None  # The name of the job that is running now.
+        self._progress_added_hooks = False
+        self.wrappers: list[HookWrapper] = []  # See `wrap_hooks`.
+        self.by_event = _HooksByEvent({event: [] for event in EVENTS | INTERNAL_EVENTS})
+        self.jobs: dict[str, _Job] = {}
 
     def on(self, event: str) -> Callable[[F], F]:
         """Return a decorator that adds a hook, as in `@hooks.on("step:after")`.
@@ -134,7 +153,9 @@ class Hooks:
             for wrapper in self.wrappers:
                 hook.function = wrapper(event, hook.function)
             hooks.append(hook)
-            if event == "step:after" and "outputs" in parameters(function)[0]:
+            # Gathering the outputs takes time, so `**kwargs` alone does not ask for them.
+            named, _ = parameters(function)
+            if event == "step:after" and "outputs" in named:
                 self.wants_step_outputs = True
             return function
 
@@ -144,14 +165,14 @@ class Hooks:
         """Return a decorator that adds a job, to run at an interval and at the end of the run.
 
         Jobs follow all events of their step, "epoch:after" included, so they are the place to save.
-        `Progress` notes which have run, so one that an interruption cut short is made up on resume,
-        and none runs twice.
+        `Progress` records which have run, so one that an interruption cut short runs again on
+        resume, and none that has finished does.
 
         Args:
             interval: Steps (500), "2ep", "10%" or a time ("15min"). None means only at the end.
             at_start: Also run the job before the first step.
         """
-        is_due = None if interval is None else _periodic(interval)
+        is_due = None if interval is None else _build_is_due(interval)
         return lambda function: add_job(self, function, is_due, at_start=at_start)
 
     def register(self, *owners: object) -> None:
@@ -160,13 +181,14 @@ class Hooks:
         Args:
             *owners: The modules or objects to search.
         """
-        known = {"on_" + event.replace(":", "_"): event for event in EVENTS}
+        events = {"on_" + event.replace(":", "_"): event for event in EVENTS}
         for owner in owners:
             for name in filter(_LOOKS_LIKE_A_HOOK.fullmatch, dir(owner)):
-                if callable(function := getattr(owner, name)):
-                    if name not in known:
-                        raise UserError(f"{name} names no event. {did_you_mean(name, known)}")
-                    self.on(known[name])(function)
+                function = getattr(owner, name)
+                if callable(function):
+                    if name not in events:
+                        raise UserError(f"{name} names no event. {did_you_mean(name, events)}")
+                    self.on(events[name])(function)
 
     def fire(self, event: str, **values: Any) -> None:
         """Call the hooks of an event. The script itself fires "run:before" and "run:after".
@@ -175,11 +197,13 @@ class Hooks:
             event: The event's name.
             **values: The event's own values. A hook gets None for one that is left out.
         """
-        # A subclass of Progress may bring hooks of its own. They come after those added by now.
-        if not self._has_hooks_of_progress and hasattr(self.shared["progress"], "add_hooks"):
-            self._has_hooks_of_progress = self.shared["progress"].add_hooks(self)
+        # A subclass of Progress may have `add_hooks`, which is called until it returns True. Doing
+        # that at an event puts its hooks after those that the caller has added.
+        if not self._progress_added_hooks and hasattr(self.shared["progress"], "add_hooks"):
+            self._progress_added_hooks = self.shared["progress"].add_hooks(self)
         for hook in self.by_event[event]:
-            if not (hook.wants_results and values.get("is_left_out")):  # By train.skip_steps.
+            # A step in `steps_to_skip` has no results, so hooks that need them do not run.
+            if not (hook.wants_results and values.get("is_left_out")):
                 hook.call(values)
 
     def has(self, event: str) -> bool:
@@ -194,22 +218,24 @@ class Hooks:
         """Run the jobs that are due at this step and have not run yet, as `train_one_epoch` does.
 
         Args:
-            progress: It says which step this is, and notes the jobs that have run.
+            progress: It says which step this is, and records the jobs that have run.
         """
-        is_over = progress.done
-        for name, (job, is_due, at_start) in self.jobs.items():
+        is_done = progress.done
+        for name, (function, is_due, at_start) in self.jobs.items():
             if name in progress.jobs_done:
                 continue
-            if progress.step:
-                should_run = (is_due is not None and is_due(progress)) or is_over
-            else:
+            if progress.step == 0:
                 should_run = at_start
+            else:
+                should_run = (is_due is not None and is_due(progress)) or is_done
             if should_run:
-                self._run_job(name, job, progress)
-                is_over = progress.done
+                self._run_job(name, function, progress)
+                is_done = progress.done  # The job may have stopped the run.
 
     def _run_job(self, name: str, job: Injected, progress: Progress) -> None:
-        progress.jobs_done.append(name)  # First, so that a job that saves is in its save.
+        """Run a job, and record it in `progress` unless it raises."""
+        # Recorded first, so that a checkpoint which this job saves lists the job as done.
+        progress.jobs_done.append(name)
         self.running_job = name
         try:
             job.call({})
@@ -226,9 +252,9 @@ def add_job(
 ) -> F:
     """Add a job that runs whenever `is_due(progress)` is true, and at the end of the run."""
     name = getattr(function, "__name__", "job")
-    while name in hooks.jobs:
+    while name in hooks.jobs:  # Checkpoints list jobs by name, so each needs its own.
         name += "+"
-    hooks.jobs[name] = Injected(function, hooks.shared), is_due, at_start
+    hooks.jobs[name] = _Job(Injected(function, hooks.shared), is_due, at_start)
     return function
 
 
@@ -240,17 +266,22 @@ def wrap_hooks(hooks: Hooks, wrapper: HookWrapper) -> None:
             hook.function = wrapper(event, hook.function)
 
 
-def _periodic(interval: Interval) -> Callable[[Progress], bool]:
-    if not parse_interval(interval)[0]:
+def _build_is_due(interval: Interval) -> Callable[[Progress], bool]:
+    """Build the function that tells, after each step, whether the interval has passed."""
+    amount, unit = parse_interval(interval)
+    if amount == 0:
         raise UserError("An interval must be more than 0.")
-    if (seconds := to_seconds(interval)) is None:
+    if unit != "s":
         return methodcaller("is_due", interval)
-    poll, last = Poll(), time.monotonic()
+    seconds = float(amount)
+    poll = Poll()  # The processes' clocks differ, and they must all run the job at one step.
+    last_run = time.monotonic()
 
-    def by_the_clock(_: Progress) -> bool:
-        nonlocal last
-        if due := bool(poll(time.monotonic() - last >= seconds)):
-            last = time.monotonic()
-        return due
+    def is_due(_: Progress) -> bool:
+        nonlocal last_run
+        if poll(time.monotonic() - last_run >= seconds):
+            last_run = time.monotonic()
+            return True
+        return False
 
-    return by_the_clock
+    return is_due

@@ -1,8 +1,11 @@
-"""What a loss function may return, and the module that calls it."""
+"""What a loss function may return, and the module that calls it.
+
+A result has up to three kinds of values: the loss, other scalars to log ("monitors"), and anything
+else, such as predictions ("outputs").
+"""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -12,54 +15,71 @@ from torch import Tensor, nn
 from trainlib.distributed.fsdp import bind
 from trainlib.distributed.unwrapping import ModelWrapper
 from trainlib.errors import UserError, name_some
+from trainlib.loop.graph import leaf_tensors
 
-# A step's result has these beside the monitors. A monitor of such a name travels under the prefix.
-_STEP_FIGURES, MONITOR_PREFIX = ("items", "skipped", "grad_norm"), "monitor:"
+# A step's result has these keys of its own. A monitor with one of these names gets the prefix
+# until it is logged, so that it cannot be mistaken for them.
+_RESERVED_NAMES = ("items", "skipped", "grad_norm")
+MONITOR_PREFIX = "monitor:"
 
 
 class LossModule(ModelWrapper):
-    """A module whose forward is the loss. DDP wraps this one, so the user's model stays plain."""
+    """A module whose forward is the loss. DDP wraps this one, so the user's model stays plain.
+
+    DDP waits for a backward pass on every process, so it would hang if one process's loss reached
+    none of the parameters that it syncs. Such a loss gets `0 * anchor` added to it.
+
+    Attributes:
+        joint: `compute_loss` itself, if that is a `JointLoss`.
+        anchor: A dummy parameter that DDP syncs, or None without DDP.
+        always_anchors: Whether to add the anchor to every loss.
+        ids_left_to_ddp: The ids of the parameters that DDP syncs.
+        outside_ddp: The model's other parameters.
+    """
 
     def __init__(
         self, model: nn.Module, compute_loss: Callable[..., Any], *, return_dict: bool
     ) -> None:
         super().__init__(model)
-        self.compute_loss, self.return_dict = bind(compute_loss, model), return_dict
-        self.joint: Any = None  # `compute_loss` itself, if that is a JointLoss.
-        # For DDP, which waits for a backward pass on every process: a loss that reaches none of its
-        # parameters hangs on the anchor. `prepare_model` sets these.
+        self.compute_loss = bind(compute_loss, model)
+        self.return_dict = return_dict
+        # `prepare_model` sets the rest.
+        self.joint: Any = None
         self.anchor: nn.Parameter | None = None
         self.always_anchors = False
         self.ids_left_to_ddp: set[int] = set()
         self.outside_ddp: list[nn.Parameter] = []
 
     def forward(self, batch: Any) -> Any:
+        """Return the result of `compute_loss`: as a dict under DDP or with `return_dict`."""
         result = self.compute_loss(batch)
         if self.anchor is not None and torch.is_grad_enabled():
-            loss = split_result(result)[0]
+            loss, _, _ = split_result(result)
             if self.always_anchors or not self._reaches_ddp(loss):
                 loss = loss + 0 * self.anchor.sum()
             return {**as_dict(result, "loss"), "loss": loss}
         return as_dict(result, "loss") if self.return_dict else result
 
     def _reaches_ddp(self, loss: Tensor) -> bool:
+        """Return whether the loss gives a gradient to any parameter that DDP syncs."""
         if any(parameter.requires_grad for parameter in self.outside_ddp):
-            return not self.ids_left_to_ddp.isdisjoint(map(id, leaves_of(loss)))
+            return any(id(leaf) in self.ids_left_to_ddp for leaf in leaf_tensors(loss))
         return loss.requires_grad
 
 
 def as_dict(result: Any, name: str) -> dict[Any, Any]:
-    """The entries of a mapping or the fields of a dataclass, or else the result under that name."""
-    if isinstance(result, Tensor):
+    """Return a mapping's entries or a dataclass's fields as a new dict, or else {name: result}."""
+    if isinstance(result, Tensor):  # The usual case, before the slower checks.
         return {name: result}
-    if isinstance(result, (dict, Mapping)):  # The abstract class alone is slow to ask.
+    if isinstance(result, (dict, Mapping)):  # `dict` first, since an ABC is slow to check.
         return dict(result)
     if dataclasses.is_dataclass(result):
         return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     return {name: result}
 
 
-def _term_name(key: Any) -> str:
+def _term_name(key: object) -> str:
+    """Return the name to log a key under: `("smooth", 0)` becomes "smooth/0"."""
     return "/".join(map(str, key)) if isinstance(key, tuple) else str(key)
 
 
@@ -90,7 +110,7 @@ def sum_losses(losses: Mapping[Any, Any]) -> dict[str, Tensor]:
 
 
 def split_result(result: Any) -> tuple[Tensor, dict[str, Any], dict[Any, Any]]:
-    """The loss as a scalar, the other scalars (monitors, detached), and all else (outputs)."""
+    """Split the result of `compute_loss` into the mean loss, the monitors and the outputs."""
     others = as_dict(result, "loss")
     if "loss" not in others:
         raise UserError(
@@ -103,14 +123,19 @@ def split_result(result: Any) -> tuple[Tensor, dict[str, Any], dict[Any, Any]]:
             f"The loss must be a tensor, alone or as a mapping's 'loss', not {type(loss).__name__}."
         )
     monitors, outputs = split_scalars(others) if others else ({}, {})
-    return loss.mean() if loss.ndim else loss, monitors, outputs
+    if loss.ndim:
+        loss = loss.mean()
+    return loss, monitors, outputs
 
 
 def split_eval_result(result: Any) -> tuple[Tensor | None, dict[str, Any], dict[Any, Any]]:
-    """In validation there may be no loss: a detector in eval mode returns only what it finds."""
-    values = {} if result is None else as_dict(result, "loss")
+    """Split a result as `split_result` does, but allow it to have no loss.
+
+    In eval mode, a detector returns only what it has found.
+    """
     if isinstance(result, list | tuple):
-        values = {"output": result}
+        return None, {}, {"output": result}
+    values = {} if result is None else as_dict(result, "loss")
     if values.get("loss") is not None:
         return split_result(values)
     values.pop("loss", None)
@@ -118,54 +143,29 @@ def split_eval_result(result: Any) -> tuple[Tensor | None, dict[str, Any], dict[
 
 
 def split_scalars(values: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[Any, Any]]:
-    """Numbers and tensors with no dimension, detached, and the rest as it is."""
+    """Split values into the scalars (floats and detached 0-d tensors) and all others."""
     scalars: dict[str, Any] = {}
     rest = {}
     for key, value in values.items():
         name = key if type(key) is str else _term_name(key)
         if isinstance(value, Tensor) and value.ndim == 0:
             scalars[name] = value.detach() if value.requires_grad else value
-        elif isinstance(value, (int, float, Real)):
+        elif isinstance(value, (int, float, Real)):  # `Real` is for NumPy's, and slow to check.
             scalars[name] = float(value)
         else:
             rest[key] = value
     return scalars, rest
 
 
-def copied(value: Any) -> Any:
-    """A scalar as it is now. A tensor may be a parameter or a buffer, which changes later."""
+def copy_scalar(value: Tensor | float) -> Tensor | float:
+    """Return a detached copy: a tensor may be a parameter or a buffer, which changes later."""
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
-def monitors_to_keep(monitors: Mapping[str, Any]) -> dict[str, Any]:
-    """Copies of the monitors, for a step's result."""
-    figures = {}
+def monitors_to_keep(monitors: Mapping[str, Tensor | float]) -> dict[str, Tensor | float]:
+    """Return copies of the monitors for a step's result, with a prefix on any reserved name."""
+    copies = {}
     for name, value in monitors.items():
-        figures[MONITOR_PREFIX + name if name in _STEP_FIGURES else name] = copied(value)
-    return figures
-
-
-@contextmanager
-def muting_gradients(loss: Tensor) -> Iterator[None]:
-    """For a pass of weight zero, since NaN times zero is still NaN.
-
-    The parameters are found from the loss: under FSDP they are not those that the model lists.
-    """
-    with ExitStack() as handles:
-        for leaf in leaves_of(loss):
-            handles.enter_context(leaf.register_hook(_zeroed))
-        yield
-
-
-def leaves_of(*losses: Tensor) -> list[Tensor]:
-    """The tensors that get a gradient from these losses."""
-    nodes, pending = set(), [loss.grad_fn for loss in losses]
-    while pending:
-        if (node := pending.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    return [node.variable for node in nodes if hasattr(node, "variable")]
-
-
-def _zeroed(gradient: Tensor | None) -> Tensor | None:
-    return None if gradient is None else torch.zeros_like(gradient)
+        key = MONITOR_PREFIX + name if name in _RESERVED_NAMES else name
+        copies[key] = copy_scalar(value)
+    return copies

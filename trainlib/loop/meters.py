@@ -1,4 +1,4 @@
-"""Means of what the steps report, and the watch for a run that diverges."""
+"""Means of what the steps report, and the check for a run that diverges."""
 
 import logging
 import math
@@ -6,44 +6,48 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from trainlib.distributed.collectives import gather
 from trainlib.errors import Diverged, UserError
-from trainlib.loop.losses import MONITOR_PREFIX, copied, split_scalars
+from trainlib.loop.losses import MONITOR_PREFIX, copy_scalar, split_scalars
 
 log = logging.getLogger("trainlib")
 
 MAX_SKIPS_IN_A_ROW = 25  # Enough for fp16's loss scale to fall from 65536 to far below 1.
-_MAX_PENDING = 1000
+_MAX_PENDING = 1000  # The steps whose results may wait on the device.
 NO_LABELS_ADVICE = (
     "A mean over no labels is NaN: if a batch can have none, let count_items(batch) count them."
 )
 
 
-def hold(figures: Mapping[str, Any]) -> dict[str, Any]:
-    """The scalars as they are now: floats, or copies of those that would mean a wait for a GPU."""
+def hold(scalars: Mapping[str, Tensor | float]) -> dict[str, Any]:
+    """Return a snapshot of the scalars, without waiting for a GPU.
+
+    Numbers and CPU tensors become floats. Other tensors are copied, for `to_floats` to read later.
+    """
     return {
-        name: float(value) if getattr(value, "is_cpu", True) else copied(value)
-        for name, value in figures.items()
+        name: float(value) if getattr(value, "is_cpu", True) else copy_scalar(value)
+        for name, value in scalars.items()
     }
 
 
 def to_floats(rows: list[dict[str, Any]]) -> list[dict[str, float]]:
-    """Read what `hold` has left on the device, in place and with one wait."""
-    places = [(row, name) for row in rows for name in row if type(row[name]) is not float]
-    if places:
-        values = torch.stack([row[name].float() for row, name in places]).tolist()
-        for (row, name), value in zip(places, values, strict=True):
+    """Replace the tensors in these snapshots with floats, in place, with one wait for the GPU."""
+    on_device = [(row, name) for row in rows for name in row if type(row[name]) is not float]
+    if on_device:
+        values = torch.stack([row[name].float() for row, name in on_device]).tolist()
+        for (row, name), value in zip(on_device, values, strict=True):
             row[name] = value
     return rows
 
 
-def as_figures(values: Any, source: str) -> dict[str, float]:
-    """Single numbers of any type, as floats. `source` says whose they are, for a message."""
+def as_figures(values: object, source: str) -> dict[str, float]:
+    """Return a user's mapping of single numbers as floats. An error message names `source`."""
     if not isinstance(values, Mapping):
-        raise UserError(f"{source} must give a mapping of figures, not {type(values).__name__}.")
+        raise UserError(f"{source} must give a mapping of metrics, not {type(values).__name__}.")
     scalars, rest = split_scalars(values)
-    for name, value in rest.items():
+    for name, value in rest.items():  # Arrays and tensors with one element are accepted too.
         if not hasattr(value, "reshape") or len(value.reshape(-1)) != 1:
             raise UserError(f"{source} must give single numbers, and '{name}' is not one.")
         scalars[str(name)] = value.item()
@@ -54,10 +58,10 @@ class Means:
     """Weighted means by name."""
 
     def __init__(self) -> None:
-        self.sums: dict[str, tuple[float, float]] = {}
+        self.sums: dict[str, tuple[float, float]] = {}  # The weighted sum, and the total weight.
 
     def add(self, values: Mapping[str, float], weight: float) -> None:
-        """A weight of 0 adds nothing, not even NaN."""
+        """Add each value to its mean. A weight of 0 adds nothing, not even NaN."""
         if weight:
             for name, value in values.items():
                 total, weights = self.sums.get(name, (0.0, 0.0))
@@ -79,26 +83,29 @@ class Meters:
 
     def __init__(self) -> None:
         self.skipped = 0
-        self._streak = 0
-        self._recent, self._epoch = Means(), Means()
-        self.rates: dict[str, float] = {}
-        self._pending: list[dict[str, Any]] = []
+        self.rates: dict[str, float] = {}  # The last step's learning rates.
+        self._skips_in_a_row = 0
+        self._recent = Means()  # Since the last `read_recent`.
+        self._epoch = Means()
+        self._pending: list[dict[str, Any]] = []  # Results that are not yet in the means.
 
     def record(self, step: int, result: Mapping[str, Any], rates: dict[str, float]) -> None:
-        """Note a step's result on this process, as `train_one_epoch` does.
+        """Record a step's result on this process, as `train_one_epoch` does.
 
         Args:
             step: The step's number, counted from 1.
             result: Scalars by name, each a mean over `result["items"]`, as from `Step.update`.
             rates: The learning rates that the step used, by the names to log them under.
         """
-        figures = hold(result)
-        figures["#step"] = float(step)
-        self._pending.append(figures)
+        snapshot = hold(result)
+        snapshot["#step"] = float(step)  # No metric has such a name.
+        self._pending.append(snapshot)
         self.rates = rates
-        norm = result.get("grad_norm")  # The same on all processes, and free to read on a CPU.
-        diverged = getattr(norm, "is_cpu", False) and not math.isfinite(figures["grad_norm"])
-        if diverged or len(self._pending) >= _MAX_PENDING:
+        # On a CPU the norm is free to read, so a divergence is reported at once. The norm is the
+        # same on all processes, so they all flush together.
+        norm_is_on_cpu = getattr(result.get("grad_norm"), "is_cpu", False)
+        has_diverged = norm_is_on_cpu and not math.isfinite(snapshot["grad_norm"])
+        if has_diverged or len(self._pending) >= _MAX_PENDING:
             self.flush()
 
     def flush(self) -> None:
@@ -106,50 +113,61 @@ class Meters:
 
         It raises `RunError` at a step that was neither finite nor skipped, or at 25 skips in a row.
         """
-        pending, self._pending = self._pending, []
+        pending = self._pending
+        self._pending = []
         if pending:
-            for results in zip(*gather(to_floats(pending)), strict=True):
-                self._add_step(int(results[0]["#step"]), [r for r in results if r["items"]])
+            pending_by_rank = gather(to_floats(pending))
+            for results in zip(*pending_by_rank, strict=True):
+                step = int(results[0]["#step"])
+                self._add_step(step, [result for result in results if result["items"]])
 
     def _add_step(self, step: int, results: list[dict[str, float]]) -> None:
-        """`results` are those of the processes that had items."""
-        faults = [fault for result in results if (fault := _fault(result))]
-        if faults and any(_fault(result) and not result.get("skipped") for result in results):
-            raise Diverged(
-                f"Step {step}: {_worst(faults)}. If no sample is at fault, try a lower lr, "
-                f"train.clip_grad_norm, or train.on_nonfinite: skip. {NO_LABELS_ADVICE}",
-                step,
-            )
-        self._count_skips(step, faults)
-        if faults and not all(math.isfinite(result.get("loss", 0)) for result in results):
+        """Add one step to the means. `results` has one entry for each process that had items."""
+        bad_losses = [r for r in results if not math.isfinite(r.get("loss", 0))]
+        bad_gradients = [r for r in results if not math.isfinite(r.get("grad_norm", 0))]
+        if bad_losses or bad_gradients:
+            # One process's bad loss ruins the gradients of all, so it comes first as the cause.
+            self._count_skip_or_raise(step, bad_losses + bad_gradients)
+        else:
+            self._skips_in_a_row = 0
+        if bad_losses:
             return
         for result in results:
             items = result.pop("items")
             del result["#step"]
             result.pop("skipped", None)
-            if faults:
+            if bad_gradients:  # As after an fp16 overflow. The loss still counts.
                 result.pop("grad_norm", None)
             self._recent.add(result, items)
             self._epoch.add(result, items)
 
-    def _count_skips(self, step: int, faults: list[str]) -> None:
-        self._streak = self._streak + 1 if faults else 0
-        if faults:
-            self.skipped += 1
-            log.info(f"Step {step}: update skipped ({self.skipped} so far): {_worst(faults)}.")
-        if self._streak >= MAX_SKIPS_IN_A_ROW:
-            first = step - self._streak + 1
+    def _count_skip_or_raise(self, step: int, bad_results: list[dict[str, float]]) -> None:
+        """Count a step that was not finite. Raise if it was not skipped, or too many have been."""
+        cause = _describe_nonfinite(bad_results[0])
+        if not all(result.get("skipped") for result in bad_results):
             raise Diverged(
-                f"Giving up: all {self._streak} updates since step {first} were skipped. "
-                f"At step {step}, {_worst(faults)}. {NO_LABELS_ADVICE}",
-                first,
+                f"Step {step}: {cause}. If no sample is at fault, try a lower lr, "
+                f"train.clip_grad_norm, or train.on_nonfinite: skip. {NO_LABELS_ADVICE}",
+                step,
+            )
+        self.skipped += 1
+        self._skips_in_a_row += 1
+        log.info(f"Step {step}: update skipped ({self.skipped} so far): {cause}.")
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            first_step = step - self._skips_in_a_row + 1
+            raise Diverged(
+                f"Giving up: all {self._skips_in_a_row} updates since step {first_step} were "
+                f"skipped. At step {step}, {cause}. {NO_LABELS_ADVICE}",
+                first_step,
             )
 
     def read_recent(self) -> dict[str, float]:
         """Return a row to log: the last rates, and the means since the last call as `train/...`."""
         self.flush()
-        rates, means = self.rates, self._recent.read()
-        self.rates, self._recent = {}, Means()
+        rates = self.rates
+        means = self._recent.read()
+        self.rates = {}
+        self._recent = Means()
         if self.skipped and (rates or means):
             means["skipped"] = self.skipped
         return rates | {f"train/{name}": value for name, value in _as_logged(means).items()}
@@ -160,44 +178,55 @@ class Meters:
         return _as_logged(self._epoch.read())
 
     def start_epoch(self) -> None:
-        """Start the epoch's means anew."""
+        """Reset the epoch's means."""
         self._epoch = Means()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the sums so far. Call it on all processes."""
         self.flush()
-        sums = {"recent": dict(self._recent.sums), "epoch": dict(self._epoch.sums)}
-        return {**sums, "rates": self.rates, "skipped": self.skipped, "streak": self._streak}
+        return {
+            "recent": dict(self._recent.sums),
+            "epoch": dict(self._epoch.sums),
+            "rates": self.rates,
+            "skipped": self.skipped,
+            "streak": self._skips_in_a_row,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from saved sums.
+        """Continue from saved sums.
 
         Args:
             state: What `state_dict` returned.
         """
-        self._recent.sums, self._epoch.sums = dict(state["recent"]), dict(state["epoch"])
-        self.rates, self.skipped, self._streak = state["rates"], state["skipped"], state["streak"]
+        self._recent.sums = dict(state["recent"])
+        self._epoch.sums = dict(state["epoch"])
+        self.rates = state["rates"]
+        self.skipped = state["skipped"]
+        self._skips_in_a_row = state["streak"]
         self._pending = []
 
 
 def _as_logged(means: dict[str, float]) -> dict[str, float]:
-    """A monitor keeps its name. If that is taken, the step's own figure becomes "step/<name>"."""
+    """Return the means under the names to log them by.
+
+    A user's monitor named "grad_norm" loses its prefix, and the step's own is "step/grad_norm".
+    """
     logged = {}
     for name, mean in means.items():
-        is_taken = MONITOR_PREFIX + name in means
-        logged[f"step/{name}" if is_taken else name.removeprefix(MONITOR_PREFIX)] = mean
+        if MONITOR_PREFIX + name in means:
+            logged[f"step/{name}"] = mean
+        else:
+            logged[name.removeprefix(MONITOR_PREFIX)] = mean
     return logged
 
 
-def _fault(result: dict[str, float]) -> str | None:
-    """What is wrong with a step. A monitor that is NaN beside a finite loss is no fault."""
-    if not math.isfinite(result.get("loss", 0)):
-        others = {k: v for k, v in result.items() if k not in ("loss", "grad_norm")}
-        terms = ", ".join(f"{k} = {v}" for k, v in others.items() if not math.isfinite(v))
-        return f"the loss is {result['loss']}" + (f" ({terms})" if terms else "")
-    return None if math.isfinite(result.get("grad_norm", 0)) else "the gradient is not finite"
-
-
-def _worst(faults: list[str]) -> str:
-    """One process's bad loss spoils the gradient on all of them, so it is the one to name."""
-    return next((fault for fault in faults if "loss" in fault), faults[0])
+def _describe_nonfinite(result: dict[str, float]) -> str:
+    """Return what is not finite: the loss, with any monitors that are not, or else the gradient."""
+    if math.isfinite(result.get("loss", 0)):
+        return "the gradient is not finite"
+    terms = []
+    for name, value in result.items():
+        if name not in ("loss", "grad_norm") and not math.isfinite(value):
+            terms.append(f"{name} = {value}")
+    details = f" ({', '.join(terms)})" if terms else ""
+    return f"the loss is {result['loss']}{details}"

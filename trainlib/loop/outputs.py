@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -16,13 +17,15 @@ from trainlib.distributed.processes import world_size
 Columns = dict[Any, Any]  # For each name, a tensor or a list with one entry for each sample.
 
 
-class _Layout(NamedTuple):
+class _TensorSpec(NamedTuple):
+    """What a process needs to know to rebuild another's tensor from its bytes."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
 def per_sample(values: Mapping[Any, Any], samples: int) -> Columns:
-    """Those of the values that have an entry for each sample, detached."""
+    """Return the values that have one entry for each sample, with tensors detached."""
     return {
         name: value.detach() if isinstance(value, Tensor) else value
         for name, value in values.items()
@@ -31,44 +34,57 @@ def per_sample(values: Mapping[Any, Any], samples: int) -> Columns:
 
 
 def gather_parts(own: dict[int, Columns], device: torch.device) -> dict[int, Columns]:
-    """All processes' parts, in the order of their micro-batches' numbers.
+    """Return the columns of all processes' micro-batches, sorted by the micro-batches' numbers.
 
-    The tensors stay on the device, and travel in one message.
+    The tensors stay on the device, and travel in one message. All else is pickled.
     """
     if world_size() == 1:
         return dict(sorted(own.items()))
-    tensors = [value for part in own.values() for value in part.values() if torch.is_tensor(value)]
-    pieces = [as_bytes(tensor.detach().to(device)) for tensor in tensors]
-    outline = {number: {k: _outline(v) for k, v in part.items()} for number, part in own.items()}
-    outlines, sizes = zip(*gather((outline, sum(map(len, pieces)))), strict=True)
-    padding = torch.zeros(max(sizes) + 1 - sum(map(len, pieces)), dtype=torch.uint8, device=device)
-    message = torch.cat([*pieces, padding])
-    messages = [torch.empty_like(message) for _ in outlines]
+
+    # Take each tensor's bytes, and leave its shape and dtype in its place.
+    own_parts = {number: dict(columns) for number, columns in own.items()}
+    chunks = []
+    for columns in own_parts.values():
+        for name, value in columns.items():
+            if isinstance(value, Tensor):
+                chunks.append(as_bytes(value.detach().to(device)))
+                columns[name] = _TensorSpec(value.shape, value.dtype)
+    own_size = sum(map(len, chunks))
+    parts_by_rank, sizes = zip(*gather((own_parts, own_size)), strict=True)
+
+    # `all_gather` needs messages of one size. The extra byte keeps them from being empty.
+    padding = torch.zeros(max(sizes) + 1 - own_size, dtype=torch.uint8, device=device)
+    message = torch.cat([*chunks, padding])
+    messages = [torch.empty_like(message) for _ in sizes]
     dist.all_gather(messages, message)
 
-    parts: dict[int, Columns] = {}
-    for outline, rest in zip(outlines, messages, strict=True):
-        for number, part in outline.items():
-            for name, value in part.items():
-                if isinstance(value, _Layout):
+    # Rebuild the tensors, in the order in which their bytes were taken.
+    all_parts: dict[int, Columns] = {}
+    for parts, unread in zip(parts_by_rank, messages, strict=True):
+        for columns in parts.values():
+            for name, value in columns.items():
+                if isinstance(value, _TensorSpec):
                     size = math.prod(value.shape) * value.dtype.itemsize
-                    part[name] = rest[:size].clone().view(value.dtype).reshape(value.shape)
-                    rest = rest[size:]
-            parts[number] = part
-    return dict(sorted(parts.items()))
-
-
-def _outline(value: Any) -> Any:
-    return _Layout(tuple(value.shape), value.dtype) if torch.is_tensor(value) else value
+                    columns[name] = unread[:size].clone().view(value.dtype).reshape(value.shape)
+                    unread = unread[size:]
+        all_parts |= parts
+    return dict(sorted(all_parts.items()))
 
 
 def join(parts: list[Columns]) -> Columns:
-    """The names that all parts have. Tensors whose shapes differ are listed by sample."""
+    """Concatenate the columns that all parts have.
+
+    Tensors whose samples have one shape become one tensor. Anything else becomes a list of samples.
+    """
+    if not parts:
+        return {}
     joined: Columns = {}
-    for name in parts[0] if parts else ():
+    for name in parts[0]:
         if all(name in part for part in parts):
             columns = [part[name] for part in parts]
             shapes = {c.shape[1:] if isinstance(c, Tensor) else None for c in columns}
-            are_alike = len(shapes) == 1 and None not in shapes
-            joined[name] = torch.cat(columns) if are_alike else [e for c in columns for e in c]
+            if len(shapes) == 1 and None not in shapes:
+                joined[name] = torch.cat(columns)
+            else:
+                joined[name] = list(chain(*columns))
     return joined

@@ -38,10 +38,10 @@ class Progress:
         self.epoch = 0
         self.step_in_epoch = 0
         self.stopped = False
-        self.jobs_done: list[str] = []  # At this step. See Hooks.every.
-        self.steps_to_skip: set[int] = set()  # The loop takes each one out as it skips it.
-        self.batch_size: int | None = None  # That in which `step_in_epoch` counts.
-        self.loader_seeds: list[int] = []  # Each process's, for a `DataLoader`, which has none.
+        self.jobs_done: list[str] = []  # The jobs that have run at this step. See `Hooks.every`.
+        self.steps_to_skip: set[int] = set()  # The loop removes each one as it skips it.
+        self.batch_size: int | None = None  # The size of the batches that `step_in_epoch` counts.
+        self.loader_seeds: list[int] = []  # For a loader that was given no seed: each process's.
         self.meters = Meters()
         self.plan(steps_per_epoch, epochs=epochs, max_steps=max_steps)
 
@@ -59,26 +59,36 @@ class Progress:
             epochs: The length in epochs.
             max_steps: The length as steps or epochs. It overrides `epochs`.
         """
-        if max_steps is not None and steps_per_epoch and parse_interval(max_steps)[1] == "ep":
-            epochs, max_steps = float(parse_interval(max_steps)[0]), None
-        self.steps_per_epoch, self._epochs, self._max_steps = steps_per_epoch, epochs, max_steps
+        if max_steps is not None:
+            amount, unit = parse_interval(max_steps)
+            epochs = None
+            if unit == "ep" and steps_per_epoch:
+                epochs = float(amount)
+                max_steps = None
+        self.steps_per_epoch = steps_per_epoch
+        self._epochs = epochs  # At most one of these two is set.
+        self._max_steps = max_steps
+        self._interval_cache: dict[Interval, tuple[int, int, bool]] = {}  # For `is_due`.
         self.total_steps: int | None = None
-        self._intervals: dict[Interval, tuple[int, int, bool]] = {}
         if max_steps is not None:
             self.total_steps = math.ceil(to_steps(max_steps, None, steps_per_epoch))
         elif epochs is not None and steps_per_epoch is not None:
-            planned = math.ceil(Fraction(str(epochs)) * steps_per_epoch)
-            self.total_steps = self.step + planned - self._position
+            # Through `str`, since 1.1 * 100 as floats is a little more than 110.
+            planned_steps = math.ceil(Fraction(str(epochs)) * steps_per_epoch)
+            self.total_steps = self.step + planned_steps - self._step_by_epochs
 
     @property
-    def _position(self) -> int:
-        """Equal to `step`, unless a resume has changed the length of an epoch."""
+    def _step_by_epochs(self) -> int:
+        """What `step` would be if all epochs had had the current length.
+
+        The two differ only after a resume that has changed the length of an epoch.
+        """
         return self.epoch * (self.steps_per_epoch or 0) + self.step_in_epoch
 
     @property
     def schedule_step(self) -> int:
         """Where the schedule stands: at `step`, unless a resume has changed an epoch's length."""
-        return self._position if self._max_steps is None else self.step
+        return self._step_by_epochs if self._max_steps is None else self.step
 
     @property
     def epoch_number(self) -> int:
@@ -106,17 +116,20 @@ class Progress:
         Args:
             interval: Steps (500), epochs ("2ep") or a share of the run ("10%"), but not a time.
         """
-        if self.steps_per_epoch is None:  # A stream: only whole epochs can be told.
-            epochs, unit = parse_interval(interval)
-            if unit == "ep" and epochs.denominator == 1:
-                return not self.step_in_epoch and not self.epoch % epochs
-        if interval not in self._intervals:
-            steps = to_steps(interval, self.total_steps, self.steps_per_epoch)
-            in_epochs = parse_interval(interval)[1] == "ep"
-            self._intervals[interval] = steps.numerator, steps.denominator, in_epochs
-        numerator, denominator, in_epochs = self._intervals[interval]
-        now = self._position if in_epochs else self.step
-        return now > 0 and now * denominator // numerator > (now - 1) * denominator // numerator
+        if self.steps_per_epoch is None:  # A stream: of its epochs, only the ends are known.
+            amount, unit = parse_interval(interval)
+            if unit == "ep" and amount.denominator == 1:
+                return self.step_in_epoch == 0 and self.epoch % amount == 0
+        # This runs at every step, and fractions are slow, so the length is kept as two integers.
+        if interval not in self._interval_cache:
+            length = to_steps(interval, self.total_steps, self.steps_per_epoch)
+            _, unit = parse_interval(interval)
+            self._interval_cache[interval] = length.numerator, length.denominator, unit == "ep"
+        numerator, denominator, is_in_epochs = self._interval_cache[interval]
+        step = self._step_by_epochs if is_in_epochs else self.step
+        intervals_completed = step * denominator // numerator
+        completed_a_step_ago = (step - 1) * denominator // numerator
+        return step > 0 and intervals_completed > completed_a_step_ago
 
     def counters(self) -> dict[str, Any]:
         """Return `step`, `epoch`, `step_in_epoch`, `steps_per_epoch` and `total_steps` by name."""
@@ -124,10 +137,15 @@ class Progress:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the counters, the running means, and the jobs that have run at this step."""
-        state: dict[str, Any] = {"stopped": self.stopped, "jobs_done": list(self.jobs_done)}
-        state["epochs"] = self._epochs if self._max_steps is None else None
-        state |= {"batch_size": self.batch_size, "loader_seeds": self.loader_seeds}
-        return {**self.counters(), **state, "meters": self.meters.state_dict()}
+        return {
+            **self.counters(),
+            "stopped": self.stopped,
+            "jobs_done": list(self.jobs_done),
+            "epochs": self._epochs,
+            "batch_size": self.batch_size,
+            "loader_seeds": self.loader_seeds,
+            "meters": self.meters.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to a saved position. The run's length stays as it was planned here.
@@ -135,16 +153,22 @@ class Progress:
         Args:
             state: What `state_dict` returned.
         """
-        self.step, self.epoch = state["step"], state["epoch"]
-        self.step_in_epoch, before = state["step_in_epoch"], state["steps_per_epoch"]
-        is_as_planned = before == (self.steps_per_epoch or before)
-        self.batch_size = state.get("batch_size") if is_as_planned else None
+        self.step = state["step"]
+        self.epoch = state["epoch"]
+        self.step_in_epoch = state["step_in_epoch"]
+        self.stopped = state["stopped"]
+        self.jobs_done = list(state["jobs_done"])
         self.loader_seeds = state.get("loader_seeds", [])
-        if before and self.steps_per_epoch:  # Another batch size keeps the share of the epoch.
-            self.step_in_epoch = self.step_in_epoch * self.steps_per_epoch // before
-        self.stopped, self.jobs_done = state["stopped"], list(state["jobs_done"])
         self.meters.load_state_dict(state["meters"])
-        self.plan(self.steps_per_epoch or before, epochs=self._epochs, max_steps=self._max_steps)
-        has_same_epochs = self._epochs and state.get("epochs") == self._epochs
-        if is_as_planned and has_same_epochs and self._max_steps is None:
-            self.total_steps = state["total_steps"]  # Also if the script has changed its loader.
+
+        # The length of an epoch may have changed since the save, as with another batch size.
+        saved_length = state["steps_per_epoch"]
+        length = self.steps_per_epoch or saved_length
+        if saved_length:  # Keep the share of the epoch that is done.
+            self.step_in_epoch = self.step_in_epoch * length // saved_length
+        # Without a batch size, the loop does not convert `step_in_epoch` a second time.
+        self.batch_size = state.get("batch_size") if length == saved_length else None
+        self.plan(length, epochs=self._epochs, max_steps=self._max_steps)
+        if length == saved_length and self._epochs and state.get("epochs") == self._epochs:
+            # The plan is the same, so the end stays, even if the script has switched loaders.
+            self.total_steps = state["total_steps"]

@@ -1,7 +1,12 @@
-"""One optimizer step: the bookkeeping around forward, backward and update."""
+"""One optimizer step: the bookkeeping around forward, backward and update.
+
+`train_step` shows the order of the parts. A "pass" is the forward and backward of one micro-batch,
+and its "items" are what its loss is a mean over: samples, or for instance tokens.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, Protocol
@@ -22,25 +27,23 @@ from trainlib.errors import UserError
 from trainlib.internals.optimizers import foreach_norm
 from trainlib.loop.buffers import remember_buffers
 from trainlib.loop.closures import build_closure, may_need_closure
+from trainlib.loop.graph import zeroing_gradients
 from trainlib.loop.hooks import Hooks
-from trainlib.loop.losses import (
-    LossModule,
-    copied,
-    monitors_to_keep,
-    muting_gradients,
-    split_result,
-)
+from trainlib.loop.losses import LossModule, copy_scalar, monitors_to_keep, split_result
 from trainlib.loop.outputs import per_sample
 from trainlib.optim.combined import as_one_optimizer
-from trainlib.seeding import give_back_after_step
+from trainlib.seeding import restore_generators_unless_in_loop
 
-_NO_HOOKS, _NO_CONTEXT = Hooks(), nullcontext()
+# Built once, since a small model's step would notice the time that it takes.
+_NO_HOOKS = Hooks()
+_NO_CONTEXT = nullcontext()
 
 
 class JointPasses(Protocol):
     """The passes of one step of a `JointLoss`."""
 
-    def running(self, micro: MicroBatch, *, ahead: bool) -> AbstractContextManager[None]: ...
+    def running(self, micro: MicroBatch, *, ahead: bool) -> AbstractContextManager[None]:
+        """Return the context of one pass. With `ahead`, the pass only collects features."""
 
 
 class JointLoss(Protocol):
@@ -72,7 +75,7 @@ class Step:
         self,
         model: nn.Module,
         batch: Any,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer],
         accelerator: Accelerator,
         *,
         count_items: Callable[[Any], Any] | None = None,
@@ -90,21 +93,29 @@ class Step:
             optimizer = as_one_optimizer(optimizer)
         if not isinstance(batch, GlobalBatch):
             batch = as_global_batch(batch, accelerator)
-        self._model, self._batch, self._optimizer = model, batch, optimizer
-        self._device, self._scaler = accelerator.device, accelerator.scaler
-        self._accelerator, self._processes = accelerator, accelerator.num_processes
+        self._model = model
+        self._batch: GlobalBatch = batch
+        self._optimizer: Optimizer = optimizer  # type: ignore[assignment]  # It is one by now.
+        self._accelerator = accelerator
+        self._device = accelerator.device
+        self._scaler = accelerator.scaler  # None, except in fp16.
+        self._processes = accelerator.num_processes
         self._sync = GradientSync(model, accelerator) if self._processes > 1 else None
         self._hooks = hooks or _NO_HOOKS
-        self._clipping = clip_grad_norm, clip_norm_type
+        self._max_norm = clip_grad_norm
+        self._norm_type = clip_norm_type
+        # Set only with `skip_nonfinite`: a dropped update must leave no NaN in BatchNorm's buffers.
         self._restore_buffers = remember_buffers(model) if skip_nonfinite else None
         inner = model if type(model) is LossModule else unwrap(model, keep_loss=True)
-        self._joint: JointLoss | None = inner.joint if isinstance(inner, LossModule) else None
-        self._items, self._passes = self._plan_passes(count_items)
+        self._joint_loss: JointLoss | None = inner.joint if isinstance(inner, LossModule) else None
+        self._total_items, self._passes = self._plan_passes(count_items)
 
-        self._pass_items: float | None = None  # Those of the pass that waits for `backward`.
-        self._micro: MicroBatch | None = None  # That of this pass, unless it only looks ahead.
-        self._last_pass: dict[str, Any] = {}  # What the hooks are shown of it.
-        self._reports: list[tuple[dict[str, Any], float]] = []  # Each pass's figures and items.
+        # The current pass, which `micro_batches` has yielded and `backward` completes.
+        self._pass_items: float | None = None  # None once `backward` has been called.
+        self._micro: MicroBatch | None = None  # None if the pass only collects features.
+        self._hook_values: dict[str, Any] = {}
+
+        self._pass_results: list[tuple[dict[str, Any], float]] = []  # Each one's scalars and items.
         self._has_all_gradients = False
 
     @property
@@ -116,28 +127,40 @@ class Step:
     def _plan_passes(
         self, count_items: Callable[[Any], Any] | None
     ) -> tuple[float, list[tuple[MicroBatch, float]]]:
-        """The items of all processes, and the micro-batches to run here, each with its items."""
-        passes: list[tuple[MicroBatch, float]] = []
-        empty: list[tuple[MicroBatch, float]] = []
+        """Return the items of all processes together, and this process's passes.
+
+        Each pass is a micro-batch with its number of items. One with no items runs only if it must.
+        """
+        passes = []
+        empty_passes = []
         for micro in self._batch.micro_batches:
             items = micro.count(count_items)
-            (passes if items else empty).append((micro, items))
-        all_items: float = self._batch.samples
+            if items:
+                passes.append((micro, items))
+            else:
+                empty_passes.append((micro, items))
+
+        total_items: float = self._batch.samples
         if count_items is not None:
-            all_items = sum(items for _, items in passes)
-            self._batch.items = all_items = all_reduce_sum(all_items) if self._sync else all_items
-        # A joint loss compares samples with each other, so all take part, whatever their items.
-        if self._joint and all_items:
-            items_each = all_items / self._batch.samples
-            return all_items, [(m, m.samples * items_each) for m in self._batch.micro_batches]
-        # Collectives need equally many passes on every process, and a hook all samples' outputs.
-        if all_items and (self._sync or self._batch.outputs is not None):
-            passes += empty
-        return all_items, passes
+            total_items = sum(items for _, items in passes)
+            if self._sync:
+                total_items = all_reduce_sum(total_items)
+            self._batch.items = total_items
+        if not total_items:
+            return total_items, passes
+
+        if self._joint_loss:
+            # It compares samples with each other, so all weigh the same, whatever their items.
+            items_each = total_items / self._batch.samples
+            passes = [(micro, micro.samples * items_each) for micro in self._batch.micro_batches]
+        elif self._sync or self._batch.outputs is not None:
+            # Collectives need equally many passes on all processes, and hooks need all outputs.
+            passes += empty_passes
+        return total_items, passes
 
     def zero_grad(self) -> None:
         """Clear the gradients like `optimizer.zero_grad()`, but without its profiler overhead."""
-        if type(self._optimizer).zero_grad is not Optimizer.zero_grad:
+        if type(self._optimizer).zero_grad is not Optimizer.zero_grad:  # A subclass has its own.
             return self._optimizer.zero_grad()
         for group in self._optimizer.param_groups:
             for parameter in group["params"]:
@@ -150,48 +173,58 @@ class Step:
         not yet clipped. The generators are then seeded alike on all processes. With a joint loss
         and several micro-batches, all come twice: first without gradients, for their features.
         """
-        self._reports, self._has_all_gradients = [], False
+        self._pass_results = []
+        self._has_all_gradients = False
         joint = None
-        if self._joint and self._items:
-            joint = self._joint.start_step(self._batch, self._device)
+        if self._joint_loss and self._total_items:
+            joint = self._joint_loss.start_step(self._batch, self._device)
         if joint and len(self._passes) > 1:
-            if getattr(self._model, "broadcast_buffers", False):  # As DDP is about to.
+            # DDP would broadcast the buffers at the first pass, too late for the copy below.
+            if getattr(self._model, "broadcast_buffers", False):
                 broadcast_buffers(self.model)
-            restore_buffers = remember_buffers(self._model)  # BatchNorm counts each sample once.
-            yield from self._run_passes(joint, ahead=True)
-            restore_buffers()
-            torch.clear_autocast_cache()  # Its weights were cast without gradients.
-        yield from self._run_passes(joint, ahead=False)
+            restore_buffers = remember_buffers(self._model)
+            yield from self._run_passes(joint, features_only=True)
+            restore_buffers()  # So that BatchNorm counts each sample once.
+            torch.clear_autocast_cache()  # It holds weights that were cast without gradients.
+        yield from self._run_passes(joint, features_only=False)
         self._finish_gradients()
 
-    def _run_passes(self, joint: JointPasses | None, *, ahead: bool) -> Iterator[Any]:
-        """Those that look ahead go through the script too, since it may change the data."""
+    def _run_passes(self, joint: JointPasses | None, *, features_only: bool) -> Iterator[Any]:
+        """Yield each pass's data, and keep the pass's context open until the caller comes back.
+
+        The passes that only collect a joint loss's features are yielded too, since the caller may
+        change the data before it runs the model.
+        """
         for micro, items in self._passes:
-            is_plain = items and not (self._sync or joint)
-            with _NO_CONTEXT if is_plain else self._around_pass(micro, items, joint, ahead=ahead):
+            context: AbstractContextManager[object] = _NO_CONTEXT
+            if self._sync or joint or not items:
+                context = self._pass_context(micro, items, joint, features_only=features_only)
+            with context:
                 self._batch.reseed("forward", self._device, micro)
                 data = micro.data_on(self._device)
-                data, self._micro = (copy_nest(data), None) if ahead else (data, micro)
-                self._pass_items, self._last_pass = items, {"batch": data}
+                if features_only:
+                    data = copy_nest(data)  # The second round must find the data unchanged.
+                self._micro = None if features_only else micro
+                self._pass_items = items
+                self._hook_values = {"batch": data}
                 self._hooks.fire("forward:before", batch=data)
                 yield data
             if self._pass_items is not None:
                 raise UserError("Give each micro-batch's result to the step's own `backward`.")
 
-    def _around_pass(
-        self, micro: MicroBatch, items: float, joint: JointPasses | None, *, ahead: bool
+    def _pass_context(
+        self, micro: MicroBatch, items: float, joint: JointPasses | None, *, features_only: bool
     ) -> ExitStack:
-        """On several processes, only the last pass syncs.
-
-        A pass with no items only keeps this process in step with the others, and leaves no trace.
-        """
-        contexts, is_last = ExitStack(), micro is self._passes[-1][0] and not ahead
-        if self._sync:
+        """Enter the contexts that one pass needs, and return the stack that closes them."""
+        contexts = ExitStack()
+        if self._sync:  # Only the last pass syncs the gradients between the processes.
+            last_micro, _ = self._passes[-1]
+            is_last = micro is last_micro and not features_only
             contexts.enter_context(self._sync.last_pass() if is_last else self._sync.earlier_pass())
-        if not items:
+        if not items:  # A pass with no items must not change the buffers.
             contexts.callback(remember_buffers(self._model))
         if joint:
-            contexts.enter_context(joint.running(micro, ahead=ahead))
+            contexts.enter_context(joint.running(micro, ahead=features_only))
         return contexts
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -205,44 +238,54 @@ class Step:
             result: What `compute_loss` returns: the mean loss, or a mapping with "loss" and other
                 scalars to log. Give exactly one result for each micro-batch.
         """
-        items, self._pass_items = self._pass_items, None
+        items = self._pass_items
         if items is None:
             raise UserError("Call `backward` once for each micro-batch, with its summed losses.")
-        if self._micro is None:  # A joint loss's first round, which only collects features.
+        self._pass_items = None
+        micro = self._micro
+        if micro is None:  # A joint loss's first round, which only collects features.
             return
+
         loss, monitors, outputs = split_result(result)
-        if self._batch.outputs is not None and self._micro.samples and not self._joint:
-            own = self._batch.outputs.setdefault(self._micro.number, {})
-            own |= per_sample(outputs, self._micro.samples)
-        self._last_pass.update(loss=loss, monitors=monitors, outputs=outputs)
-        self._hooks.fire("forward:after", **self._last_pass)
-        self._hooks.fire("backward:before", **self._last_pass)
+        # A "step:after" hook wants the outputs. A joint loss collects them by itself.
+        if self._batch.outputs is not None and micro.samples and not self._joint_loss:
+            collected = self._batch.outputs.setdefault(micro.number, {})
+            collected |= per_sample(outputs, micro.samples)
+        self._hook_values.update(loss=loss, monitors=monitors, outputs=outputs)
+        self._hooks.fire("forward:after", **self._hook_values)
+        self._hooks.fire("backward:before", **self._hook_values)
+
         if loss.requires_grad:
-            weight = items / self._items * self._processes  # DDP divides by the processes.
-            weighted = loss if weight == 1 else loss * weight
+            # DDP averages over the processes. Multiplying by their number makes that a sum.
+            weight = items / self._total_items * self._processes
+            weighted_loss = loss if weight == 1 else loss * weight
             if self._scaler is not None:
-                weighted = self._scaler.scale(weighted)
+                weighted_loss = self._scaler.scale(weighted_loss)
             if items:
-                weighted.backward()
+                weighted_loss.backward()
             else:
-                with muting_gradients(loss):
-                    weighted.backward()
-        if items:  # A CUDA graph's next pass would write over the loss.
-            kept = copied(loss) if len(self._passes) > 1 else loss.detach()
-            self._reports.append(({"loss": kept, **monitors_to_keep(monitors)}, items))
+                with zeroing_gradients(loss):
+                    weighted_loss.backward()
+
+        if items:
+            # With CUDA graphs, the next pass would overwrite this loss.
+            kept_loss = copy_scalar(loss) if len(self._passes) > 1 else loss.detach()
+            self._pass_results.append(({"loss": kept_loss, **monitors_to_keep(monitors)}, items))
 
     def _finish_gradients(self) -> None:
+        """Sync and unscale the gradients, seed all processes alike, and fire "backward:after"."""
         self._has_all_gradients = True
-        if not self._items:
+        if not self._total_items:
             self._batch.reseed("update", self._device)
             return
         if self._sync:
             self._sync.finish(self._optimizer)
-        if any(p.grad is not None for g in self._optimizer.param_groups for p in g["params"]):
+        groups = self._optimizer.param_groups
+        if any(parameter.grad is not None for group in groups for parameter in group["params"]):
             if self._scaler is not None:
                 self._scaler.unscale_(self._optimizer)
             self._batch.reseed("update", self._device)
-            self._hooks.fire("backward:after", **self._last_pass)
+            self._hooks.fire("backward:after", **self._hook_values)
 
     def update(self, closure: Callable[[], object] | None = None) -> dict[str, Any]:
         """Clip the gradients and step the optimizer, or skip the update.
@@ -256,60 +299,70 @@ class Step:
         """
         if not self._has_all_gradients:
             raise UserError("Go through all of the step's `micro_batches()` before its `update`.")
-        result = _means(self._reports)
-        if self._items:
-            self._clip_and_step(result, closure)
-        give_back_after_step(self._device)
+        result = _weighted_means(self._pass_results)
+        if self._total_items:
+            grad_norm = clip_gradients(self._optimizer, self._max_norm, self._norm_type)
+            loss = result.get("loss", 0)  # This process may have had no items.
+            if grad_norm is not None:
+                result["grad_norm"] = grad_norm
+                self._step_or_skip(result, loss, grad_norm, closure)
+            elif all_reduce_sum(abs(float(loss)) > 1e-6):  # If any process's loss is not 0.
+                raise UserError(
+                    "The optimizer's parameters got no gradient. Is the loss detached, or was the "
+                    "optimizer built for another model? For a batch that has nothing to learn "
+                    "from, return a loss of 0."
+                )
+            self._batch.uses += 1
+        restore_generators_unless_in_loop(self._device)
         return result
 
-    def _clip_and_step(self, result: dict[str, Any], closure: Callable[[], object] | None) -> None:
-        if (norm := clip_gradients(self._optimizer, *self._clipping)) is not None:
-            result["grad_norm"] = norm
-            self._step_or_skip(result, closure)
-        elif all_reduce_sum(abs(float(result.get("loss", 0))) > 1e-6):  # 0 has nothing to teach.
-            raise UserError(
-                "The optimizer's parameters got no gradient. Is the loss detached, or was the "
-                "optimizer built for another model? For a batch that has nothing to learn from, "
-                "return a loss of 0."
-            )
-        self._batch.uses += 1
-
-    def _step_or_skip(self, result: dict[str, Any], closure: Callable[[], object] | None) -> None:
-        loss, norm = result.get("loss", 0), result["grad_norm"]
-        arguments: list[Any] = []
+    def _step_or_skip(
+        self,
+        result: dict[str, Any],
+        loss: Tensor | float,
+        grad_norm: Tensor,
+        closure: Callable[[], object] | None,
+    ) -> None:
+        """Step the optimizer, or drop the update and mark `result` as "skipped"."""
+        step_args: list[Any] = []  # The closure, if the optimizer takes one.
         if may_need_closure(type(self._optimizer).step):
-            compute_again = partial(self._compute_again, closure)
-            arguments.append(build_closure(self._optimizer, compute_again, self._global_loss))
-        if self._restore_buffers and all_reduce_sum(not (math.isfinite(loss) and norm.isfinite())):
+            recompute = partial(self._recompute_gradients, closure)
+            step_args.append(build_closure(self._optimizer, recompute, self._global_loss))
+
+        if self._restore_buffers and _is_nonfinite_anywhere(loss, grad_norm):  # `skip_nonfinite`
             result["skipped"] = True
             self._restore_buffers()
         elif self._scaler is not None:
-            # The scaler skips an overflow, which is normal as long as the loss is finite.
-            result["skipped"] = ~norm.isfinite() & torch.as_tensor(loss).isfinite()
-            self._scaler.step(self._optimizer, *arguments)
+            # The scaler skips an overflow, which is normal as long as the loss is finite. The flag
+            # stays a tensor, since reading it would wait for the GPU.
+            result["skipped"] = ~grad_norm.isfinite() & torch.as_tensor(loss).isfinite()
+            self._scaler.step(self._optimizer, *step_args)
         else:
-            self._optimizer.step(*arguments)
+            self._optimizer.step(*step_args)
         if self._scaler is not None:
             self._scaler.update()
 
-    def _compute_again(self, closure: Callable[[], object] | None) -> None:
-        needs = f"{type(self._optimizer).__name__} computes the gradients again within its step"
+    def _recompute_gradients(self, closure: Callable[[], object] | None) -> None:
+        """Compute and clip the gradients again, for an optimizer that has called its closure."""
+        reason = f"{type(self._optimizer).__name__} computes the gradients again within its step"
         if closure is None:
-            raise UserError(f"{needs}. Pass the function that does so to `update`.")
+            raise UserError(f"{reason}. Pass the function that does so to `update`.")
         if self._scaler is not None:
-            raise UserError(f"{needs}, which fp16's loss scaler cannot follow. Use bf16 or fp32.")
+            raise UserError(f"{reason}, which fp16's loss scaler cannot follow. Use bf16 or fp32.")
         closure()
-        clip_gradients(self._optimizer, *self._clipping)
+        clip_gradients(self._optimizer, self._max_norm, self._norm_type)
 
     def _global_loss(self) -> float:
-        means = _means(self._reports)
-        return all_reduce_sum(float(means.get("loss", 0) * means["items"])) / self._items
+        """Return the mean loss over the items of all processes."""
+        means = _weighted_means(self._pass_results)
+        loss_sum = float(means.get("loss", 0) * means["items"])
+        return all_reduce_sum(loss_sum) / self._total_items
 
 
 def train_step(
     model: nn.Module,
     batch: Any,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer],
     accelerator: Accelerator,
     *,
     compute_loss: Callable[..., Any] | None = None,
@@ -317,8 +370,8 @@ def train_step(
 ) -> dict[str, Any]:
     """Update the model once, with the gradient of the mean loss over the whole global batch.
 
-    It calls the parts of a `Step` in turn, and returns what `Step.update` does. train.py has a
-    copy of it, for you to edit.
+    It calls the parts of a `Step` in turn, and returns what `Step.update` does. To change the
+    step, copy this function, as train.py does.
 
     Args:
         model: The result of `prepare_model`, or a plain model if you pass `compute_loss`.
@@ -340,8 +393,8 @@ def train_step(
     try:
         compute_gradients()
         return step.update(compute_gradients)
-    finally:
-        give_back_after_step(accelerator.device)
+    finally:  # `update` does this too, but an error may come before it.
+        restore_generators_unless_in_loop(accelerator.device)
 
 
 def clip_gradients(optimizer: Optimizer, max_norm: float | None, norm_type: float) -> Tensor | None:
@@ -349,35 +402,46 @@ def clip_gradients(optimizer: Optimizer, max_norm: float | None, norm_type: floa
 
     Returns their norm before that, or None if there are no gradients.
     """
-    parameters, dense = [], []
+    parameters = []
+    gradients = []
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if (gradient := parameter.grad) is not None:
+            gradient = parameter.grad
+            if gradient is not None:
                 parameters.append(parameter)
-                dense.append(gradient.coalesce().values() if gradient.is_sparse else gradient)
-    if not dense:
+                gradients.append(gradient.coalesce().values() if gradient.is_sparse else gradient)
+    if not gradients:
         return None
-    norms = foreach_norm(dense, norm_type)
-    if len(set(map(Tensor.get_device, norms))) > 1:
+    norms = foreach_norm(gradients, norm_type)
+    if len(set(map(Tensor.get_device, norms))) > 1:  # The model is spread over several devices.
         norms = tuple(norm.to(norms[0].device) for norm in norms)
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(norms), norm_type)
-    if hasattr(norm, "full_tensor"):  # Under FSDP, each process has a part of it.
-        norm = norm.full_tensor()
+    total_norm: Tensor = torch.linalg.vector_norm(torch.stack(norms), norm_type)
+    if hasattr(total_norm, "full_tensor"):  # Under FSDP, each process has a part of it.
+        total_norm = total_norm.full_tensor()
     if max_norm is not None:
-        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-    return norm
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, total_norm)
+    return total_norm
 
 
-def _means(reports: list[tuple[dict[str, Any], float]]) -> dict[str, Any]:
-    """The passes' figures, weighted by their items, and the sum of those."""
-    if len(reports) == 1:
-        figures, items = reports[0]
-        return {**figures, "items": items}
-    means: dict[str, Any] = {}
-    for name in dict.fromkeys(name for figures, _ in reports for name in figures):
-        present = [(figures[name], items) for figures, items in reports if name in figures]
-        all_items = sum(items for _, items in present)
-        means[name] = sum(
-            torch.as_tensor(value).float() * (items / all_items) for value, items in present
-        )
-    return {**means, "items": sum(items for _, items in reports)}
+def _is_nonfinite_anywhere(loss: Tensor | float, grad_norm: Tensor) -> bool:
+    """Return whether any process has a loss or a gradient that is not finite."""
+    is_finite = math.isfinite(loss) and grad_norm.isfinite()
+    return all_reduce_sum(not is_finite) > 0
+
+
+def _weighted_means(pass_results: list[tuple[dict[str, Any], float]]) -> dict[str, Any]:
+    """Return each scalar's mean over the passes that have it, and the sum of all their "items"."""
+    if len(pass_results) == 1:
+        scalars, items = pass_results[0]
+        return {**scalars, "items": items}
+    items_by_name: defaultdict[str, float] = defaultdict(float)
+    for scalars, items in pass_results:
+        for name in scalars:
+            items_by_name[name] += items
+    means: defaultdict[str, Tensor | float] = defaultdict(float)
+    for scalars, items in pass_results:
+        for name, value in scalars.items():
+            share = items / items_by_name[name]
+            # Not `+=`: a sum that began on the CPU cannot take a GPU's value in place.
+            means[name] = means[name] + torch.as_tensor(value).float() * share
+    return {**means, "items": sum(items for _, items in pass_results)}

@@ -7,24 +7,32 @@ from torch import nn
 
 from trainlib.optim.param_groups import is_norm
 
-_woken: WeakSet[nn.Module] = WeakSet()
+_models_seen: WeakSet[nn.Module] = WeakSet()
 
 
 def wake_trained_parts(model: nn.Module) -> None:
-    """Once for each model, put in train mode its parts that train and were left in eval mode, as
-    `from_pretrained` leaves them. A norm layer that was itself set to eval stays so.
+    """Put trainable submodules that were left in eval mode into train mode.
+
+    `from_pretrained` returns a module in eval mode, which stays so inside a new model. Frozen
+    submodules keep their modes, and so does a norm layer that was itself set to eval. Only the
+    first call for a model has an effect, so a mode that the user sets later stays.
     """
-
-    def asleep(module: nn.Module) -> Iterator[nn.Module]:
-        for part in module.children():
-            if part.training:
-                yield from asleep(part)
-            elif is_norm(part) or not any(p.requires_grad for p in part.parameters()):
-                yield part
-
-    if model.training and model not in _woken:
-        modes = {module: module.training for part in asleep(model) for module in part.modules()}
-        model.train()  # A class may have its own idea of that.
-        for module, training in modes.items():  # The outer ones come first.
+    if model.training and model not in _models_seen:
+        modes_to_keep = dict(_frozen_modes(model))
+        model.train()  # On the whole model, since its class may override `train`.
+        for module, training in modes_to_keep.items():  # Parents come before their children.
             module.train(training)
-    _woken.add(model)
+    _models_seen.add(model)
+
+
+def _frozen_modes(parent: nn.Module) -> Iterator[tuple[nn.Module, bool]]:
+    """Yield each module and its mode, within the submodules that are in eval mode on purpose.
+
+    Those are the outermost ones in eval mode that are norm layers or have nothing to train.
+    """
+    for child in parent.children():
+        if child.training:
+            yield from _frozen_modes(child)
+        elif is_norm(child) or not any(p.requires_grad for p in child.parameters()):
+            for module in child.modules():
+                yield module, module.training
