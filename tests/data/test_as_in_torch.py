@@ -63,7 +63,7 @@ def test_an_iterator_that_is_kept_neither_shortens_nor_ends_a_later_pass(acceler
 
 
 @pytest.mark.parametrize("batches", [1, 3])
-def test_only_the_first_pass_after_a_load_goes_on_where_a_break_left_off(accelerator, batches):
+def test_only_the_first_pass_after_a_load_resumes_where_a_break_left_off(accelerator, batches):
     first, second = (tl.resumable(DataLoader(range(10), 2, True), accelerator) for _ in range(2))
     begun = rows(islice(first, batches))
     second.load_state_dict(first.state_dict())

@@ -73,7 +73,7 @@ def test_a_resume_loads_no_earlier_sample(accelerator):
     assert_equal(rest, batches(loader, epoch=2)[3:])
 
 
-def test_iterating_goes_on_to_the_next_epoch(accelerator):
+def test_iterating_moves_to_the_next_epoch(accelerator):
     loader = tl.build_loader(TensorDataset(torch.arange(30)), accelerator, batch_size=30)
     first, second = (next(iter(loader)).micro_batches[0].data[0].tolist() for _ in range(2))
     assert first != second and sorted(first) == sorted(second) == list(range(30))

@@ -1,4 +1,4 @@
-"""`tl.resumable`, and saved loaders in a loop of one's own."""
+"""`tl.resumable`, and saved loaders in a custom training loop."""
 
 import random
 from itertools import islice
@@ -68,7 +68,7 @@ LOADERS = {
 }
 
 
-def go_on(loader, epochs=3):
+def read_epochs(loader, epochs=3):
     while loader.epoch < epochs:
         for batch in loader:
             yield batch, torch.rand(())
@@ -76,15 +76,15 @@ def go_on(loader, epochs=3):
 
 @pytest.mark.parametrize("kind", LOADERS)
 @pytest.mark.parametrize("batches", [6, 9, 12])
-def test_it_goes_on_with_the_same_batches_and_draws_and_reads_nothing_again(
+def test_it_resumes_with_the_same_batches_and_draws_and_reads_nothing_again(
     accelerator, kind, batches
 ):
     first = tl.resumable(LOADERS[kind](Noisy()), accelerator)
-    earlier = list(islice(rest := go_on(first), batches))
+    earlier = list(islice(rest := read_epochs(first), batches))
     tl.save_state("saved", {"loader": first})
     second = tl.resumable(LOADERS[kind](data := Noisy()), accelerator)
     tl.load_state("saved", {"loader": second})
-    assert_equal(later := list(go_on(second)), list(rest))
+    assert_equal(later := list(read_epochs(second)), list(rest))
     assert len({float(draw) for _, draw in earlier + later}) == len(earlier + later)
     assert not torch.equal(earlier[0][0][0], later[-6][0][0])
     if kind == "workers":
@@ -117,7 +117,7 @@ def test_it_divides_and_gathers_as_a_prepared_loader_does():
         assert results[0] == results[1] and results[2] == results[3]
 
 
-def test_what_cannot_be_resumed_is_refused_with_the_cure(accelerator):
+def test_what_cannot_be_resumed_is_refused_with_the_fix(accelerator):
     with pytest.raises(tl.UserError, match="build_loader"):
         tl.resumable(DataLoader(ChainDataset([])), accelerator)
     loader = tl.resumable(DataLoader(range(8), 2), accelerator)
@@ -169,7 +169,7 @@ def test_a_schedule_counts_updates_under_accumulate(prepared):
 
 @pytest.mark.parametrize("stop_at", [10, 14])
 @pytest.mark.parametrize("kind", ["DataLoader", "prepared", "resumable", "own loop"])
-def test_train_one_epoch_and_a_saved_loader_go_on_where_they_stood(accelerator, kind, stop_at):
+def test_train_one_epoch_and_a_saved_loader_resume_where_they_stood(accelerator, kind, stop_at):
     def run(folder, until=30):
         torch.manual_seed(0)
         data = TensorDataset(torch.randn(80, 4))

@@ -90,7 +90,7 @@ def test_resume_is_exact_and_jumps_where_nothing_would_be_lost(accelerator, capl
     tl.save_state("saved", {"loader": first})
     tl.load_state("saved", {"loader": second})
     assert [*map(ids_of, second.global_batches(epoch=1, start=3))] == [*map(ids_of, batches)]
-    assert ("again, to pass over them" in caplog.text) == (kind in ("shuffled", "torch"))
+    assert ("again, to skip them" in caplog.text) == (kind in ("shuffled", "torch"))
 
 
 def test_datasets_own_state_does_lose_the_shuffle_buffer():
@@ -131,7 +131,7 @@ def test_a_killed_run_on_a_stream_comes_out_the_same(kind, processes):
     )
 
 
-def stop_and_go_on(saved=None):
+def stop_or_resume(saved=None):
     """On two processes: the ids of the first two steps, or those of the rest."""
     accelerator = tl.build_accelerator()
     loader = tl.build_loader(stream(), accelerator, batch_size=8, micro_batch_size=2)
@@ -142,17 +142,17 @@ def stop_and_go_on(saved=None):
 
 
 def begin_and_resume():
-    begun, saved = stop_and_go_on()
+    begun, saved = stop_or_resume()
     loader = tl.build_loader(stream(), tl.build_accelerator(), batch_size=8, micro_batch_size=4)
     loader.load_state_dict(saved)
     return begun + [i for batch in loader.global_batches(start=2) for i in ids_of(batch)], saved
 
 
 @pytest.mark.slow
-def test_on_another_layout_a_pass_goes_on_with_each_sample_once_or_stops(accelerator):
+def test_on_another_layout_a_pass_resumes_with_each_sample_once_or_stops(accelerator):
     shards(30, 11)
-    begun, saved = stop_and_go_on()
-    (first, _), (second, _) = on_processes(2, stop_and_go_on, saved)
+    begun, saved = stop_or_resume()
+    (first, _), (second, _) = on_processes(2, stop_or_resume, saved)
     assert sorted(begun + first + second) == list(range(41))
     (first, divided), (second, _) = on_processes(2, begin_and_resume)
     assert sorted(first + second) == list(range(41))
@@ -224,7 +224,7 @@ def test_a_stream_that_draws_resumes_exactly(accelerator, caplog, build, jumps):
     tl.load_state("saved", {"loader": second})
     rest = [batch.micro_batches[0].data["x"] for batch in second.global_batches(start=2)]
     assert_equal(rest, [batch.micro_batches[0].data["x"] for batch in batches])
-    assert len(rest) == 4 and ("again, to pass over them" not in caplog.text) == jumps
+    assert len(rest) == 4 and ("again, to skip them" not in caplog.text) == jumps
 
 
 class Sized(Counting):

@@ -1,1 +1,1 @@
-"""Loaders, batches, and reading files."""
+"""Loaders, batches and samplers, and checksums of data files."""

@@ -17,35 +17,39 @@ MOST_MEMBERS = 64  # A longer list or dict holds samples, and not settings.
 
 @runtime_checkable
 class Counters(Protocol):
-    """What this package needs of a Progress."""
+    """What this package needs of a `Progress`, which it may not import."""
 
     def counters(self) -> dict[str, Any]: ...
 
 
-def members(value: Any) -> dict[Any, Any]:
-    """An object's attributes, a short container's entries, or what a function refers to."""
+def members(value: object) -> dict[Any, Any]:
+    """Return an object's attributes, a short container's entries, or a function's outer variables.
+
+    Modules, classes, tensors, random generators and a `Progress` count as having no members.
+    """
     if isinstance(value, list | tuple | dict):
         if len(value) > MOST_MEMBERS:
             return {}
         return value if isinstance(value, dict) else dict(enumerate(value))
     if inspect.isfunction(value):
-        with suppress(ValueError):  # A variable that has no value yet.
-            found = inspect.getclosurevars(value)
-            return {**found.globals, **found.nonlocals}
+        with suppress(ValueError):  # Raised if a variable of the closure has no value yet.
+            variables = inspect.getclosurevars(value)
+            return {**variables.globals, **variables.nonlocals}
     if inspect.ismodule(value) or isinstance(value, (type, Tensor, *GENERATORS)):
         return {}
-    if issubclass(type(value), Counters):  # A Progress is the run's, and saved by it.
+    if issubclass(type(value), Counters):  # The run saves its Progress itself.
         return {}
     return dict(getattr(value, "__dict__", {}))
 
 
-def digest(*values: Any) -> str:
-    """A checksum of generators' states, tensors, and whatever can be pickled."""
-    sha = hashlib.sha256()
+def digest(*values: object) -> str:
+    """Return one SHA-256 checksum of torch generators, tensors, and anything picklable."""
+    checksum = hashlib.sha256()
     for value in values:
         if isinstance(value, torch.Generator):
             value = value.get_state()
         if isinstance(value, Tensor):
-            value = value.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy()
-        sha.update(pickle.dumps(value))
-    return sha.hexdigest()
+            flat = value.detach().to_dense().cpu().contiguous().flatten()
+            value = flat.view(torch.uint8).numpy()  # As bytes, since NumPy has no bfloat16.
+        checksum.update(pickle.dumps(value))
+    return checksum.hexdigest()

@@ -10,12 +10,15 @@ from trainlib.data.batches import GlobalBatch, MicroBatch, ceil_div
 
 Samples = TypeVar("Samples", Tensor, list[Any])
 
+# Views of the order are made faster many at a time, but all at once they could fill the memory.
+_STEPS_PER_CHUNK = 256
+
 
 @dataclass(frozen=True)
 class BatchSampler:
     """Cuts an epoch into steps, and a step into micro-batches for the processes."""
 
-    size: int  # Samples in an epoch. 0 for a stream.
+    size: int  # The samples in an epoch. 0 for a stream that has no length.
     batch_size: int
     micro_batch_size: int
     processes: int
@@ -23,56 +26,65 @@ class BatchSampler:
 
     @property
     def steps(self) -> int:
+        """The number of steps in an epoch."""
         if self.drop_last:
             return self.size // self.batch_size
         return ceil_div(self.size, self.batch_size)
 
     @property
     def micro_batches(self) -> int:
-        """In a full step, on all processes together."""
+        """The number of micro-batches in a full step, on all processes together."""
         return ceil_div(self.batch_size, self.micro_batch_size)
 
     @property
     def passes(self) -> int:
-        """Forward passes of each process in a full step."""
+        """The number of forward passes of each process in a full step."""
         return ceil_div(self.micro_batches, self.processes)
 
     def cut(self, samples: Samples, *, training: bool = True) -> list[Samples]:
-        """Into micro-batches."""
+        """Cut a step's samples, or their indices, into slices of the micro-batch size."""
         size = self.micro_batch_size
-        cuts = [samples[i : i + size] for i in range(0, len(samples), size)]
-        if training and cuts and len(cuts[-1]) == 1 and len(cuts[0]) > 2:
-            # BatchNorm refuses a lone sample, so it borrows one from the micro-batch before it.
-            cuts[-2:] = cuts[-2][:-1], samples[-2:]
-        return cuts
+        slices = [samples[at : at + size] for at in range(0, len(samples), size)]
+        if training and slices and len(slices[-1]) == 1 and len(slices[0]) > 2:
+            # BatchNorm refuses a single sample, so the last slice takes one from the one before it.
+            slices[-2] = slices[-2][:-1]
+            slices[-1] = samples[-2:]
+        return slices
 
-    def share_of(
-        self, samples: Samples, rank: int, first: int, *, training: bool = True
+    def micro_batches_for_rank(
+        self, samples: Samples, rank: int, first_number: int, *, training: bool = True
     ) -> list[MicroBatch]:
-        """One process's micro-batches of a step, whose first micro-batch has the number `first`.
+        """Return one process's micro-batches of a step. The processes take them in turn.
 
-        The cuts and their numbers do not depend on the number of processes. A process that runs
-        short gets the step's first micro-batch as a filler.
+        They are numbered from `first_number` on, and neither they nor their numbers depend on the
+        number of processes. A process that runs short gets the step's first one as a filler.
         """
-        cuts = self.cut(samples, training=training)
-        places = range(rank, len(cuts), self.processes)
-        own = [MicroBatch(cuts[place], len(cuts[place]), first + place) for place in places]
-        if len(own) < ceil_div(len(cuts), self.processes):
-            own.append(MicroBatch(cuts[0], 0, first))
+        slices = self.cut(samples, training=training)
+        own = [
+            MicroBatch(slices[index], len(slices[index]), first_number + index)
+            for index in range(rank, len(slices), self.processes)
+        ]
+        if len(own) < ceil_div(len(slices), self.processes):
+            own.append(MicroBatch(slices[0], 0, first_number))
         return own
 
     def index_batches(
         self, order: Tensor, rank: int, epoch: int, start: int, *, training: bool = True
     ) -> Iterator[GlobalBatch]:
-        """One process's batches from step `start` of the epoch on, with indices as their data."""
-        steps, size, micro_batches = self.steps, self.batch_size, self.micro_batches
-        # Views are made faster many at a time, and all at once they could fill the memory.
-        stretches = order[start * size : steps * size].split(256 * size) if start < steps else ()
-        step_indices = (indices for stretch in stretches for indices in stretch.split(size))
-        for step, indices in enumerate(step_indices, start):
-            samples, first = indices.numel(), (epoch * steps + step) * micro_batches
-            if micro_batches == self.processes == 1:  # The usual case, which small models feel.
-                own = [MicroBatch(indices, samples, first)]
-            else:
-                own = self.share_of(indices, rank, first, training=training)
-            yield GlobalBatch(own, samples, first)
+        """Yield one process's batches from the epoch's step `start` on, with indices as data."""
+        steps = self.steps
+        size = self.batch_size
+        micro_batches = self.micro_batches
+        order = order[: steps * size]
+        for chunk_start in range(start, steps, _STEPS_PER_CHUNK):
+            chunk = order[chunk_start * size :][: _STEPS_PER_CHUNK * size]
+            for step, indices in enumerate(chunk.split(size), chunk_start):
+                samples = indices.numel()
+                first_number = (epoch * steps + step) * micro_batches
+                if micro_batches == self.processes == 1:  # A fast path, for small models.
+                    own = [MicroBatch(indices, samples, first_number)]
+                else:
+                    own = self.micro_batches_for_rank(
+                        indices, rank, first_number, training=training
+                    )
+                yield GlobalBatch(own, samples, first_number)

@@ -1,4 +1,4 @@
-"""One step's global batch: how it is cut into micro-batches, and which process gets them."""
+"""The records of one step's data: a global batch, and the micro-batches that it is cut into."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -14,24 +14,39 @@ from trainlib.seeding import derive_seed, is_cpu, seed_generators
 
 
 class NoData:
-    """The data of a micro-batch whose samples were all None, if they could not be collated."""
+    """Stands for a micro-batch's data if all its samples were None and collating them failed.
+
+    The class itself is the marker, so that it keeps its identity when a worker pickles it.
+    """
 
 
 @dataclass(slots=True)
 class MicroBatch:
-    """The samples of one forward pass."""
+    """The samples of one forward pass.
 
-    data: Any  # What the collate function returned. Before they are fetched: the samples' indices.
-    samples: int  # 0 for a filler, which only keeps this process in step with the others.
-    number: int  # Its place in the run, whichever process gets it.
-    dropped: int = 0  # The samples that the collate function has left out.
-    indices: Tensor | None = None  # Those that an indexed dataset was asked for.
+    Args:
+        data: What the collate function returned. Until the micro-batch is fetched, it holds the
+            samples' indices or, for a stream, the uncollated samples.
+        samples: The number of samples. It is 0 for a filler: a micro-batch that counts for nothing,
+            and only gives this process as many forward passes as the others have.
+        number: The micro-batch's number in the run, whichever process gets it.
+        dropped: The number of samples that the collate function has left out.
+        indices: The indices that the dataset was asked for, if it has an index.
+    """
+
+    data: Any
+    samples: int
+    number: int
+    dropped: int = 0
+    indices: Tensor | None = None
 
     def data_on(self, device: torch.device) -> Any:
+        """Return the data, moved to the device."""
         return self.data if is_cpu(device) else to_device(self.data, device)
 
     def count(self, count_items: Callable[[Any], Any] | None) -> float:
-        """How many items its means are over."""
+        """Return the number of items that the loss is a mean over: by default, the samples."""
+        # The other processes do not know of dropped samples, unless all sum up `count_items`.
         if self.dropped and world_size() > 1 and (count_items is None or self.data is NoData):
             raise UserError(
                 f"The collate function has left out {self.dropped} of a micro-batch's "
@@ -42,7 +57,8 @@ class MicroBatch:
         if count_items is None or not self.samples:
             return self.samples
         items = count_items(self.data)
-        if getattr(items, "ndim", 0) or not hasattr(items, "__float__") or not float(items) >= 0:
+        is_number = hasattr(items, "__float__") and not getattr(items, "ndim", 0)
+        if not (is_number and float(items) >= 0):  # This also refuses NaN.
             raise UserError(f"count_items must return one number, 0 or more, not {items!r}.")
         return float(items)
 
@@ -85,4 +101,5 @@ class GlobalBatch:
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
+    """Divide, and round up."""
     return -(-dividend // divisor)

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -76,63 +77,68 @@ def build_loader(
         raise UserError(f"max_samples must be at least 1, not {max_samples}.")
     processes = accelerator.num_processes
     micro_batch_size = fit_micro_batch_size(micro_batch_size, batch_size, processes)
-    all_samples = _size(dataset, batch_size, name)
-    size = min(all_samples, max_samples or all_samples)
-    if max_samples and (is_stream(dataset) or size < all_samples):
+    full_size = _count_samples(dataset, batch_size, name)
+    size = min(full_size, max_samples or full_size)
+    if max_samples and (is_stream(dataset) or size < full_size):
         log.info(f"{'samples':<11}only the first {max_samples:,} of '{name}'")
     sampler = BatchSampler(size, batch_size, micro_batch_size, processes, drop_last)
-    if seed is None:
-        seed = LAST["seed"]
-    common: dict[str, Any] = {
-        "dataset": dataset if collate_fn else _as_tensors(dataset),
-        "collate_fn": collate_fn,
-        "sampler": sampler,
-        "given_seed": seed,
-        "drawn_seed": gather(draw_seed())[0] if seed is None else 0,
-        "rank": accelerator.process_index,
-        "device": accelerator.device,
-        "num_workers": num_workers,
-        "progress": progress,
-        "name": name,
-        "max_samples": max_samples,
-    }
+
+    make_loader: Callable[..., Loader]
     if is_stream(dataset):
         if weights is not None:
             raise UserError("A stream cannot be drawn from by weights.")
         if lengths is not None:
             raise UserError("A stream cannot be grouped by length.")
-        return StreamLoader(**common)
-    if not sampler.steps:
-        raise UserError(
-            f"drop_last leaves nothing of the {size} samples of '{name}' at batch_size "
-            f"{batch_size}. Use a smaller batch, or turn drop_last off."
-        )
-    common["lengths"] = (
-        None if lengths is None else _per_sample("lengths", lengths, all_samples)[:size]
+        make_loader = StreamLoader
+    else:
+        if not sampler.steps:
+            raise UserError(
+                f"drop_last leaves nothing of the {size} samples of '{name}' at batch_size "
+                f"{batch_size}. Use a smaller batch, or turn drop_last off."
+            )
+        if lengths is not None:
+            lengths = _check_per_sample("lengths", lengths, full_size)[:size]
+        is_attribute = weights is getattr(dataset, "sample_weights", None)
+
+        def read_weights() -> Tensor:
+            """Return the weights, checked. A hook may have replaced `dataset.sample_weights`."""
+            current: Any = dataset.sample_weights if is_attribute else weights
+            used = _check_per_sample("weights", current, full_size)[:size]
+            if not used.any():
+                fix = "Raise max_samples." if size < full_size else "Give some a larger one."
+                raise UserError(f"The first {size} samples all have the weight 0. {fix}")
+            return used
+
+        make_loader = partial(IndexedLoader, shuffle=shuffle, lengths=lengths)
+        if weights is not None:
+            read_weights()  # Report a mistake now, and not when the first epoch starts.
+            make_loader = partial(make_loader, read_weights=read_weights)
+
+    if seed is None:
+        seed = LAST["seed"]
+    return make_loader(
+        dataset=dataset if collate_fn else _with_torch_format(dataset),
+        collate_fn=collate_fn,
+        sampler=sampler,
+        steps_per_epoch=sampler.steps or None,
+        given_seed=seed,
+        drawn_seed=gather(draw_seed())[0] if seed is None else 0,
+        rank=accelerator.process_index,
+        device=accelerator.device,
+        num_workers=num_workers,
+        progress=progress,
+        name=name,
+        max_samples=max_samples,
     )
-    if weights is None:
-        return IndexedLoader(**common, shuffle=shuffle, read_weights=None)
-    are_its_own = weights is getattr(dataset, "sample_weights", None)
-
-    def read_weights() -> Tensor:
-        given = dataset.sample_weights if are_its_own else weights
-        used = _per_sample("weights", given, all_samples)[:size]
-        if not used.any():
-            cure = "Raise max_samples." if size < all_samples else "Give some a larger one."
-            raise UserError(f"The first {size} samples all have the weight 0. {cure}")
-        return used
-
-    read_weights()  # So that a mistake is named now.
-    return IndexedLoader(**common, shuffle=shuffle, read_weights=read_weights)
 
 
 def fit_micro_batch_size(wanted: int | None, batch_size: int, processes: int) -> int:
-    """By default, each process takes its share of the batch in one pass."""
+    """Return the micro-batch size: `wanted` or else a process's whole share, at most a batch."""
     return min(wanted or ceil_div(batch_size, processes), batch_size)
 
 
-def _size(dataset: Any, batch_size: int, name: str) -> int:
-    """0 for a stream that does not know its length."""
+def _count_samples(dataset: Any, batch_size: int, name: str) -> int:
+    """Return the number of samples in an epoch, or 0 for a stream that has no length."""
     if is_stream(dataset):
         with suppress(TypeError, NotImplementedError):
             return len(dataset)
@@ -148,9 +154,12 @@ def _size(dataset: Any, batch_size: int, name: str) -> int:
     return len(dataset)
 
 
-def _as_tensors(dataset: Any) -> Any:
-    """Unformatted, a `datasets` dataset yields lists, which torch's collate would transpose."""
-    datasets = sys.modules.get("datasets")
+def _with_torch_format(dataset: Any) -> Any:
+    """Make an unformatted `datasets` dataset yield tensors. Return any other dataset unchanged.
+
+    Without a format it yields lists, which torch's collate function would transpose.
+    """
+    datasets = sys.modules.get("datasets")  # Slow to import.
     if datasets and isinstance(dataset, datasets.Dataset) and dataset.format["type"] is None:
         return dataset.with_format("torch", columns=dataset.format["columns"])
     if is_datasets_stream(dataset) and not has_format(dataset):
@@ -158,7 +167,8 @@ def _as_tensors(dataset: Any) -> Any:
     return dataset
 
 
-def _per_sample(name: str, given: Sequence[float] | Tensor, size: int) -> Tensor:
+def _check_per_sample(name: str, given: Sequence[float] | Tensor, size: int) -> Tensor:
+    """Return weights or lengths as a float64 tensor, after checking that each sample has one."""
     values = given if isinstance(given, Tensor) else np.array(given)
     checked = torch.as_tensor(values, dtype=torch.float64, device="cpu")
     if checked.shape != (size,):

@@ -10,48 +10,67 @@ from trainlib.data.nested import is_column, leaves
 
 
 def collate_and_count(
-    collate: Callable[[Any], Any], samples: list[Any], asked: int
+    collate: Callable[[Any], Any], samples: list[Any], requested: int
 ) -> tuple[Any, int]:
-    """The batch, and how many it holds of the samples that the dataset was asked for."""
+    """Return the collated batch, and the number of samples in it.
+
+    `requested` is the number of samples that the dataset was asked for. A batch with a column of
+    that length is taken to hold them all. A dataset may give None for a sample that it cannot read.
+    """
     try:
         batch = collate(samples)
     except Exception:
         if any(sample is not None for sample in samples):
             raise
         return NoData, 0
-    first = next(iter(batch.values()), None) if type(batch) is dict else batch
-    first = first[0] if type(first) in (list, tuple) and first else first
-    if isinstance(first, Tensor) and first.ndim and first.size(0) == asked:
-        return batch, asked  # The usual case, which small models feel.
-    if (rows := _rows(batch)) is None:
+
+    # A fast path for the usual batch, since walking through all its leaves slows a small model.
+    first = batch
+    if type(first) is dict:
+        first = next(iter(first.values()), None)
+    if type(first) in (list, tuple) and first:
+        first = first[0]
+    if isinstance(first, Tensor) and first.ndim and first.size(0) == requested:
+        return batch, requested
+
+    lengths = _column_lengths(batch)
+    if lengths is None:
         return batch, 0
-    if asked in rows:
-        return batch, asked
+    if requested in lengths:
+        return batch, requested
     unreadable = sum(sample is None for sample in samples)
-    return batch, _rows_of_samples(collate, samples, rows) or asked - unreadable
+    return batch, _count_kept_samples(collate, samples, lengths) or requested - unreadable
 
 
-def _rows_of_samples(collate: Callable[[Any], Any], samples: list[Any], rows: list[int]) -> int:
-    """The length of a column to which each sample adds one row or none, or else 0.
+def _count_kept_samples(
+    collate: Callable[[Any], Any], samples: list[Any], lengths: list[int]
+) -> int:
+    """Return how many samples `collate` keeps, or 0 if the batch's column `lengths` do not tell.
 
-    Few rows alone prove nothing: a batch may be packed or flat, or have time as its first axis.
+    A short column alone proves nothing: a batch may be packed or flat, or have time as its first
+    axis. So each sample is collated alone, to find a column that has one row for each kept sample.
     """
-    places, kept = [place for place, size in enumerate(rows) if size <= len(samples)], 0
+    candidates = [column for column, length in enumerate(lengths) if length <= len(samples)]
+    kept = 0
     for sample in samples:
-        if not places:
+        if not candidates:
             break
         try:
-            alone = _rows(collate([sample]))
-        except Exception:  # As torch's own does, when nothing is left.
+            lengths_alone = _column_lengths(collate([sample]))
+        except Exception:  # The sample was left out, and torch's collate fails on an empty list.
             continue
-        if alone is not None:
+        if lengths_alone is not None:
             kept += 1
-            places = [p for p in places if alone[p : p + 1] == [1] and kept <= rows[p]]
-    return kept if any(rows[place] == kept for place in places) else 0
+            candidates = [
+                column
+                for column, length in enumerate(lengths_alone)
+                if length == 1 and column in candidates and kept <= lengths[column]
+            ]
+    return kept if any(lengths[column] == kept for column in candidates) else 0
 
 
-def _rows(batch: Any) -> list[int] | None:
-    """The lengths of its columns, or None if it holds nothing."""
-    held = [leaf for leaf in leaves(batch) if leaf is not None]
-    rows = [len(leaf) for leaf in held if is_column(leaf)]
-    return None if rows.count(0) == len(held) else rows
+def _column_lengths(batch: Any) -> list[int] | None:
+    """Return the lengths of a batch's columns, or None if it holds only None and empty columns."""
+    values = [leaf for leaf in leaves(batch) if leaf is not None]
+    lengths = [len(value) for value in values if is_column(value)]
+    return None if lengths.count(0) == len(values) else lengths

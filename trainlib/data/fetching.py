@@ -4,7 +4,6 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -17,57 +16,81 @@ from trainlib.data.generated import GeneratedData
 from trainlib.data.generators import PrivateGenerators
 from trainlib.data.nested import copy_nest
 from trainlib.data.workers import Environment, fetch_in_workers
-from trainlib.seeding import (
-    seed_generators,
-)
+from trainlib.seeding import seed_generators
 
 T = TypeVar("T")
 
-
-Task = tuple[Any, int, dict[str, Any]]  # A micro-batch's indices, seed and counters.
+# What it takes to fetch one micro-batch: its indices, its seed, and the counters that a worker's
+# copy of the `Progress` is to have meanwhile, if any.
+Task = tuple[Any, int, dict[str, Any]]
 
 
 @dataclass
 class Fetcher:
-    """Collates the micro-batch of a task, with the same random numbers in any process."""
+    """Reads and collates the micro-batch of a task, with the same random numbers in any process.
 
-    # It is the first, since it says from where a worker is to import the dataset's class.
-    environment: Any = field(default_factory=Environment, init=False)
-    dataset: Any  # With None, a task holds the samples themselves, as it does for a stream.
+    To a DataLoader's workers, it is a dataset whose indices are tasks.
+
+    Args:
+        dataset: The user's dataset. With None, a task holds samples in place of indices, as it
+            does for a stream.
+        collate_fn: The user's collate function, or None for torch's.
+        device: The device whose generator is seeded too. Workers are given the CPU.
+        progress: The `Progress` that the dataset reads, to be set to each task's counters.
+        counts: Whether to find out if the collate function has left samples out.
+        is_batched: False for `DataLoader(batch_size=None)`. A task then holds a single index, and
+            the dataset's item is the whole batch.
+    """
+
+    # It is unpickled first, since it tells a worker from where to import the dataset's class.
+    environment: Environment = field(default_factory=Environment, init=False)
+    dataset: Any
     collate_fn: Callable[[Any], Any] | None
-    device: torch.device  # Whose generator is seeded too. Workers leave the GPU alone.
-    progress: Counters | None  # A worker's copy, to be set to each batch's step.
-    counts: bool = True  # Whether to find out if the collate function has left samples out.
-    is_batched: bool = True  # Otherwise a task holds one key, and the dataset's item is the batch.
-    generators: PrivateGenerators | None = None  # Each worker finds its own copies.
+    device: torch.device
+    progress: Counters | None
+    counts: bool = True
+    is_batched: bool = True
+    generators: PrivateGenerators | None = None  # Found at the first fetch, in each worker.
 
     def __getitem__(self, task: Task) -> tuple[Any, int]:
-        """The batch, and how many samples it holds."""
-        if self.generators is not None:
-            return self._fetch(task, self.generators)
-        at_first = PrivateGenerators(self.dataset, self.collate_fn)
-        fetched = self._fetch(task, at_first)
-        # A generator that is made at its first use was not seeded, so that fetch is repeated.
-        self.generators = PrivateGenerators(self.dataset, self.collate_fn)
-        return self[task] if self.generators.found.keys() - at_first.found.keys() else fetched
+        """Return the task's collated batch, and the number of samples in it."""
+        if self.generators is None:
+            # The dataset may create a generator on first use, too late for it to be seeded. So look
+            # again after the first fetch, and repeat that fetch if there is a new generator.
+            before = PrivateGenerators(self.dataset, self.collate_fn)
+            fetched = self._fetch_with(before, task)
+            self.generators = PrivateGenerators(self.dataset, self.collate_fn)
+            if self.generators.found.keys() <= before.found.keys():
+                return fetched
+        return self._fetch_with(self.generators, task)
 
-    def _fetch(self, task: Task, generators: PrivateGenerators) -> tuple[Any, int]:
+    def _fetch_with(self, generators: PrivateGenerators, task: Task) -> tuple[Any, int]:
+        """Fetch with the data's own generators seeded for this task, and restore them after."""
         if not generators.found:
-            return self._collate(*task)
+            return self._fetch(*task)
+        _, seed, _ = task
         with generators.kept():
-            generators.seed(task[1])
-            return self._collate(*task)
+            generators.seed(seed)
+            return self._fetch(*task)
 
-    def _collate(self, indices: Any, seed: int, counters: dict[str, Any]) -> tuple[Any, int]:
+    def _fetch(self, indices: Any, seed: int, counters: dict[str, Any]) -> tuple[Any, int]:
+        """Seed the global generators, read the samples, and collate and count them."""
         seed_generators(seed, self.device)
-        set_worker_seed(seed)
-        if not self.is_batched and self.collate_fn:
-            return self.collate_fn(self.dataset[indices]), 1
+        worker_info = get_worker_info()
+        if worker_info is not None:
+            # User code may draw from this read-only seed, so it must not depend on the worker.
+            object.__setattr__(worker_info, "seed", seed)
         if counters:
             vars(self.progress).update(counters)
+
+        if not self.is_batched and self.collate_fn:
+            return self.collate_fn(self.dataset[indices]), 1
         if isinstance(self.dataset, GeneratedData):
             batch = self.dataset.generate(len(indices))
-            return batch if self.collate_fn is None else self.collate_fn(batch), len(indices)
+            if self.collate_fn is not None:
+                batch = self.collate_fn(batch)
+            return batch, len(indices)
+
         if self.dataset is None:
             samples = indices
         elif hasattr(self.dataset, "__getitems__"):
@@ -76,56 +99,28 @@ class Fetcher:
             samples = [self.dataset[index] for index in indices]
         if self.collate_fn is None:
             return default_collate(samples), len(samples)
-        if self.counts and isinstance(samples, list):
+        if self.counts and isinstance(samples, list):  # `__getitems__` may return a whole batch.
             return collate_and_count(self.collate_fn, samples, len(indices))
-        return self.collate_fn(samples), len(indices)  # `__getitems__` may make a whole batch.
-
-
-def read_twice(source: Iterator[T]) -> tuple[Iterator[T], Iterator[T]]:
-    """Like `itertools.tee`, which would keep up to 57 batches alive after both have read them."""
-    queues: tuple[deque[T], deque[T]] = deque(), deque()
-
-    def read(own: deque[T]) -> Iterator[T]:
-        while True:
-            if not own:
-                for item in islice(source, 1):
-                    for queue in queues:
-                        queue.append(item)
-            if not own:
-                return
-            yield own.popleft()
-
-    return read(queues[0]), read(queues[1])
+        return self.collate_fn(samples), len(indices)
 
 
 def fetch_all(
-    fetcher: Fetcher, tasks: Iterable[Task], workers: int, device: torch.device, **options: Any
+    fetcher: Fetcher,
+    tasks: Iterable[Task],
+    workers: int,
+    device: torch.device,
+    **options: Any,
 ) -> Iterator[tuple[Any, int]]:
-    """`options` are those of a `DataLoader`'s workers."""
+    """Return an iterator of `fetcher[task]` for each task, computed by workers if there are any.
+
+    `device` is where the batches will go. It and the `options` are for `fetch_in_workers`.
+    """
     if not workers:
-        return (_on_one_thread(fetcher, task) for task in tasks)
-    pin_memory = options.pop("pin_memory", True) and device.type == "cuda"
-    return fetch_in_workers(fetcher, tasks, workers, pin_memory=pin_memory, **options)
+        return (_fetch_on_one_thread(fetcher, task) for task in tasks)
+    return fetch_in_workers(fetcher, tasks, workers, device, **options)
 
 
-def fill(batch: GlobalBatch, fetched: Iterator[tuple[Any, int]], processes: int) -> None:
-    """Give the micro-batches their data, and count only the samples that it holds."""
-    for micro in batch.micro_batches:
-        asked = len(micro.data)
-        micro.data, held = next(fetched)
-        if held < micro.samples or not held:
-            micro.samples, micro.dropped = held, asked - held
-            if processes == 1:  # Several must agree: see `MicroBatch.count`.
-                batch.samples -= micro.dropped
-    if not all(micro.samples for micro in batch.micro_batches):
-        batch.micro_batches.sort(key=lambda micro: not micro.samples)
-        first, *others = batch.micro_batches
-        for micro in others:
-            if first.samples and not micro.samples:  # It serves as a filler.
-                micro.data = copy_nest(first.data)
-
-
-def _on_one_thread(fetcher: Fetcher, task: Task) -> Any:
+def _fetch_on_one_thread(fetcher: Fetcher, task: Task) -> tuple[Any, int]:
     """Fetch as a worker would: the last bits of a large sum depend on the number of threads."""
     threads = torch.get_num_threads()
     if threads == 1:
@@ -137,17 +132,55 @@ def _on_one_thread(fetcher: Fetcher, task: Task) -> Any:
         torch.set_num_threads(threads)
 
 
-def is_datasets_stream(dataset: Any) -> bool:
+def fill_batch(batch: GlobalBatch, fetched: Iterator[tuple[Any, int]], processes: int) -> None:
+    """Replace the indices in each micro-batch by the next fetched data, and correct the counts.
+
+    A micro-batch that has lost all its samples to the collate function becomes a filler.
+    """
+    micro_batches = batch.micro_batches
+    for micro in micro_batches:
+        requested = len(micro.data)
+        micro.data, kept = next(fetched)
+        if kept < micro.samples or not kept:  # A filler, too, can lose all its samples.
+            micro.samples = kept
+            micro.dropped = requested - kept
+            if processes == 1:  # Several would have to agree on it: see `MicroBatch.count`.
+                batch.samples -= micro.dropped
+    if not all(micro.samples for micro in micro_batches):
+        # Fillers go last. Their own data may be unusable, so they get a copy of a real one's.
+        micro_batches.sort(key=lambda micro: not micro.samples)
+        first = micro_batches[0]
+        for micro in micro_batches:
+            if first.samples and not micro.samples:
+                micro.data = copy_nest(first.data)
+
+
+def read_twice(source: Iterator[T]) -> tuple[Iterator[T], Iterator[T]]:
+    """Return two iterators over the same items, so that one can run ahead to prefetch them.
+
+    `itertools.tee` would keep up to 57 batches alive after both iterators have passed them.
+    """
+
+    def read(own_backlog: deque[T], other_backlog: deque[T]) -> Iterator[T]:
+        while own_backlog:
+            yield own_backlog.popleft()
+        for item in source:
+            other_backlog.append(item)
+            yield item
+            while own_backlog:
+                yield own_backlog.popleft()
+
+    first: deque[T] = deque()
+    second: deque[T] = deque()
+    return read(first, second), read(second, first)
+
+
+def is_datasets_stream(dataset: object) -> bool:
+    """Return whether this is an `IterableDataset` of the `datasets` library."""
     datasets = sys.modules.get("datasets")  # Slow to import.
     return datasets is not None and isinstance(dataset, datasets.IterableDataset)
 
 
-def is_stream(dataset: Any) -> bool:
+def is_stream(dataset: object) -> bool:
+    """Return whether this is an iterable dataset, of torch or of the `datasets` library."""
     return isinstance(dataset, IterableDataset) or is_datasets_stream(dataset)
-
-
-def set_worker_seed(seed: int) -> None:
-    """Make `get_worker_info().seed` the batch's, so that it is the same in whichever worker."""
-    info = get_worker_info()
-    if info is not None:
-        object.__setattr__(info, "seed", seed)

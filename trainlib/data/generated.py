@@ -25,8 +25,10 @@ class GeneratedData:
     ) -> None:
         if (batches is None) == (samples is None):
             raise UserError("GeneratedData takes either `batches` or `samples`.")
-        self.generate, self.batches, self.samples = generate, batches, samples
+        self.generate = generate
+        self.batches = batches
+        self.samples = samples
 
     def __len__(self) -> int:
-        """The count that was given, in its own unit."""
+        """Return `batches` or `samples`, whichever was given."""
         return self.batches or self.samples or 0

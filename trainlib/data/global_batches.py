@@ -1,6 +1,6 @@
-"""Take whatever a script gives as its loader, or as a batch, as global batches."""
+"""Turn whatever a script gives as its loader, or as a batch, into global batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -13,47 +13,73 @@ from trainlib.data.resumable import ResumableLoader, can_resume
 
 
 def global_batches(
-    loader: Iterable[Any], accelerator: Accelerator, *, seed: int = 0, **where: Any
+    loader: Any,
+    accelerator: Accelerator,
+    *,
+    seed: int = 0,
+    epoch: int = 0,
+    start: int = 0,
+    purpose: str = "train",
+    step: int = 0,
 ) -> Iterator[GlobalBatch]:
-    """An epoch from its step `start` on. `seed` is for a `DataLoader`, which has none."""
-    ours: Any = loader
-    if "epoch" in where and hasattr(loader, "set_epoch") and not hasattr(loader, "global_batches"):
-        ours.set_epoch(where["epoch"])
-    if can_resume(loader):
-        if "epoch" in where and isinstance(loader, DataLoaderAdapter):  # It counts its epochs.
-            ours.iteration += 1
-        ours = ResumableLoader(loader, accelerator, seed, divide=False)
-    elif not hasattr(loader, "global_batches"):
-        return _as_they_come(loader, accelerator, where.get("start", 0))
-    batches: Iterator[GlobalBatch] = ours.global_batches(**where)
-    return batches
+    """Return an iterator over one epoch of any loader, as global batches.
+
+    Args:
+        loader: One of our loaders, a `DataLoader`, prepared or not, or any iterable of batches.
+        accelerator: The `Accelerator` of this process.
+        seed: The seed for a `DataLoader`. Our loaders have their own.
+        epoch: The epoch to read.
+        start: The number of the epoch's batches to skip.
+        purpose: "train", or "eval" for a pass that leaves the loader's epoch as it is.
+        step: The number of steps that the run has made.
+    """
+    if not hasattr(loader, "global_batches"):
+        is_training = purpose == "train"
+        if is_training and hasattr(loader, "set_epoch"):
+            loader.set_epoch(epoch)
+        if not can_resume(loader):
+            return _from_iterable(loader, accelerator, start)
+        if is_training and isinstance(loader, DataLoaderAdapter):
+            loader.iteration += 1  # A prepared loader counts epochs in `__iter__`, which we bypass.
+        loader = ResumableLoader(loader, accelerator, seed, is_temporary=True)
+    return loader.global_batches(epoch=epoch, start=start, purpose=purpose, step=step)  # type: ignore[no-any-return]
 
 
-def _as_they_come(loader: Any, accelerator: Accelerator, start: int) -> Iterator[GlobalBatch]:
-    """Any other iterable is read from its start. Accelerate fills up a stream's last batches."""
+def _from_iterable(loader: Any, accelerator: Accelerator, start: int) -> Iterator[GlobalBatch]:
+    """Yield the batches of any iterable as global batches. The first `start` are read and skipped.
+
+    Accelerate pads the last batches of a prepared stream with duplicates. They are cut off here.
+    """
     for number, data in islice(enumerate(loader), start, None):
         batch = as_global_batch(data, accelerator, number)
-        real = loader.remainder if getattr(loader, "end_of_dataloader", False) else 0
-        if accelerator.num_processes > 1 and 0 < real < batch.samples:
-            (micro,), batch.samples = batch.micro_batches, real
-            full = micro.samples
-            micro.samples = min(max(real - accelerator.process_index * full, 0), full)
-            micro.data = _first_rows(
-                data, micro.samples or full, full
-            )  # With none, it is a filler.
+        is_last = getattr(loader, "end_of_dataloader", False)
+        if is_last and accelerator.num_processes > 1 and 0 < loader.remainder < batch.samples:
+            _remove_padding(batch, loader.remainder, accelerator.process_index)
         yield batch
 
 
-def _first_rows(data: Any, rows: int, full: int) -> Any:
-    return map_nest(
-        lambda leaf: leaf[:rows] if is_column(leaf) and len(leaf) == full else leaf, data
-    )
+def _remove_padding(batch: GlobalBatch, real_samples: int, rank: int) -> None:
+    """Cut a batch down to its first `real_samples`, counted over the processes in rank order."""
+    (micro,) = batch.micro_batches
+    padded_size = micro.samples
+    batch.samples = real_samples
+    micro.samples = min(max(real_samples - rank * padded_size, 0), padded_size)
+    rows = micro.samples or padded_size  # With no real sample it is a filler, and keeps its rows.
+
+    def cut(leaf: Any) -> Any:
+        return leaf[:rows] if is_column(leaf) and len(leaf) == padded_size else leaf
+
+    micro.data = map_nest(cut, micro.data)
 
 
 def as_global_batch(data: Any, accelerator: Accelerator, number: int = 0) -> GlobalBatch:
-    """Take an ordinary batch as this process's equal share of a step."""
+    """Wrap an ordinary batch, the `number`th of its loader, as this process's share of a step.
+
+    The other processes are taken to have as many samples. A `GlobalBatch` is returned as it is.
+    """
     if isinstance(data, GlobalBatch):
         return data
-    samples, first = count_rows(data), number * accelerator.num_processes
-    micro = MicroBatch(data, samples, first + accelerator.process_index)
-    return GlobalBatch([micro], samples * accelerator.num_processes, first)
+    samples = count_rows(data)
+    first_number = number * accelerator.num_processes
+    micro = MicroBatch(data, samples, first_number + accelerator.process_index)
+    return GlobalBatch([micro], samples * accelerator.num_processes, first_number)

@@ -15,7 +15,8 @@ from tqdm import tqdm
 
 from trainlib.errors import UserError
 
-# Some file systems keep times to two seconds, so a newer file could change again unseen.
+# A checksum is cached only once its file is this old. Some file systems keep times to two seconds,
+# so a newer file could change again and keep its times.
 _SETTLED_NS = 2 * 10**9
 
 
@@ -29,60 +30,76 @@ def hash_files(*paths: str | os.PathLike[str]) -> str:
         *paths: Files or folders. Their order counts, but not where they lie. A folder stands for
             all the files below it, with their names, except hidden ones.
     """
+    named_files: list[tuple[str, str]] = []
     try:
-        named = [pair for path in paths for pair in _files_of(_absolute(path))]
-        checksums = _checksums([file for _, file in named])
+        for path in paths:
+            named_files += _list_files(_absolute(path))
+        checksums = _checksums([file for _, file in named_files])
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    listing = [[name, checksum] for (name, _), checksum in zip(named, checksums, strict=True)]
+    listing = [[name, checksums[file]] for name, file in named_files]
     return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:32]
 
 
 def _absolute(path: str | os.PathLike[str]) -> str:
+    """Return an absolute path. `os.path.abspath` would resolve `..` wrongly after a symlink."""
     path = os.path.expanduser(path)
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
-def _files_of(path: str, name: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
-    """Each file's name below `path`, and its own path. Links are followed, but not in circles."""
+def _list_files(
+    path: str, name: str = "", parents: tuple[str, ...] = ()
+) -> Iterator[tuple[str, str]]:
+    """Yield the relative name and the full path of each file at or below `path`, sorted by name.
+
+    Symlinks are followed, unless they lead back to one of `parents`, the folders being listed.
+    """
     if not os.path.isdir(path):
         yield name, path
-    elif (real := os.path.realpath(path)) not in above:
-        for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
-            if entry.name.startswith("."):
-                continue
-            if entry.is_dir():
-                yield from _files_of(entry.path, f"{name}/{entry.name}", (*above, real))
-            elif entry.is_file():
-                yield f"{name}/{entry.name}", entry.path
+        return
+    real_path = os.path.realpath(path)
+    if real_path in parents:
+        return
+    for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+        if entry.name.startswith("."):
+            continue
+        entry_name = f"{name}/{entry.name}"
+        if entry.is_dir():
+            yield from _list_files(entry.path, entry_name, (*parents, real_path))
+        elif entry.is_file():
+            yield entry_name, entry.path
 
 
-def _checksums(files: list[str]) -> list[str]:
+def _checksums(files: list[str]) -> dict[str, str]:
+    """Return each file's checksum by its path, from the cache if the file has not changed."""
     if not files:
-        return []
-    home = os.fsencode(os.path.commonpath([min(files), max(files)]))
-    cache = user_cache_path("trainlib") / "hashes" / f"{hashlib.sha256(home).hexdigest()[:32]}.json"
-    known: dict[str, list[str]] = {}
+        return {}
+    # There is one cache file for each common folder. The first and the last path determine that.
+    common_folder = os.path.commonpath([min(files), max(files)])
+    cache_name = hashlib.sha256(os.fsencode(common_folder)).hexdigest()[:32]
+    cache_file = user_cache_path("trainlib") / "hashes" / f"{cache_name}.json"
+    cached: dict[str, list[str]] = {}  # For each file: its version, and its checksum.
     with suppress(OSError, ValueError):
-        known = json.loads(cache.read_bytes())
+        cached = json.loads(cache_file.read_bytes())
 
-    checksums, learnt = [], {}
+    checksums = {}
+    new_entries = {}
     for file in tqdm(files, "hashing files", delay=3, leave=False, disable=None):
-        facts = os.stat(file)
-        edition = f"{facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"
-        known_edition, checksum = known.get(file, ("", ""))
-        if known_edition != edition:
-            is_settled = time.time_ns() - facts.st_ctime_ns > _SETTLED_NS
+        stat = os.stat(file)
+        version = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+        cached_version, checksum = cached.get(file, ("", ""))
+        if cached_version != version:
+            age_ns = time.time_ns() - stat.st_ctime_ns
             with open(file, "rb") as stream:
                 checksum = hashlib.file_digest(stream, "sha256").hexdigest()[:32]
-            if is_settled:
-                learnt[file] = [edition, checksum]
-        checksums.append(checksum)
+            if age_ns > _SETTLED_NS:
+                new_entries[file] = [version, checksum]
+        checksums[file] = checksum
 
-    if learnt:
-        scratch = cache.with_suffix(f".{uuid.uuid4().hex}")
+    if new_entries:
+        temporary = cache_file.with_suffix(f".{uuid.uuid4().hex}")
         with suppress(OSError):  # Without a cache, the next launch only takes longer.
-            cache.parent.mkdir(parents=True, exist_ok=True)
-            scratch.write_text(json.dumps(known | learnt))
-            scratch.replace(cache)
+            cache_file.parent.mkdir(parents=True, exist_ok=True)
+            temporary.write_text(json.dumps(cached | new_entries))
+            temporary.replace(cache_file)
     return checksums

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 from trainlib.data.attributes import Counters
 from trainlib.data.batch_sampler import BatchSampler
 from trainlib.data.batches import GlobalBatch
-from trainlib.data.fetching import Fetcher, Task, fetch_all, fill, read_twice
+from trainlib.data.fetching import Fetcher, Task, fetch_all, fill_batch, read_twice
 from trainlib.data.generated import GeneratedData
 from trainlib.data.nested import to_device
 from trainlib.data.order import epoch_order, grouped_by_length
@@ -28,17 +28,18 @@ class Loader(ABC):
     collate_fn: Callable[[Any], Any] | None
     sampler: BatchSampler
     given_seed: int | None
-    drawn_seed: int  # It serves if none was given, and checkpoints hold it.
+    drawn_seed: int  # Used if no seed was given. Checkpoints hold it.
     rank: int
     device: torch.device
     num_workers: int
     progress: Counters | None
     name: str
     max_samples: int | None = None
-    iteration: int = 0  # The epoch after the last one that was started.
-    steps_per_epoch: int | None = field(default=None, init=False)
-    _start: int = field(default=0, init=False)  # Where a loaded state has left off in that epoch.
-    _place: tuple[int, int] = field(default=(0, 0), init=False)  # An epoch, and its steps so far.
+    steps_per_epoch: int | None  # None for a stream whose length is unknown, or is not relied on.
+    epoch: int = 0  # The epoch that the next `for` reads.
+    position: int = 0  # The steps of that epoch that it skips: 0, except after `load_state`.
+    # What a checkpoint holds: the epoch of the last training batch, and that epoch's steps so far.
+    _reached: tuple[int, int] = (0, 0)
 
     @property
     def seed(self) -> int:
@@ -51,80 +52,86 @@ class Loader(ABC):
         """The `sampler`, under the name that a `DataLoader` has for it."""
         return self.sampler
 
-    @property
-    def epoch(self) -> int:
-        """The epoch that the next `for` goes on with."""
-        return self.iteration
-
-    @property
-    def position(self) -> int:
-        """The steps of that epoch that it passes over, after `load_state`."""
-        return self._start
-
     def __iter__(self) -> Iterator[GlobalBatch]:
-        """The next epoch, for loops that call `train_step` themselves."""
-        batches = self.global_batches(epoch=self.iteration, start=self._start)
-        self.set_epoch(self.iteration + 1)  # Now, since `zip` may never ask for a batch.
-        return self._borrowing(batches)
+        """Return an iterator over the next epoch, for a loop that calls `train_step` itself."""
+        batches = self.global_batches(epoch=self.epoch, start=self.position)
+        self.set_epoch(self.epoch + 1)  # Now, since `zip` may never ask for a batch.
+        return self._restore_generators_after(batches)
 
-    def _borrowing(self, batches: Iterator[GlobalBatch]) -> Iterator[GlobalBatch]:
+    def _restore_generators_after(self, batches: Iterator[GlobalBatch]) -> Iterator[GlobalBatch]:
+        """Yield the batches, and give the caller's random generators back when the loop ends."""
         with borrowing_generators(self.device):
             yield from batches
 
     def set_epoch(self, epoch: int) -> None:
-        if epoch != self.iteration:
-            self.iteration, self._start = epoch, 0
+        """Make the next `for` read `epoch`. A loaded position in that same epoch is kept."""
+        if epoch != self.epoch:
+            self.epoch = epoch
+            self.position = 0
 
     def global_batches(
         self, *, epoch: int = 0, start: int = 0, purpose: str = "train", step: int | None = None
     ) -> Iterator[GlobalBatch]:
-        """An epoch from its step `start` on. `step` is where the run stands."""
+        """Yield an epoch from its batch `start` on. `step` is the number of the run's steps so far.
+
+        Any `purpose` but "train" leaves the loader's state as it is, and does not shuffle.
+        """
         if purpose != "train":
-            yield from self._batches(epoch, start, purpose, "")
+            yield from self._batches(epoch, start, purpose, salt="")
             return
-        self.iteration, self._start = epoch + 1, 0
-        # Seeds follow a batch's number. After another batch size, its number may have been used.
-        steps = self.steps_per_epoch
-        shift = 0 if step is None or steps is None else step - epoch * steps - start
-        salt = f"{self.sampler.batch_size}/{shift}" if shift else ""
+        self.epoch = epoch + 1
+        self.position = 0
+        # Seeds follow a batch's number. If the run has had another batch size, its step is not the
+        # one that `epoch` and `start` imply, and the numbers ahead may have been used already.
+        salt = ""
+        if step is not None and self.steps_per_epoch:
+            shift = step - epoch * self.steps_per_epoch - start
+            if shift:
+                salt = f"{self.sampler.batch_size}/{shift}"
         for position, batch in enumerate(self._batches(epoch, start, purpose, salt), start + 1):
-            self._place = epoch, position
+            self._reached = epoch, position
             yield batch
-        self._place = epoch + 1, 0
+        self._reached = epoch + 1, 0
 
     @abstractmethod
     def _batches(self, epoch: int, start: int, purpose: str, salt: str) -> Iterator[GlobalBatch]:
-        """`salt` changes all that is drawn, but not the order of the samples."""
+        """Yield the fetched batches. A `salt` changes all draws, but not the samples' order."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"place": self._place, "drawn_seed": self.drawn_seed}
+        """Return how far training has read, and the drawn seed."""
+        return {"place": self._reached, "drawn_seed": self.drawn_seed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.iteration, self._start = self._place = state.get("place", self._place)
+        """Restore a saved position. Older checkpoints lack some of the keys."""
+        self._reached = state.get("place", self._reached)
+        self.epoch, self.position = self._reached
         self.drawn_seed = state.get("drawn_seed", 0)
 
     def _fetch(
         self, dataset: Any, batches: Iterable[GlobalBatch], seed: int, training: bool
-    ) -> Iterator[Any]:
-        """For each micro-batch of these batches, in order, its data and the samples in that."""
+    ) -> Iterator[tuple[Any, int]]:
+        """Return an iterator of the collated data and the sample count of each micro-batch."""
+        # Workers have a copy of the Progress and run ahead, so each task tells them its step.
         progress = self.progress if self.num_workers else None
-        now = progress.counters() if progress else {}
+        counters_now = progress.counters() if progress else {}
         device = CPU if self.num_workers else self.device
         fetcher = Fetcher(dataset, self.collate_fn, device, progress)
 
-        # Generated samples come from their seed, so the first few need the same ones each epoch.
-        repeats = self.max_samples and isinstance(dataset, GeneratedData)
-        period = self.sampler.steps * self.sampler.micro_batches if repeats else 0
+        # Generated samples come from their seeds, so `max_samples` needs the same ones each epoch.
+        repeats_seeds = self.max_samples and isinstance(dataset, GeneratedData)
+        micro_batches_per_epoch = self.sampler.steps * self.sampler.micro_batches
 
         def tasks() -> Iterator[Task]:
             for steps_ahead, batch in enumerate(batches):
-                counters = dict(now)
+                counters = dict(counters_now)
                 if counters and training:
                     counters["step"] += steps_ahead
                     counters["step_in_epoch"] += steps_ahead
                 for micro in batch.micro_batches:
                     indices = micro.data.tolist() if isinstance(micro.data, Tensor) else micro.data
-                    number = micro.number % period if period else micro.number
+                    number = micro.number
+                    if repeats_seeds:
+                        number %= micro_batches_per_epoch
                     yield indices, derive_seed(seed, "fetch", number), counters
 
         return fetch_all(fetcher, tasks(), self.num_workers, self.device)
@@ -132,67 +139,76 @@ class Loader(ABC):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class IndexedLoader(Loader):
-    """For a dataset with a length and an index. Its own length is the steps of an epoch."""
+    """The loader for a dataset with a length and an index. A resume reads no earlier sample."""
 
     shuffle: bool
-    read_weights: Callable[[], Tensor] | None
     lengths: Tensor | None
+    read_weights: Callable[[], Tensor] | None = None  # Returns the sample weights as they are now.
 
     def __post_init__(self) -> None:
-        self.steps_per_epoch = self.sampler.steps
-        self._length = len(self.dataset)
-        self._drawn_by: Tensor | None = None  # The sample weights of the epoch under way.
+        self._dataset_length = len(self.dataset)
+        self._epoch_weights: Tensor | None = None  # Those that the current epoch was drawn by.
+
+    def __len__(self) -> int:
+        """Return the number of steps in an epoch."""
+        return self.sampler.steps
 
     def state_dict(self) -> dict[str, Any]:
-        """It has the epoch's sample weights too, if a hook has since set others."""
-        weights = self._drawn_by
-        if weights is None or self.read_weights is None or weights.equal(self.read_weights()):
-            return super().state_dict()
-        return super().state_dict() | {"sample_weights": weights}
+        """Return the position, and the epoch's sample weights if a hook has since set others."""
+        state = super().state_dict()
+        weights = self._epoch_weights
+        if weights is not None and self.read_weights and not weights.equal(self.read_weights()):
+            state["sample_weights"] = weights
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the position, and the epoch's sample weights if they still fit the dataset."""
         super().load_state_dict(state)
         weights = state.get("sample_weights")
         if weights is not None and self.read_weights and len(weights) == self.sampler.size:
-            self._drawn_by = weights
-
-    def __len__(self) -> int:
-        return self.sampler.steps
+            self._epoch_weights = weights
 
     def _batches(self, epoch: int, start: int, purpose: str, salt: str) -> Iterator[GlobalBatch]:
-        """No sample from before the step `start` is loaded."""
-        seed, training = derive_seed(self.seed, purpose), purpose == "train"
-        if len(self.dataset) != self._length:
+        if len(self.dataset) != self._dataset_length:
             raise UserError(
-                f"The dataset had {self._length} samples and now has {len(self.dataset)}, but an "
-                "epoch's length is fixed. To choose among its samples, change its sample_weights."
+                f"The dataset had {self._dataset_length} samples and now has {len(self.dataset)}, "
+                "but an epoch's length is fixed. To choose among its samples, change its "
+                "sample_weights."
             )
+        training = purpose == "train"
+        seed = derive_seed(self.seed, purpose)
+        size = self.sampler.size
         if training:
-            if self.read_weights and (not start or self._drawn_by is None):
-                self._drawn_by = self.read_weights().clone()
-            order = epoch_order(self.sampler.size, seed, epoch, self.shuffle, self._drawn_by)
+            if self.read_weights and (start == 0 or self._epoch_weights is None):
+                self._epoch_weights = self.read_weights().clone()
+            order = epoch_order(size, seed, epoch, self.shuffle, self._epoch_weights)
             if self.lengths is not None:
-                size = self.sampler.batch_size
-                order = grouped_by_length(order, self.lengths, size, seed, epoch, self.shuffle)
+                order = grouped_by_length(
+                    order, self.lengths, self.sampler.batch_size, seed, epoch, self.shuffle
+                )
         else:
-            order = torch.arange(self.sampler.size)
+            order = torch.arange(size)
+        if salt:
+            seed = derive_seed(seed, salt)
+
         batches = self.sampler.index_batches(order, self.rank, epoch, start, training=training)
-        seed = derive_seed(seed, salt) if salt else seed
-        indexes_tensors = type(self.dataset) is TensorDataset and self.collate_fn is None
-        if not indexes_tensors:
+        # A plain TensorDataset is indexed a micro-batch at a time, far faster than by collating.
+        is_tensor_dataset = type(self.dataset) is TensorDataset and self.collate_fn is None
+        if not is_tensor_dataset:
             batches, ahead = read_twice(batches)
             fetched = self._fetch(self.dataset, ahead, seed, training)
         for batch in batches:
             batch.seed = seed
             for micro in batch.micro_batches:
                 micro.indices = micro.data
-                if indexes_tensors:
-                    micro.data = self._rows(micro.data)
-            if not indexes_tensors:
-                fill(batch, fetched, self.sampler.processes)
+                if is_tensor_dataset:
+                    micro.data = self._select_rows(micro.data)
+            if not is_tensor_dataset:
+                fill_batch(batch, fetched, self.sampler.processes)
             yield batch
 
-    def _rows(self, indices: Tensor) -> list[Tensor]:
+    def _select_rows(self, indices: Tensor) -> list[Tensor]:
+        """Return these rows of each tensor of a TensorDataset, which may be on a GPU."""
         return [
             tensor.index_select(0, indices if tensor.is_cpu else to_device(indices, tensor.device))
             for tensor in self.dataset.tensors

@@ -1,4 +1,4 @@
-"""Batches as nests of tensors: visit their leaves, and move them to the device."""
+"""Batches as nested containers of tensors: visit their leaves, and move them to the device."""
 
 import copy
 import dataclasses
@@ -16,37 +16,47 @@ from trainlib.transfers import send
 def map_nest(
     function: Callable[[Any], Any], nest: Any, copies: dict[int, Any] | None = None
 ) -> Any:
-    """Apply a function to the leaves of sequences, mappings, and objects that hold tensors.
+    """Return a copy of `nest` in which each leaf is replaced by `function(leaf)`.
 
-    A list of strings is a leaf, and so is an object with a `to` of its own. `copies` holds
-    the objects met so far, since they may refer to each other.
+    It looks inside sequences, mappings, dataclasses and other objects that hold tensors. A list of
+    strings is a leaf, and so is an object with its own `to` method.
+
+    `copies` is for the recursion. It maps the id of each object visited so far to its copy, since
+    objects may refer to each other.
     """
-    copies = {} if copies is None else copies
+    if copies is None:
+        copies = {}
     if id(nest) in copies:
         return copies[id(nest)]
     visit = partial(map_nest, function, copies=copies)
-    if isinstance(nest, MutableMapping):
-        result = copy.copy(nest)
+    if isinstance(nest, Mapping):
         # A dict's values as they are stored: a subclass may decode them when they are read.
         stored = dict.items(nest) if isinstance(nest, dict) else nest.items()
-        result.update({key: visit(value) for key, value in stored})
+        entries = {key: visit(value) for key, value in stored}
+        if not isinstance(nest, MutableMapping):
+            return entries
+        result = copy.copy(nest)  # The copy keeps the mapping's type and attributes.
+        result.update(entries)
         return result
-    if isinstance(nest, Mapping):
-        return {key: visit(value) for key, value in nest.items()}
     if isinstance(nest, torch.nn.utils.rnn.PackedSequence):
         return function(nest)  # Its own `to` knows that the batch sizes stay on the host.
     if isinstance(nest, list | tuple | deque) and not all(isinstance(item, str) for item in nest):
         items = [visit(item) for item in nest]
-        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
-    if not hasattr(nest, "to") and (names := _fields(nest)):
-        result = copies[id(nest)] = copy.copy(nest)
-        for name in names:  # Past a frozen dataclass's refusal.
-            object.__setattr__(result, name, visit(getattr(nest, name)))
-        return result
-    return function(nest)
+        if hasattr(nest, "_fields"):  # A named tuple.
+            return type(nest)(*items)
+        return type(nest)(items)
+    names = [] if hasattr(nest, "to") else _attributes_to_visit(nest)
+    if not names:
+        return function(nest)
+    result = copies[id(nest)] = copy.copy(nest)
+    for name in names:
+        # A frozen dataclass would refuse a plain `setattr`.
+        object.__setattr__(result, name, visit(getattr(nest, name)))
+    return result
 
 
-def _fields(value: Any) -> list[str]:
+def _attributes_to_visit(value: object) -> list[str]:
+    """Return the attribute names of an object that holds data, or none if it is a leaf."""
     if callable(value):  # Code, and not data.
         return []
     if dataclasses.is_dataclass(value):
@@ -57,33 +67,37 @@ def _fields(value: Any) -> list[str]:
 
 
 def leaves(nest: Any) -> list[Any]:
+    """Return the leaves of a nest, in the order in which `map_nest` visits them."""
     found: list[Any] = []
 
-    def note(leaf: Any) -> Any:
+    def collect(leaf: Any) -> Any:
         found.append(leaf)
         return leaf
 
-    map_nest(note, nest)
+    map_nest(collect, nest)
     return found
 
 
 def copy_nest(nest: Any) -> Any:
-    """A batch that can be changed in place, and leaves this one as it is."""
+    """Return a copy of a batch, whose leaves can be changed in place without changing these."""
     return map_nest(lambda leaf: leaf.clone() if torch.is_tensor(leaf) else copy.copy(leaf), nest)
 
 
 def is_column(leaf: Any) -> bool:
-    """Whether it can have an entry for each sample."""
+    """Return whether a leaf can have one entry per sample: a list, a tuple, or an array."""
     return isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0) > 0
 
 
 def count_rows(batch: Any) -> int:
-    """The length of its first column, which is taken for the number of its samples."""
-    return next((len(leaf) for leaf in leaves(batch) if is_column(leaf)), 1)
+    """Return the length of a batch's first column as its number of samples, or 1 without one."""
+    for leaf in leaves(batch):
+        if is_column(leaf):
+            return len(leaf)
+    return 1
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """The batch on the device, with its keys, dtypes and strings unchanged.
+    """Return the batch on the device, with its keys, dtypes and strings unchanged.
 
     On MPS, which has no float64, that type becomes float32.
     """

@@ -1,4 +1,4 @@
-"""An ordinary `DataLoader`, made to go on from any batch with the same random numbers."""
+"""An ordinary `DataLoader`, made to resume from any batch with the same random numbers."""
 
 from collections.abc import Iterable, Iterator, Sized
 from itertools import chain, count, islice, pairwise, tee
@@ -15,9 +15,9 @@ from accelerate.data_loader import (
 from torch.utils.data import DataLoader
 
 from trainlib.data.batches import GlobalBatch, MicroBatch, ceil_div
-from trainlib.data.fetching import Fetcher, Task, fetch_all, fill, is_stream, read_twice
+from trainlib.data.fetching import Fetcher, Task, fetch_all, fill_batch, is_stream, read_twice
 from trainlib.data.nested import count_rows, to_device
-from trainlib.data.samplers import SeededOrder, State, is_same, read_state, write_state
+from trainlib.data.samplers import SamplerState, SeededSampler
 from trainlib.distributed.collectives import all_reduce_sum, gather
 from trainlib.errors import UserError
 from trainlib.seeding import (
@@ -30,7 +30,6 @@ from trainlib.seeding import (
 )
 from trainlib.updates import update_counts
 
-_END = (None, -1)
 _WORKER_OPTIONS = (
     "worker_init_fn",
     "prefetch_factor",
@@ -38,7 +37,8 @@ _WORKER_OPTIONS = (
     "timeout",
     "pin_memory",
 )
-# The persistent workers of each DataLoader, by whether they count the samples. They end with it.
+# The persistent workers that wait for each DataLoader's next pass, by their `Fetcher.counts`. They
+# are kept here since a temporary ResumableLoader lasts one epoch. They end with the DataLoader.
 _IDLE_WORKERS: WeakKeyDictionary[Any, dict[bool, list[DataLoader[Any]]]] = WeakKeyDictionary()
 
 
@@ -55,7 +55,7 @@ def resumable(dataloader: DataLoader[Any], accelerator: Accelerator) -> "Resumab
 
     Returns:
         A loader that yields this process's batches on the device, with the random generators seeded
-        for each. Each `for` starts a new pass, except that the first after `load_state` goes on in
+        for each. Each `for` starts a new pass, except that the first after `load_state` continues
         the saved `epoch`, after `position` batches. Its `step` counts the batches of all epochs.
     """
     if is_stream(getattr(dataloader, "dataset", None)):
@@ -68,237 +68,330 @@ def resumable(dataloader: DataLoader[Any], accelerator: Accelerator) -> "Resumab
             f"resumable takes a torch DataLoader, and {type(dataloader).__name__} makes its "
             "batches in a way of its own. Move that into the dataset or the collate function."
         )
-    return ResumableLoader(dataloader, accelerator, gather(draw_seed(dataloader.generator))[0])
+    seed = gather(draw_seed(dataloader.generator))[0]  # All processes need the same order.
+    return ResumableLoader(dataloader, accelerator, seed)
 
 
 def can_resume(loader: Any) -> bool:
-    """Whether its batches follow from its sampler, its dataset and its collate function."""
-    plain = loader.base_dataloader if isinstance(loader, DataLoaderAdapter) else loader
-    is_torchs = getattr(type(plain), "__iter__", None) is DataLoader.__iter__
-    if not is_torchs or is_stream(plain.dataset) or getattr(loader, "skip_batches", False):
+    """Return whether a loader's batches follow from its sampler, dataset and collate function.
+
+    That holds for a `DataLoader`, prepared or not, unless it overrides `__iter__`, reads a stream,
+    or comes from Accelerate's `skip_first_batches`.
+    """
+    base = loader.base_dataloader if isinstance(loader, DataLoaderAdapter) else loader
+    if getattr(type(base), "__iter__", None) is not DataLoader.__iter__:
         return False
-    return not any(isinstance(s, SkipBatchSampler) for s in (plain.sampler, plain.batch_sampler))
+    if is_stream(base.dataset) or getattr(loader, "skip_batches", False):
+        return False
+    return not (
+        isinstance(base.sampler, SkipBatchSampler)
+        or isinstance(base.batch_sampler, SkipBatchSampler)
+    )
 
 
 class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
-    """Accelerate learns from it where an epoch ends, for `accumulate` and `gather_for_metrics`.
+    """Runs a DataLoader's sampler, dataset and collate function itself, under derived seeds.
 
-    Without `divide`, it is this process's own loader, unless Accelerate has prepared it.
+    A custom training loop iterates over it, and `train_one_epoch` and `evaluate` call its
+    `global_batches`. Through the mixin, Accelerate learns where an epoch ends, for `accumulate` and
+    `gather_for_metrics`. The mixin reads `gradient_state`, `_drop_last` and `total_batch_size`.
+
+    Args:
+        dataloader: A DataLoader that `can_resume` accepts.
+        accelerator: The `Accelerator` of this process.
+        seed: The order and all draws are derived from it.
+        is_temporary: True if it wraps, for one epoch, a DataLoader that the script itself keeps.
+            The script then calls the sampler's `set_epoch`, and the batches are divided among the
+            processes only if the script has prepared the DataLoader.
     """
 
+    # Not a global: an iterator that is closed at exit needs it after the globals are gone.
+    _COUNTERS = ("seed", "epoch", "position", "step")
+
     def __init__(
-        self, dataloader: Any, accelerator: Accelerator, seed: int, *, divide: bool = True
+        self, dataloader: Any, accelerator: Accelerator, seed: int, *, is_temporary: bool = False
     ) -> None:
-        self.dataloader, self.seed, self.epoch, self.position = dataloader, seed, 0, 0
+        self.dataloader = dataloader
+        self.seed = seed
+        self.epoch = 0
+        self.position = 0  # The batches of this epoch so far.
         self.step = 0  # The batches of all epochs so far.
-        self._is_loaded = False  # Whether the next `for` goes on with a saved pass.
-        self._left_at: dict[str, int] = {}  # The counters at a `break`, for a save that follows it.
-        self.gradient_state, self._accelerator = accelerator.gradient_state, accelerator
+        self.gradient_state = accelerator.gradient_state
+        self._accelerator = accelerator
+        self._is_temporary = is_temporary
+        self._is_just_loaded = False  # Whether the next `for` continues a saved pass.
+        self._counters_at_break: dict[str, int] = {}  # For a save that follows a `break`.
+
+        # With `batch_size=None` there is no batch sampler, and each index stands for a whole batch.
         self._is_batched = dataloader.batch_sampler is not None
         sampler = dataloader.batch_sampler if self._is_batched else dataloader.sampler
-        self._batches = sampler.batch_sampler if isinstance(sampler, BatchSamplerShard) else sampler
-        self._samplers: list[Any] = [self._batches, getattr(self._batches, "sampler", None)]
-        self._is_told_its_epoch = divide  # A script that keeps its DataLoader does that itself.
-        divide = divide or isinstance(dataloader, DataLoaderAdapter)
-        is_divided = any(getattr(each, "num_replicas", 1) > 1 for each in self._samplers)
-        self._parts = accelerator.num_processes if divide and not is_divided else 1
-        self._splits = self._parts > 1 and accelerator.split_batches  # Each batch, and not in turn.
-        self._drop_last = getattr(self._batches, "drop_last", False)
-        self._as_built = self._sampler_state() if self._is_told_its_epoch else {}
-        self._at_start: State = {}
-        self._updates, self._trains = update_counts(), False  # A validation loader sees no update.
-        self._updates_at_batch: int | None = None
+        if isinstance(sampler, BatchSamplerShard):  # Undo `prepare`: we divide the batches below.
+            sampler = sampler.batch_sampler
+        self._batch_sampler = sampler
+        self._drop_last = getattr(sampler, "drop_last", False)
+        samplers = [sampler, getattr(sampler, "sampler", None)]
+        self._sampler_state = SamplerState([] if is_temporary else samplers, dataloader.dataset)
+
+        # The batches are divided into shards, one for each process, unless a DistributedSampler has
+        # done so. The processes take whole batches in turn or, with `split_batches`, part of each.
+        should_divide = not is_temporary or isinstance(dataloader, DataLoaderAdapter)
+        is_divided = any(getattr(each, "num_replicas", 1) > 1 for each in samplers)
+        self._shards = accelerator.num_processes if should_divide and not is_divided else 1
+        self._split_batches = self._shards > 1 and accelerator.split_batches
+
+        # For `awaits_an_update`. Under the key None, the counter has the steps of all optimizers.
+        self._update_counts = update_counts()
+        self._updates_at_last_batch: int | None = None
+        self._has_seen_an_update = False  # A validation loader sees none between its batches.
 
     def __getattr__(self, name: str) -> Any:
+        """Return the DataLoader's attribute, such as its `dataset` or `sampler`."""
         return getattr(vars(self).get("dataloader"), name)
 
     def __len__(self) -> int:
-        return len(self._own_batches(0))
+        return len(self._own_sampler(0))
 
     @property
     def total_batch_size(self) -> int:
-        shares = 1 if self._splits else self._accelerator.num_processes
-        return int(self._batches.batch_size) * shares
+        """The samples in one step, on all processes together."""
+        batches_per_step = 1 if self._split_batches else self._accelerator.num_processes
+        return int(self._batch_sampler.batch_size) * batches_per_step
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of another epoch. The epoch under way stays where it is."""
-        self._left_at = {}
+        """Go to the start of `epoch`. If that is the current epoch, keep the position in it."""
+        self._counters_at_break = {}
         if epoch != self.epoch:
-            self.epoch, self.position, self.end_of_dataloader = epoch, 0, False
+            self.epoch = epoch
+            self.position = 0
+            self.end_of_dataloader = False
+
+    # Iteration in a custom training loop
 
     def __iter__(self) -> Iterator[Any]:
-        self._leave_pass()  # An earlier iterator may still be alive.
-        self._is_loaded = False  # Here, since `zip` may never ask for a batch.
-        return self._read_pass()
+        # This is no generator, so that it takes effect even if `zip` never asks for a batch.
+        self._abandon_pass()  # An earlier iterator may still be alive.
+        self._is_just_loaded = False
+        return self._iterate()
 
-    def _leave_pass(self) -> None:
-        """Move on from the pass under way, so that the next `for` starts a new one."""
-        if self._is_loaded or not self.position:
+    def _abandon_pass(self) -> None:
+        """Leave an unfinished pass, as after a `break`, so that the next `for` starts a new one."""
+        if self._is_just_loaded or not self.position:
             return
         counters = {} if self.end_of_dataloader else self._counters()
-        if counters and self.position == 1:  # `next(iter(loader))` must not use up an epoch.
+        if counters and self.position == 1:
+            # `next(iter(loader))` must not use up an epoch, nor show the same batch each time.
             self.seed += 1
             self.position = 0
         else:
             self.set_epoch(self.epoch + 1)
-        self._left_at = counters
+        self._counters_at_break = counters
 
-    def _read_pass(self) -> Iterator[Any]:
-        device, rank = self._accelerator.device, self._accelerator.process_index
+    def _iterate(self) -> Iterator[Any]:
+        """Yield the rest of the epoch on the device, and seed the generators for each batch."""
+        device = self._accelerator.device
         processes = self._accelerator.num_processes
-        self._left_at = {}
-        self._updates_at_batch = None
-        self._tell_epoch(self.epoch)
-        epoch, seed = self.epoch, derive_seed(self.seed, f"own/{self.epoch}")
-        own = islice(self._own_batches(self.epoch), self.position, None)
-        numbers = count(self.position * processes + rank, processes)
-        planned, ahead = tee(zip(own, numbers, strict=False))
-        tasks: Iterator[Task] = ((keys, derive_seed(seed, "fetch", n), {}) for keys, n in ahead)
-        fetched = self._fetch(tasks, in_order=self.dataloader.in_order)
-        step = self.step
+        epoch = self.epoch
+        seed = derive_seed(self.seed, f"own/{epoch}")
+        self._counters_at_break = {}
+        self._updates_at_last_batch = None
+        self._sampler_state.start_epoch(epoch, is_resumed=self.position > 0)
+
+        # A batch's number, which gives its seeds, is counted over all processes.
+        numbers = count(self.position * processes + self._accelerator.process_index, processes)
+        remaining = islice(self._own_sampler(epoch), self.position, None)
+        planned, ahead = tee(zip(remaining, numbers, strict=False))
+        fetched = self._fetch(ahead, seed, in_order=self.dataloader.in_order)
+
+        own_step = self.step  # If `self.step` comes to differ, another iterator has moved it.
         self.begin()
         try:
             with borrowing_generators(device):
-                for (_, number), following in pairwise(chain(planned, [_END])):
-                    batch = next(fetched)[0]
-                    self._note_batch(is_last=following is _END)
+                # Look one batch ahead, since Accelerate has to know which batch is the last.
+                for (_, number), following in pairwise(chain(planned, [None])):  # type: ignore[misc]
+                    batch, _ = next(fetched)
+                    self._advance(is_last=following is None)
+                    own_step = self.step
                     seed_generators(derive_seed(seed, "step", number), device)
-                    step = self.step
                     yield batch if is_cpu(device) else to_device(batch, device)
-                    if self.step != step:
+                    if self.step != own_step:
                         raise UserError(
                             "Two loops are going through one resumable loader. Give each its own."
                         )
             self.set_epoch(epoch + 1)
         finally:
-            if self.step == step:  # Otherwise a later loop has taken over.
-                self._leave_pass()
+            if self.step == own_step:
+                self._abandon_pass()
             self.end()
 
-    def _note_batch(self, *, is_last: bool) -> None:
-        updates = self._updates[None]
-        self._trains |= self._updates_at_batch not in (None, updates)
-        self._updates_at_batch, self.end_of_dataloader = updates, is_last
-        self.position, self.step = self.position + 1, self.step + 1
+    def _advance(self, *, is_last: bool) -> None:
+        """Count the batch that is about to be yielded, and the optimizer steps before it."""
+        updates = self._update_counts[None]
+        if self._updates_at_last_batch not in (None, updates):
+            self._has_seen_an_update = True
+        self._updates_at_last_batch = updates
+        self.end_of_dataloader = is_last
+        self.position += 1
+        self.step += 1
 
     def awaits_an_update(self) -> bool:
-        """Whether no optimizer has stepped since its last batch, which was one to train on."""
-        return self._updates_at_batch == self._updates[None] and (self.position > 0 or self._trains)
+        """Return whether no optimizer has stepped since the last batch of a training pass.
 
-    def _tell_epoch(self, epoch: int) -> None:
-        """A sampler's state, such as a list that it shuffles, is set as it was at the start."""
-        if self.position:
-            write_state(self._samplers, self._as_built | self._at_start)
-        else:
-            self._at_start = self._changed_state()
-        for owner in (*self._samplers, self.dataloader.dataset):
-            if hasattr(owner, "set_epoch"):
-                owner.set_epoch(epoch)
+        `save_state` asks, since a checkpoint would lose the gradients of that batch. Once a pass is
+        over, it counts as a training pass only if this loader has ever seen an update.
+        """
+        may_be_training = self.position > 0 or self._has_seen_an_update
+        return may_be_training and self._updates_at_last_batch == self._update_counts[None]
 
-    def _sampler_state(self) -> State:
-        return read_state(self._samplers, self.dataloader.dataset)
+    def _own_sampler(self, epoch: int) -> SeededSampler | BatchSamplerShard:
+        """Return this process's batch sampler, which pads the last step as Accelerate's does."""
+        sampler = self._seeded_sampler(epoch)
+        if self._shards == 1:
+            return sampler
+        return BatchSamplerShard(
+            sampler,
+            num_processes=self._shards,
+            process_index=self._accelerator.process_index,
+            split_batches=self._split_batches,
+            even_batches=self._accelerator.even_batches,
+        )
 
-    def _changed_state(self) -> State:
-        now = self._sampler_state()
-        return {k: v for k, v in now.items() if not is_same(v, self._as_built.get(k))}
-
-    def _own_batches(self, epoch: int) -> Any:
-        """The indices of this process's batches. The last are filled up, as Accelerate does."""
-        order = SeededOrder(self._batches, derive_seed(self.seed, f"order/{epoch}"))
-        if self._parts == 1:
-            return order
-        rank, even = self._accelerator.process_index, self._accelerator.even_batches
-        return BatchSamplerShard(order, self._parts, rank, self._splits, even)
-
-    def _fetch(
-        self, tasks: Iterable[Task], *, counts: bool = False, in_order: bool = True
-    ) -> Iterator[tuple[Any, int]]:
-        loader, device = self.dataloader, self._accelerator.device
-        seeded = CPU if loader.num_workers else device
-        fetcher = Fetcher(loader.dataset, loader.collate_fn, seeded, None, counts, self._is_batched)
-        options = {name: getattr(loader, name) for name in _WORKER_OPTIONS}
-        if loader.persistent_workers:
-            options["idle"] = _IDLE_WORKERS.setdefault(loader, {}).setdefault(counts, [])
-        return fetch_all(fetcher, tasks, loader.num_workers, device, in_order=in_order, **options)
+    # Iteration in `train_one_epoch` and `evaluate`
 
     def global_batches(
         self, *, epoch: int = 0, start: int = 0, purpose: str = "train", step: int = 0
     ) -> Iterator[GlobalBatch]:
-        """For `train_one_epoch` and `evaluate`, which need no duplicates to fill up with."""
-        is_training, processes = purpose == "train", self._accelerator.num_processes
-        if is_training and self._is_told_its_epoch:
-            self.epoch, self.position = epoch, start
-            self._is_loaded, self._left_at = False, {}
-            self._tell_epoch(epoch)
-        rank = self._accelerator.process_index
-        # After another batch size in this epoch, the numbers from `start` on may have been used.
+        """Yield an epoch from its batch `start` on. `step` is the number of the run's steps so far.
+
+        The last step is not padded with duplicates: a process that runs short gets a filler.
+        """
+        tracks_position = purpose == "train" and not self._is_temporary
+        if tracks_position:
+            self.epoch = epoch
+            self.position = start
+            self._is_just_loaded = False
+            self._counters_at_break = {}
+            self._sampler_state.start_epoch(epoch, is_resumed=start > 0)
+        # If the batch size has changed in this epoch, the batch numbers from `start` on may have
+        # been used already. `step - start` then changes too, so that their seeds are new.
         seed = derive_seed(self.seed, f"{purpose}/{epoch}/{step - start}")
 
-        def plan() -> Iterator[GlobalBatch]:
-            for number, shares in islice(enumerate(self._shares(epoch)), start, None):
-                sizes = [len(share) if self._is_batched else 1 for share in shares]
-                place = rank % self._parts
-                own, size = (shares[place], sizes[place]) if place < len(shares) else (shares[0], 0)
-                micro = MicroBatch(own, size, number * processes + rank)
-                yield GlobalBatch(
-                    [micro], sum(sizes) * processes // self._parts, number * processes, seed
-                )
-
-        batches, ahead = read_twice(plan())
-        micros = (batch.micro_batches[0] for batch in ahead)
-        tasks: Iterator[Task] = ((m.data, derive_seed(seed, "fetch", m.number), {}) for m in micros)
-        fetched = self._fetch(tasks, counts=True)
+        batches, ahead = read_twice(self._plan_batches(epoch, start, seed))
+        numbered_indices = (
+            (micro.data, micro.number) for batch in ahead for micro in batch.micro_batches
+        )
+        fetched = self._fetch(numbered_indices, seed, counts=True)
         for position, batch in enumerate(batches, start + 1):
             if self._is_batched:
-                fill(batch, fetched, processes)
+                fill_batch(batch, fetched, self._accelerator.num_processes)
             else:
-                (micro,) = batch.micro_batches
-                micro.data = next(fetched)[0]
-                micro.samples *= count_rows(micro.data)
-                batch.samples = (
-                    int(all_reduce_sum(micro.samples))
-                    if self._parts > 1
-                    else micro.samples * processes
-                )
-            if is_training:
-                self.epoch, self.position, self.step = epoch, position, self.step + 1
+                self._fill_unbatched(batch, fetched)
+            if tracks_position:
+                self.epoch = epoch
+                self.position = position
+                self.step += 1
             yield batch
-        if is_training:
-            self.epoch, self.position = epoch + 1, 0
+        if tracks_position:
+            self.epoch = epoch + 1
+            self.position = 0
 
-    def _shares(self, epoch: int) -> Iterator[list[Any]]:
-        """For each step, the indices of each process that has any."""
-        order = iter(SeededOrder(self._batches, derive_seed(self.seed, f"order/{epoch}")))
-        while shares := list(islice(order, 1 if self._splits else self._parts)):
-            if self._splits:
-                size = ceil_div(self._batches.batch_size, self._parts)
-                shares = [shares[0][at : at + size] for at in range(0, len(shares[0]), size)]
-            if len(shares) == self._parts or not self._drop_last:
+    def _plan_batches(self, epoch: int, start: int, seed: int) -> Iterator[GlobalBatch]:
+        """Yield the global batches from `start` on, each with one micro-batch of indices."""
+        processes = self._accelerator.num_processes
+        rank = self._accelerator.process_index
+        shard = rank % self._shards
+        for step, shares in islice(enumerate(self._shares_by_step(epoch)), start, None):
+            sizes = [len(share) if self._is_batched else 1 for share in shares]
+            first_number = step * processes
+            if shard < len(shares):
+                micro = MicroBatch(shares[shard], sizes[shard], first_number + rank)
+            else:  # A filler.
+                micro = MicroBatch(shares[0], 0, first_number + rank)
+            # With a single shard, the other processes are taken to have as many samples.
+            samples = sum(sizes) * processes // self._shards
+            yield GlobalBatch([micro], samples, first_number, seed)
+
+    def _shares_by_step(self, epoch: int) -> Iterator[list[Any]]:
+        """Yield, for each step, the indices of each shard. The last step may have fewer shares."""
+        batches = iter(self._seeded_sampler(epoch))
+        batches_per_step = 1 if self._split_batches else self._shards
+        while shares := list(islice(batches, batches_per_step)):
+            if self._split_batches:
+                (indices,) = shares
+                size = ceil_div(self._batch_sampler.batch_size, self._shards)
+                shares = [indices[at : at + size] for at in range(0, len(indices), size)]
+            if len(shares) == self._shards or not self._drop_last:
                 yield shares
 
-    def _counters(self) -> dict[str, int]:
-        return {
-            "seed": self.seed,
-            "epoch": self.epoch,
-            "position": self.position,
-            "step": self.step,
-        }
+    def _fill_unbatched(self, batch: GlobalBatch, fetched: Iterator[tuple[Any, int]]) -> None:
+        """Put the next fetched item into a batch, and count its rows: only now are they known."""
+        (micro,) = batch.micro_batches
+        micro.data, _ = next(fetched)
+        if micro.samples:  # A filler keeps its 0.
+            micro.samples = count_rows(micro.data)
+        if self._shards > 1:
+            batch.samples = int(all_reduce_sum(micro.samples))
+        else:
+            batch.samples = micro.samples * self._accelerator.num_processes
+
+    # What both kinds of iteration use
+
+    def _seeded_sampler(self, epoch: int) -> SeededSampler:
+        """Return the batch sampler for an epoch, before it is divided among the processes."""
+        return SeededSampler(self._batch_sampler, derive_seed(self.seed, f"order/{epoch}"))
+
+    def _fetch(
+        self,
+        numbered_indices: Iterable[tuple[Any, int]],
+        seed: int,
+        *,
+        counts: bool = False,
+        in_order: bool = True,
+    ) -> Iterator[tuple[Any, int]]:
+        """Fetch the batch of each (indices, batch number) pair, with the DataLoader's options."""
+        loader = self.dataloader
+        device = self._accelerator.device
+        fetcher = Fetcher(
+            loader.dataset,
+            loader.collate_fn,
+            device=CPU if loader.num_workers else device,
+            progress=None,
+            counts=counts,
+            is_batched=self._is_batched,
+        )
+        tasks: Iterator[Task] = (
+            (indices, derive_seed(seed, "fetch", number), {})
+            for indices, number in numbered_indices
+        )
+        options = {name: getattr(loader, name) for name in _WORKER_OPTIONS}
+        if loader.persistent_workers:
+            options["idle_loaders"] = _IDLE_WORKERS.setdefault(loader, {}).setdefault(counts, [])
+        return fetch_all(fetcher, tasks, loader.num_workers, device, in_order=in_order, **options)
+
+    # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
-        """Call it on all processes, if the sampler keeps state."""
-        state: dict[str, Any] = self._left_at or self._counters()
-        changed = self._at_start if state["position"] else self._changed_state()
-        state = state | {"layout": self._layout(), "is_at_end": self.end_of_dataloader}
-        return state | {"samplers": gather(changed) if changed else [{}]}
+        """Return the loader's position. Call it on all processes, if the sampler keeps state."""
+        counters = self._counters_at_break or self._counters()
+        if counters["position"]:
+            changes = self._sampler_state.at_epoch_start
+        else:
+            changes = self._sampler_state.changes()
+        return {
+            **counters,
+            "layout": self._layout(),
+            "is_at_end": self.end_of_dataloader,
+            "samplers": gather(changes) if changes else [{}],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in self._counters():
+        """Restore a saved position, from which the next `for` continues."""
+        for name in self._COUNTERS:
             setattr(self, name, state[name])
         self.end_of_dataloader = state["is_at_end"]
-        self._is_loaded, self._left_at = True, {}
-        own = state["samplers"][self._accelerator.process_index % len(state["samplers"])]
-        self._at_start = own
-        write_state(self._samplers, self._at_start)
+        self._is_just_loaded = True
+        self._counters_at_break = {}
+        by_rank = state["samplers"]
+        self._sampler_state.load(by_rank[self._accelerator.process_index % len(by_rank)])
         if self.position and state["layout"] != self._layout():
             if not self.end_of_dataloader:
                 raise UserError(
@@ -308,10 +401,13 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
                 )
             self.set_epoch(self.epoch + 1)
 
+    def _counters(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in self._COUNTERS}
+
     def _layout(self) -> list[int | None]:
-        samples = len(self.dataset) if isinstance(self.dataset, Sized) else None
+        """Return what `position` depends on: the processes, the batch size and the samples."""
         return [
             self._accelerator.num_processes,
-            getattr(self._batches, "batch_size", None),
-            samples,
+            getattr(self._batch_sampler, "batch_size", None),
+            len(self.dataset) if isinstance(self.dataset, Sized) else None,
         ]

@@ -1,4 +1,4 @@
-"""Loader processes that outlive a stop signal, so that the run can still be saved."""
+"""Loader workers that survive a stop signal, so that the run can still be saved."""
 
 import atexit
 import gc
@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from importlib.abc import MetaPathFinder
 from itertools import chain
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
@@ -26,35 +27,39 @@ _SLOW_IMPORTS = ("torch", "trainlib", "torchvision", "timm", "datasets", "transf
 
 @cache
 def _freeze_objects_in_forks() -> None:
-    """Keep a worker from collecting its parent's pinned tensors, which would abort it."""
+    """Keep a forked worker from garbage-collecting its parent's pinned tensors, which aborts it."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=gc.freeze)
 
 
-def _context() -> Any:
-    """Choose how workers start: by a fork on Linux, unless the script has asked for another way.
+def _default_context() -> BaseContext | str | None:
+    """Return the `multiprocessing_context` for workers, or None to leave the choice to Python.
 
-    Python 3.14's default there is a fork server, which cannot be sent a lambda. Where workers would
-    be spawned, as on macOS, such a server imports once and forks them.
+    On Linux they are forked, unless the script has set another start method: Python 3.14's default
+    there is a fork server, which cannot be sent a lambda. Where they would be spawned, as on macOS,
+    a fork server is used, so that the slow imports happen only once.
     """
     method = multiprocessing.get_start_method()
-    if sys.platform == "linux" and method == multiprocessing.get_all_start_methods()[0]:
+    default_method = multiprocessing.get_all_start_methods()[0]
+    if sys.platform == "linux" and method == default_method:
         return "fork"
     if method == "fork" or os.name == "nt":
         return None
-    ours = [name for name in sys.modules if name.startswith("trainlib.")]
-    multiprocessing.set_forkserver_preload([*sys.modules.keys() & _SLOW_IMPORTS, *ours])
-    multiprocessing.resource_tracker.ensure_running()  # Its start would unblock the signals.
+    our_modules = [name for name in sys.modules if name.startswith("trainlib.")]
+    multiprocessing.set_forkserver_preload([*sys.modules.keys() & _SLOW_IMPORTS, *our_modules])
+    # If the tracker started with the workers, it would unblock the stop signals that we block then.
+    multiprocessing.resource_tracker.ensure_running()
     return multiprocessing.get_context("forkserver")
 
 
 class Environment:
-    """Unpickled, it sets the variables as they are here. A server has those of its own start.
+    """Gives this process's environment to the worker that unpickles it.
 
-    It also installs those of this process's import finders that ask to be `inherited_by_workers`.
+    A worker from a fork server would otherwise have the environment variables of the server's
+    start. It also gets the import finders that are marked as `inherited_by_workers`.
     """
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Callable[..., None], tuple[object, ...]]:
         finders = [each for each in sys.meta_path if hasattr(each, "inherited_by_workers")]
         return _set_environment, (dict(os.environ), finders)
 
@@ -66,45 +71,55 @@ def _set_environment(variables: dict[str, str], finders: list[MetaPathFinder]) -
 
 
 def _unchanged(batch: Any) -> Any:
+    """Return the batch as it is. torch's default would convert its NumPy arrays to tensors."""
     return batch
 
 
 class _ToBePinned:
-    """The loader's thread calls `pin_memory`. By itself, it would not look inside a dataclass."""
+    """Wraps a batch for the DataLoader's pinning thread, which calls `pin_memory` on it.
+
+    By itself, that thread would not look inside a dataclass.
+    """
 
     def __init__(self, batch: Any) -> None:
         self._batch = batch
 
     def pin_memory(self) -> Any:
-        return map_nest(_pinned, self._batch)
+        return map_nest(_pin_leaf, self._batch)
 
 
-def _pinned(leaf: Any) -> Any:
+def _pin_leaf(leaf: Any) -> Any:
+    """Return a leaf of a batch in pinned memory, or unchanged if it cannot be pinned."""
     if not isinstance(leaf, torch.Tensor):
         return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
     if leaf.layout != torch.strided or not leaf.is_cpu:
         return leaf
-    return (leaf.contiguous() if 0 in leaf.stride() else leaf).pin_memory()  # Expanded ones fail.
+    if 0 in leaf.stride():  # An expanded tensor cannot be pinned.
+        leaf = leaf.contiguous()
+    return leaf.pin_memory()
 
 
 def _mask_signals(*, blocked: bool) -> None:
+    """Block or unblock the stop signals, on systems that can."""
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def _start_worker(users_own: Callable[[int], None] | None, number: int) -> None:
-    for each in STOP_SIGNALS:
-        signal.signal(each, signal.SIG_IGN)
+def _init_worker(worker_init_fn: Callable[[int], None] | None, worker_id: int) -> None:
+    """Set up a new worker to ignore stop signals, and then call the user's `worker_init_fn`."""
+    for stop_signal in STOP_SIGNALS:
+        signal.signal(stop_signal, signal.SIG_IGN)
     _mask_signals(blocked=False)
     end_with_parent()
     return_large_blocks()
-    info: Any = get_worker_info()  # User code expects its own dataset there, and not our fetcher.
-    object.__setattr__(info, "dataset", info.dataset.dataset)
-    if users_own is not None:
-        users_own(number)
+    # User code expects its own dataset in the worker's info, and not our fetcher.
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)  # The info is read-only.
+    if worker_init_fn is not None:
+        worker_init_fn(worker_id)
 
 
-class _Tasks:
+class _TaskSampler:
     """A sampler that is given new tasks for each pass, since a DataLoader keeps its sampler."""
 
     source: Iterator[Any]
@@ -116,7 +131,10 @@ class _Tasks:
         return next(self.source)
 
 
-def _started(loader: DataLoader[Any]) -> Any:
+def _start_workers(loader: DataLoader[Any]) -> Iterator[Any]:
+    """Return `iter(loader)`, whose workers start with the stop signals blocked."""
+    _freeze_objects_in_forks()
+    _mask_signals(blocked=True)  # The workers inherit the mask, and lift it in `_init_worker`.
     try:
         return iter(loader)
     except ValueError as error:  # On Linux, a fork server takes at most about 250 tensors.
@@ -124,50 +142,53 @@ def _started(loader: DataLoader[Any]) -> Any:
             raise
         loader.multiprocessing_context = "spawn"
         return iter(loader)
+    finally:
+        _mask_signals(blocked=False)
 
 
 def fetch_in_workers(
     fetcher: Any,
-    tasks: Iterable[Any],
-    count: int,
+    tasks: Iterable[tuple[Any, int, dict[str, Any]]],
+    num_workers: int,
+    device: torch.device,
     *,
-    pin_memory: bool,
-    idle: list[DataLoader[Any]] | None = None,
+    pin_memory: bool = True,
+    idle_loaders: list[DataLoader[Any]] | None = None,
+    worker_init_fn: Callable[[int], None] | None = None,
+    multiprocessing_context: BaseContext | None = None,
     **options: Any,
-) -> Iterator[Any]:
-    """Compute `fetcher[task]` ahead of time in other processes, and yield the results.
+) -> Iterator[tuple[Any, int]]:
+    """Yield `fetcher[task]` for each task, computed ahead of time by a DataLoader's workers.
 
-    The workers are new at each call, so they have the dataset as it is now. Given a list as `idle`,
-    they are persistent, and wait in it for the next call.
+    By default the workers are new at each call, so they have the dataset as it is now. Given a list
+    as `idle_loaders`, they are persistent: their DataLoader waits in that list for the next call.
+    Batches are pinned only for a CUDA `device`. The other options are passed to the DataLoader.
     """
     tasks = iter(tasks)
-    first = next(tasks, None)
-    if first is None:
+    first_task = next(tasks, None)
+    if first_task is None:
         return
-    options["multiprocessing_context"] = options.get("multiprocessing_context") or _context()
+    _, seed, _ = first_task
+    pin_memory = pin_memory and device.type == "cuda"
     loader: Any
-    if idle:
-        loader = idle.pop()
+    if idle_loaders:
+        loader = idle_loaders.pop()
     else:
         loader = DataLoader(
             fetcher,
             batch_size=None,
-            sampler=_Tasks(),
+            sampler=_TaskSampler(),
             collate_fn=_ToBePinned if pin_memory else _unchanged,
-            num_workers=count,
+            num_workers=num_workers,
             pin_memory=pin_memory,
-            worker_init_fn=partial(_start_worker, options.pop("worker_init_fn", None)),
-            generator=torch.Generator().manual_seed(first[1]),  # It gives the workers' seeds.
-            persistent_workers=idle is not None,
+            worker_init_fn=partial(_init_worker, worker_init_fn),
+            multiprocessing_context=multiprocessing_context or _default_context(),
+            generator=torch.Generator().manual_seed(seed),  # It gives the workers' seeds.
+            persistent_workers=idle_loaders is not None,
             **options,
         )
-    loader.sampler.source = chain([first], tasks)
-    _freeze_objects_in_forks()
-    _mask_signals(blocked=True)  # Inherited: it covers the workers until they are set up.
-    try:
-        iterator = _started(loader)
-    finally:
-        _mask_signals(blocked=False)
+    loader.sampler.source = chain([first_task], tasks)
+    iterator = _start_workers(loader)
     # At exit, multiprocessing sends the workers SIGTERM and waits, and they ignore that signal.
     end_workers = end_workers_at_exit(weakref.ref(iterator))
     atexit.register(end_workers)
@@ -175,9 +196,9 @@ def fetch_in_workers(
     try:
         yield from iterator
     finally:
-        if idle is None:
+        if idle_loaders is None:
             end_workers()
             unregister(end_workers)
         else:
-            del loader.sampler.source  # It would keep the owner of `idle` alive.
-            idle.append(loader)
+            del loader.sampler.source  # The tasks would keep the user's DataLoader alive.
+            idle_loaders.append(loader)

@@ -6,13 +6,15 @@ from typing import Any
 
 
 def end_workers_at_exit(reference: Callable[[], Any]) -> Callable[[], Any]:
-    """A function that ends the workers of the DataLoader iterator behind a weak reference.
+    """Return a function that ends the workers of the DataLoader iterator behind a weak reference.
 
-    It is called when a process ends that multiprocessing has started, where atexit does not run.
+    The function is also registered with multiprocessing, which calls it when a process that it has
+    started ends. In such a process, atexit does not run.
     """
 
     def end_workers(_queues: object) -> None:
-        if (iterator := reference()) is not None:
+        iterator = reference()
+        if iterator is not None:
             iterator._shutdown_workers()
 
     # The queues are held here. Collected in one cycle with the iterator, they would close first,

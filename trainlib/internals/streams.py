@@ -1,29 +1,33 @@
 """Private parts of the streams of `datasets`."""
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from datasets import IterableDataset
 
 
-def has_format(stream: Any) -> bool:
-    """Whether `with_format` was called on a `datasets` stream."""
+def has_format(stream: "IterableDataset") -> bool:
+    """Return whether `with_format` was called on a `datasets` stream."""
     return bool(stream._formatting)
 
 
-def is_split_by_node(stream: Any) -> bool:
-    """Whether `split_dataset_by_node` has left only a part of a `datasets` stream."""
+def is_split_by_node(stream: "IterableDataset") -> bool:
+    """Return whether `split_dataset_by_node` has left only a part of a `datasets` stream."""
     return bool(stream._distributed and stream._distributed.world_size > 1)
 
 
-def skips_or_takes(stream: Any) -> bool:
-    """Whether `skip` or `take` is among the stages of a `datasets` stream."""
+def skips_or_takes(stream: "IterableDataset") -> bool:
+    """Return whether `skip` or `take` is among the stages of a `datasets` stream."""
     return _has_stage(stream, "SkipExamplesIterable", "TakeExamplesIterable")
 
 
-def has_shuffle_buffer(stream: Any) -> bool:
-    """Whether `shuffle` is among the stages of a `datasets` stream."""
+def has_shuffle_buffer(stream: "IterableDataset") -> bool:
+    """Return whether `shuffle` is among the stages of a `datasets` stream."""
     return _has_stage(stream, "BufferShuffledExamplesIterable")
 
 
-def _has_stage(stream: Any, *class_names: str) -> bool:
+def _has_stage(stream: "IterableDataset", *class_names: str) -> bool:
+    """Return whether any stage of a `datasets` stream is of one of the named classes."""
     from datasets import iterable_dataset
 
     # Looked up, and not compared as text: a wrong "no" would lose samples, so a rename must raise.
