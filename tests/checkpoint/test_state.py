@@ -197,7 +197,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_found(name, damage,
     with pytest.raises(tl.RunError, match="damaged"):
         tl.load_state("all/step-10", {})
     shutil.rmtree("all/step-9")
-    with pytest.raises(tl.RunError, match="No checkpoint in all is whole"):
+    with pytest.raises(tl.RunError, match="No checkpoint in all is intact"):
         tl.find_checkpoint("all")
 
 

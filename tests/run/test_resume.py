@@ -238,7 +238,7 @@ def test_with_no_whole_checkpoint_it_never_starts_over():
         file.unlink()
     before = snapshot("run")
     for _ in range(2):
-        with pytest.raises(tl.RunError, match="No checkpoint in run is whole"):
+        with pytest.raises(tl.RunError, match="No checkpoint in run is intact"):
             train("run")
     assert snapshot("run") == before
 

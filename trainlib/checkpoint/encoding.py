@@ -1,4 +1,13 @@
-"""A state as JSON plus named tensors, with its Python types intact."""
+"""Convert a state to a JSON tree plus named tensors, and back, without pickle.
+
+A value that JSON would change or lose becomes `{"$tag": content}`, so Python types are kept:
+
+    {"step": 3, "betas": (0.9, 0.99), "mean": tensor}
+
+has the tensors `{"mean": tensor}` and the tree
+
+    {"step": 3, "betas": {"$tuple": [0.9, 0.99]}, "mean": {"$tensor": "mean"}}
+"""
 
 import math
 from collections import Counter
@@ -14,93 +23,115 @@ from trainlib.distributed.fsdp import is_shard, local_tensor
 from trainlib.errors import UserError
 
 
-def encode(state: Any, title: str) -> tuple[Any, dict[str, Tensor]]:
-    """A tree for JSON, and the tensors that it names, ready for safetensors."""
+def encode(state: object, title: str) -> tuple[Any, dict[str, Tensor]]:
+    """Return a state's JSON tree, and its tensors in a form that safetensors accepts."""
     tree, tensors = take_apart(state, title)
     return tree, storable(tensors)
 
 
+def take_apart(state: object, title: str) -> tuple[Any, dict[str, Tensor]]:
+    """Return a state's JSON tree, and its tensors by their dotted paths. No tensor is copied.
+
+    `title` names the state in the error for a value that cannot be saved.
+    """
+    tensors: dict[str, Tensor] = {}
+    tree = _to_tree(state, (title,), tensors)
+    return tree, tensors
+
+
+def _to_tree(value: object, path: tuple[object, ...], tensors: dict[str, Tensor]) -> Any:
+    """Return the JSON tree of a value, and add the tensors inside it to `tensors`.
+
+    `path` is the state's title, followed by the keys and indices that lead to this value.
+    """
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if type(value) is float:
+        return value if math.isfinite(value) else {"$float": str(value)}
+
+    if isinstance(value, Tensor):
+        if value.is_sparse:
+            value = value.coalesce()
+            parts = [value.indices(), value.values(), list(value.shape)]
+            return {"$sparse": _to_tree(parts, path, tensors)}
+        if value.dtype == torch.complex128:  # safetensors does not have this dtype.
+            as_real = torch.view_as_real(value.resolve_conj())
+            return {"$complex": _add_tensor(as_real, path, tensors)}
+        if value.layout == torch.strided and not value.is_quantized:
+            return {"$tensor": _add_tensor(value, path, tensors)}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":  # Bool or real.
+        # torch takes only the machine's own byte order, and no negative strides.
+        array = np.array(value, dtype=value.dtype.newbyteorder("="), order="C")
+        tag = "$array" if isinstance(value, np.ndarray) else "$scalar"
+        return {tag: _add_tensor(torch.from_numpy(array), path, tensors)}
+
+    if isinstance(value, Mapping):
+        pairs = [
+            [_to_tree(key, path, tensors), _to_tree(item, (*path, key), tensors)]
+            for key, item in value.items()
+        ]
+        if isinstance(value, Counter):
+            return {"$counter": pairs}
+        # JSON would turn other keys into strings, and a key with "$" would be read as a tag.
+        has_plain_keys = all(type(key) is str and not key.startswith("$") for key in value)
+        return dict(pairs) if has_plain_keys else {"$dict": pairs}
+    if isinstance(value, list):
+        return [_to_tree(item, (*path, index), tensors) for index, item in enumerate(value)]
+    for container in (tuple, set, frozenset):
+        if isinstance(value, container):
+            return {f"${container.__name__}": _to_tree(list(value), path, tensors)}
+
+    if isinstance(value, bytes):
+        return {"$bytes": value.hex()}
+    if isinstance(value, PurePath):
+        return {"$path": str(value)}
+    if isinstance(value, torch.dtype):
+        return {"$dtype": str(value).removeprefix("torch.")}
+
+    subscripts = "".join(f"[{key!r}]" for key in path[1:])
+    raise UserError(
+        f"{path[0]}{subscripts} is a {type(value).__name__}, which cannot be saved without pickle. "
+        "Use tensors, arrays, numbers, strings, and lists, tuples or dicts of them."
+    )
+
+
+def _add_tensor(tensor: Tensor, path: tuple[object, ...], tensors: dict[str, Tensor]) -> str:
+    """Add a tensor to `tensors` under a new key made from its path, and return that key."""
+    dotted = ".".join(map(str, path[1:]))
+    key = dotted.encode(errors="replace").decode()  # safetensors needs valid UTF-8.
+    while key in tensors or key == "__metadata__":  # safetensors reserves that key.
+        key += "'"
+    tensors[key] = tensor.detach()
+    return key
+
+
 def storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors refuses tensors that are channels-last or share memory, as tied ones do."""
-    result, storages = {}, set()
+    """Return the tensors contiguous, on the CPU, and each in memory of its own.
+
+    safetensors refuses tensors that are channels-last or share memory, as tied weights do. An FSDP
+    shard keeps its device and layout.
+    """
+    result = {}
+    seen_addresses = set()
     for key, tensor in tensors.items():
         if not is_shard(tensor):
             tensor = tensor.resolve_conj().cpu().contiguous()
-        if local_tensor(tensor).untyped_storage().data_ptr() in storages:
-            tensor = tensor.clone()
-        storages.add(local_tensor(tensor).untyped_storage().data_ptr())
-        result[key] = tensor
+        address = local_tensor(tensor).untyped_storage().data_ptr()
+        result[key] = tensor.clone() if address in seen_addresses else tensor
+        seen_addresses.add(address)
     return result
 
 
-def take_apart(state: Any, title: str) -> tuple[Any, dict[str, Tensor]]:
-    """A tree for JSON, and the state's own tensors, named by their path.
-
-    What JSON would change or lose becomes `{"$tag": content}`. `title` is for error messages.
-    """
-    tensors: dict[str, Tensor] = {}
-
-    def store(tensor: Tensor, path: tuple[Any, ...]) -> str:
-        key = ".".join(map(str, path)).encode(errors="replace").decode()
-        while key in tensors or key == "__metadata__":
-            key += "'"
-        tensors[key] = tensor.detach()
-        return key
-
-    def each(values: Any, path: tuple[Any, ...]) -> list[Any]:
-        return [visit(value, (*path, index)) for index, value in enumerate(values)]
-
-    def visit(value: Any, path: tuple[Any, ...]) -> Any:
-        if value is None or type(value) in (bool, int, str):
-            return value
-        if type(value) is float:
-            return value if math.isfinite(value) else {"$float": str(value)}
-        if isinstance(value, Tensor) and value.is_sparse:
-            value = value.coalesce()
-            return {"$sparse": each((value.indices(), value.values(), list(value.shape)), path)}
-        if isinstance(value, Tensor) and value.dtype == torch.complex128:
-            return {"$complex": store(torch.view_as_real(value.resolve_conj()), path)}
-        if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized:
-            return {"$tensor": store(value, path)}
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-            array = np.array(value, dtype=value.dtype.newbyteorder("="), order="C")
-            tag = "$array" if isinstance(value, np.ndarray) else "$scalar"
-            return {tag: store(torch.from_numpy(array), path)}
-        if isinstance(value, Mapping):
-            pairs = [[visit(k, path), visit(v, (*path, k))] for k, v in value.items()]
-            if isinstance(value, Counter):
-                return {"$counter": pairs}
-            is_plain = all(type(key) is str and not key.startswith("$") for key in value)
-            return dict(pairs) if is_plain else {"$dict": pairs}
-        if isinstance(value, list):
-            return each(value, path)
-        for kind in (tuple, set, frozenset):
-            if isinstance(value, kind):
-                return {f"${kind.__name__}": each(value, path)}
-        if isinstance(value, bytes):
-            return {"$bytes": value.hex()}
-        if isinstance(value, PurePath):
-            return {"$path": str(value)}
-        if isinstance(value, torch.dtype):
-            return {"$dtype": str(value).removeprefix("torch.")}
-        where = title + "".join(f"[{key!r}]" for key in path)
-        raise UserError(
-            f"{where} is a {type(value).__name__}, which cannot be saved without pickle. "
-            "Use tensors, arrays, numbers, strings, and lists, tuples or dicts of them."
-        )
-
-    tree = visit(state, ())
-    # `visit` refers to itself, so what it holds would stay until the next garbage collection.
-    return tree, {key: tensors.pop(key) for key in list(tensors)}
-
-
-_FROM_TENSOR: dict[str, Callable[[Tensor], Any]] = {
-    "$tensor": torch.clone,  # A loaded tensor is a view of its file.
+# The decoders of the tags whose content is a tensor's key. Each returns a copy, because a loaded
+# tensor is a view of its memory-mapped file.
+_FROM_TENSOR: dict[str, Callable[[Tensor], object]] = {
+    "$tensor": torch.clone,
     "$complex": lambda tensor: torch.view_as_complex(tensor.clone()),
     "$array": lambda tensor: tensor.numpy().copy(),
     "$scalar": lambda tensor: tensor.numpy()[()],
 }
-_FROM_CONTENT: dict[str, Callable[[Any], Any]] = {
+# The decoders of the tags whose content is a tree. Each gets that tree already decoded.
+_FROM_CONTENT: dict[str, Callable[[Any], object]] = {
     "$float": float,
     "$sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
     "$dict": dict,
@@ -115,9 +146,9 @@ _FROM_CONTENT: dict[str, Callable[[Any], Any]] = {
 
 
 def decode(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
-    """The state that `encode` was given.
+    """Return the state from which `encode` or `take_apart` made this tree and these tensors.
 
-    It keeps no reference to `tensors`: on NFS, a file that is still mapped cannot be removed.
+    The result shares no memory with `tensors`: on NFS, a file that is mapped cannot be removed.
     """
     if isinstance(tree, list):
         return [decode(item, tensors) for item in tree]
@@ -132,5 +163,7 @@ def decode(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """A dense tensor's values, in the order of their indices, as uint8."""
-    return tensor.contiguous().reshape(-1).as_strided([tensor.numel()], [1]).view(torch.uint8)
+    """Return a dense tensor's values in row-major order, as a flat tensor of uint8."""
+    # `view` needs a stride of 1, which `contiguous` does not ensure for a single element.
+    flat = tensor.contiguous().as_strided([tensor.numel()], [1])
+    return flat.view(torch.uint8)

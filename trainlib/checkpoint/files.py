@@ -1,16 +1,15 @@
 """Write files so that a kill, or a power cut, leaves the old version or the new one."""
 
-import dataclasses
 import errno
 import hashlib
 import json
 import logging
-import math
 import os
 import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import fields, is_dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,45 +17,123 @@ from typing import Any
 from trainlib.errors import RunError
 
 log = logging.getLogger("trainlib")
+_warn_once = cache(log.warning)
 
-_DISK_FAULTS = ("ENOSPC", "EDQUOT", "EFBIG", "EROFS", "EIO", "EACCES", "EPERM", "ENOTDIR", "EEXIST")
-_OLD = (
-    "trainlib-old"  # We delete what has this suffix, so it must be none that a user would choose.
-)
+_DISK_ERRORS = ("ENOSPC", "EDQUOT", "EFBIG", "EROFS", "EIO", "EACCES", "EPERM", "ENOTDIR", "EEXIST")
+# We delete what has this suffix, so it must be one that no user would choose.
+_BACKUP_SUFFIX = "trainlib-old"
+# JSON allows these in a string, but Python's `splitlines` would cut a row of a log at them.
+_ESCAPED_LINE_BREAKS = {0x85: r"\u0085", 0x2028: r"\u2028", 0x2029: r"\u2029"}
 
 
 class WriteError(RunError):
-    pass
+    """A file cannot be written, for a reason such as a full disk or a missing permission."""
+
+
+@contextmanager
+def replacing(path: Path, *, folder: bool = False) -> Iterator[Path]:
+    """Yield a scratch path to write. Afterwards it is synced to disk and renamed to `path`.
+
+    If the block raises, `path` stays as it was. With `folder`, the scratch path is an empty folder.
+    """
+    scratch = beside(path, "partial")
+    backup = beside(path, _BACKUP_SUFFIX)
+    with writing(path):
+        try:
+            remove(scratch)
+            directory = scratch if folder else path.parent
+            directory.mkdir(parents=True, exist_ok=True)
+            yield scratch
+
+            for entry in scratch.rglob("*"):
+                sync(entry)
+            sync(scratch)
+            # A rename cannot overwrite a folder, so the old one is first renamed to a backup.
+            # If the process is killed between the two renames, `surviving` finds that backup.
+            if folder and path.exists():
+                remove(backup)
+                path.rename(backup)
+            _rename_with_retries(scratch, path)
+            sync(path.parent)
+            with removing(backup):
+                remove(backup)
+        finally:
+            with suppress(OSError):
+                remove(scratch)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Write a file atomically."""
+    with replacing(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def surviving(folder: Path) -> Path:
+    """Return the folder, or its backup if a kill in the middle of `replacing` left only that."""
+    for suffix in (_BACKUP_SUFFIX, "old"):  # Version 0.2 used "old".
+        backup = beside(folder, suffix)
+        if not folder.exists() and backup.exists():
+            return backup
+    return folder
+
+
+def _rename_with_retries(source: Path, target: Path) -> Path:
+    """Rename `source` over `target`, and retry for ten seconds if permission is denied.
+
+    Windows denies it while another program, such as a virus scanner, has either of them open.
+    """
+    for _ in range(100):
+        with suppress(PermissionError):
+            return source.replace(target)
+        time.sleep(0.1)
+    return source.replace(target)
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of entries, to the disk."""
+    is_windows = os.name == "nt"  # It cannot open a folder, and syncs only writable files.
+    if is_windows and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if is_windows else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:  # Some network file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn a full disk or a missing permission into a message that names the file."""
+    """Turn a full disk or a missing permission in the block into a WriteError that names `path`."""
     try:
         yield
     except OSError as error:
-        if errno.errorcode.get(error.errno or 0) not in _DISK_FAULTS:
+        if errno.errorcode.get(error.errno or 0) not in _DISK_ERRORS:
             raise
         raise WriteError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 @contextmanager
 def removing(path: Path) -> Iterator[None]:
-    """What cannot be removed only takes space, so it is no reason to end a run."""
+    """Turn an OSError in the block into a warning that `path` cannot be removed.
+
+    What stays behind only takes space, which is no reason to stop training.
+    """
     try:
         yield
     except OSError as error:
         _warn_once(f"Cannot remove {path}: {error.strerror}. It stays for now.")
 
 
-_warn_once = cache(log.warning)
-
-
 def beside(path: Path, suffix: str) -> Path:
+    """Return the hidden sibling `.<name>.<suffix>` of a path."""
     return path.with_name(f".{path.name}.{suffix}")
 
 
 def remove(path: Path) -> None:
+    """Delete a file, a symlink or a whole folder, if it exists."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -76,85 +153,31 @@ def link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def sync(path: Path) -> None:
-    if path.is_dir() and os.name == "nt":
-        return
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:  # Some network file systems cannot sync a folder.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def replacing(path: Path, *, folder: bool = False) -> Iterator[Path]:
-    """Yield a scratch path. Once it is written, it is synced and takes the place of `path`."""
-    scratch, old = beside(path, "partial"), beside(path, _OLD)
-    with writing(path):
-        try:
-            remove(scratch)
-            (scratch if folder else path.parent).mkdir(parents=True, exist_ok=True)
-            yield scratch
-            for entry in [*scratch.rglob("*"), scratch] if folder else [scratch]:
-                sync(entry)
-            if folder and path.exists():  # A folder takes two renames. See `surviving`.
-                remove(old)
-                path.rename(old)
-            _replace(scratch, path)
-            sync(path.parent)
-            with removing(old):
-                remove(old)
-        finally:
-            with suppress(OSError):
-                remove(scratch)
-
-
-def _replace(scratch: Path, path: Path) -> Path:
-    """Windows refuses while another program, such as a virus scanner, has either open."""
-    for _ in range(100):
-        with suppress(PermissionError):
-            return scratch.replace(path)
-        time.sleep(0.1)
-    return scratch.replace(path)
-
-
-def surviving(folder: Path) -> Path:
-    """The folder, or its previous version if a kill fell between the renames of `replacing`."""
-    for suffix in (_OLD, "old"):  # The second is the one that version 0.2 used.
-        if not folder.exists() and beside(folder, suffix).exists():
-            return beside(folder, suffix)
-    return folder
-
-
 def fingerprint(file: Path) -> dict[str, Any]:
+    """Return a file's size and SHA-256 checksum, as a manifest stores them."""
     with file.open("rb") as stream:
         digest = hashlib.file_digest(stream, "sha256").hexdigest()
     return {"bytes": file.stat().st_size, "sha256": digest}
 
 
-def to_json(value: Any, indent: int | None = None) -> bytes:
-    """Strict JSON for people to read: text is left as it is, and NaN or infinity becomes null."""
+def to_json(value: object, indent: int | None = None) -> bytes:
+    """Return strict JSON for people to read, with a final newline.
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: plain(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [plain(item) for item in value]
-        if dataclasses.is_dataclass(value):
-            return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
-        if hasattr(value, "tolist"):
-            return plain(value.tolist())
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    text = json.dumps(plain(value), indent=indent, ensure_ascii=False, default=str)
-    for line_break in "\x85\u2028\u2029":  # Python's splitlines would cut a row at these.
-        text = text.replace(line_break, f"\\u{ord(line_break):04x}")
-    return text.encode(errors="backslashreplace") + b"\n"
+    Text outside ASCII is not escaped, and NaN or infinity becomes null.
+    """
+    # Python's json can replace NaN and infinity only while it parses, hence the round trip.
+    with_nan = json.dumps(value, default=_to_builtin)
+    finite = json.loads(with_nan, parse_constant=lambda _: None)
+    text = json.dumps(finite, indent=indent, ensure_ascii=False)
+    return text.translate(_ESCAPED_LINE_BREAKS).encode(errors="backslashreplace") + b"\n"
 
 
-def write_file(path: Path, content: bytes) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(content)
+def _to_builtin(value: object) -> object:
+    """Return a value that json does not know as a dict, a list or a number, or else as text."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    if hasattr(value, "tolist"):  # Tensors, and NumPy's arrays and scalars.
+        return value.tolist()
+    return str(value)

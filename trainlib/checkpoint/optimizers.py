@@ -1,4 +1,20 @@
-"""Optimizer state by parameter name, so that it does not depend on the order of the groups."""
+"""Save and load an optimizer's state by parameter name.
+
+torch identifies parameters by their position, so its state depends on the order of the groups. We
+store the same state dict with names in place of those indices.
+
+A group's "settings" are all its entries but the parameters: `lr`, `betas`, and so on. Beside
+torch's own, a group from `build_optimizer` or under `build_scheduler` can have these:
+
+    name          A label, such as "layer3.bias".
+    lr_mult       The group's lr as a multiple of the optimizer's.
+    initial_lr    The lr with which the group was built.
+    unscaled_lr   The scheduled lr, before it is multiplied by `lr_multiplier`.
+    added         True if `add_param_group` added the group during training.
+
+An optimizer from `build_optimizer` also has the attribute `frozen_at_first`: the parameters, by
+name, that were frozen when it was built.
+"""
 
 import re
 from collections.abc import Mapping
@@ -15,187 +31,299 @@ from trainlib.distributed.fsdp import is_shard, shard_like
 from trainlib.distributed.unwrapping import optimizers_in, plain_name, unwrap
 from trainlib.errors import UserError, name_some
 
-_NOT_SETTINGS = ("params", "param_names")
-
-
-def with_members(objects: Mapping[str, Any]) -> dict[str, Any]:
-    """The objects, with each member of a combined optimizer as "<name>.<member>" in its place."""
-    each: dict[str, Any] = {}
-    for name, thing in objects.items():
-        members = optimizers_in(thing) or {"": thing}
-        each |= {f"{name}.{key}" if key else name: member for key, member in members.items()}
-    return each
-
-
-def _saved_parameters(objects: Mapping[str, Any]) -> dict[str, nn.Parameter]:
-    return {
-        f"{title}.{plain_name(name)}": parameter
-        for title, module in sorted(objects.items(), reverse=True)
-        if isinstance(module, nn.Module)
-        for name, parameter in unwrap(module).named_parameters()
-    }
-
-
-def _names(optimizer: Optimizer, objects: Mapping[str, Any]) -> list[list[str]]:
-    """Each group's parameter names: the optimizer's own, or a saved module's, or else numbers."""
-    groups = optimizer.param_groups
-    own = [list(group.get("param_names", ())) for group in groups]
-    if len({name for names in own for name in names}) == sum(len(g["params"]) for g in groups):
-        return own
-    known = {id(parameter): name for name, parameter in _saved_parameters(objects).items()}
-    return [
-        [known.get(id(p), f"#{number}.{index}") for index, p in enumerate(group["params"])]
-        for number, group in enumerate(groups)
-    ]
-
-
-def optimizer_state(optimizer: Optimizer, objects: Mapping[str, Any]) -> dict[str, Any]:
-    state = optimizer.state_dict()
-    by_index: dict[int, str] = {}
-    groups = []
-    for group, names in zip(state["param_groups"], _names(optimizer, objects), strict=True):
-        by_index.update(zip(group["params"], names, strict=True))
-        groups.append(_settings(group) | {"params": names})
-    by_name = {by_index.get(index, index): entry for index, entry in state["state"].items()}
-    return {**state, "state": by_name, "param_groups": groups}
-
-
-def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """A copy of all that each group holds beside its parameters."""
-    return [deepcopy(_settings(group)) for group in optimizer.param_groups]
-
-
-def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
+ParamGroup = dict[str, Any]
 
 
 @dataclass
 class Rebuilt:
-    """Says that an optimizer may have been built with other settings than the saved one."""
+    """Tells a load that the optimizer may have been built with other settings than the saved one.
 
-    before: list[dict[str, Any]] | None  # The saved one's `group_settings` as built, if known.
+    Attributes:
+        before: The `group_settings` of the saved optimizer right after it was built, if known.
+        may_regroup: Whether the parameters may be split into other groups than the saved ones.
+    """
+
+    before: list[ParamGroup] | None
     may_regroup: bool
 
 
-def _merge_settings(
-    optimizer: Optimizer, now: dict[str, Any], saved: dict[str, Any], before: dict[str, Any] | None
-) -> dict[str, Any]:
-    """The saved group, except for what is built otherwise `now` than it was `before`.
+def with_members(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the objects, with a combined optimizer replaced by its members as "<name>.<member>".
 
-    A group also holds what training has made of it: Prodigy's step size, or a rate set by a hook.
+    Optimizers are also taken out of Accelerate's wrapper.
     """
-    if before is None:  # Then any setting that differs from the saved value counts as changed.
-        settings = {*parameters(type(optimizer))[0], "name", "lr_mult", "initial_lr"}
-        before = now | {key: value for key, value in saved.items() if key in settings}
-    changed = {k: v for k, v in now.items() if k not in saved or repr(v) != repr(before.get(k))}
-    if saved.get("initial_lr") and now.get("initial_lr"):  # A scheduler has moved on from there.
-        for key in saved.keys() & {"lr", "unscaled_lr"}:
-            changed[key] = saved[key] * (now["initial_lr"] / saved["initial_lr"])
-    return saved | changed
+    flat = {}
+    for name, value in objects.items():
+        members = optimizers_in(value) or {"": value}
+        for member_name, member in members.items():
+            flat[f"{name}.{member_name}" if member_name else name] = member
+    return flat
 
 
-def _at_rates_of(now: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    """A saved group as it would stand if it had been built with the multipliers of `now`."""
-    factor = now.get("lr_mult", 1) / saved["lr_mult"] if saved.get("lr_mult") else 1
-    rates = {k: v * factor for k, v in saved.items() if v and re.search(r"(^|_)lr$", k)}
-    return saved | rates | {k: now[k] for k in now.keys() & {"name", "lr_mult", "weight_decay"}}
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """Return the parameters of all groups, in the order in which `state_dict` numbers them."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _regrow(optimizer: Optimizer, saved: list[dict[str, Any]], objects: Mapping[str, Any]) -> None:
-    """Give the optimizer the parameters and groups that the saved one gained during its run."""
-    groups, names = optimizer.param_groups, _names(optimizer, objects)
-    # An optimizer's own names count from the module that it was built for.
-    by_name, prefix = _saved_parameters(objects), "model."
-    if names[0]:
-        full = next((name for name, p in by_name.items() if p is groups[0]["params"][0]), "")
-        prefix = full.removesuffix(names[0][0])
-    added = []
-    if hasattr(optimizer, "frozen_at_first"):  # In older runs, only built groups have these keys.
-        marks = saved[0].keys() & {"name", "lr_mult"}
-        added = [group for group in saved if group.get("added") or marks - group.keys()]
-    elif names == [g["params"][: len(own)] for own, g in zip(names, saved, strict=False)]:
-        added = saved[len(groups) :]
-        for group, own, then in zip(groups, names, saved, strict=False):
-            gained = [name for name in then["params"][len(own) :] if prefix + name in by_name]
-            group["params"] += [by_name[prefix + name] for name in gained]
-            group.get("param_names", []).extend(gained)
-    for group in added:
-        if all(prefix + name in by_name for name in group["params"]):
-            given = {"params": [by_name[prefix + name] for name in group["params"]]}
-            own_names = {"param_names": group["params"]} if "param_names" in groups[0] else {}
-            optimizer.add_param_group(group | given | own_names)
+def group_settings(optimizer: Optimizer) -> list[ParamGroup]:
+    """Return a deep copy of each group's settings."""
+    return [deepcopy(_settings(group)) for group in optimizer.param_groups]
 
 
-def _follow_first_group(
-    group: dict[str, Any], first_then: dict[str, Any], first_now: dict[str, Any]
-) -> None:
-    """A group that was added during the run takes the new settings where it had the old ones."""
-    for key in group.keys() & first_then.keys() - {"params", "name"}:
-        if repr(group[key]) == repr(first_then[key]):
-            group[key] = first_now[key]
+def _settings(group: ParamGroup) -> ParamGroup:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _module_parameters(objects: Mapping[str, object]) -> dict[str, nn.Parameter]:
+    """Return the parameters of all modules among the objects, as "<object>.<parameter>"."""
+    found = {}
+    # Sorted, so that the name of a parameter in two modules does not depend on their order.
+    for module_name, module in sorted(objects.items(), reverse=True):
+        if isinstance(module, nn.Module):
+            for name, parameter in unwrap(module).named_parameters():
+                found[f"{module_name}.{plain_name(name)}"] = parameter
+    return found
+
+
+def _parameter_names(optimizer: Optimizer, objects: Mapping[str, object]) -> list[list[str]]:
+    """Return the names under which each group's parameters are saved.
+
+    These are the optimizer's own `param_names`, if each parameter has a different one. Otherwise a
+    parameter is named after its module among `objects`, or else "#<group>.<position>".
+    """
+    groups = optimizer.param_groups
+    own_names = [list(group.get("param_names", ())) for group in groups]
+    if len(set().union(*own_names)) == len(parameters_of(optimizer)):
+        return own_names
+    name_of = {parameter: name for name, parameter in _module_parameters(objects).items()}
+    return [
+        [name_of.get(p, f"#{number}.{position}") for position, p in enumerate(group["params"])]
+        for number, group in enumerate(groups)
+    ]
+
+
+def optimizer_state(optimizer: Optimizer, objects: Mapping[str, object]) -> dict[str, Any]:
+    """Return `optimizer.state_dict()`, with parameter names in place of indices."""
+    packed = optimizer.state_dict()
+    name_of: dict[int, str] = {}
+    groups = []
+    names_by_group = _parameter_names(optimizer, objects)
+    for group, names in zip(packed["param_groups"], names_by_group, strict=True):
+        name_of.update(zip(group["params"], names, strict=True))
+        groups.append(_settings(group) | {"params": names})
+    # Some optimizers also keep state that belongs to no parameter. Its key stays as it is.
+    state = {name_of.get(index, index): entry for index, entry in packed["state"].items()}
+    return {**packed, "state": state, "param_groups": groups}
 
 
 def load_optimizer_state(
     optimizer: Optimizer,
     saved: dict[str, Any],
-    objects: Mapping[str, Any],
+    objects: Mapping[str, object],
     rebuilt: Rebuilt | None = None,
 ) -> None:
-    """The groups get back their lr and the like, and must be the saved groups, unless `rebuilt`.
+    """Load what `optimizer_state` returned: each parameter's state, and each group's settings.
 
-    Older runs stored no frozen parameters, and their `layer_decay` counted other layers.
+    The optimizer must have been built with the same groups, unless `rebuilt` allows otherwise.
     """
-    saved_groups, built = saved["param_groups"], len(optimizer.param_groups)
-    for group in saved_groups:  # Older runs used a key that schedule-free optimizers also write.
+    saved_groups = saved["param_groups"]
+    for group in saved_groups:
+        # Older checkpoints call `unscaled_lr` "scheduled_lr". Schedule-free optimizers write that
+        # key too, so it is ours only if the group also has a key of a scheduler's.
         if "scheduled_lr" in group and group.keys() & {"initial_lr", "lr_multiplier"}:
             group.setdefault("unscaled_lr", group["scheduled_lr"])
-    _regrow(optimizer, saved_groups, objects)
-    group_of = {name: i for i, group in enumerate(saved_groups) for name in group["params"]}
-    same_group = {frozenset(g["params"]) or g.get("name"): i for i, g in enumerate(saved_groups)}
-    left_out = getattr(optimizer, "frozen_at_first", {}).keys() - group_of.keys()
-    with_rate = next((i for i, group in enumerate(saved_groups) if group.get("lr_mult")), None)
-    as_built = dict(enumerate(rebuilt.before or ())) if rebuilt else {}
+
+    built_count = len(optimizer.param_groups)
+    _restore_added_parameters(optimizer, saved_groups, objects)
+
+    # Fill in the groups of a state dict in torch's own form, where parameters are indices.
     groups = optimizer.state_dict()["param_groups"]
-    is_layered = all(re.search(r"layer\d", g[0].get("name", "")) for g in (groups, saved_groups))
-    by_name: dict[str, int] = {}
-    for number, (group, names) in enumerate(zip(groups, _names(optimizer, objects), strict=True)):
-        by_name.update(zip(names, group["params"], strict=True))
-        if number >= built:
-            _follow_first_group(group, saved_groups[0], groups[0])
-            continue
-        stored = frozenset(names) - left_out
-        index = exact = same_group.get(stored or group.get("name"))
-        may_differ = (rebuilt and rebuilt.may_regroup) or (is_layered and stored <= group_of.keys())
-        if exact is None and stored and not may_differ:
-            raise UserError(
-                f"The optimizer's group of {name_some(names, 3)} is not among the saved ones. "
-                "Build it as before, and load it together with the same modules."
-            )
-        if exact is None:  # It goes on from a group of one of its parameters, or else from any.
-            index = next((group_of[name] for name in names if name in group_of), with_rate)
-        if index is not None:
-            now, then = _settings(group), _settings(saved_groups[index])
-            if exact is None and "lr_mult" in now:
-                then = _at_rates_of(now, then)
-            if rebuilt:
-                then = _merge_settings(optimizer, now, then, as_built.get(index))
-            group.update(then)
-    gone = group_of.keys() - by_name.keys()
-    state = {by_name.get(n, n): entry for n, entry in saved["state"].items() if n not in gone}
-    held = [p for group in optimizer.param_groups for p in group["params"]]
-    for index, parameter in enumerate(held):
+    names_by_group = _parameter_names(optimizer, objects)
+    _restore_settings(optimizer, groups[:built_count], names_by_group, saved_groups, rebuilt)
+    for group in groups[built_count:]:
+        _follow_first_group(group, saved_groups[0], groups[0])
+
+    index_of: dict[str, int] = {}
+    for group, names in zip(groups, names_by_group, strict=True):
+        index_of.update(zip(names, group["params"], strict=True))
+    # Drop the state of parameters that the optimizer no longer has. Keep state of no parameter.
+    removed = {name for group in saved_groups for name in group["params"]} - index_of.keys()
+    state = {
+        index_of.get(name, name): entry
+        for name, entry in saved["state"].items()
+        if name not in removed
+    }
+    for index, parameter in enumerate(parameters_of(optimizer)):
         if is_shard(parameter) and index in state:
             state[index] = {key: shard_like(v, parameter) for key, v in state[index].items()}
-    live_groups = optimizer.param_groups
-    optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
-    # torch has made new groups. An optimizer that wraps another shares the old ones with it.
-    for live, loaded in zip(live_groups, optimizer.param_groups, strict=True):
-        live.update(loaded)
-    optimizer.param_groups[:] = live_groups
 
-    # Fused kernels walk a parameter and its moments side by side in memory, without checking.
-    for parameter in held:
-        entry = {} if parameter.is_contiguous() else optimizer.state.get(parameter, {})
+    # `load_state_dict` makes new group dicts. An optimizer that wraps another shares the old dicts
+    # with it, so we put those back, with the loaded values.
+    original_groups = optimizer.param_groups
+    optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
+    for original, loaded in zip(original_groups, optimizer.param_groups, strict=True):
+        original.update(loaded)
+    optimizer.param_groups[:] = original_groups
+    _match_parameter_strides(optimizer)
+
+
+def _restore_added_parameters(
+    optimizer: Optimizer, saved_groups: list[ParamGroup], objects: Mapping[str, object]
+) -> None:
+    """Give a new optimizer the parameters and groups that the saved one gained during training."""
+    groups = optimizer.param_groups
+    names_by_group = _parameter_names(optimizer, objects)
+    available = _module_parameters(objects)
+
+    # A saved name can lack the start of its key in `available`: for an optimizer of
+    # `model.head`, "weight" means "model.head.weight". The first parameter shows that prefix.
+    prefix = "model."
+    if names_by_group[0]:
+        first = groups[0]["params"][0]
+        full_name = next((name for name, p in available.items() if p is first), "")
+        prefix = full_name.removesuffix(names_by_group[0][0])
+
+    added_groups = []
+    if hasattr(optimizer, "frozen_at_first"):  # It is from `build_optimizer`.
+        # Older checkpoints have no "added". There, an added group lacks the keys of a built one.
+        built_keys = saved_groups[0].keys() & {"name", "lr_mult"}
+        added_groups = [g for g in saved_groups if g.get("added") or built_keys - g.keys()]
+    elif names_by_group == [
+        saved["params"][: len(names)]
+        for names, saved in zip(names_by_group, saved_groups, strict=False)
+    ]:
+        # Each saved group starts with the parameters that its group has now. The rest were added.
+        added_groups = saved_groups[len(groups) :]
+        for group, saved in zip(groups, saved_groups, strict=False):
+            for name in saved["params"][len(group["params"]) :]:
+                if prefix + name in available:
+                    group["params"].append(available[prefix + name])
+                    group.get("param_names", []).append(name)
+
+    for saved in added_groups:
+        names = saved["params"]
+        if all(prefix + name in available for name in names):
+            group = saved | {"params": [available[prefix + name] for name in names]}
+            if "param_names" in groups[0]:  # torch wants names in all groups or in none.
+                group["param_names"] = names
+            optimizer.add_param_group(group)
+
+
+def _restore_settings(
+    optimizer: Optimizer,
+    groups: list[ParamGroup],
+    names_by_group: list[list[str]],
+    saved_groups: list[ParamGroup],
+    rebuilt: Rebuilt | None,
+) -> None:
+    """Update each of `groups` with the settings of the saved group that has the same parameters.
+
+    If there is no such group, it raises UserError. Where regrouping is allowed, it takes the
+    settings of a related saved group instead.
+    """
+    # Three ways to find a saved group's index. A group without parameters goes by its name.
+    index_by_members = {
+        frozenset(saved["params"]) or saved.get("name"): index
+        for index, saved in enumerate(saved_groups)
+    }
+    index_by_parameter = {
+        name: index for index, saved in enumerate(saved_groups) for name in saved["params"]
+    }
+    fallback_index = next((i for i, saved in enumerate(saved_groups) if saved.get("lr_mult")), None)
+
+    # Older checkpoints differ in two ways. They have no frozen parameters, and their `layer_decay`
+    # counted layers differently, so the same config now gives other groups.
+    never_saved = getattr(optimizer, "frozen_at_first", {}).keys() - index_by_parameter.keys()
+    has_layer_decay = all(
+        re.search(r"layer\d", group.get("name", "")) for group in (groups[0], saved_groups[0])
+    )
+
+    for group, names in zip(groups, names_by_group, strict=False):
+        members = frozenset(names) - never_saved
+        index = index_by_members.get(members or group.get("name"))
+        is_regrouped = index is None
+        if is_regrouped:
+            is_other_layer_decay = has_layer_decay and members <= index_by_parameter.keys()
+            if members and not (is_other_layer_decay or (rebuilt and rebuilt.may_regroup)):
+                raise UserError(
+                    f"The optimizer's group of {name_some(names, 3)} is not among the saved ones. "
+                    "Build it as before, and load it together with the same modules."
+                )
+            related = (index_by_parameter[name] for name in names if name in index_by_parameter)
+            index = next(related, fallback_index)
+        if index is None:  # Nothing saved applies, so the group stays as it was built.
+            continue
+
+        current = _settings(group)
+        restored = _settings(saved_groups[index])
+        if is_regrouped and "lr_mult" in current:
+            restored = _adapt_to_group(restored, current)
+        if rebuilt:
+            original = dict(enumerate(rebuilt.before or ())).get(index)
+            restored |= _changed_settings(optimizer, current, restored, original)
+        group.update(restored)
+
+
+def _adapt_to_group(saved: ParamGroup, current: ParamGroup) -> ParamGroup:
+    """Return another group's saved settings, with the `lr_mult`, decay and name of `current`."""
+    factor = current["lr_mult"] / saved["lr_mult"] if saved.get("lr_mult") else 1
+    # Every learning rate scales with `lr_mult`: "lr", "initial_lr", "unscaled_lr" and the like.
+    rates = {key: lr * factor for key, lr in saved.items() if lr and re.search(r"(^|_)lr$", key)}
+    kept = {key: current[key] for key in current.keys() & {"name", "lr_mult", "weight_decay"}}
+    return saved | rates | kept
+
+
+def _changed_settings(
+    optimizer: Optimizer, current: ParamGroup, saved: ParamGroup, original: ParamGroup | None
+) -> ParamGroup:
+    """Return the settings of a group that the user has changed since the saved one was built.
+
+    A difference from `saved` does not show that, because training changes settings too: Prodigy
+    adapts its step size, and a hook may set the lr. So `current` is compared with `original`.
+
+    Args:
+        optimizer: The optimizer that has the group.
+        current: The group's settings as it was built this time.
+        saved: Its settings at the time of the save.
+        original: Its settings as it was built for the saved training, if these are known.
+    """
+    if original is None:
+        # Assume that training has changed none of the settings that a user can choose.
+        arguments, _ = parameters(type(optimizer))
+        choosable = {*arguments, "name", "lr_mult", "initial_lr"}
+        original = current | {key: saved[key] for key in saved.keys() & choosable}
+    changed = {
+        key: value
+        for key, value in current.items()
+        if key not in saved or repr(value) != repr(original.get(key))  # A value can be a tensor.
+    }
+    # Under a scheduler, the lr keeps its place in the schedule and scales with the initial lr.
+    if saved.get("initial_lr") and current.get("initial_lr"):
+        for key in saved.keys() & {"lr", "unscaled_lr"}:
+            changed[key] = saved[key] * (current["initial_lr"] / saved["initial_lr"])
+    return changed
+
+
+def _follow_first_group(added: ParamGroup, saved_first: ParamGroup, first: ParamGroup) -> None:
+    """Apply the changes of the first group's settings to a group that was added during training.
+
+    A setting follows only if both groups had the same value for it at the save.
+    """
+    for key in (added.keys() & saved_first.keys()) - {"params", "name"}:
+        if repr(added[key]) == repr(saved_first[key]):
+            added[key] = first[key]
+
+
+def _match_parameter_strides(optimizer: Optimizer) -> None:
+    """Give the moments of each non-contiguous parameter, such as a channels-last one, its strides.
+
+    Checkpoints store tensors contiguous. Fused kernels walk a parameter and its moments side by
+    side in memory without checking their strides, so they would silently compute wrong updates.
+    """
+    for parameter in parameters_of(optimizer):
+        if parameter.is_contiguous():
+            continue
+        entry = optimizer.state.get(parameter, {})
         for key, value in entry.items():
             if isinstance(value, Tensor) and value.shape == parameter.shape and not value.is_sparse:
                 entry[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -1,7 +1,10 @@
-"""Store once what does not change: frozen weights, tied weights and the best weights.
+"""Avoid storing again what does not change: frozen weights, tied weights and the best weights.
 
-An unchanged file is a hard link to that of the checkpoint before the last, so each folder is whole
-by itself. Neighbours never share a file: if one checkpoint is damaged, the one before it is not.
+Within a checkpoint, a tensor that has several names is stored once, and the others refer to it.
+
+Between checkpoints, an unchanged file is a hard link, so each folder is complete by itself. It
+links to the checkpoint before the previous one. Consecutive checkpoints never share a file, so if
+one is damaged, the one before it is not.
 """
 
 import hashlib
@@ -18,132 +21,201 @@ from trainlib.checkpoint.encoding import as_bytes
 from trainlib.distributed.unwrapping import plain_name, unwrap
 from trainlib.internals.tensors import shares_memory
 
-FROZEN = "_frozen"
+FROZEN = "_frozen"  # The name of the state that holds the model's frozen tensors.
 WORTH_SHARING = 2**20  # Bytes. With less to gain, a checkpoint keeps the plain layout.
-_SMALLEST = 2**12  # A reference to a smaller tensor would save little.
-_WIDTH, _FOLD = 1021, 31
+_MIN_TENSOR_BYTES = 2**12  # A reference to a smaller tensor would save little.
 
-Tensors = dict[str, dict[str, Tensor]]  # For each object, its tensors by their keys.
-
-
-def signature(tensor: Tensor) -> str:
-    """A digest that is computed on the tensor's device, at the speed of its memory.
-
-    torch's version counter would be free, but misses writes through `.data`. So the bytes are laid
-    out as a table of integers, which one pass folds to fewer rows. The sums of its rows and of its
-    columns are hashed. The odd sizes keep a change to every value's sign from cancelling out.
-    """
-    data = as_bytes(tensor.detach())
-    data = data.clone() if data.storage_offset() % 8 else data
-    end = len(data) // (8 * _WIDTH) * 8 * _WIDTH
-    table = data[:end].view(torch.int64).view(-1, _WIDTH)
-    folded = len(table) // _FOLD * _FOLD
-    table = torch.cat([table[:folded].view(-1, _FOLD, _WIDTH).sum(1), table[folded:]])
-    sums = torch.cat([as_bytes(table.sum(0)), as_bytes(table.sum(1)), data[end:]])
-    digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-    digest.update(sums.cpu().numpy().data)
-    return digest.hexdigest()[:24]
-
-
-def _can_share(value: Any) -> bool:
-    is_plain = type(value) is Tensor and value.layout == torch.strided and not value.is_quantized
-    return is_plain and not value.is_complex() and value.nbytes >= _SMALLEST
-
-
-def _take_out_ties(tensors: Tensors, references: store.References) -> None:
-    """Leave a tensor that has several names under the first of them."""
-    ties, size = [], 0
-    for name, own in tensors.items():
-        first: dict[Any, str] = {}
-        for key, tensor in own.items():
-            if _can_share(tensor):
-                place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-                if first.setdefault(place, key) != key:
-                    ties.append((name, key, first[place]))
-                    size += tensor.nbytes
-    for name, key, original in ties if size >= WORTH_SHARING else ():
-        del tensors[name][key]
-        references.setdefault(name, {})[key] = [name, original]
+# The shape of the table in `signature`. Odd sizes keep a change to every value's sign from
+# cancelling out in the sums.
+_COLUMNS = 1021
+_BLOCK_ROWS = 31
 
 
 class Sharing:
-    """Plans the checkpoints of one run, on process 0. `keep` is how many of them the run keeps."""
+    """Decides which tensors each checkpoint of one training need not write. Use it on process 0.
+
+    Args:
+        model: The model that is saved as "model". Without it, no tensor counts as frozen.
+        keep: How many checkpoints are kept.
+    """
 
     def __init__(self, model: nn.Module | None, keep: int | None) -> None:
-        self._model, self._keep = model, keep
-        self._last_seen: dict[str, str] = {}
-        self._restless: set[str] = set()  # They do not train, but have been seen to change.
-        self._of_best: tuple[str, dict[str, str]] = "", {}  # Its id, and its signatures.
+        self._model = model
+        self._keep = keep
+        # The signatures of the model's untrained tensors at the previous save, by key.
+        self._previous_signatures: dict[str, str] = {}
+        # The keys of untrained tensors that have changed all the same, such as running statistics.
+        self._changing: set[str] = set()
+        # The best weights seldom change, so their signatures are cached until their id does.
+        self._best_id = ""
+        self._best_signatures: dict[str, str] = {}
 
-    def take_out(self, folder: Path, tensors: Tensors, best_id: str) -> store.Shared:
-        """Remove from `tensors` what need not be written for the checkpoint `folder`.
+    def take_out(
+        self, folder: Path, tensors: dict[str, dict[str, Tensor]], best_id: str
+    ) -> store.Shared:
+        """Remove from `tensors` what need not be written, and return where it is stored instead.
 
-        The frozen tensors become an object of their own. `best_id` changes with the best weights.
+        Args:
+            folder: The checkpoint that is about to be written.
+            tensors: Each state's tensors. The model's frozen ones move to a new state, `FROZEN`.
+            best_id: Any text that changes whenever the state "best" does.
         """
-        shared, stored = store.Shared(), list(store.by_step(folder.parent).values())[-2:]
-        _take_out_ties(tensors, shared.references)
-        last = _content(stored[-1], FROZEN) if stored else {}
-        if frozen := self._find_frozen(tensors.get("model", {}), last):
-            tensors[FROZEN] = {key: tensors["model"][key] for key in frozen}
-            shared.contents[FROZEN] = frozen
-        if self._of_best[0] != best_id:
-            self._of_best = best_id, {}
-        for name, known in {"model": {}, "ema": {}, "best": self._of_best[1]}.items():
-            own = tensors.get(name, {})
-            for key in [key for key in frozen if _can_share(own.get(key))]:
-                if shares_memory(own[key], tensors[FROZEN][key]):  # As the model's and EMA's do.
-                    known[key] = frozen[key]
-                known[key] = known.get(key) or signature(own[key])
-                if known[key] == frozen[key]:
-                    del own[key]
-                    shared.references.setdefault(name, {})[key] = [FROZEN, key]
-        if _size(best := tensors.get("best", {}), best) >= WORTH_SHARING:
+        if best_id != self._best_id:
+            self._best_id = best_id
+            self._best_signatures = {}
+        shared = store.Shared()
+        last_two = list(store.by_step(folder.parent).values())[-2:]
+
+        _take_out_ties(tensors, shared)
+        last_frozen = _stored_contents(last_two[-1], FROZEN) if last_two else {}
+        frozen = self._find_frozen(tensors.get("model", {}), last_frozen)
+        if frozen:
+            self._take_out_frozen(tensors, frozen, shared)
+        best = tensors.get("best", {})
+        if _total_bytes(best, best) >= WORTH_SHARING:
             shared.contents["best"] = {"id": best_id, "keys": sorted(best)}
 
-        neighbour = [] if self._keep == 1 else [each for each in stored if each != folder][-1:]
+        # The checkpoint before this one. There is none to protect if it is about to be pruned.
+        previous = [] if self._keep == 1 else [other for other in last_two if other != folder][-1:]
         for name in shared.contents:
-            if any(self._link(shared, name, each, neighbour) for each in stored):
+            if any(_try_link(shared, name, source, previous) for source in last_two):
                 del tensors[name]
         return shared
 
-    def _find_frozen(self, own: dict[str, Tensor], last: dict[str, str]) -> dict[str, str]:
-        """The signatures of the tensors that do not train, and that nothing else changes."""
-        own = {key: tensor for key, tensor in own.items() if _can_share(tensor)}
-        if self._model is None or _size(own, own) < WORTH_SHARING:
+    def _find_frozen(self, tensors: dict[str, Tensor], stored: dict[str, str]) -> dict[str, str]:
+        """Return the signatures, by key, of the model's tensors that go into the state `FROZEN`.
+
+        These neither train nor have changed between two saves. `stored` has the signatures of the
+        tensors that the newest checkpoint holds as frozen.
+        """
+        tensors = {key: tensor for key, tensor in tensors.items() if _can_share(tensor)}
+        if self._model is None or _total_bytes(tensors, tensors) < WORTH_SHARING:
             return {}
         parameters = unwrap(self._model).named_parameters(remove_duplicate=False)
-        training = {plain_name(name) for name, parameter in parameters if parameter.requires_grad}
-        now = {key: signature(tensor) for key, tensor in own.items() if key not in training}
-        self._restless |= {key for key in now if self._last_seen.get(key, now[key]) != now[key]}
-        self._last_seen = now
-        steady = {key: now[key] for key in now if key not in self._restless}
-        as_stored = {key: now[key] for key in steady if now[key] == last.get(key)}
-        # To add tensors costs the whole file again, so they have to be a large part of it.
-        frozen = steady if _size(own, steady) > 1.25 * _size(own, as_stored) else as_stored
-        return frozen if _size(own, frozen) >= WORTH_SHARING else {}
+        trainable = {plain_name(name) for name, parameter in parameters if parameter.requires_grad}
+        signatures = {key: signature(t) for key, t in tensors.items() if key not in trainable}
 
-    def _link(self, shared: store.Shared, name: str, source: Path, neighbour: list[Path]) -> bool:
-        """Take the file from `source`, if it has all that is needed, is whole and is not the
-        neighbour's. It may have more than that, such as tensors that have since been thawed.
+        unchanged = {}
+        already_stored = {}
+        for key, digest in signatures.items():
+            if self._previous_signatures.get(key, digest) != digest:
+                self._changing.add(key)
+            if key not in self._changing:
+                unchanged[key] = digest
+                if stored.get(key) == digest:
+                    already_stored[key] = digest
+        self._previous_signatures = signatures
+
+        # Adding a tensor means writing the whole file again, so it must grow by over a quarter.
+        has_grown = _total_bytes(tensors, unchanged) > 1.25 * _total_bytes(tensors, already_stored)
+        frozen = unchanged if has_grown else already_stored
+        return frozen if _total_bytes(tensors, frozen) >= WORTH_SHARING else {}
+
+    def _take_out_frozen(
+        self, tensors: dict[str, dict[str, Tensor]], frozen: dict[str, str], shared: store.Shared
+    ) -> None:
+        """Move the tensors with the signatures `frozen` from the model's state to `FROZEN`.
+
+        Equal tensors in the EMA and in the best weights become references to it too.
         """
-        file, content = source / f"{name}.safetensors", _content(source, name)
-        with suppress(OSError, ValueError, KeyError):
-            is_taken = any(file.samefile(each / file.name) for each in neighbour)
-            if is_taken or not shared.contents[name].items() <= content.items():
-                return False
-            expected = store.read_manifest(source)[file.name]
-            # A failing disk leaves the time as it is, so an only copy is verified at each save.
-            if (neighbour and store.is_intact(source)) or not store.mismatch(file, expected):
-                shared.links[name], shared.contents[name] = (file, expected), content
-        return name in shared.links
+        tensors[FROZEN] = {key: tensors["model"][key] for key in frozen}
+        shared.contents[FROZEN] = frozen
+        for name in ("model", "ema", "best"):
+            state = tensors.get(name, {})
+            signatures = self._best_signatures if name == "best" else {}
+            for key, frozen_signature in frozen.items():
+                if not _can_share(state.get(key)):
+                    continue
+                if shares_memory(state[key], tensors[FROZEN][key]):  # As the model's and EMA's do.
+                    signatures[key] = frozen_signature
+                elif key not in signatures:
+                    signatures[key] = signature(state[key])
+                if signatures[key] == frozen_signature:
+                    del state[key]
+                    shared.references.setdefault(name, {})[key] = [FROZEN, key]
 
 
-def _size(tensors: dict[str, Tensor], keys: Iterable[str]) -> int:
+def _take_out_ties(tensors: dict[str, dict[str, Tensor]], shared: store.Shared) -> None:
+    """Keep a tied tensor under its first key in a state, and make its other keys references."""
+    ties = []
+    saved_bytes = 0
+    for name, state in tensors.items():
+        first_keys: dict[object, str] = {}
+        for key, tensor in state.items():
+            if _can_share(tensor):
+                view = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+                first_key = first_keys.setdefault(view, key)
+                if first_key != key:
+                    ties.append((name, key, first_key))
+                    saved_bytes += tensor.nbytes
+    if saved_bytes >= WORTH_SHARING:
+        for name, key, first_key in ties:
+            del tensors[name][key]
+            shared.references.setdefault(name, {})[key] = [name, first_key]
+
+
+def _try_link(shared: store.Shared, name: str, source: Path, previous: list[Path]) -> bool:
+    """Plan a hard link to a state's file in the checkpoint `source`, and return whether it can be.
+
+    That file must be intact and hold all that `shared.contents[name]` describes. It may hold more,
+    such as tensors that have since been unfrozen. `previous` has the one checkpoint, if any, with
+    which the new one must share no file.
+    """
+    file = source / f"{name}.safetensors"
+    contents = _stored_contents(source, name)
+    with suppress(OSError, ValueError, KeyError):
+        if any(file.samefile(checkpoint / file.name) for checkpoint in previous):
+            return False
+        if not shared.contents[name].items() <= contents.items():
+            return False
+        expected = store.read_manifest(source)[file.name]
+        # `is_intact` trusts a file whose size and time are unchanged, which a failing disk does not
+        # change either. So a file that will be the only copy is read again at each save.
+        if (previous and store.is_intact(source)) or not store.mismatch(file, expected):
+            shared.links[name] = file, expected
+            shared.contents[name] = contents
+            return True
+    return False
+
+
+def _stored_contents(checkpoint: Path, name: str) -> dict[str, Any]:
+    """Return the `Shared.contents` that a checkpoint has for a state, or {} if it has none."""
+    try:
+        return dict(store.read_sharing(checkpoint)["contents"][name])
+    except (OSError, ValueError, KeyError):
+        return {}
+
+
+def _can_share(value: object) -> bool:
+    """Return whether a value is an ordinary dense tensor that is large enough to be worth it."""
+    if type(value) is not Tensor or value.layout != torch.strided:
+        return False
+    return not (value.is_quantized or value.is_complex()) and value.nbytes >= _MIN_TENSOR_BYTES
+
+
+def _total_bytes(tensors: dict[str, Tensor], keys: Iterable[str]) -> int:
     return sum(tensors[key].nbytes for key in keys)
 
 
-def _content(folder: Path, name: str) -> dict[str, Any]:
-    """What the checkpoint has noted of that object's file, for later ones to compare with."""
-    with suppress(OSError, ValueError, KeyError):
-        return dict(store.read_sharing(folder)["contents"][name])
-    return {}
+def signature(tensor: Tensor) -> str:
+    """Return a digest of a tensor's values, computed on its device at the speed of its memory.
+
+    torch's version counter would be free, but misses writes through `.data`, and a real hash of all
+    bytes is slow. So the bytes are read as a table of integers, and only its sums are hashed.
+    """
+    data = as_bytes(tensor.detach())
+    if data.storage_offset() % 8:  # A view as int64 needs an aligned start.
+        data = data.clone()
+    table_bytes = len(data) // (8 * _COLUMNS) * (8 * _COLUMNS)
+    table = data[:table_bytes].view(torch.int64).view(-1, _COLUMNS)
+
+    # The one pass over all data adds up blocks of rows. The rows that fill no block are appended.
+    rows_in_blocks = len(table) // _BLOCK_ROWS * _BLOCK_ROWS
+    block_sums = table[:rows_in_blocks].view(-1, _BLOCK_ROWS, _COLUMNS).sum(1)
+    table = torch.cat([block_sums, table[rows_in_blocks:]])
+
+    # Column sums, row sums, and the bytes that fill no row.
+    summary = torch.cat([as_bytes(table.sum(0)), as_bytes(table.sum(1)), data[table_bytes:]])
+    digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+    digest.update(summary.cpu().numpy().data)
+    return digest.hexdigest()[:24]

@@ -1,9 +1,8 @@
-"""Save and load everything that a run needs to go on."""
+"""Save and load everything that training needs to resume: `save_state` and `load_state`."""
 
 import math
 import re
 from collections.abc import Callable, Mapping
-from functools import partial
 from operator import call
 from pathlib import Path
 from typing import Any
@@ -22,19 +21,21 @@ from trainlib.checkpoint.optimizers import (
     Rebuilt,
     load_optimizer_state,
     optimizer_state,
+    parameters_of,
     with_members,
 )
 from trainlib.checkpoint.shards import write_shards
 from trainlib.checkpoint.store import EXTRA
 from trainlib.distributed.collectives import gather, on_each, on_main
 from trainlib.distributed.fsdp import is_shard, local_tensor
-from trainlib.distributed.unwrapping import optimizers_in, plain_state_dict
+from trainlib.distributed.unwrapping import plain_state_dict
 from trainlib.errors import UserError, did_you_mean
 from trainlib.seeding import CPU, get_generators, set_generators
 from trainlib.transfers import wait_for_copies
 
-# Object names start with a letter, so these never clash with one.
-_GENERATORS, _SCALER = "_generators", "_scaler"
+# The names of our own states. No object's name starts with "_", so these never clash with one.
+_GENERATORS = "_generators"
+_SCALER = "_scaler"
 
 
 def save_state(
@@ -65,18 +66,22 @@ def save_state(
     folder = Path(folder).expanduser().absolute()
     if keep is not None and (keep < 1 or not re.fullmatch(r"step-\d+", folder.name)):
         raise UserError(f"keep must be 1 or more, and needs a name like step-500: {folder.name}.")
-    check = partial(_check_nothing_accumulated, objects)
-    on_each(check) if accelerator else check()
-    on_writer = on_main if accelerator else call
+
+    # Without an accelerator this process acts alone, even if it is one of several.
+    run_on_each = on_each if accelerator else call
+    run_on_main = on_main if accelerator else call
+
+    run_on_each(lambda: _check_no_accumulated_gradients(objects))
     if keep:
-        on_writer(partial(_claim_series, folder))
-    on_writer(Snapshot(folder, objects, accelerator, extra).write)
+        run_on_main(lambda: _lock_and_check_newest(folder))
+    snapshot = Snapshot(folder, objects, accelerator, extra)
+    run_on_main(snapshot.write)
     if keep:
-        on_writer(partial(store.prune, folder.parent, keep))
+        run_on_main(lambda: store.prune(folder.parent, keep))
 
 
-def _claim_series(folder: Path) -> None:
-    """Make sure that this process alone saves beside `folder`, and that a resume would take it."""
+def _lock_and_check_newest(folder: Path) -> None:
+    """Lock the parent of a new `step-N` checkpoint, and raise if it has an intact later one."""
     lock_folder(folder.parent)
     for step, other in store.by_step(folder.parent).items():
         if step > store.step_of(folder) and store.is_intact(other):
@@ -87,14 +92,22 @@ def _claim_series(folder: Path) -> None:
             )
 
 
-def _check_nothing_accumulated(objects: Mapping[str, Any]) -> None:
-    """Gradients that are not finite are those of an update that fp16 has skipped."""
-    loaders = [each for each in objects.values() if hasattr(type(each), "awaits_an_update")]
-    if GradientState().sync_gradients and not any(each.awaits_an_update() for each in loaders):
+def _check_no_accumulated_gradients(objects: Mapping[str, Any]) -> None:
+    """Raise UserError in the middle of gradient accumulation, since gradients are not saved."""
+    # Accelerate knows of an unfinished accumulation, and so does a loader from `resumable`.
+    is_accumulating = not GradientState().sync_gradients or any(
+        hasattr(type(value), "awaits_an_update") and value.awaits_an_update()
+        for value in objects.values()
+    )
+    if not is_accumulating:
         return
-    optimizers = [one for each in objects.values() for one in optimizers_in(each).values()]
-    held = [p for each in optimizers for group in each.param_groups for p in group["params"]]
-    norm = sum(float(local_tensor(p.grad).abs().sum()) for p in held if p.grad is not None)
+
+    norm = 0.0
+    for value in with_members(objects).values():
+        if isinstance(value, Optimizer):
+            gradients = [p.grad for p in parameters_of(value) if p.grad is not None]
+            norm += sum(float(local_tensor(gradient).abs().sum()) for gradient in gradients)
+    # Gradients that are not finite belong to an update that fp16 skips, so they are no loss.
     if 0 < norm < math.inf:
         raise UserError(
             "A checkpoint would lose the gradients that have accumulated since the last update. "
@@ -103,10 +116,20 @@ def _check_nothing_accumulated(objects: Mapping[str, Any]) -> None:
 
 
 class Snapshot:
-    """A checkpoint in memory. Make it on all processes, and `write` it on process 0.
+    """A checkpoint in memory. Create it on all processes, then call `write` on process 0.
 
-    With `copy(name, key, tensor)`, training can go on meanwhile. Shards are written right away.
-    `share` takes out the tensors that need not be written.
+    FSDP shards are the exception: each process writes its own right away, to a temporary folder.
+
+    Args:
+        folder, objects, accelerator, extra: As for `save_state`.
+        copy: `copy(state_name, key, tensor)` returns a contiguous copy on the CPU. With it,
+            training can continue before `write` is done. Without it, the snapshot may share memory
+            with the live tensors.
+        share: A function that gets each state's tensors, removes those that are stored already,
+            and returns where to find them.
+
+    Attributes:
+        size: The number of bytes in the tensors that `write` has to write.
     """
 
     def __init__(
@@ -120,62 +143,74 @@ class Snapshot:
     ) -> None:
         objects = with_members(objects)
         states = {name: _state_of(name, objects) for name in objects}
-        # Our loaders seed them for each step, but a loop with another loader needs their states.
+        # Our loaders seed the generators at each step, but any other loader needs their states.
         generators = get_generators(accelerator.device if accelerator else CPU)
         states[_GENERATORS] = gather(generators) if accelerator else [generators]
         states[EXTRA] = {} if extra is None else extra
-        if accelerator and accelerator.scaler is not None:
+        if accelerator and accelerator.scaler:
             states[_SCALER] = accelerator.scaler.state_dict()
 
-        self._folder, self._trees = folder, dict[str, Any]()
-        self._tensors: dict[str, dict[str, Tensor]] = {}
+        # Split each state into a JSON tree, its ordinary tensors, and its FSDP shards.
+        self._trees: dict[str, Any] = {}
+        tensors: dict[str, dict[str, Tensor]] = {}
         shards: dict[str, Tensor] = {}
         for name, state in states.items():
-            self._trees[name], tensors = take_apart(state, name)
-            self._tensors[name] = {key: t for key, t in tensors.items() if not is_shard(t)}
-            shards |= storable({f"{name}/{key}": t for key, t in tensors.items() if is_shard(t)})
-        self._shared = store.Shared() if share is None else share(self._tensors)
-        if accelerator is None or accelerator.is_main_process:  # Only there are they written.
-            originals = [tensor for own in self._tensors.values() for tensor in own.values()]
-            for name, own in self._tensors.items():
-                if copy is None:
-                    self._tensors[name] = storable(own)
+            self._trees[name], found = take_apart(state, name)
+            tensors[name] = {key: t for key, t in found.items() if not is_shard(t)}
+            shards |= storable({f"{name}/{key}": t for key, t in found.items() if is_shard(t)})
+        self._shared = share(tensors) if share else store.Shared()
+
+        if accelerator is None or accelerator.is_main_process:  # No other process writes them.
+            originals: list[Tensor] = []
+            for name, live in tensors.items():
+                originals += live.values()
+                if copy:
+                    tensors[name] = {key: copy(name, key, t) for key, t in live.items()}
                 else:
-                    self._tensors[name] = {key: copy(name, key, t) for key, t in own.items()}
+                    tensors[name] = storable(live)
             wait_for_copies(originals)
-        self.size = sum(t.nbytes for named in self._tensors.values() for t in named.values())
-        self._watched = {
-            name: must_be_finite(thing)
-            for name, thing in objects.items()
-            if isinstance(thing, nn.Module)
+
+        self.size = sum(t.nbytes for by_key in tensors.values() for t in by_key.values())
+        self._folder = folder
+        self._tensors = tensors
+        self._keys_to_check = {
+            name: must_be_finite(value)
+            for name, value in objects.items()
+            if isinstance(value, nn.Module)
         }
         self._shards = beside(folder, "shards") if shards else None
-        if self._shards is not None:
-            on_each(lambda: self._check(states))
+        if self._shards:
+            on_each(lambda: self._check_finite(states))
             write_shards(self._shards, shards)
 
-    def _check(self, states: Mapping[str, Any]) -> None:
-        for name, keys in self._watched.items():
-            check_finite(states[name], keys)
-
     def write(self) -> None:
-        self._check(self._tensors)
+        """Write the checkpoint's folder, or raise `Diverged` if the weights are not finite."""
+        self._check_finite(self._tensors)
         store.write_checkpoint(self._folder, self._trees, self._tensors, self._shards, self._shared)
+
+    def _check_finite(self, states: Mapping[str, Mapping[str, Tensor]]) -> None:
+        for name, keys in self._keys_to_check.items():
+            check_finite(states[name], keys)
 
 
 def _state_of(name: str, objects: Mapping[str, Any]) -> Any:
-    thing = objects[name]
-    if not re.fullmatch(r"[^\W_][\w.-]*", name) or not hasattr(thing, "state_dict"):
+    """Return the state to save for `objects[name]`, or raise UserError if it cannot be saved."""
+    value = objects[name]
+    if not re.fullmatch(r"[^\W_][\w.-]*", name) or not hasattr(value, "state_dict"):
         raise UserError(
             f"Cannot save '{name}': each object needs a state_dict, and a name that suits a "
             "file and starts with a letter. Plain values go in `extra`."
         )
-    if isinstance(thing, nn.Module):
-        return plain_state_dict(thing)
-    if isinstance(thing, Optimizer):
-        return optimizer_state(thing, objects)
-    state = thing.state_dict()  # An EMA's has a model's keys alone, and its count as an attribute.
-    return {**state, "#notes": state.notes} if hasattr(state, "notes") else state
+    if isinstance(value, nn.Module):
+        return plain_state_dict(value)
+    if isinstance(value, Optimizer):
+        return optimizer_state(value, objects)
+    state = value.state_dict()
+    # `ModelEma.state_dict` has only the model's keys, so that a model can load it. The rest of the
+    # EMA's state, such as its number of updates, is in the attribute `notes` of that dict.
+    if hasattr(state, "notes"):
+        return {**state, "#notes": state.notes}
+    return state
 
 
 def load_state(
@@ -197,7 +232,10 @@ def load_state(
             raise UserError(f"{path} is not a checkpoint. For a run's newest, use find_checkpoint.")
         store.verify(path)
 
-    on_main(verify) if accelerator else verify()
+    if accelerator:
+        on_main(verify)
+    else:
+        verify()
     return load_verified(path, objects, accelerator)
 
 
@@ -208,23 +246,30 @@ def load_verified(
     *,
     rebuilt: Mapping[str, Rebuilt] | None = None,
 ) -> Any:
-    """The optimizers named in `rebuilt` keep those of their settings that have changed."""
-    stored, objects = store.stored_names(folder), with_members(objects)
-    for name in objects.keys() - set(stored):
-        hint = did_you_mean(name, [each for each in stored if not each.startswith("_")])
-        raise UserError(f"The checkpoint {folder} holds no '{name}'. {hint}")
-    # Optimizers come early, so that a scheduler has the last word on the learning rate.
-    for name, thing in sorted(objects.items(), key=lambda item: _load_order(item[1])):
+    """Load these objects from a checkpoint that is already verified, and return its `extra`.
+
+    `rebuilt` names the optimizers that may have been built with other settings than the saved
+    ones. These keep the settings that were changed, and the others get all saved settings back.
+    """
+    objects = with_members(objects)
+    stored = store.stored_names(folder)
+    for name in objects:
+        if name not in stored:
+            hint = did_you_mean(name, [other for other in stored if not other.startswith("_")])
+            raise UserError(f"The checkpoint {folder} holds no '{name}'. {hint}")
+
+    for name, value in sorted(objects.items(), key=lambda item: _load_order(item[1])):
         state = store.read_state(folder, name)
-        if isinstance(thing, nn.Module):
-            fit_weights(thing, state, folder, strict=True)
-        elif isinstance(thing, Optimizer):
-            load_optimizer_state(thing, state, objects, (rebuilt or {}).get(name))
+        if isinstance(value, nn.Module):
+            fit_weights(value, state, folder, strict=True)
+        elif isinstance(value, Optimizer):
+            load_optimizer_state(value, state, objects, (rebuilt or {}).get(name))
         else:
-            thing.load_state_dict(state)
-    if accelerator and accelerator.scaler is not None and _SCALER in stored:
+            value.load_state_dict(state)
+
+    if accelerator and accelerator.scaler and _SCALER in stored:
         accelerator.scaler.load_state_dict(store.read_state(folder, _SCALER))
-    generators = store.read_state(folder, _GENERATORS)
+    generators = store.read_state(folder, _GENERATORS)  # One entry for each process that saved.
     if accelerator is None and len(generators) == 1:
         set_generators(generators[0], CPU)
     elif accelerator and len(generators) == accelerator.num_processes:
@@ -232,7 +277,11 @@ def load_verified(
     return store.read_state(folder, EXTRA)
 
 
-def _load_order(thing: Any) -> int:
-    if isinstance(thing, nn.Module):
+def _load_order(value: object) -> int:
+    """Return a sort key that puts modules first, then optimizers, then everything else.
+
+    So a scheduler is loaded after its optimizer, and its learning rate is the one that stays.
+    """
+    if isinstance(value, nn.Module):
         return 0
-    return 1 if isinstance(thing, Optimizer) else 2
+    return 1 if isinstance(value, Optimizer) else 2

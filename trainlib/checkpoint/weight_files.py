@@ -1,4 +1,4 @@
-"""Files that hold a model's weights alone: ours, and other trainers'."""
+"""Write weights files, and read weights from ours, from checkpoints and from other libraries."""
 
 import hashlib
 import json
@@ -20,55 +20,103 @@ from trainlib.errors import UserError
 
 T = TypeVar("T")
 
-# What a run, or `save_pretrained`, writes to a folder. An index lists the shards of a large model.
-_USUAL_FILES = ("model.safetensors", "pytorch_model.bin")
+# Where a run or `save_pretrained` puts the weights in a folder, in our order of preference. An
+# index lists the files over which a large model is split.
+_USUAL_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
-def write_weights(file: Path, state: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
-    """Write a state dict under its own keys. `facts` go to the file's metadata."""
+class ReadWeights(type(Path())):  # type: ignore[misc]
+    """The path of some weights, together with what was read from it.
+
+    `load_weights` accepts it like any path, and then reads nothing again. That matters because a
+    run that is still training may replace or prune the file in the meantime.
+
+    Attributes:
+        state: The state dict. `load_weights` resets it to None, to free the memory.
+        facts: The metadata that were stored with it.
+        fault: A message that says how the weights are damaged, or None if they are intact.
+    """
+
+    state: dict[str, Any] | None = None
+    facts: dict[str, Any]
+    fault: str | None = None
+
+
+# Writing
+
+
+def write_weights(file: Path, state: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
+    """Write a state dict atomically to a safetensors file, with metadata and a checksum."""
     with replacing(file) as scratch:
-        store.write_tensors(scratch, *_file_content(state, facts))
+        store.write_tensors(scratch, *_file_content(state, metadata))
+
+
+def would_write(state: Mapping[str, Any], metadata: Mapping[str, Any], sha256: str) -> bool:
+    """Return whether `write_weights` makes of this state the file that has this SHA-256 digest."""
+    tensors, header = _file_content(state, metadata)
+    old_header = dict(header)
+    del old_header["checksum"]  # Runs of format 1 wrote none.
+    for candidate in (header, old_header):
+        content = save(tensors, {"trainlib": json.dumps(candidate)})
+        if hashlib.sha256(content).hexdigest() == sha256:
+            return True
+    return False
 
 
 def _file_content(
-    state: Mapping[str, Any], facts: Mapping[str, Any]
+    state: Mapping[str, Any], metadata: Mapping[str, Any]
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return the tensors and the JSON header of a weights file."""
     tree, tensors = encode(state, "model")
-    rest = {key: node for key, node in tree.items() if node != {"$tensor": key}}
-    metadata = {"format_version": store.WEIGHTS_VERSION, **facts, "other_state": rest}
-    return tensors, metadata | {"checksum": _checksum(tensors)}
+    # Plain tensors are stored under their own keys, where any library finds them. The other
+    # entries, such as a module's extra state, need their JSON tree.
+    other_state = {key: node for key, node in tree.items() if node != {"$tensor": key}}
+    return tensors, {
+        "format_version": store.WEIGHTS_VERSION,
+        **metadata,
+        "other_state": other_state,
+        "checksum": _checksum(tensors),
+    }
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
-    """safetensors itself does not notice altered values."""
+    """Return a digest of the tensors' values. safetensors itself does not notice altered ones."""
     digest = hashlib.sha256()
     for key in sorted(tensors):
         digest.update(as_bytes(tensors[key]).numpy().data)
     return digest.hexdigest()
 
 
-def would_write(state: Mapping[str, Any], facts: Mapping[str, Any], sha256: str) -> bool:
-    """Whether the file with this digest was written from this state. Format 1 had no checksum."""
-    tensors, metadata = _file_content(state, facts)
-    in_format_1 = {key: value for key, value in metadata.items() if key != "checksum"}
-    files = (save(tensors, {"trainlib": json.dumps(each)}) for each in (metadata, in_format_1))
-    return any(hashlib.sha256(content).hexdigest() == sha256 for content in files)
+# Finding
 
 
-class ReadWeights(type(Path())):  # type: ignore[misc]
-    """The path of weights, with what was read there, since a live run may replace or prune them."""
-
-    state: dict[str, Any] | None = None
-    facts: dict[str, Any]
-    fault: str | None = None  # Why they are not as they were written.
+def weight_paths(path: str | Path) -> list[Path]:
+    """Return the files, or the checkpoint, from which `read_weights` takes the weights."""
+    found = _locate(path)
+    return _files_in_index(found) if found.name.endswith(".index.json") else [found]
 
 
-def read_weights(path: str | Path) -> ReadWeights:
-    """The state of all that `load_weights` takes, and the facts that were stored with it."""
-    return _outlasting_pruning(_read, path)
+def _locate(path: str | Path) -> Path:
+    """Return the weights file, the index or the checkpoint folder that a user's path stands for."""
+    path = surviving(Path(path).expanduser())
+    if path.is_file():
+        return path
+    for name in _USUAL_FILES:
+        if (path / name).is_file() and not store.is_checkpoint(path):
+            return path / name
+    checkpoint = store.find_checkpoint(path)
+    if checkpoint:
+        return checkpoint
+    raise UserError(f"{path} holds no weights." if path.exists() else f"{path} does not exist.")
 
 
-def _outlasting_pruning(read: Callable[[Path], T], path: str | Path) -> T:
+def _locate_and_read(read: Callable[[Path], T], path: str | Path) -> T:
+    """Return `read(_locate(path))`, and try again if the checkpoint is pruned while it is read."""
     while True:
         found = _locate(path)
         try:
@@ -78,22 +126,17 @@ def _outlasting_pruning(read: Callable[[Path], T], path: str | Path) -> T:
                 raise
 
 
-def _locate(path: str | Path) -> Path:
-    """A weights file, or a checkpoint's folder."""
-    path = surviving(Path(path).expanduser())
-    for name in _USUAL_FILES:
-        for file in (path / name, path / f"{name}.index.json"):
-            if file.is_file() and not store.is_checkpoint(path):
-                return file
-    if found := path if path.is_file() else store.find_checkpoint(path):
-        return found
-    raise UserError(f"{path} holds no weights." if path.exists() else f"{path} does not exist.")
+def _files_in_index(index: Path) -> list[Path]:
+    """Return the files that a `save_pretrained` index lists. They must lie beside it."""
+    try:
+        weight_map = json.loads(index.read_bytes())["weight_map"]
+        names = {Path(name).name for name in weight_map.values()}
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{index} is damaged: it lists no shards under 'weight_map'.") from None
+    return [index.with_name(name) for name in sorted(names)]
 
 
-def weight_paths(path: str | Path) -> list[Path]:
-    """Return the files, or the checkpoint, from which `read_weights` takes the weights."""
-    found = _locate(path)
-    return _shard_files(found) if found.name.endswith(".index.json") else [found]
+# Reading
 
 
 def read_info(path: str | Path) -> dict[str, Any]:
@@ -102,37 +145,52 @@ def read_info(path: str | Path) -> dict[str, Any]:
     Args:
         path: Anything that `load_weights` takes. Weights from elsewhere give an empty dict.
     """
-    return _outlasting_pruning(_read_info, path)
+    return dict(_locate_and_read(_read_metadata, path).get("info", {}))
 
 
-def _read_info(file: Path) -> dict[str, Any]:
-    folder = file if file.is_dir() else file.parent
+def _read_metadata(path: Path) -> dict[str, Any]:
+    """Return the metadata that are stored with the weights, without loading the weights."""
+    folder = path if path.is_dir() else path.parent
     if store.is_checkpoint(folder):
         store.verify(folder)
-        return dict(store.run_facts(folder).get("info", {}))
-    return dict(_metadata(file).get("info", {})) if file.suffix.lower() == ".safetensors" else {}
+        return store.run_facts(folder)
+    return _read_header(path) if path.suffix.lower() == ".safetensors" else {}
 
 
-def _metadata(file: Path) -> dict[str, Any]:
+def _read_header(file: Path) -> dict[str, Any]:
+    """Return our JSON header of a safetensors file, or {} if another library wrote the file."""
     try:
         with safe_open(file, "pt") as opened:
-            metadata: dict[str, Any] = json.loads((opened.metadata() or {}).get("trainlib", "{}"))
+            header: dict[str, Any] = json.loads((opened.metadata() or {}).get("trainlib", "{}"))
     except (SafetensorError, OSError, ValueError) as error:
         raise UserError(f"{file} is not a whole safetensors file: {error}") from None
-    store.check_version(metadata.get("format_version", 0), file)
-    return metadata
+    store.check_version(header.get("format_version", 0), file)
+    return header
+
+
+def read_weights(path: str | Path) -> ReadWeights:
+    """Read the state dict and the metadata from any path that `load_weights` takes.
+
+    A failed checksum is not raised: the caller must look at the result's `fault`.
+    """
+    return _locate_and_read(_read, path)
 
 
 def _read(path: Path) -> ReadWeights:
+    """Read what `_locate` has found, with the reader for its format."""
     weights = ReadWeights(path)
+    weights.facts = {}
     if path.is_dir():
         if "model" not in store.stored_names(path):
             raise UserError(f"{path} holds no 'model'. Name one of its .safetensors files.")
-        weights.state, weights.facts = dict(store.read_state(path, "model")), store.run_facts(path)
+        weights.state = dict(store.read_state(path, "model"))
+        weights.facts = store.run_facts(path)
     elif path.name.endswith(".index.json"):
-        weights.state, weights.facts = _read_shards(path), {}
+        weights.state = {}
+        for file in _files_in_index(path):
+            weights.state |= read_weights(file).state or {}
     elif path.suffix.lower() != ".safetensors":
-        weights.state, weights.facts = _read_pickle(path), {}
+        weights.state = _read_pickle(path)
     elif store.is_checkpoint(path.parent):
         _read_part_of_checkpoint(path, weights)
     else:
@@ -140,75 +198,79 @@ def _read(path: Path) -> ReadWeights:
     return weights
 
 
-def _shard_files(index: Path) -> list[Path]:
-    try:
-        names = {Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()}
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{index} is damaged: it lists no shards under 'weight_map'.") from None
-    return [index.with_name(name) for name in sorted(names)]
-
-
-def _read_shards(index: Path) -> dict[str, Any]:
-    shards = [read_weights(file).state or {} for file in _shard_files(index)]
-    return {key: value for shard in shards for key, value in shard.items()}
-
-
 def _read_part_of_checkpoint(file: Path, weights: ReadWeights) -> None:
-    folder, state = file.parent, None
+    """Fill in `weights` from one state of a checkpoint, named by its file, like ema.safetensors."""
+    folder = file.parent
     try:
         store.verify(folder)
     except store.DamagedCheckpoint as error:
         weights.fault = str(error)
+
     with suppress(OSError, ValueError, KeyError, SafetensorError):
-        if weights.fault and _has_whole_sources(file):
+        if weights.fault and _sources_are_intact(file):
             weights.fault = None
-        if facts := store.run_facts(folder):
-            state = dict(store.read_state(folder, file.stem))
-    if state is None:
-        return _read_safetensors(file, weights)
-    weights.state, weights.facts = state, state.pop("#notes", {}).get("facts", facts)
+        metadata = store.run_facts(folder)
+        if metadata:
+            weights.state = dict(store.read_state(folder, file.stem))
+            # The best weights bring the metadata of their own step.
+            weights.facts = weights.state.pop("#notes", {}).get("facts", metadata)
+            return
+    # A custom loop's checkpoint, or one that is too damaged to decode: read this file by itself.
+    _read_safetensors(file, weights)
 
 
-def _has_whole_sources(file: Path) -> bool:
-    """Whether the damage to its checkpoint has spared all that this object is read from."""
-    folder, manifest = file.parent, store.read_manifest(file.parent)
+def _sources_are_intact(file: Path) -> bool:
+    """Return whether all files from which this state of a damaged checkpoint is read are intact."""
+    folder = file.parent
+    manifest = store.read_manifest(folder)
     references = store.read_sharing(folder).get("references", {}).get(file.stem, {})
-    needed = {store.STATE, file.name, *(f"{home}.safetensors" for home, _ in references.values())}
+    needed = {store.STATE, file.name}
+    needed |= {f"{source}.safetensors" for source, _ in references.values()}
     needed |= {name for name in manifest if name.startswith(f"{store.SHARDS}/")}
     return not any(store.mismatch(store.inside(folder, name), manifest[name]) for name in needed)
 
 
 def _read_safetensors(file: Path, weights: ReadWeights) -> None:
+    """Fill in `weights` from a single safetensors file, ours or another library's."""
     while True:
-        metadata, tensors = _metadata(file), load_file(file)
-        is_intact = "checksum" not in metadata or metadata["checksum"] == _checksum(tensors)
-        if metadata == _metadata(file):  # Otherwise a live run has just replaced the file.
+        header = _read_header(file)
+        tensors = load_file(file)
+        fails_checksum = "checksum" in header and header["checksum"] != _checksum(tensors)
+        if header == _read_header(file):  # Otherwise a live run has just replaced the file.
             break
-    if metadata.get("is_partial"):
+    if header.get("is_partial"):
         raise UserError(
             f"{file} has only some of its tensors, and needs the rest of its checkpoint. "
             f"{weights.fault or 'Copy the whole folder.'}"
         )
-    if not is_intact:
+    if fails_checksum:
         weights.fault = f"{file} fails its checksum: it is damaged, or was edited."
-    rest = metadata.get("other_state", {})
-    own = {k: t for k, t in tensors.items() if not any(k.startswith(f"{r}.") for r in rest)}
-    weights.state, weights.facts = own | dict(decode(rest, tensors)), metadata
+
+    # The tensors inside an entry of `other_state` have keys below that entry's: "extra.counts".
+    other_state = header.get("other_state", {})
+    nested = tuple(f"{key}." for key in other_state)
+    plain = {key: tensor for key, tensor in tensors.items() if not key.startswith(nested)}
+    weights.state = plain | decode(other_state, tensors)
+    weights.facts = header
 
 
 def _read_pickle(file: Path) -> dict[str, Any]:
+    """Return the state dict in a file from `torch.save`, without running any code from it."""
     try:
         content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # A file that is not torch's can fail in any way.
-        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        if refused:
             raise UserError(
                 f"{file} holds a pickled {refused[1]}, and loading that could run code. If you "
                 "trust the file, open it yourself and save only its state_dict."
             ) from None
         raise UserError(f"{file} is damaged, or neither a torch nor a safetensors file.") from None
-    for key in ("state_dict", "model_state_dict", "model"):
+    for key in ("state_dict", "model_state_dict", "model"):  # Where training scripts put it.
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
             content = content[key]
-    if not isinstance(content, Mapping) or not any(isinstance(v, Tensor) for v in content.values()):
-        raise UserError(f"{file} holds no weights: not bare, nor under 'model' or 'state_dict'.")
+    if not isinstance(content, Mapping) or not any(map(torch.is_tensor, content.values())):
+        raise UserError(
+            f"{file} holds no weights: neither at its top level, nor under 'model' or 'state_dict'."
+        )
     return dict(content)

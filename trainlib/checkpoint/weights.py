@@ -26,7 +26,8 @@ def load_weights(model: nn.Module, path: str | Path, *, strict: bool = True) -> 
         A report that lists the keys as `loaded`, `missing`, `unexpected` and `misshaped`.
     """
     found = path if isinstance(path, ReadWeights) and path.state else read_weights(path)
-    state, found.state = found.state or {}, None
+    state = found.state or {}
+    found.state = None  # The caller may keep `found`, which must not keep the tensors in memory.
     if found.fault:
         raise UserError(f"{found.fault} Use an intact copy.")
     report = fit_weights(model, state, found, strict=strict)

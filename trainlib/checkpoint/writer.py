@@ -1,4 +1,4 @@
-"""Writes files on another thread, so that training only waits for a copy in memory."""
+"""Write files on a background thread, so that training only waits for a copy in memory."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,13 +9,14 @@ from torch import Tensor
 
 from trainlib.checkpoint.sharing import FROZEN
 
-SMALL = 4 * 2**20  # Bytes. Less is written at once: that costs little, and a kill loses less.
+# Bytes. Training waits for a job that writes less: that costs little, and a kill loses less.
+SMALL = 4 * 2**20
 
 
 class Writer:
-    """Runs jobs in their order, with at most one of each kind in flight.
+    """Runs write jobs in order on one thread. At most one job of each kind is pending.
 
-    A job's failure is raised by the next call of any method.
+    The error of a failed job is raised by the next call of `submit`, `wait` or `check`.
     """
 
     def __init__(self) -> None:
@@ -24,40 +25,47 @@ class Writer:
         self._buffers: dict[tuple[str, str], Tensor] = {}
 
     def copy(self, name: str, key: str, tensor: Tensor) -> Tensor:
-        """Into a buffer that is reused, since new memory takes longer to touch than to fill.
+        """Return a contiguous CPU copy of the tensor `key` of the state `name`, for `Snapshot`.
 
-        The copy of a GPU's tensor is only begun: see `wait_for_copies`.
+        The next copy of that tensor reuses the memory, since touching new memory is slower than
+        copying. So wait for the job that writes this copy before you make the next. The copy of a
+        GPU tensor is asynchronous: call `wait_for_copies` before you read it.
         """
-        if name == FROZEN:  # Those are seldom written twice.
+        if name == FROZEN:  # These are seldom written twice, so a buffer would waste memory.
             return tensor.to("cpu", copy=True).contiguous()
         if tensor.is_cuda:  # It lands in pinned memory, which torch itself keeps for reuse.
             return tensor.contiguous().to("cpu", non_blocking=True)
         buffer = self._buffers.get((name, key))
-        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+        if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
             buffer = self._buffers[name, key] = _new_buffer(tensor)
         return buffer.copy_(tensor)
 
     def submit(self, kind: str, job: Callable[[], None], size: int) -> None:
+        """Start a job that writes `size` bytes, once the previous job of its kind is done."""
         self.wait(kind)
         self._jobs[kind] = self._thread.submit(job)
         if size < SMALL:
             self.wait(kind)
 
     def wait(self, kind: str | None = None) -> None:
-        """For the job of that kind, or for all."""
-        for each, job in list(self._jobs.items()):
-            if kind in (None, each) or job.done():
-                self._jobs.pop(each).result()
+        """Wait for the job of this kind, or for all jobs. Raise the error of any failed job."""
+        for job_kind, job in list(self._jobs.items()):
+            if kind in (None, job_kind) or job.done():
+                self._jobs.pop(job_kind).result()
 
     def check(self) -> None:
-        self.wait("")
+        """Raise the error of a job that has failed, without waiting for any."""
+        self.wait(kind="")  # No job has this kind.
 
     def close(self) -> None:
+        """Let the pending jobs finish, and stop the thread."""
         self._thread.shutdown()
 
 
 def _new_buffer(like: Tensor) -> Tensor:
+    """Return an uninitialized CPU tensor with the shape and dtype of `like`."""
     if like.nbytes < SMALL:
         return torch.empty(like.shape, dtype=like.dtype, device="cpu")
-    # NumPy asks Linux for huge pages and torch does not, so it faults once for each 2 MB, not 4 kB.
-    return torch.from_numpy(np.empty(like.nbytes, np.uint8)).view(like.dtype).view(like.shape)
+    # NumPy asks Linux for huge pages and torch does not: one page fault for each 2 MB, not 4 kB.
+    memory = np.empty(like.nbytes, np.uint8)
+    return torch.from_numpy(memory).view(like.dtype).view(like.shape)
