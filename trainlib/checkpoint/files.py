@@ -70,10 +70,11 @@ def write_file(path: Path, content: bytes) -> None:
 
 def surviving(folder: Path) -> Path:
     """Return the folder, or its backup if a kill in the middle of `replacing` left only that."""
-    for suffix in (_BACKUP_SUFFIX, "old"):  # Version 0.2 used "old".
-        backup = beside(folder, suffix)
-        if not folder.exists() and backup.exists():
-            return backup
+    if not folder.exists():
+        for suffix in (_BACKUP_SUFFIX, "old"):  # Version 0.2 used "old".
+            backup = beside(folder, suffix)
+            if backup.exists():
+                return backup
     return folder
 
 

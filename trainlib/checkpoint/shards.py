@@ -1,6 +1,7 @@
 """Write and read tensors that FSDP has spread over the processes. Each writes its own part."""
 
 import warnings
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -16,8 +17,7 @@ def write_shards(folder: Path, tensors: dict[str, Tensor]) -> None:
 
     Call it on all processes. The keys of `tensors` have the form "<state name>/<key>".
     """
-    from torch.distributed import checkpoint as dcp  # Slow to import, and only FSDP needs it.
-
+    dcp = import_module("torch.distributed.checkpoint")  # Slow to import, and only FSDP needs it.
     storage = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
 
     @writing(folder)
@@ -46,8 +46,7 @@ def read_shards(folder: Path, name: str) -> dict[str, Tensor]:
     """
     if not folder.is_dir():
         return {}
-    from torch.distributed import checkpoint as dcp  # Slow to import, and only FSDP needs it.
-
+    dcp = import_module("torch.distributed.checkpoint")  # Slow to import, and only FSDP needs it.
     storage = dcp.HuggingFaceStorageReader(str(folder))
     prefix = f"{name}/"
     tensors = {}
