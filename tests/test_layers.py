@@ -99,6 +99,42 @@ def test_no_modules_import_each_other_in_a_circle():
     TopologicalSorter(graph).prepare()  # A circle raises.
 
 
+def imported_by(*modules):
+    """These modules of the library, and all that they import in turn."""
+    found = list(modules)
+    for module in found:
+        names = set(imports(LIBRARY[module], module))
+        names |= {name.rpartition(".")[0] for name in names}
+        found += names & LIBRARY.keys() - set(found)
+    return set(found)
+
+
+KERNEL = imported_by(
+    "trainlib.optim.build",
+    "trainlib.optim.schedule",
+    "trainlib.loop.epoch",
+    "trainlib.checkpoint.state",
+)
+
+
+def test_the_kernel_imports_none_of_the_other_helpers():
+    others = {
+        *("checkpoint.checkpointer", "checkpoint.weight_files", "checkpoint.weights"),
+        *("data.build", "data.loader", "data.streaming"),
+        *("distributed.accelerator", "distributed.fsdp_setup", "distributed.launcher"),
+        *("loop.evaluation", "loop.joint_loss", "loop.model_state", "loop.prepare"),
+        *("optim.ema", "modules", "config.schema"),
+    }
+    modules = {f"trainlib.{name}" for name in others}
+    assert modules <= LIBRARY.keys() and modules.isdisjoint(KERNEL)
+    assert "trainlib.loop.step" in KERNEL
+
+
+def test_the_kernel_uses_no_context_variable_and_no_mock():
+    used = {name for module in KERNEL for name in imports(LIBRARY[module], module)}
+    assert not [name for name in used if name.startswith(("contextvars", "unittest"))]
+
+
 def test_recipes_and_examples_use_only_public_names():
     public = {"trainlib", *(f"trainlib.{name}" for name in tl.__all__)}
     for file in [*(ROOT / "recipes").rglob("*.py"), *(ROOT / "examples").glob("*.py")]:
@@ -120,3 +156,29 @@ def test_importing_trainlib_does_not_wait_for_torch():
 
 def test_no_public_name_loads_datasets_matplotlib_or_the_command():
     assert loaded_after("from trainlib import *") == {"torch"}
+
+
+SIDE_EFFECTS = """
+import gc, os, signal, sys, threading
+import accelerate, torch
+from torch.optim import optimizer
+def state():
+    hooks = optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks
+    return repr([sys.meta_path, sys.path, os.environ, signal.getsignal(signal.SIGTERM), hooks,
+                 threading.active_count(), gc.get_freeze_count(), torch.initial_seed()])
+del torch.cpu._is_avx512_bf16_supported  # Only llm/ calls it.
+at_fork, register = [], os.register_at_fork
+def register_at_fork(**hooks):
+    at_fork.append(sys._getframe(1).f_globals["__name__"]), register(**hooks)
+os.register_at_fork = register_at_fork
+before = state()
+from trainlib import (
+    build_optimizer, build_scheduler, train_one_epoch, save_state, load_state, build_loader,
+    resumable, evaluate, should_stop,
+)
+assert state() == before and not [name for name in at_fork if name.startswith("trainlib")]
+"""
+
+
+def test_importing_helpers_changes_nothing_and_needs_no_private_part_of_another_subject():
+    subprocess.run([sys.executable, "-c", SIDE_EFFECTS], check=True, cwd=ROOT)

@@ -30,9 +30,9 @@ from .loop.step import train_step as train_step
 from .loop.timers import Timers as Timers
 from .optim.build import build_optimizer as build_optimizer
 from .optim.ema import ModelEma as ModelEma
+from .optim.rates import scale_lr as scale_lr
+from .optim.rates import set_lr as set_lr
 from .optim.schedule import build_scheduler as build_scheduler
-from .optim.schedule import scale_lr as scale_lr
-from .optim.schedule import set_lr as set_lr
 from .readers.image_files import read_image as read_image
 from .readers.names import natural_sorted as natural_sorted
 from .recipe.recipe import Recipe as Recipe

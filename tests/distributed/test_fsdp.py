@@ -23,6 +23,7 @@ from tests.support import (
     write_recipe,
 )
 from trainlib.distributed import fsdp
+from trainlib.distributed.fsdp_setup import shard_model
 
 # Blocks, a tied weight, a bias of fewer rows than processes, a method that is not `forward`,
 # micro-batches with no items, and an analysis and an export that process 0 makes alone.
@@ -179,7 +180,7 @@ def in_bf16(sharded):
     model = nn.Sequential(*(nn.Sequential(norm, nn.Linear(64, 64)) for norm in norms))
     x, saved = 1000 + torch.randn(4, 64), []  # In bf16, little would be left of this batch.
     if sharded:
-        fsdp.shard_model(model, accelerator.device, bf16=True)
+        shard_model(model, accelerator.device, bf16=True)
     noting = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
     with noting, accelerator.autocast():
         loss = fsdp.bind(lambda model, x: model(x).float().square().mean(), model)(x)
@@ -212,7 +213,7 @@ def gru_losses():
         torch.manual_seed(0)
         model, x = nn.ModuleDict({"rnn": nn.GRU(2, 4)}), torch.randn(5, 3, 2)
         if sharded:
-            fsdp.shard_model(model, device)
+            shard_model(model, device)
         optimizer = torch.optim.SGD(model.parameters(), 0.5)
         for _ in range(4):
             optimizer.zero_grad()
@@ -247,7 +248,7 @@ def weights_of_blocks_that_read_their_layers():
         torch.manual_seed(0)
         model, x = nn.Sequential(ReadsItsLayers(), ReadsItsLayers()), torch.randn(4, 8)
         if sharded:
-            fsdp.shard_model(model, accelerator.device, bf16=True)
+            shard_model(model, accelerator.device, bf16=True)
         optimizer = torch.optim.SGD(model.parameters(), 0.5)
         for _ in range(3):
             optimizer.zero_grad()
@@ -280,7 +281,7 @@ def routed_outside_autocast():
     torch.manual_seed(0)
     model, x = nn.Sequential(Router()), torch.randn(4, 8)
     weight, bias = (p.detach().bfloat16().float() for p in model.parameters())
-    fsdp.shard_model(model, accelerator.device, bf16=True)
+    shard_model(model, accelerator.device, bf16=True)
     with accelerator.autocast():
         scores = fsdp.bind(lambda model, x: model(x), model)(x)
     scores.sum().backward()

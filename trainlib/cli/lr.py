@@ -13,7 +13,7 @@ from trainlib.cli.trial import Trial, Watcher
 from trainlib.distributed.unwrapping import optimizers_in
 from trainlib.errors import RunError, UserError
 from trainlib.optim.combined import as_one_optimizer
-from trainlib.optim.schedule import base_rate, read_rates, set_lr
+from trainlib.optim.rates import base_rate, read_rates, set_lr
 
 _RADIUS = 5  # The smoothed loss is a mean over this many steps to either side.
 _WINDOW = 2 * _RADIUS + 1

@@ -28,7 +28,7 @@ from trainlib.loop.progress import Progress
 from trainlib.loop.step import train_step
 from trainlib.loop.train_mode import wake_trained_parts
 from trainlib.optim.modes import with_modes
-from trainlib.optim.schedule import read_rates
+from trainlib.optim.rates import read_rates
 from trainlib.seeding import (
     borrowing_generators,
     derive_seed,

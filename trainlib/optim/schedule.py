@@ -26,13 +26,13 @@ from trainlib.optim.curves import (
     constant,
     warmup_curve,
 )
-from trainlib.optim.rates import base_rate as base_rate
-from trainlib.optim.rates import multiplier_of as multiplier_of
-from trainlib.optim.rates import read_rates as read_rates
-from trainlib.optim.rates import scale_lr as scale_lr
-from trainlib.optim.rates import set_lr as set_lr
-from trainlib.optim.rates import set_multiplier as set_multiplier
-from trainlib.optim.rates import set_scheduled_rate
+from trainlib.optim.rates import (
+    base_rate,
+    multiplier_of,
+    scale_lr,
+    set_multiplier,
+    set_scheduled_rate,
+)
 from trainlib.optim.torch_curve import TorchCurve
 from trainlib.updates import call_after_each_step
 

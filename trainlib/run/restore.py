@@ -16,7 +16,8 @@ from trainlib.checkpoint.weight_files import write_weights
 from trainlib.config.run_config import CONFIG_NAMES, is_as_written
 from trainlib.config.schema import Config
 from trainlib.errors import UserError
-from trainlib.optim.schedule import Schedule, multiplier_of, set_multiplier
+from trainlib.optim.rates import multiplier_of, set_multiplier
+from trainlib.optim.schedule import Schedule
 from trainlib.recipe.changes import from_format_2
 from trainlib.report.history import METRICS, lines_until
 from trainlib.run.backup import Backup
