@@ -20,38 +20,11 @@ from tests.support import (
     train,
     train_forked,
     weights,
-    write_recipe,
 )
-from trainlib.distributed import fsdp
+from trainlib.distributed.fsdp import bind, full_tensor
+from trainlib.distributed.fsdp_setup import shard_model
 
-# Blocks, a tied weight, a bias of fewer rows than processes, a method that is not `forward`,
-# micro-batches with no items, and an analysis and an export that process 0 makes alone.
-RECIPE = """
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.head, self.gate = nn.Linear(6, 7), nn.Linear(7, 3), nn.Linear(7, 1)
-        block = lambda: nn.Sequential(nn.LayerNorm(7), nn.Linear(7, 7), nn.Dropout(0.1))
-        self.blocks = nn.ModuleList([block(), block(), block()])
-        self.blocks[2][1].weight = self.blocks[1][1].weight
-
-    def classify(self, x):
-        x = self.first(x)
-        for block in self.blocks:
-            x = x + block(x).tanh()
-        return self.head(x) * self.gate(x).sigmoid()
-
-def build_model(): return Net()
-def count_items(batch): return (batch["y"] > 1).sum() + (batch["y"] == 0).sum()
-def compute_loss(model, batch):
-    visit("train" if model.training else "val")
-    each = nn.functional.cross_entropy(model.classify(batch["x"]), batch["y"], reduction="none")
-    return (each * (batch["y"] != 1)).sum() / count_items(batch)
-def predict(model, batch): return {"logits": model.classify(batch["x"])}
-def analyze(model, data, folder): torch.save(model.classify(data["val"].x), folder / "logits.pt")
-def export(model, folder): torch.save(model.state_dict(), folder / "model.pt")
-del on_epoch_before, on_epoch_after
-"""
+RECIPE = f"--recipe {Path(__file__).with_name('sharded_recipe.py')}"
 OPTIONS = (
     "--data.size 43 --data.val_size 7 --train.batch_size 10 --train.micro_batch_size 2 "
     "--train.ema_decay 0.8 --train.clip_grad_norm 0.5 --optimizer.lr 1e-2 --log.every 1 "
@@ -62,7 +35,7 @@ OPTIONS = (
 def run(folder, processes, *more, sharded=True, **options):
     environment = FSDP if sharded else {}
     return train_forked(
-        folder, write_recipe(RECIPE), OPTIONS, *more, processes=processes, **options, **environment
+        folder, RECIPE, OPTIONS, *more, processes=processes, **options, **environment
     )[1]
 
 
@@ -179,13 +152,13 @@ def in_bf16(sharded):
     model = nn.Sequential(*(nn.Sequential(norm, nn.Linear(64, 64)) for norm in norms))
     x, saved = 1000 + torch.randn(4, 64), []  # In bf16, little would be left of this batch.
     if sharded:
-        fsdp.shard_model(model, accelerator.device, bf16=True)
+        shard_model(model, accelerator.device, bf16=True)
     noting = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
     with noting, accelerator.autocast():
-        loss = fsdp.bind(lambda model, x: model(x).float().square().mean(), model)(x)
+        loss = bind(lambda model, x: model(x).float().square().mean(), model)(x)
     held = sum(t.untyped_storage().nbytes() for t in saved if t.shape == (64, 64))
     loss.backward()
-    return [fsdp.full_tensor(p.grad) for p in model.parameters()], held
+    return [full_tensor(p.grad) for p in model.parameters()], held
 
 
 def in_bf16_both_ways():
@@ -212,11 +185,11 @@ def gru_losses():
         torch.manual_seed(0)
         model, x = nn.ModuleDict({"rnn": nn.GRU(2, 4)}), torch.randn(5, 3, 2)
         if sharded:
-            fsdp.shard_model(model, device)
+            shard_model(model, device)
         optimizer = torch.optim.SGD(model.parameters(), 0.5)
         for _ in range(4):
             optimizer.zero_grad()
-            loss = fsdp.bind(lambda model, x: (model["rnn"](x)[0] - 0.5).square().mean(), model)(x)
+            loss = bind(lambda model, x: (model["rnn"](x)[0] - 0.5).square().mean(), model)(x)
             loss.backward()
             optimizer.step()
             losses[sharded].append(loss.item())
@@ -247,15 +220,15 @@ def weights_of_blocks_that_read_their_layers():
         torch.manual_seed(0)
         model, x = nn.Sequential(ReadsItsLayers(), ReadsItsLayers()), torch.randn(4, 8)
         if sharded:
-            fsdp.shard_model(model, accelerator.device, bf16=True)
+            shard_model(model, accelerator.device, bf16=True)
         optimizer = torch.optim.SGD(model.parameters(), 0.5)
         for _ in range(3):
             optimizer.zero_grad()
             with accelerator.autocast():
-                loss = fsdp.bind(lambda model, x: model(x).square().mean(), model)(x)
+                loss = bind(lambda model, x: model(x).square().mean(), model)(x)
             loss.backward()
             optimizer.step()
-        results.append({name: fsdp.full_tensor(p.detach()) for name, p in model.named_parameters()})
+        results.append({name: full_tensor(p.detach()) for name, p in model.named_parameters()})
     return results
 
 
@@ -280,11 +253,11 @@ def routed_outside_autocast():
     torch.manual_seed(0)
     model, x = nn.Sequential(Router()), torch.randn(4, 8)
     weight, bias = (p.detach().bfloat16().float() for p in model.parameters())
-    fsdp.shard_model(model, accelerator.device, bf16=True)
+    shard_model(model, accelerator.device, bf16=True)
     with accelerator.autocast():
-        scores = fsdp.bind(lambda model, x: model(x), model)(x)
+        scores = bind(lambda model, x: model(x), model)(x)
     scores.sum().backward()
-    found = scores.detach(), fsdp.full_tensor(model[0].gate.bias.grad)
+    found = scores.detach(), full_tensor(model[0].gate.bias.grad)
     return found, (x @ weight.T + bias, torch.full((2,), 4.0))
 
 

@@ -1,4 +1,4 @@
-"""An Accelerator that does what the launch command says."""
+"""Build an Accelerator that does what the launch command says."""
 
 import atexit
 import logging
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate.utils import KwargsHandler
 
 from trainlib.arguments import check_options
 from trainlib.distributed import heap, launcher
@@ -18,13 +19,13 @@ from trainlib.intervals import to_seconds
 
 log = logging.getLogger("trainlib")
 
-_PRECISIONS = {"fp32": "no", "bf16": "bf16", "fp16": "fp16"}
+_PRECISIONS = {"fp32": "no", "bf16": "bf16", "fp16": "fp16"}  # Our names, and Accelerate's.
 _UNSUPPORTED = {
-    "DEEPSPEED": "DeepSpeed",
-    "MEGATRON_LM": "Megatron-LM",
-    "PARALLELISM_CONFIG": "tensor or context parallelism",
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "tensor or context parallelism",
 }
-_FSDP_OPTIONS = ("FSDP_OFFLOAD_PARAMS", "FSDP_ACTIVATION_CHECKPOINTING")
+_UNSUPPORTED_FSDP = ("FSDP_OFFLOAD_PARAMS", "FSDP_ACTIVATION_CHECKPOINTING")
 
 
 def build_accelerator(
@@ -51,11 +52,13 @@ def build_accelerator(
     """
     launcher.stop_with_launcher()
     precision = choose_precision(precision, kwargs.pop("mixed_precision", None))
-    _check_back_end(precision)
-    if not (seconds := to_seconds(timeout)):
+    _check_backend(precision)
+    seconds = to_seconds(timeout)
+    if not seconds:
         raise UserError(f"The timeout must be a time such as 90s or 30min, not {timeout!r}.")
     if torch.cuda.is_available():
-        torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = not deterministic
+        torch.backends.cudnn.benchmark = not deterministic
+        torch.backends.cudnn.allow_tf32 = not deterministic
         torch.backends.cuda.matmul.allow_tf32 = not deterministic
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -65,12 +68,11 @@ def build_accelerator(
     launched = int(os.environ.get("WORLD_SIZE", 1))
     has_gpu = torch.accelerator.is_available() and os.getenv("ACCELERATE_TORCH_DEVICE") != "cpu"
     kwargs.setdefault("cpu", launched > 1 and not has_gpu)
-    given = kwargs.get("kwargs_handlers")
-    kwargs["kwargs_handlers"] = _handlers(given, ddp or {}, kwargs["cpu"], seconds)
-    accelerator = _start(mixed_precision=_PRECISIONS[precision], **kwargs)
+    handlers = _handlers(kwargs.pop("kwargs_handlers", None), ddp or {}, kwargs["cpu"], seconds)
+    accelerator = _start(mixed_precision=_PRECISIONS[precision], kwargs_handlers=handlers, **kwargs)
     _check_device(accelerator, precision, launched)
     if accelerator.num_processes > 1:
-        host_group(timedelta(seconds=seconds))
+        host_group(timedelta(seconds=seconds))  # The first call sets the group's timeout.
         atexit.register(launcher.wait_for_gloo)
 
     if threads is None and launcher.launcher_chose_threads():
@@ -82,23 +84,34 @@ def build_accelerator(
     return accelerator
 
 
-def choose_precision(ours: str | None, accelerates: str | None = None) -> str:
-    """From our keyword, from Accelerate's own name for it, or else from the launcher."""
-    given = [name for name in (ours, accelerates) if name]
-    given = given or [os.environ.get("ACCELERATE_MIXED_PRECISION", "no")]
-    names = {"fp32" if name.lower() == "no" else name.lower() for name in given}
-    if len(names) > 1:
-        raise UserError(f"precision is {ours}, but mixed_precision is {accelerates}. Give one.")
-    (precision,) = names
-    if precision not in _PRECISIONS:
-        raise UserError(f"Unknown precision '{precision}'. {did_you_mean(precision, _PRECISIONS)}")
-    return precision
+def choose_precision(precision: str | None, mixed_precision: str | None = None) -> str:
+    """Return "fp32", "bf16" or "fp16": what either argument says, or else the launcher."""
+    from_launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    name = _our_name(precision or mixed_precision or from_launcher)
+    if mixed_precision and _our_name(mixed_precision) != name:
+        raise UserError(
+            f"precision is {precision}, but mixed_precision is {mixed_precision}. Give one."
+        )
+    if name not in _PRECISIONS:
+        raise UserError(f"Unknown precision '{name}'. {did_you_mean(name, _PRECISIONS)}")
+    return name
+
+
+def precision_of(accelerator: Accelerator) -> str:
+    """Return the accelerator's precision: "fp32", "bf16" or "fp16"."""
+    return _our_name(accelerator.mixed_precision)
+
+
+def _our_name(precision: str) -> str:
+    """Return a precision's name in lower case, with "fp32" for Accelerate's "no"."""
+    name = precision.lower()
+    return "fp32" if name == "no" else name
 
 
 def _handlers(
-    given: Iterable[Any] | None, ddp: Mapping[str, Any], on_cpu: bool, seconds: float
-) -> list[Any]:
-    """The caller's handlers, and ours for what those leave open."""
+    given: Iterable[KwargsHandler] | None, ddp: Mapping[str, Any], on_cpu: bool, seconds: float
+) -> list[KwargsHandler]:
+    """Return the caller's handlers, plus ours for DDP and the timeout where the caller has none."""
     handlers = list(given or ())
     if not any(isinstance(handler, DistributedDataParallelKwargs) for handler in handlers):
         # Finding unused parameters also keeps DDP from regrouping the gradients after its first
@@ -115,7 +128,11 @@ def _handlers(
 
 
 def _start(**kwargs: Any) -> Accelerator:
-    # Accelerate's FSDP turns into DDP on CPUs, and needs its optimizer wrapper. See fsdp.py.
+    """Create the `Accelerator`, without letting it see that the launcher has asked for FSDP.
+
+    Accelerate's FSDP turns into DDP on CPUs, and needs its optimizer wrapper. So fsdp_setup.py
+    shards the model instead.
+    """
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)  # Each process needs the real weights.
     fsdp = os.environ.pop("ACCELERATE_USE_FSDP", None)
     try:
@@ -132,17 +149,18 @@ def _start(**kwargs: Any) -> Accelerator:
             os.environ["ACCELERATE_USE_FSDP"] = fsdp
 
 
-def _check_back_end(precision: str) -> None:
-    asked = {name for name, value in os.environ.items() if value.lower() in ("true", "1")}
-    refused = [title for name, title in _UNSUPPORTED.items() if f"ACCELERATE_USE_{name}" in asked]
-    if "ACCELERATE_USE_FSDP" in asked:
+def _check_backend(precision: str) -> None:
+    """Raise if the launcher has asked for a kind of parallelism that trainlib does not support."""
+    enabled = {name for name, value in os.environ.items() if value.lower() in ("true", "1")}
+    refused = [title for name, title in _UNSUPPORTED.items() if name in enabled]
+    if "ACCELERATE_USE_FSDP" in enabled:
         if os.environ.get("FSDP_VERSION") != "2":
             refused.append("FSDP version 1")
         if torch.__version__ < "2.11":  # It compares as a version. 2.8 gives wrong gradients.
             refused.append(f"FSDP with torch {torch.__version__}, which is older than 2.11")
         if precision == "fp16":
             refused.append("fp16 with FSDP")
-        refused += [name.lower() for name in _FSDP_OPTIONS if name in asked]
+        refused += [name.lower() for name in _UNSUPPORTED_FSDP if name in enabled]
     if refused:
         raise UserError(
             f"trainlib does not support {refused[0]}. Change the launcher's settings. "
@@ -151,6 +169,7 @@ def _check_back_end(precision: str) -> None:
 
 
 def _check_device(accelerator: Accelerator, precision: str, launched: int) -> None:
+    """Raise if the device cannot give the precision, or the `launched` processes did not join."""
     device = accelerator.device.type
     if device == "xla":
         raise UserError("trainlib does not support TPUs. Use a GPU, or set ACCELERATE_USE_CPU=1.")
@@ -165,7 +184,3 @@ def _check_device(accelerator: Accelerator, precision: str, launched: int) -> No
         )
     if launcher.was_launched() and "MASTER_PORT" in os.environ and "WORLD_SIZE" not in os.environ:
         log.warning("Only one process was started. For several, add --multi_gpu, on CPUs too.")
-
-
-def precision_of(accelerator: Accelerator) -> str:
-    return "fp32" if accelerator.mixed_precision == "no" else str(accelerator.mixed_precision)

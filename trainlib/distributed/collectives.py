@@ -1,10 +1,10 @@
-"""How the processes agree on small facts. With one process, none of this costs anything."""
+"""Exchange small values and buffers between the processes. With one process, this is free."""
 
 import time
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -17,13 +17,15 @@ from trainlib.internals.modules import ignored_by_ddp
 T = TypeVar("T")
 
 _BUCKET_BYTES = 25 * 2**20  # As DDP's.
-_host_group: Any = None  # Like torch's default group, there is one for the life of the process.
+# Like torch's default group, there is one for the life of the process.
+_host_group: "dist.ProcessGroup | None" = None
 
 
-def host_group(timeout: timedelta | None = None) -> Any:
-    """The group for messages between hosts. The first call makes it, with that timeout.
+def host_group(timeout: timedelta | None = None) -> "dist.ProcessGroup | None":
+    """Return the process group for values on the CPU. The first call makes it, with that timeout.
 
-    On GPUs it is a second group, over gloo, so that these messages never wait for the device.
+    On GPUs it is a second group, over gloo, so that these messages never wait for the device. On
+    CPUs it is None, which stands for torch's default group.
     """
     global _host_group
     if _host_group is None and dist.get_backend() != "gloo":
@@ -32,7 +34,7 @@ def host_group(timeout: timedelta | None = None) -> Any:
 
 
 def gather(value: T) -> list[T]:
-    """Every process's value, in rank order."""
+    """Return every process's value, in rank order."""
     values = [value] * world_size()
     if len(values) > 1:
         dist.all_gather_object(values, value, group=host_group())
@@ -40,7 +42,7 @@ def gather(value: T) -> list[T]:
 
 
 def all_reduce_sum(number: float) -> float:
-    """The sum over all processes."""
+    """Return the sum of a number over all processes."""
     if world_size() == 1:
         return number
     tensor = torch.tensor(number, dtype=torch.float64)
@@ -59,14 +61,16 @@ def broadcast_buffers(model: torch.nn.Module) -> None:
 
 
 def in_few_messages(collective: Callable[[Tensor], object], tensors: Iterable[Tensor]) -> None:
-    """Apply an in-place collective to dense tensors. Small ones of one type travel together."""
+    """Apply an in-place collective to dense tensors. Small ones of one dtype share a message."""
     buckets: list[list[Tensor]] = []
-    filling: dict[Any, tuple[list[Tensor], int]] = {}
+    # For each device and dtype: the bucket that is being filled, and its bytes so far.
+    filling: dict[tuple[torch.device, torch.dtype], tuple[list[Tensor], int]] = {}
     for tensor in tensors:
         kind = tensor.device, tensor.dtype
         bucket, size = filling.get(kind, ([], 0))
         if not bucket or size + tensor.nbytes > _BUCKET_BYTES:
-            buckets.append(bucket := [])
+            bucket = []
+            buckets.append(bucket)
             size = 0
         bucket.append(tensor.detach())
         filling[kind] = bucket, size + tensor.nbytes
@@ -74,28 +78,34 @@ def in_few_messages(collective: Callable[[Tensor], object], tensors: Iterable[Te
         if len(bucket) == 1 and bucket[0].is_contiguous():
             collective(bucket[0])
             continue
-        collective(message := torch.cat([tensor.flatten() for tensor in bucket]))
-        for tensor, part in zip(bucket, message.split([t.numel() for t in bucket]), strict=True):
-            tensor.data.copy_(part.view(tensor.shape))
+        message = torch.cat([tensor.flatten() for tensor in bucket])
+        collective(message)
+        parts = message.split([tensor.numel() for tensor in bucket])
+        for tensor, part in zip(bucket, parts, strict=True):
+            tensor.data.copy_(part.view_as(tensor))
 
 
 def on_each(work: Callable[[], T]) -> list[T]:
-    """Do the work on every process. All get all its results, or the first of its errors."""
-    outcome: Any
+    """Call `work` on every process, and return all their results in rank order.
+
+    If it raises a `UserError` or a `RunError` anywhere, all processes raise the first of them.
+    """
+    outcome: T | UserError | RunError
     try:
         outcome = work()
     except (UserError, RunError) as error:
         outcome = error
-    outcomes: list[T] = gather(outcome)
+    outcomes = gather(outcome)
     for each in outcomes:
         if isinstance(each, UserError | RunError):
             raise each
-    return outcomes
+    return outcomes  # type: ignore[return-value]
 
 
 def on_main(work: Callable[[], T]) -> T:
-    """Do the work on process 0 while the others wait. All get its result, or an error."""
+    """Call `work` on process 0 while the others wait. All return its result, or raise."""
     try:
+        # Until the processes have joined, each is alone and must do the work, whatever its rank.
         return cast(T, on_each(lambda: work() if world_size() == 1 or is_main() else None)[0])
     except (UserError, RunError):
         raise
@@ -113,12 +123,12 @@ def wait_for_all(seconds: float) -> None:
 
 
 def main_first(work: Callable[[], T]) -> T:
-    """Do the work on process 0, and then on the others.
+    """Call `work` on process 0, and then on the others. Each returns its own result.
 
     Before version 1.16, Accelerate's `main_process_first` waits on a GPU even in a group of CPUs.
     """
     if not is_main():
-        gather(None)
+        gather(None)  # A barrier: process 0 joins it below.
     result = work()
     if is_main():
         gather(None)
@@ -126,25 +136,30 @@ def main_first(work: Callable[[], T]) -> T:
 
 
 class Poll:
-    """Lets a loop ask at every turn whether any process has news, without a message each turn.
+    """Lets a loop ask in each iteration whether any process has set a flag, such as a stop request.
 
-    The processes meet about five times a second and, as they meet, settle how many turns to skip.
+    A message for each call would be slow. So the processes exchange one about five times a second,
+    and agree in it how many calls to skip until the next.
     """
 
     def __init__(self) -> None:
-        self._skip, self._turns, self._since = 0, 0, time.monotonic()
+        self._calls_to_skip = 0
+        self._calls = 0  # Since the last exchange.
+        self._last_exchange = time.monotonic()
 
-    def __call__(self, news: int) -> int:
-        """The largest `news` of any process if they meet in this turn, and otherwise 0."""
+    def __call__(self, flag: int) -> int:
+        """Return the largest `flag` of any process, or 0 if this call is skipped."""
         if world_size() == 1:
-            return news
-        self._turns += 1
-        if self._turns <= self._skip:
+            return flag
+        self._calls += 1
+        if self._calls <= self._calls_to_skip:
             return 0
-        pace = (time.monotonic() - self._since) / self._turns
-        message = torch.tensor([news, pace], dtype=torch.float64)
+        seconds_per_call = (time.monotonic() - self._last_exchange) / self._calls
+        message = torch.tensor([flag, seconds_per_call], dtype=torch.float64)
         dist.all_reduce(message, dist.ReduceOp.MAX, group=host_group())
-        agreed, slowest = message.tolist()
-        self._skip = min(int(0.2 / max(slowest, 1e-6)), 2 * self._skip + 1, 31)
-        self._turns, self._since = 0, time.monotonic()
-        return int(agreed)
+        largest_flag, slowest = message.tolist()
+        # The gap at most doubles, and has a limit, in case the calls become slower.
+        self._calls_to_skip = min(int(0.2 / max(slowest, 1e-6)), 2 * self._calls_to_skip + 1, 31)
+        self._calls = 0
+        self._last_exchange = time.monotonic()
+        return int(largest_flag)

@@ -1,4 +1,7 @@
-"""FSDP2: each process holds a part of every parameter. With one GPU, none of this is used."""
+"""Work with a model that FSDP2 may have sharded, so that each process holds a part of it.
+
+A shard is a `DTensor`. Every function here also takes an ordinary model or tensor.
+"""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -12,23 +15,28 @@ from trainlib.distributed.processes import is_main
 
 
 def is_sharded(model: nn.Module) -> bool:
+    """Return whether `shard_model` has sharded the model."""
     return "_fsdp_root" in vars(model)
 
 
 def bind(function: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
-    """`partial(function, model)`. With a sharded model, all processes must call it together."""
+    """Return `partial(function, model)`, which also gathers a sharded model's parameters.
+
+    With a sharded model, all processes must call the result together.
+    """
     if is_sharded(model):
         return partial(vars(model)["_fsdp_root"], function)
     return partial(function, model)
 
 
-def is_shard(value: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # Slow to import.
+def is_shard(value: object) -> bool:
+    """Return whether the value is a `DTensor`."""
+    module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and loaded if any is.
     return type(value) is not Tensor and isinstance(value, getattr(module, "DTensor", ()))
 
 
 def local_tensor(value: Any) -> Any:
-    """This process's part of a shard, in the same memory. Anything else is returned as it is."""
+    """Return this process's part of a shard, in the same memory, and anything else as it is."""
     if not is_shard(value):
         return value
     with torch.no_grad():
@@ -36,21 +44,27 @@ def local_tensor(value: Any) -> Any:
 
 
 def full_tensor(value: Any) -> Any:
-    """All processes' parts of a shard, joined. Anything else is returned as it is."""
+    """Return all processes' parts of a shard, joined, and anything else as it is."""
     return value.full_tensor() if is_shard(value) else value
 
 
-def shard_like(value: Any, model: Any) -> Any:
-    """This process's part of a tensor that every process has whole, if `model` is a shard."""
-    if not is_shard(model) or getattr(value, "shape", None) != model.shape:
+def shard_like(value: Any, template: Any) -> Any:
+    """Shard a tensor that every process has whole in the same way as `template`.
+
+    Unless `template` is a shard of the same shape, the value is returned as it is.
+    """
+    if not is_shard(template) or getattr(value, "shape", None) != template.shape:
         return value
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(value, model.device_mesh, model.placements, src_data_rank=None)
+    return distribute_tensor(value, template.device_mesh, template.placements, src_data_rank=None)
 
 
 def gather_state(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Call it on all processes. Process 0 gets the shards whole, on its host."""
+    """Return a state dict with its shards joined on the CPU of process 0, and {} on the others.
+
+    Call it on all processes.
+    """
     gathered = {}
     for key, value in state.items():
         joined = full_tensor(value)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from trainlib.distributed.collectives import gather, host_group, in_few_messages
 from trainlib.distributed.fsdp import is_shard, is_sharded
@@ -26,76 +26,96 @@ class GradientSync:
     def __init__(self, model: nn.Module, accelerator: Accelerator) -> None:
         if not (hasattr(model, "no_sync") or is_sharded(unwrap(model))):
             raise UserError("On several processes the model must be prepared: see prepare_model.")
-        self._model, self._accelerator = model, accelerator
+        self._model = model
+        self._accelerator = accelerator
         self._went_through_ddp = False
 
-    def earlier_pass(self) -> AbstractContextManager[Any]:
+    def earlier_pass(self) -> AbstractContextManager[object]:
+        """Return the context for each pass but a step's last, in which DDP does not sync."""
         if getattr(self._model, "static_graph", False):  # torch's `no_sync` fails on one.
             return nullcontext()
-        context: AbstractContextManager[Any] = self._accelerator.no_sync(self._model)
-        return context
+        return self._accelerator.no_sync(self._model)  # type: ignore[no-any-return]
 
     @contextmanager
     def last_pass(self) -> Iterator[None]:
-        def note_forward(*_: object) -> None:
+        """Record whether a step's last pass goes through DDP, which then syncs the gradients."""
+
+        def record_forward(*_: object) -> None:
             self._went_through_ddp |= torch.is_grad_enabled()
 
         self._went_through_ddp = False
         if hasattr(self._model, "no_sync"):
-            with self._model.register_forward_pre_hook(note_forward):
+            with self._model.register_forward_pre_hook(record_forward):
                 yield
         else:
             yield
 
     def finish(self, optimizer: Optimizer) -> None:
         """Average those of the optimizer's gradients that are still this process's own."""
-        rest = [p for group in optimizer.param_groups for p in group["params"] if not is_shard(p)]
+        # FSDP has synced the shards.
+        rest = [p for p in parameters_of(optimizer) if not is_shard(p)]
         if self._went_through_ddp:
-            seen_to = _ids_left_to_ddp(self._model)
-            rest = [p for p in rest if p.requires_grad and id(p) not in seen_to]
+            synced_ids = _ids_left_to_ddp(self._model)
+            rest = [p for p in rest if p.requires_grad and id(p) not in synced_ids]
         sync_gradients(rest)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def sync_gradients(parameters: list[Tensor], *, share: float | None = None) -> None:
     """Average the gradients, as DDP does, or else sum them, each times its process's `share`.
 
-    What no process has a gradient for stays without one.
+    Call it on all processes, with the same parameters. One that has no gradient on any process
+    stays without one.
     """
     if not parameters:
         return
     if share == 0:  # A filler's gradients may be NaN.
         for parameter in parameters:
             parameter.grad = None
+    # layouts[process][parameter] is the name of that gradient's layout, or False if there is none.
     layouts = gather([p.grad is not None and str(p.grad.layout) for p in parameters])
     dense = []
     for parameter, by_process in zip(parameters, zip(*layouts, strict=True), strict=True):
-        if any(by_process):
-            gradient = _gradient(parameter, is_sparse=str(torch.strided) not in by_process)
-            gradient.div_(len(layouts)) if share is None else gradient.mul_(share)
-            if gradient.is_sparse:
-                dist.all_reduce(gradient, group=host_group())  # NCCL has no sparse sums.
-            else:
-                dense.append(gradient)
-            parameter.grad = gradient
+        if not any(by_process):
+            continue
+        gradient = _gradient_or_zeros(parameter, is_sparse=str(torch.strided) not in by_process)
+        if share is None:
+            gradient.div_(len(layouts))
+        else:
+            gradient.mul_(share)
+        if gradient.is_sparse:
+            dist.all_reduce(gradient, group=host_group())  # NCCL has no sparse sums.
+        else:
+            dense.append(gradient)
+        parameter.grad = gradient
     in_few_messages(dist.all_reduce, dense)
 
 
-def on_gradient(parameter: Tensor, hook: Callable[[Tensor], None]) -> Any:
-    """It also takes a frozen parameter, for when that is thawed. Returns the hook's handle."""
+def on_gradient(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+    """Register a hook that gets the parameter whenever a backward pass has added to its gradient.
+
+    Unlike torch's own method, this also takes a frozen parameter, for when that is unfrozen.
+    """
     was_trainable = parameter.requires_grad
-    handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+    handle: RemovableHandle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
     parameter.requires_grad_(was_trainable)
     return handle
 
 
 def _ids_left_to_ddp(model: nn.Module) -> set[int]:
-    """`prepare_model` notes them. Of a model that was prepared otherwise, all are assumed."""
-    noted: set[int] | None = getattr(unwrap(model, keep_loss=True), "ids_left_to_ddp", None)
-    return noted or {id(parameter) for parameter in model.parameters()}
+    """Return the ids of the parameters that DDP syncs, as `prepare_model` has recorded them.
+
+    For a model that was prepared in another way, that is taken to be all of them.
+    """
+    ids: set[int] | None = getattr(unwrap(model, keep_loss=True), "ids_left_to_ddp", None)
+    return ids or {id(parameter) for parameter in model.parameters()}
 
 
-def _gradient(parameter: Tensor, *, is_sparse: bool) -> Tensor:
-    """This process's gradient, or zeros, in the layout that all have agreed on."""
+def _gradient_or_zeros(parameter: Tensor, *, is_sparse: bool) -> Tensor:
+    """Return this process's gradient, or zeros, in the layout that all have agreed on."""
     if parameter.grad is None:
         if not is_sparse:
             return torch.zeros_like(parameter)

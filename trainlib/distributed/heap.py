@@ -4,20 +4,26 @@ import ctypes
 import os
 import platform
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+# The numbers of two options of `mallopt`.
+_TRIM_THRESHOLD = -1  # Free memory beyond this many bytes goes back to the system.
+_MMAP_THRESHOLD = -3  # A block of this many bytes goes back to the system as soon as it is freed.
 
 
 def _set(option: int, value: int) -> None:
-    if platform.libc_ver()[0] == "glibc" and not any(n.startswith("MALLOC_") for n in os.environ):
+    is_set_by_user = any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_set_by_user:
         ctypes.CDLL(None).mallopt(option, value)
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each step's activations back to the system, and faults them in again."""
+    """Keep glibc from returning each step's activations to the system, to fault them in again."""
     _set(_TRIM_THRESHOLD, 2**30)
-    _set(_MMAP_THRESHOLD, 2**25)  # The most that it takes.
+    _set(_MMAP_THRESHOLD, 2**25)  # The largest value that glibc accepts.
 
 
 def return_large_blocks() -> None:
-    """In a loader worker, freed batches leave holes that are never filled, so the heap grows."""
+    """Make glibc return large freed blocks to the system at once.
+
+    Otherwise a loader worker's freed batches leave holes that are never filled, and its heap grows.
+    """
     _set(_MMAP_THRESHOLD, 2**20)

@@ -1,4 +1,4 @@
-"""What `accelerate launch` and torchrun make of a process, and how to make up for it."""
+"""Detect `accelerate launch` and torchrun, and work around how they start and stop a process."""
 
 import os
 import signal
@@ -11,26 +11,28 @@ from pathlib import Path
 import psutil
 
 # Read before torch is imported, since the launcher may die during those seconds.
-PARENT, STARTED = os.getppid(), time.monotonic()
+PARENT = os.getppid()
+STARTED = time.monotonic()  # A run's time limit counts from here.
 
 
 def was_launched() -> bool:
+    """Return whether `accelerate launch` or torchrun has started this process."""
     return "ACCELERATE_DYNAMO_MODE" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def usable_cores() -> int:
-    """Physical cores, within the limits of the CPU affinity and a container's quota."""
+    """Return the number of physical cores, within the CPU affinity and a container's quota."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError):  # With no limit, the quota is "max".
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         limits.append(max(1, int(quota) // int(period)))
     return min(limits)
 
 
 def launcher_chose_threads() -> bool:
-    """Whether OMP_NUM_THREADS=1 is the launcher's default, and not the user's wish."""
+    """Return whether OMP_NUM_THREADS=1 is the launcher's default, and not the user's wish."""
     if not was_launched() or os.environ.get("OMP_NUM_THREADS") != "1":
         return False
     try:
@@ -43,38 +45,45 @@ def launcher_chose_threads() -> bool:
 
 @cache
 def stop_with_launcher() -> None:
-    """A killed launcher leaves its processes running. Make them save and stop."""
+    """Send this process SIGTERM once its launcher is gone, so that it saves and stops.
 
-    def watch(parent: int) -> None:
-        while os.getppid() == parent:
+    A killed launcher would leave it running. The cache makes further calls do nothing.
+    """
+
+    def watch() -> None:
+        while not is_orphan and os.getppid() == PARENT:
             time.sleep(0.1)
         os.kill(os.getpid(), signal.SIGTERM)
 
     if was_launched():
-        parent = -1 if _adopted_by_init() else PARENT
-        threading.Thread(target=watch, args=[parent], daemon=True).start()
+        is_orphan = _adopted_by_init()
+        threading.Thread(target=watch, daemon=True).start()
 
 
 def _adopted_by_init() -> bool:
+    """Return whether the launcher had died before `PARENT` was read."""
     with suppress(psutil.Error):  # In a container, the launcher itself may be process 1.
         command = " ".join(psutil.Process(1).cmdline())
-        return PARENT == 1 and not any(w in command for w in ("python", "accelerate", "torchrun"))
+        init_is_launcher = any(word in command for word in ("python", "accelerate", "torchrun"))
+        return PARENT == 1 and not init_is_launcher
     return False
 
 
 def wait_for_gloo() -> None:
-    """Call it at exit. Otherwise a process on a busy machine can abort after a finished run.
+    """Wait until gloo's threads are idle, for at most 10 seconds. Call it at exit.
 
+    Otherwise a process on a busy machine can abort after a finished run.
     gloo's threads let go of a collective's tensors a moment after they have reported its end, and
     that needs the interpreter. If it is shutting down just then, it ends such a thread, which C++
     takes for an error. `destroy_process_group` does not stop the threads while anything refers to
-    the group, and torch's own modules do. So this waits until none of them has work.
+    the group, and torch's own modules do.
     """
-    idle_looks, deadline = 0, time.monotonic() + 10
-    while idle_looks < 3 and time.monotonic() < deadline:
+    deadline = time.monotonic() + 10
+    idle_checks = 0  # In a row.
+    while idle_checks < 3 and time.monotonic() < deadline:
         time.sleep(0.01)  # A thread that waits for the interpreter gets it now.
-        is_busy = False
+        idle_checks += 1
         for file in Path("/proc/self/task").glob("*/stat"):
             with suppress(OSError):
-                is_busy |= b"(pt_gloo_runloop) R" in file.read_bytes()
-        idle_looks = 0 if is_busy else idle_looks + 1
+                if b"(pt_gloo_runloop) R" in file.read_bytes():  # R is the state "running".
+                    idle_checks = 0

@@ -1,4 +1,4 @@
-"""From the wrappers around a model or an optimizer, back to the plain one."""
+"""Get the plain model or optimizer, and its plain names, from inside the wrappers."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from trainlib.distributed.fsdp import local_tensor
@@ -21,8 +21,11 @@ class ModelWrapper(nn.Module):
         self.model = model
 
 
-def unwrap(model: Any, *, keep_loss: bool = False) -> Any:
-    """The plain model inside DDP, `torch.compile` and `prepare_model`."""
+def unwrap(model: nn.Module, *, keep_loss: bool = False) -> nn.Module:
+    """Return the plain model inside DDP, `torch.compile` and `prepare_model`.
+
+    With `keep_loss`, stop at the module of `prepare_model` whose forward pass computes the loss.
+    """
     while True:
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module
@@ -35,54 +38,64 @@ def unwrap(model: Any, *, keep_loss: bool = False) -> Any:
 
 
 def unwrap_optimizer(optimizer: Any) -> Any:
-    """Accelerate's wrapper is slower, and misses the steps that a fused optimizer skips in fp16."""
+    """Return the optimizer inside Accelerate's wrapper, and anything else as it is.
+
+    The wrapper is slower, and misses the steps that a fused optimizer skips in fp16.
+    """
     return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
 
 
-def optimizers_in(thing: Any) -> dict[str, Optimizer]:
-    """The members of a combined optimizer by name, a lone one under "", and otherwise none."""
-    thing = unwrap_optimizer(thing)
-    if not isinstance(thing, Optimizer):
+def optimizers_in(value: object) -> dict[str, Optimizer]:
+    """Return the plain optimizers that a value consists of, by name.
+
+    A single optimizer has the name "". The members of a combined one have their own names, joined
+    by dots if they are nested. A value that is not an optimizer gives {}.
+    """
+    value = unwrap_optimizer(value)
+    if not isinstance(value, Optimizer):
         return {}
-    if not isinstance(thing, Mapping):
-        return {"": thing}
-    return {
-        f"{name}.{inner}".rstrip("."): optimizer
-        for name, member in thing.items()
-        for inner, optimizer in optimizers_in(member).items()
-    }
+    if not isinstance(value, Mapping):
+        return {"": value}
+    optimizers = {}
+    for name, member in value.items():
+        for inner_name, optimizer in optimizers_in(member).items():
+            optimizers[f"{name}.{inner_name}".rstrip(".")] = optimizer
+    return optimizers
 
 
 def plain_name(name: str) -> str:
-    """A parameter's name without the traces of compiled submodules."""
+    """Return a parameter's name without the "_orig_mod." that a compiled submodule adds."""
     return name.replace(f"{COMPILED}.", "")
 
 
 def plain_state_dict(model: nn.Module) -> dict[str, Any]:
+    """Return the state dict that the model would have without any wrapper."""
     return {plain_name(key): value for key, value in unwrap(model).state_dict().items()}
 
 
 def address(value: Any) -> int | None:
-    """Where a dense tensor's values lie, which is the same for all names of a tied weight."""
+    """Return a dense tensor's memory address, which all names of a tied weight have in common.
+
+    A sparse, lazy or empty tensor gives None, as does any other value.
+    """
     is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
     if not is_dense or nn.parameter.is_lazy(value):
         return None
     return local_tensor(value).data_ptr() or None
 
 
-def is_large_and_frozen(tensor: Tensor) -> bool:
-    """Such a weight is not copied in advance: with a pretrained base, they are nearly all."""
-    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.nbytes >= 2**16
-
-
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Eval mode, and afterwards each submodule's own mode again: a frozen BatchNorm stays so."""
+    """Put the model in eval mode, and afterwards give each submodule its own mode again.
+
+    So a BatchNorm that was in eval mode inside a training model stays in eval mode.
+    """
+    was_training = model.training
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
         yield
     finally:
-        model.train(modes[0][1])  # Some layers, such as LoRA's, do work when their mode changes.
+        model.train(was_training)  # Some layers, such as LoRA's, do work when their mode changes.
         for module, training in modes:
             module.training = training

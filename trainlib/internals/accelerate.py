@@ -6,5 +6,5 @@ from accelerate.state import AcceleratorState, GradientState
 
 
 def accelerate_states() -> list[dict[str, Any]]:
-    """Where Accelerate keeps, for the whole process, the precision and the accumulation."""
+    """Return the dicts in which Accelerate keeps the process's precision and accumulation."""
     return [AcceleratorState._shared_state, GradientState._shared_state]

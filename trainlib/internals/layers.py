@@ -14,16 +14,20 @@ BatchNorm = _BatchNorm
 
 
 def module_tables(module: nn.Module) -> list[Mapping[str, Any]]:
-    """Where a module keeps its submodules, its buffers and its plain attributes."""
+    """Return the dicts in which a module keeps its submodules, buffers and plain attributes."""
     return [module._modules, module._buffers, vars(module)]
 
 
 def have_ddp_ignore(model: nn.Module, names: Iterable[str]) -> None:
+    """Tell a DDP wrapper that is built later not to sync these parameters and buffers."""
     vars(model)["_ddp_params_and_buffers_to_ignore"] = list(names)
 
 
 def spectral_norms(model: nn.Module) -> list[tuple[Callable[[], object], list[Tensor]]]:
-    """For each spectral norm, of torch's two kinds: one power iteration, and its two vectors."""
+    """Return a pair for each spectral norm: a function for one power iteration, and its u and v.
+
+    torch has two kinds: the older is a forward pre-hook, and the newer a parametrization.
+    """
     found: list[tuple[Callable[[], object], list[Tensor]]] = []
     for module in model.modules():
         for hook in module._forward_pre_hooks.values():
@@ -32,17 +36,19 @@ def spectral_norms(model: nn.Module) -> list[tuple[Callable[[], object], list[Te
                 found.append((partial(hook.compute_weight, module, True), vectors))
         if isinstance(module, nn.utils.parametrize.ParametrizationList):
             for norm in module:
-                if isinstance(norm, _SpectralNorm) and hasattr(norm, "_u"):
+                if isinstance(norm, _SpectralNorm) and hasattr(norm, "_u"):  # A vector has no u.
                     found.append((partial(_iterate, module, norm), [norm._u, norm._v]))
     return found
 
 
 def _iterate(parametrizations: nn.Module, norm: nn.Module) -> None:
-    was_training, norm.training = norm.training, True
+    """Compute a parametrized weight with its norm in train mode, which runs a power iteration."""
+    was_training = norm.training
+    norm.training = True
     parametrizations()
     norm.training = was_training
 
 
 def transformer_layer_classes(model: nn.Module) -> list[str]:
-    """The names of the layers that a `transformers` model wants to have sharded as units."""
+    """Return the class names of the layers that a `transformers` model wants sharded as units."""
     return list(getattr(model, "_no_split_modules", None) or ())

@@ -12,22 +12,22 @@ from torch import Tensor
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
-def call_after_backward(function: Callable[[], Any]) -> None:
-    """From inside a backward pass: call this function as the pass ends, as DDP does its own."""
+def call_after_backward(function: Callable[[], object]) -> None:
+    """Have the backward pass that is now running call this function as it ends, as DDP does."""
     torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
 def as_plain_parameters(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Call it past the `__torch_function__` of its arguments' classes."""
+    """Call a function, and skip the `__torch_function__` of any tensor subclass."""
     with torch._C.DisableTorchFunctionSubclass():
         return function(*arguments, **keywords)
 
 
 def frame_of(thread: int) -> FrameType:
-    """Where that thread is, for another thread to see."""
+    """Return the innermost stack frame of the thread with this id."""
     return sys._current_frames()[thread]
 
 
 def times_written(tensor: Tensor) -> int:
-    """A count that each change in place raises, unless that is made through `.data`."""
+    """Return a count that each in-place change raises, unless it is made through `.data`."""
     return 0 if tensor.is_inference() else tensor._version

@@ -1,6 +1,16 @@
-"""Learn of a write to a weight just before it happens, so that no copy is needed until then."""
+"""Learn of a write to a weight just before it happens, so that no copy is needed until then.
 
-from collections.abc import Callable, Iterator
+Validation must undo every write, such as loralib's merge into the frozen weight in `eval()`, but
+must not copy a large frozen base that is only read.
+
+Why this swaps a parameter's `__class__`: torch has no hook that runs before a write. A tensor's
+version counter tells of it too late, and misses writes through `.data`. A `TorchFunctionMode` would
+slow every operation, and not only those on these weights. To put another object in the parameter's
+place would miss the references to the old one. torch's copy-on-write clone copies on the device as
+soon as anything asks for the address, as compiled kernels do.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,53 +20,75 @@ from torch import Tensor, nn
 from trainlib.data.nested import leaves
 from trainlib.internals.tensors import as_plain_parameters, shares_memory
 
-_listeners: dict[int, list[Callable[[], None]]] = {}
-
-
-class Watched(nn.Parameter):
-    """To take a view of it, such as its `.data`, counts as a write: that can be written unseen."""
-
-    def __new__(cls, *arguments: Any) -> Any:  # A copy of it is not watched.
-        return nn.Parameter(*arguments)
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
-            return as_plain_parameters(function, *args, **kwargs)
-        weights = [each for each in leaves([args, kwargs]) if type(each) is cls]
-        _tell(weights if _writes(function.__name__, kwargs) else [])
-        if others := [each for each in types if each not in (cls, Tensor)]:  # An input's own class.
-            result = others[0].__torch_function__(function, others, args, kwargs)
-        else:
-            result = as_plain_parameters(function, *args, **kwargs)
-        views = [each for each in leaves([result]) if type(each) is Tensor]
-        _tell([each for each in weights if any(shares_memory(each, view) for view in views)])
-        return result
-
-
-def _writes(name: str, options: dict[str, Any]) -> bool:
-    is_in_place = name.endswith("_") and not name.endswith("__")
-    is_asked = "out" in options or options.get("inplace") or options.get("max_norm")
-    return bool(is_in_place or is_asked or name.startswith(("__i", "__set", "numpy")))
-
-
-def _tell(weights: list[Any]) -> None:
-    for weight in weights:
-        for listener in _listeners[id(weight)]:
-            listener()
+# By the id of a weight. A weight has several callbacks while `watching` blocks are nested.
+_callbacks: dict[int, list[Callable[[], None]]] = {}
 
 
 @contextmanager
 def watching(weight: Tensor, before_write: Callable[[], None]) -> Iterator[None]:
-    _listeners.setdefault(id(weight), []).append(before_write)
+    """Call `before_write` whenever an operation inside this block may write to the parameter."""
+    callbacks = _callbacks.setdefault(id(weight), [])
+    callbacks.append(before_write)
     weight.__class__ = Watched
     try:
         yield
     finally:
-        _listeners[id(weight)].remove(before_write)
-        if not _listeners[id(weight)]:
-            del _listeners[id(weight)]
+        callbacks.remove(before_write)
+        if not callbacks:
+            del _callbacks[id(weight)]
             weight.__class__ = nn.Parameter
+
+
+class Watched(nn.Parameter):
+    """The class of a parameter inside `watching`, which sees each torch operation on it.
+
+    To take a view, such as `.data`, counts as a write, since the view can be written to unseen.
+    """
+
+    def __new__(cls, *arguments: Any) -> Any:
+        """Return a plain parameter, so that a deep copy is not watched."""
+        return nn.Parameter(*arguments)
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: Sequence[type[Tensor]],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Run the operation, and call the callbacks of the weights that it writes to or views."""
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return as_plain_parameters(function, *args, **kwargs)
+        weights = [each for each in leaves([args, kwargs]) if type(each) is cls]
+        if _may_write(function.__name__, kwargs):
+            for weight in weights:
+                _notify(weight)
+
+        other_types = [each for each in types if each not in (cls, Tensor)]
+        if other_types:  # An input of another tensor subclass decides the result's class.
+            result = other_types[0].__torch_function__(function, other_types, args, kwargs)
+        else:
+            result = as_plain_parameters(function, *args, **kwargs)
+
+        for output in leaves([result]):
+            for weight in weights:
+                if type(output) is Tensor and shares_memory(weight, output):
+                    _notify(weight)
+        return result
+
+
+def _may_write(name: str, kwargs: Mapping[str, Any]) -> bool:
+    """Return whether a torch function of this name may write to its arguments.
+
+    Examples: `mul_`, `add(out=)`, `embedding(max_norm=)`, `__iadd__`, `__setitem__` and `numpy`.
+    """
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    has_write_option = "out" in kwargs or kwargs.get("inplace") or kwargs.get("max_norm")
+    return bool(is_in_place or has_write_option or name.startswith(("__i", "__set", "numpy")))
+
+
+def _notify(weight: Tensor) -> None:
+    for callback in _callbacks[id(weight)]:
+        callback()
