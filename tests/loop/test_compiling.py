@@ -42,8 +42,16 @@ def test_the_launchers_backend_is_part_of_the_run(compilations, monkeypatch):
         train("run", "--train.max_steps 1")
 
 
+def test_each_prepared_model_gets_the_launchers_backend_once(compilations, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "AOT_EAGER")
+    accelerator = tl.build_accelerator()
+    for _ in range(2):
+        tl.prepare_model(torch.nn.Linear(1, 1), lambda model, x: model(x), accelerator)
+    assert compilations == [{"backend": "aot_eager", "dynamic": False}] * 2
+
+
 class Graph:
-    """A replay spoils the last one's results, and the gradients that started in its memory."""
+    """A replay overwrites the last one's results, and the gradients that started in its memory."""
 
     def __init__(self, function, **_):
         self.function, self.memory, self.had_none = function, [], set()
@@ -64,7 +72,7 @@ class Graph:
         return result
 
 
-def test_a_cuda_graphs_replay_spoils_neither_figures_nor_gradients(monkeypatch):
+def test_a_cuda_graphs_replay_corrupts_neither_metrics_nor_gradients(monkeypatch):
     options = "--train.micro_batch_size 4 --train.max_steps 6"
     train("eager", options)
     monkeypatch.setattr(torch, "compile", Graph)

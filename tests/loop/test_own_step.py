@@ -55,3 +55,18 @@ def train_step(model, batch, optimizer):
     expected = plain_loop("", clip=0.1 if "clip" in work else None)
     train_forked("run", write(code), SGD, "--train.micro_batch_size 10", processes=2)
     torch.testing.assert_close(weights("run"), dict(expected.state_dict()))
+
+
+@pytest.mark.slow
+def test_an_optimizer_that_the_step_was_not_given_is_clipped_too():
+    code = """
+def train_step(model, batch, optimizer):
+    optimizer.zero_grad()
+    loss = compute_loss(model, batch)
+    loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.05).step()
+    return loss
+"""
+    expected = plain_loop("", lambda model: torch.optim.SGD(model.parameters(), 0.05), clip=0.1)
+    train_forked("run", write(code), SGD, "--train.clip_grad_norm 0.1")
+    torch.testing.assert_close(weights("run"), dict(expected.state_dict()))

@@ -11,55 +11,61 @@ from torch import Tensor, nn
 from trainlib.data.nested import map_nest
 from trainlib.errors import UserError, did_you_mean
 
-_MODES_WITH_GRAPHS = ("reduce-overhead", "max-autotune")
-_MODES = ("default", *_MODES_WITH_GRAPHS, "max-autotune-no-cudagraphs")
+_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+_MODES = ("default", *_CUDA_GRAPH_MODES, "max-autotune-no-cudagraphs")
 
 
 def compile_setting(asked: bool | str, accelerator: Accelerator) -> bool | str:
-    """What was asked for, or else what the launcher's --dynamo_backend and --dynamo_mode say."""
+    """Return `asked`, or if that is False, the launcher's --dynamo_backend or --dynamo_mode."""
     launcher = accelerator.state.dynamo_plugin
     backend: str = launcher.backend.value.lower()
     if asked or backend == "no":
         return asked
-    if backend == "inductor" and launcher.mode not in (None, "default"):
-        return str(launcher.mode)
-    return True if backend == "inductor" else backend
+    if backend != "inductor":
+        return backend
+    return True if launcher.mode in (None, "default") else str(launcher.mode)
 
 
 def compiled(
     function: Callable[..., Any], model: nn.Module, setting: bool | str
 ) -> Callable[..., Any]:
-    """A function that runs `model`, compiled. `setting` is True, a mode or a backend."""
+    """Compile a function that runs `model`. `setting` is True, a mode or a backend."""
     name = "inductor" if setting is True else str(setting)
     known = [*_MODES, *torch.compiler.list_backends(())]
     if name not in known:
         raise UserError(f"Unknown compile backend or mode '{name}'. {did_you_mean(name, known)}")
     options: dict[str, Any] = {"mode" if name in _MODES else "backend": name}
     # By default, torch switches to a graph for all shapes once it has seen a second one. That
-    # graph draws and rounds differently, so a resumed run would differ.
+    # graph has other random numbers and rounding, so a resumed run would differ.
     result: Callable[..., Any] = torch.compile(function, dynamic=False, **options)
-    return _Replayed(result, model) if name in (*_MODES_WITH_GRAPHS, "cudagraphs") else result
+    if name in (*_CUDA_GRAPH_MODES, "cudagraphs"):
+        return _CudaGraphFunction(result, model)
+    return result
 
 
-class _Replayed:
-    """A CUDA graph writes its results to the same memory at each replay.
+class _CudaGraphFunction:
+    """Wraps a function that replays a CUDA graph, which overwrites the last replay's results.
 
-    So this returns copies of them, and copies the gradients that an earlier micro-batch has left.
+    A call returns copies of its results. It also first copies the gradients that an earlier
+    micro-batch has left in the graph's memory.
     """
 
     def __init__(self, function: Callable[..., Any], model: nn.Module) -> None:
-        self._function, self._parameters = function, list(model.parameters())
+        self._function = function
+        self._parameters = list(model.parameters())
+        # The gradients that are copies already, by id.
         self._copies: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def __call__(self, *arguments: Any) -> Any:
         for parameter in self._parameters:
             if parameter.grad is not None and id(parameter.grad) not in self._copies:
-                parameter.grad = copy = parameter.grad.clone()
-                self._copies[id(copy)] = copy
+                parameter.grad = parameter.grad.clone()
+                self._copies[id(parameter.grad)] = parameter.grad
         result = self._function(*arguments)
-        # The outputs of `transformers` are mappings that refuse to be updated.
-        return map_nest(_cloned, dict(result) if isinstance(result, Mapping) else result)
+        if isinstance(result, Mapping):  # Those of `transformers` refuse to be updated.
+            result = dict(result)
+        return map_nest(_cloned, result)
 
 
-def _cloned(leaf: Any) -> Any:
+def _cloned(leaf: object) -> object:
     return leaf.clone() if isinstance(leaf, Tensor) else leaf

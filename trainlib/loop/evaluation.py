@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
-from typing import Any
+from itertools import chain, islice
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -20,14 +21,17 @@ from trainlib.distributed.fsdp import bind, is_sharded
 from trainlib.distributed.unwrapping import eval_mode, unwrap
 from trainlib.errors import UserError
 from trainlib.loop.hooks import Hooks, Injected
-from trainlib.loop.joint_loss import JointLoss, join_features
+from trainlib.loop.joint_loss import JointLoss, count_samples, join_features
 from trainlib.loop.losses import split_eval_result
 from trainlib.loop.meters import Means, as_figures, hold, to_floats
 from trainlib.loop.model_state import ModelState
 from trainlib.loop.outputs import Columns, gather_parts, join, per_sample
 from trainlib.loop.predictions import Predictions
-from trainlib.loop.streamed_metrics import StreamedMetrics
+from trainlib.loop.streamed_metrics import count_metric_updates, run_compute_metrics
 from trainlib.seeding import keeping_generators
+
+T = TypeVar("T")
+Score = tuple[dict[str, Any], float]  # A micro-batch's scalars, and the items they are means over.
 
 
 def evaluate(
@@ -57,46 +61,48 @@ def evaluate(
         predict_fn: `predict_fn(model, batch)` gives the outputs for `compute_metrics`, and is not
             called without that. If it takes `outputs=None`, it gets what `compute_loss` returned
             beside its scalars, and can do without a forward pass of its own.
-        compute_metrics: `compute_metrics(means, outputs)` returns further figures by name.
+        compute_metrics: `compute_metrics(means, outputs)` returns further metrics by name.
         hooks: The hooks of the eval events. An "eval:after" hook can add to its `metrics`.
         max_batches: Stop after this many global batches.
 
     Returns:
-        The means of the loss and the other scalars over all items, and the further figures. All
+        The means of the loss and the other scalars over all items, and the further metrics. All
         processes get the same.
     """
-    hooks, plain = hooks or Hooks(), unwrap(model)
-    inner = unwrap(model, keep_loss=True)  # Through DDP, uneven shards would hang.
-    loss_fn = bind(compute_loss, plain) if compute_loss else inner
-    joint = compute_loss or getattr(inner, "joint", None)
+    hooks = hooks or Hooks()
+    plain = unwrap(model)
+    loss_module = unwrap(model, keep_loss=True)  # Through DDP, uneven shards would hang.
+    loss_fn = bind(compute_loss, plain) if compute_loss else loss_module
+    joint = compute_loss or getattr(loss_module, "joint", None)
     hooks.shared.update(model=plain, accelerator=accelerator)
     loop = _EvalLoop(
         plain,
         accelerator,
-        loss_fn,
-        joint if isinstance(joint, JointLoss) else None,
-        count_items,
-        predict_fn if compute_metrics else None,
-        hooks,
+        loss_fn=loss_fn,
+        joint=joint if isinstance(joint, JointLoss) else None,
+        count_items=count_items,
+        predict_fn=predict_fn if compute_metrics else None,
+        hooks=hooks,
         split=getattr(loader, "name", None),
     )
-    with _undoing_errors(ModelState(plain, loss_fn, predict_fn), accelerator.device) as found:
+    with _taking_snapshot(accelerator.device, plain, loss_fn, predict_fn) as snapshot:
         hooks.fire("eval:before", split=loop.split)
         # Weights that a hook has swapped in are for another hook to swap out.
-        swapped = found.changed_tensors() if hooks.has("eval:before") else ()
+        swapped = snapshot.changed_tensors() if hooks.has("eval:before") else ()
         hooks.fire("eval:ready")
-        streamed = StreamedMetrics() if compute_metrics else None
+        updates_before = count_metric_updates() if compute_metrics else {}
         metrics, outputs = loop.run(loader, max_batches)
         # The last hooks may read what the passes have left, and what they change themselves stays.
-        undo = found.plan_undo(keep=swapped)
-        found.close()
-        if compute_metrics and streamed:
-            metrics |= streamed.run(
-                lambda: as_figures(compute_metrics(dict(metrics), outputs), "compute_metrics")
+        undo = snapshot.plan_undo(keep=swapped)
+        snapshot.close()  # Stop watching the frozen weights.
+        if compute_metrics:
+            metrics |= run_compute_metrics(
+                lambda: as_figures(compute_metrics(dict(metrics), outputs), "compute_metrics"),
+                updates_before,
             )
         if hooks.has("eval:after"):
             hooks.fire("eval:after", metrics=metrics, split=loop.split)
-            metrics = gather(as_figures(metrics, "An eval:after hook"))[0]
+            metrics = gather(as_figures(metrics, "An eval:after hook"))[0]  # Process 0's.
         undo()
     return metrics
 
@@ -123,20 +129,26 @@ def predict(
     """
     predict_fn = predict_fn or (lambda model, batch: model(batch))
     plain = unwrap(model)
-    with _undoing_errors(ModelState(plain, predict_fn), accelerator.device) as found:
-        outputs = _EvalLoop(plain, accelerator, predict_fn=predict_fn).run(loader)[1]
-        found.restore()
+    with _taking_snapshot(accelerator.device, plain, predict_fn) as snapshot:
+        _, outputs = _EvalLoop(plain, accelerator, predict_fn=predict_fn).run(loader)
+        snapshot.restore()
     return outputs
 
 
 @contextmanager
-def _undoing_errors(found: ModelState, device: torch.device) -> Iterator[ModelState]:
-    """Keep the generators, and after an error or a stop, put the whole model back."""
+def _taking_snapshot(
+    device: torch.device, model: nn.Module, *functions: object
+) -> Iterator[ModelState]:
+    """Yield a snapshot of the model, and restore it if the block raises or the run is stopped.
+
+    The global random generators are restored in any case.
+    """
+    snapshot = ModelState(model, *functions)
     try:
-        with found, keeping_generators(device):
-            yield found
+        with snapshot, keeping_generators(device):
+            yield snapshot
     except BaseException as error:
-        found.restore()
+        snapshot.restore()
         if "does not require grad" not in str(error):
             raise
         raise UserError(
@@ -145,29 +157,37 @@ def _undoing_errors(found: ModelState, device: torch.device) -> Iterator[ModelSt
         ) from error
 
 
+class _Pass(NamedTuple):
+    """One micro-batch, as the loss has seen it."""
+
+    micro: MicroBatch
+    data: Any  # On the device.
+    items: float  # What its means are over.
+
+
 @dataclass
 class _EvalLoop:
-    """One pass over a split without gradients."""
+    """One pass over a split without gradients, which computes the loss, predictions, or both."""
 
     model: nn.Module
     accelerator: Accelerator
     loss_fn: Callable[[Any], Any] | None = None
-    joint: JointLoss | None = None  # In place of `loss_fn`.
+    joint: JointLoss | None = None  # If the loss is a joint one, this is used and not `loss_fn`.
     count_items: Callable[[Any], Any] | None = None
     predict_fn: Callable[..., Any] | None = None
     hooks: Hooks = field(default_factory=Hooks)
     split: str | None = None
 
     def __post_init__(self) -> None:
-        self._scored: list[tuple[int, tuple[dict[str, Any], float]]] = []
-        self._predicted = Predictions()
-        self._reuses_outputs = self.predict_fn is not None and _names_outputs(self.predict_fn)
+        self._scores: list[tuple[int, Score]] = []  # Each with the number of its micro-batch.
+        self._predictions = Predictions()
+        self._reuses_outputs = self.predict_fn is not None and _takes_outputs(self.predict_fn)
 
     @torch.no_grad()
     def run(
         self, loader: Iterable[Any], max_batches: int | None = None
     ) -> tuple[dict[str, float], Columns]:
-        """The means of the loss and the monitors, and the predictions."""
+        """Return the means of the loss and the monitors, and the predictions, of all processes."""
         broadcast_buffers(self.model)
         batches = global_batches(loader, self.accelerator, purpose="eval")
         with eval_mode(self.model):
@@ -175,93 +195,122 @@ class _EvalLoop:
                 self._run_batch(batch)
                 self.hooks.fire("eval:between_batches")
 
-        to_floats([figures for _, (figures, _) in self._scored])
-        scored, means = _in_dataset_order(self._scored), Means()
-        for figures, items in scored:
-            means.add(figures, items)
-        if self.loss_fn and max_batches is None and not any(items for _, items in scored):
+        to_floats([scalars for _, (scalars, _) in self._scores])
+        scores = _gather_in_order(self._scores)
+        if self.loss_fn and max_batches is None and not any(items for _, items in scores):
             raise UserError("There is nothing to evaluate: the split has no samples or no items.")
-        parts = _in_dataset_order(self._predicted.read())
+        means = Means()
+        for scalars, items in scores:
+            means.add(scalars, items)
+
+        parts = _gather_in_order(self._predictions.read())
         if any(part.keys() != parts[0].keys() for part in parts):
             raise UserError("predict must return the same names for every batch.")
         return means.read(), join(parts)
 
     def _run_batch(self, batch: GlobalBatch) -> None:
-        """Fillers run too, since the model may need all processes. They count for nothing."""
-        device, waiting = self.accelerator.device, []
-        first = batch.micro_batches[0]
-        has_no_data = first.dropped and not first.samples and not is_sharded(self.model)
-        for micro in () if has_no_data else batch.micro_batches:
+        """Score and predict this process's micro-batches of one global batch.
+
+        Fillers run too, since the model may need all processes. Their results are discarded.
+        """
+        device = self.accelerator.device
+        joint_passes: list[tuple[_Pass, Columns]] = []  # Each with its features.
+        for micro in self._micro_batches_to_run(batch):
             batch.reseed("forward", device, micro)
-            data, predict_fn = micro.data_on(device), self.predict_fn
+            data = micro.data_on(device)
+            predict_fn = self.predict_fn
             if self.loss_fn is not None:
-                items = micro.count(self.count_items) if self.count_items else micro.samples
-                own = copy_nest(data) if self.predict_fn else data  # The loss may change it.
-                self.hooks.fire("eval_step:before", batch=own, split=self.split)
-                with self.accelerator.autocast():
-                    if self.joint is None:
-                        result = self.loss_fn(own)
-                    else:
-                        result = bind(self.joint.features_of, self.model)(own, micro.samples)
+                current = self._start_pass(micro, data)
                 if self.joint is None:
+                    with self.accelerator.autocast():
+                        result = self.loss_fn(current.data)
                     loss, monitors, outputs = split_eval_result(result)
-                    if predict_fn and self._reuses_outputs:  # The hooks may change their own.
+                    if predict_fn and self._reuses_outputs:  # A copy, as hooks may change them.
                         predict_fn = partial(predict_fn, outputs=copy_nest(outputs))
-                    self._note(micro, own, items, loss, monitors, outputs)
-                elif micro.samples:
-                    waiting.append((micro, own, items, result))
+                    self._finish_pass(current, loss, monitors, outputs)
+                else:
+                    compute_features = bind(self.joint.features_of, self.model)
+                    with self.accelerator.autocast():
+                        features = compute_features(current.data, micro.samples)
+                    if micro.samples:
+                        joint_passes.append((current, features))
             if predict_fn is not None:
                 batch.reseed("predict", device, micro)
                 with self.accelerator.autocast():
-                    returned = bind(predict_fn, self.model)(data)
+                    predicted = bind(predict_fn, self.model)(data)
                 if micro.samples:
-                    self._predicted.add(micro.number, returned, micro.samples)
+                    self._predictions.add(micro.number, predicted, micro.samples)
         if self.joint is not None:
-            self._score_jointly(self.joint, batch, waiting)
+            self._score_jointly(self.joint, batch, joint_passes)
 
-    def _score_jointly(self, joint: JointLoss, batch: GlobalBatch, waiting: list[Any]) -> None:
+    def _micro_batches_to_run(self, batch: GlobalBatch) -> list[MicroBatch]:
+        """Return none if the collate function left no sample, unless FSDP needs this process."""
+        first = batch.micro_batches[0]
+        if first.dropped and not first.samples and not is_sharded(self.model):
+            return []
+        return batch.micro_batches
+
+    def _start_pass(self, micro: MicroBatch, data: Any) -> _Pass:
+        """Count a micro-batch's items, and show its data to the hooks before the loss gets it."""
+        items = micro.count(self.count_items) if self.count_items else micro.samples
+        if self.predict_fn:  # The loss may change its batch, and `predict_fn` needs the original.
+            data = copy_nest(data)
+        self.hooks.fire("eval_step:before", batch=data, split=self.split)
+        return _Pass(micro, data, items)
+
+    def _finish_pass(
+        self, current: _Pass, loss: Tensor | None, monitors: dict[str, Any], outputs: Columns
+    ) -> None:
+        """Record a micro-batch's scalars, and show its results to the hooks. A filler has none."""
+        if not current.micro.samples:
+            return
+        scalars = monitors if loss is None else {"loss": loss.detach(), **monitors}
+        self._scores.append((current.micro.number, (hold(scalars), current.items)))
+        self.hooks.fire(
+            "eval_step:after",
+            batch=current.data,
+            split=self.split,
+            loss=loss,
+            monitors=monitors,
+            outputs=outputs,
+        )
+
+    def _score_jointly(
+        self, joint: JointLoss, batch: GlobalBatch, passes: list[tuple[_Pass, Columns]]
+    ) -> None:
+        """Compute the joint loss from all processes' features, and finish this one's passes."""
         device = self.accelerator.device
-        parts = gather_parts({micro.number: features for micro, _, _, features in waiting}, device)
+        parts = gather_parts({each.micro.number: features for each, features in passes}, device)
         if not parts:
             return
-        whole = join_features(parts)
+        all_features = join_features(parts)
         batch.reseed("joint", device)
         with self.accelerator.autocast():
-            result = bind(joint.loss, self.model)(dict(whole))
+            result = bind(joint.loss, self.model)(dict(all_features))
         loss, monitors, outputs = split_eval_result(result)
-        samples, starts = 0, {}
+
+        rows: dict[int, slice] = {}  # Where each micro-batch's samples are in the joined columns.
+        samples = 0
         for number, part in parts.items():
-            starts[number], samples = samples, samples + len(next(iter(part.values())))
-        columns = per_sample(whole | outputs, samples)
-        for micro, data, items, _ in waiting:  # The hooks get each sample's outputs once.
-            own = slice(starts[micro.number], starts[micro.number] + micro.samples)
-            self._note(micro, data, items, loss, monitors, {k: v[own] for k, v in columns.items()})
-
-    def _note(
-        self,
-        micro: MicroBatch,
-        data: Any,
-        items: float,
-        loss: Tensor | None,
-        monitors: dict[str, Any],
-        outputs: Columns,
-    ) -> None:
-        if not micro.samples:
-            return
-        figures = monitors if loss is None else {"loss": loss.detach(), **monitors}
-        self._scored.append((micro.number, (hold(figures), items)))
-        result = {"loss": loss, "monitors": monitors, "outputs": outputs}
-        self.hooks.fire("eval_step:after", batch=data, split=self.split, **result)
+            rows[number] = slice(samples, samples + count_samples(part))
+            samples = rows[number].stop
+        columns = per_sample(all_features | outputs, samples)
+        for each, _ in passes:  # The hooks get each sample's outputs once.
+            own = {name: column[rows[each.micro.number]] for name, column in columns.items()}
+            self._finish_pass(each, loss, monitors, own)
 
 
-def _in_dataset_order(numbered: list[tuple[int, Any]]) -> list[Any]:
-    """All processes' entries, so that even the rounding is the same on any number of them."""
-    everyone = [entry for entries in gather(numbered) for entry in entries]
-    return [value for _, value in sorted(everyone, key=lambda entry: entry[0])]
+def _gather_in_order(numbered: list[tuple[int, T]]) -> list[T]:
+    """Return all processes' values, sorted by the numbers of their micro-batches.
+
+    In that order, even the rounding of a mean is the same on any number of processes.
+    """
+    entries = chain.from_iterable(gather(numbered))
+    return [value for _, value in sorted(entries, key=itemgetter(0))]
 
 
-def _names_outputs(predict_fn: Callable[..., Any]) -> bool:
-    """Whether it takes `outputs=None`, and so can do without a forward pass of its own."""
+def _takes_outputs(predict_fn: Callable[..., Any]) -> bool:
+    """Return whether `predict_fn` takes `outputs=None`, and so needs no forward pass of its own."""
     if isinstance(predict_fn, partial) and isinstance(predict_fn.func, Injected):
         predict_fn = predict_fn.func.function  # As Recipe has wrapped it.
     parameter = parameters(predict_fn)[0].get("outputs")

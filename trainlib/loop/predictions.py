@@ -8,41 +8,42 @@ from torch import Tensor
 
 from trainlib.data.nested import is_column, map_nest
 from trainlib.errors import UserError
-from trainlib.loop.losses import as_dict
+from trainlib.loop.losses import as_dict, copied
 from trainlib.loop.outputs import Columns
 from trainlib.transfers import wait_for_copies
 
-_MOST_PINNED_BYTES = 2**28  # A copy that does not wait lands in pinned memory, which is scarce.
+_MAX_PINNED_BYTES = 2**28  # A non-blocking copy lands in pinned memory, which is scarce.
 
 
 class Predictions:
-    """One process's columns for each micro-batch.
+    """This process's predictions, as named columns for each micro-batch.
 
     A column is a tensor, an array or a list. It can also be an object that holds tensors and has
-    `len` and `tolist`. That is listed once its tensors have arrived on the host.
+    `len` and `tolist`. That becomes a list once its tensors have arrived on the host.
     """
 
     def __init__(self) -> None:
         self._arrived: list[tuple[int, Columns]] = []
-        self._under_way: list[tuple[int, Columns]] = []
+        self._pending: list[tuple[int, Columns]] = []  # Their copies may not have finished.
         self._last_copied: dict[torch.device, Tensor] = {}  # From each GPU that is still copying.
         self._pinned_bytes = 0
 
     def add(self, number: int, returned: Any, samples: int) -> None:
-        columns = {
-            name: map_nest(self._to_host, _as_column(name, value, samples))
-            for name, value in as_dict(returned, "output").items()
-        }
-        self._under_way.append((number, columns))
-        if not self._last_copied or self._pinned_bytes > _MOST_PINNED_BYTES:
+        """Start to copy what `predict` returned for the micro-batch of this number to the host."""
+        columns = as_dict(returned, "output")
+        for name, value in columns.items():
+            columns[name] = map_nest(self._to_host, _as_column(name, value, samples))
+        self._pending.append((number, columns))
+        if not self._last_copied or self._pinned_bytes > _MAX_PINNED_BYTES:
             self._wait()
 
     def read(self) -> list[tuple[int, Columns]]:
-        """Each micro-batch's number and its columns, as tensors on the CPU and lists."""
+        """Return each micro-batch's number and its columns, as tensors on the CPU and lists."""
         self._wait()
         return self._arrived
 
     def _to_host(self, value: Any) -> Any:
+        """Return a copy on the CPU. One from a CUDA device is valid only after `_wait`."""
         if not isinstance(value, Tensor):
             return value.to("cpu") if hasattr(value, "to") else value
         value = value.detach()
@@ -55,28 +56,30 @@ class Predictions:
         return value.to("cpu", non_blocking=True)
 
     def _wait(self) -> None:
+        """Wait for the pending copies, and move them out of pinned memory."""
         wait_for_copies(self._last_copied.values())
-        for number, columns in self._under_way:
+        for _, columns in self._pending:
             for name, column in columns.items():
                 if self._last_copied:
-                    column = map_nest(_unpinned, column)
+                    column = map_nest(copied, column)
                 columns[name] = column if isinstance(column, Tensor | list) else column.tolist()
-            self._arrived.append((number, columns))
-        self._under_way, self._last_copied, self._pinned_bytes = [], {}, 0
+        self._arrived += self._pending
+        self._pending = []
+        self._last_copied = {}
+        self._pinned_bytes = 0
 
 
-def _as_column(name: Any, value: Any, samples: int) -> Any:
+def _as_column(name: object, value: Any, samples: int) -> Any:
+    """Return an output as a tensor, a list or an object with `tolist`, and check its length."""
     if isinstance(value, np.ndarray):
         is_numeric = value.dtype.kind in "biufc"
         value = torch.from_numpy(value.copy()) if is_numeric else value.tolist()
-    can_wait = hasattr(value, "tolist") and hasattr(value, "__len__") and not hasattr(value, "ndim")
-    if not (is_column(value) or can_wait) or len(value) != samples:
+    is_custom = (
+        hasattr(value, "tolist") and hasattr(value, "__len__") and not hasattr(value, "ndim")
+    )
+    if not (is_column(value) or is_custom) or len(value) != samples:
         raise UserError(
             f"predict's '{name}' must have an entry for each of {samples} samples. If the collate "
             "function leaves some out, have the dataset return None for them."
         )
-    return value if isinstance(value, Tensor) or can_wait else list(value)
-
-
-def _unpinned(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value
+    return value if isinstance(value, Tensor) or is_custom else list(value)

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -31,7 +30,7 @@ def prepare_model(
     """Wrap a model and its loss for DDP, autocast and `torch.compile`.
 
     Args:
-        model: The plain model. It stays plain, so go on using it to save and to predict.
+        model: The plain model. It stays plain, so keep using it to save and to predict.
         compute_loss: `compute_loss(model, batch)` returns the mean loss, or a mapping with "loss".
             The mapping's other scalars (monitors) are averaged and logged too.
         accelerator: The `Accelerator` of this process.
@@ -44,24 +43,37 @@ def prepare_model(
     """
     wake_trained_parts(model)
     uses_ddp = accelerator.num_processes > 1 and not is_sharded(model)
+    # A copy, since compiling replaces its `features`.
     joint = copy.copy(compute_loss) if isinstance(compute_loss, JointLoss) else None
     module = LossModule(model, joint or compute_loss, return_dict=return_dict)
     module.joint = joint
     if uses_ddp:
         _set_up_for_ddp(module, accelerator)
-    if compile := compile_setting(compile, accelerator):
-        if joint:  # Between its two parts, the processes exchange their features.
-            joint.features, joint.is_compiled = compiled(joint.features, model, compile), True
-        else:
-            module.compute_loss = compiled(module.compute_loss, model, compile)
-    if accelerator.num_processes > 1 and not uses_ddp:
+    compile = compile_setting(compile, accelerator)
+    if compile and joint:  # Only the first part: the processes then exchange their features.
+        joint.features = compiled(joint.features, model, compile)
+        joint.is_compiled = True
+    elif compile:
+        module.compute_loss = compiled(module.compute_loss, model, compile)
+    if accelerator.num_processes > 1 and not uses_ddp:  # FSDP has wrapped the model already.
         return module
-    with patch.object(accelerator.state, "dynamo_plugin", TorchDynamoPlugin(backend="no")):
-        prepared: nn.Module = accelerator.prepare_model(module)  # It would compile a second time.
+    return _prepare_without_compiling(module, accelerator)
+
+
+def _prepare_without_compiling(module: nn.Module, accelerator: Accelerator) -> nn.Module:
+    """Call `accelerator.prepare_model`, which has no option to ignore the launcher's backend."""
+    state = accelerator.state
+    launchers_plugin = state.dynamo_plugin
+    state.dynamo_plugin = TorchDynamoPlugin(backend="no")
+    try:
+        prepared: nn.Module = accelerator.prepare_model(module)
+    finally:
+        state.dynamo_plugin = launchers_plugin
     return prepared
 
 
 def _set_up_for_ddp(module: LossModule, accelerator: Accelerator) -> None:
+    """Give the module its anchor (see `LossModule`), and choose the parameters that DDP syncs."""
     module.anchor = nn.Parameter(torch.zeros(1))
     # Where DDP looks for unused parameters on CPUs, the anchor stays unused, or DDP would warn that
     # nothing is. On GPUs an unused parameter would cost a wait for the device at every step.
@@ -69,15 +81,20 @@ def _set_up_for_ddp(module: LossModule, accelerator: Accelerator) -> None:
     module.always_anchors = not (finds_unused and accelerator.device.type == "cpu")
 
     # DDP fails on a sparse embedding that a step leaves unused, so GradientSync takes those.
-    embeddings = (m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-    sparse = {
-        id(embedding.weight): embedding.weight for embedding in embeddings if embedding.sparse
-    }
-    for weight in sparse.values():
-        weight.data = weight.data.to(accelerator.device)
-        dist.broadcast(weight.data, src=0)  # As DDP does at its start.
-    named = list(module.named_parameters(remove_duplicate=False))
+    sparse_ids = set()
+    for layer in module.modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
+            weight = layer.weight
+            weight.data = weight.data.to(accelerator.device)
+            dist.broadcast(weight.data, src=0)  # As DDP does at its start.
+            sparse_ids.add(id(weight))
+
     ignored = [f"model.{name}" for name in ignored_by_ddp(module.model)]
-    have_ddp_ignore(module, ignored + [name for name, p in named if id(p) in sparse])
-    module.ids_left_to_ddp = {id(p) for _, p in named if p.requires_grad} - sparse.keys()
-    module.outside_ddp = [p for _, p in named if id(p) not in module.ids_left_to_ddp]
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if id(parameter) in sparse_ids:
+            ignored.append(name)
+        if parameter.requires_grad and id(parameter) not in sparse_ids:
+            module.ids_left_to_ddp.add(id(parameter))
+        else:
+            module.outside_ddp.append(parameter)
+    have_ddp_ignore(module, ignored)
