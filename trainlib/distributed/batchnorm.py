@@ -1,6 +1,7 @@
 """BatchNorm whose statistics are those of all processes' samples."""
 
 import sys
+from collections.abc import Callable
 
 from torch import nn
 
@@ -15,7 +16,7 @@ def sync_batchnorm(model: nn.Module) -> nn.Module:
     """
     timm = sys.modules.get("timm.layers")  # Its BatchNormAct2d holds an activation.
     known_forwards = [BatchNorm.forward]
-    convert = nn.SyncBatchNorm.convert_sync_batchnorm
+    convert: Callable[[nn.Module], nn.Module] = nn.SyncBatchNorm.convert_sync_batchnorm
     if timm:
         known_forwards.append(timm.BatchNormAct2d.forward)
         convert = timm.convert_sync_batchnorm

@@ -29,7 +29,7 @@ def host_group(timeout: timedelta | None = None) -> "dist.ProcessGroup | None":
     """
     global _host_group
     if _host_group is None and dist.get_backend() != "gloo":
-        _host_group = dist.new_group(backend="gloo", timeout=timeout)
+        _host_group = dist.new_group(backend="gloo", timeout=timeout)  # type: ignore[assignment]
     return _host_group
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
-def call_after_backward(function: Callable[[], object]) -> None:
+def call_after_backward(function: Callable[[], None]) -> None:
     """Have the backward pass that is now running call this function as it ends, as DDP does."""
     torch.autograd.Variable._execution_engine.queue_callback(function)
 
