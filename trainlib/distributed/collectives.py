@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from functools import partial
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -106,7 +106,7 @@ def on_main(work: Callable[[], T]) -> T:
     """Call `work` on process 0 while the others wait. All return its result, or raise."""
     try:
         # Until the processes have joined, each is alone and must do the work, whatever its rank.
-        return cast(T, on_each(lambda: work() if world_size() == 1 or is_main() else None)[0])
+        return on_each(lambda: work() if world_size() == 1 or is_main() else None)[0]  # type: ignore[return-value]
     except (UserError, RunError):
         raise
     except Exception as error:  # The others are still waiting for the result.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainlib.distributed.fsdp import local_tensor
@@ -78,7 +78,7 @@ def address(value: Any) -> int | None:
 
     A sparse, lazy or empty tensor gives None, as does any other value.
     """
-    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    is_dense = isinstance(value, Tensor) and value.layout == torch.strided
     if not is_dense or nn.parameter.is_lazy(value):
         return None
     return local_tensor(value).data_ptr() or None
