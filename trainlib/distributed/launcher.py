@@ -20,6 +20,15 @@ def was_launched() -> bool:
     return "ACCELERATE_DYNAMO_MODE" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
 
 
+@cache
+def launcher_command() -> list[str]:
+    """Return the launcher's command line, or an empty list if it died before the first call."""
+    try:
+        return psutil.Process(PARENT).cmdline()
+    except psutil.Error:
+        return []
+
+
 def usable_cores() -> int:
     """Return the number of physical cores, within the CPU affinity and a container's quota."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
@@ -35,10 +44,10 @@ def launcher_chose_threads() -> bool:
     """Return whether OMP_NUM_THREADS=1 is the launcher's default, and not the user's wish."""
     if not was_launched() or os.environ.get("OMP_NUM_THREADS") != "1":
         return False
+    if any("num_cpu_threads" in word.replace("-", "_") for word in launcher_command()):
+        return False
     try:
-        launcher = psutil.Process(PARENT)
-        asked = any("num_cpu_threads" in word.replace("-", "_") for word in launcher.cmdline())
-        return not asked and "OMP_NUM_THREADS" not in launcher.environ()
+        return "OMP_NUM_THREADS" not in psutil.Process(PARENT).environ()
     except psutil.Error:
         return False
 
@@ -56,6 +65,7 @@ def stop_with_launcher() -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
     if was_launched():
+        launcher_command()  # The message at the stop quotes it, so read it while we can.
         is_orphan = _adopted_by_init()
         threading.Thread(target=watch, daemon=True).start()
 

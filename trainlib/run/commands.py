@@ -4,11 +4,9 @@ import shlex
 import sys
 from pathlib import Path
 
-import psutil
-
 from trainlib.config.fields import escape
 from trainlib.config.schema import Config, Source
-from trainlib.distributed.launcher import PARENT, was_launched
+from trainlib.distributed.launcher import launcher_command, was_launched
 
 
 def continue_command(cfg: Config, folder: Path, **options: str) -> str:
@@ -32,7 +30,7 @@ def command_for(source: Source, folder: Path, *, with_configs: bool = True, **op
 
 def _words_before_the_arguments(source: Source) -> list[str]:
     """Return how this script was started, as in `accelerate launch --multi_gpu train.py`."""
-    words = psutil.Process(PARENT).cmdline() if was_launched() else sys.orig_argv
+    words = launcher_command() if was_launched() else sys.orig_argv
     count = len(words) - len(source.arguments)
     if sys.argv[1:] == source.arguments == words[count:] and sys.argv[0] in words:
         return words[:count]
