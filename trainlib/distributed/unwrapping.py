@@ -21,10 +21,11 @@ class ModelWrapper(nn.Module):
         self.model = model
 
 
-def unwrap(model: nn.Module, *, keep_loss: bool = False) -> nn.Module:
+def unwrap(model: Any, *, keep_loss: bool = False) -> Any:
     """Return the plain model inside DDP, `torch.compile` and `prepare_model`.
 
     With `keep_loss`, stop at the module of `prepare_model` whose forward pass computes the loss.
+    Anything that is not wrapped, such as a list of models, is returned as it is.
     """
     while True:
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):

@@ -19,7 +19,7 @@ from trainlib.data.batches import GlobalBatch, MicroBatch
 from trainlib.distributed.collectives import all_reduce_sum
 from trainlib.distributed.processes import is_main
 from trainlib.errors import UserError
-from trainlib.loop.losses import copied, split_result
+from trainlib.loop.losses import detached_copy, split_result
 from trainlib.loop.outputs import Columns, gather_parts, join, per_sample
 
 
@@ -141,7 +141,9 @@ class JointPasses:
     def _store(self, micro: MicroBatch, features: Columns) -> None:
         """Keep detached copies of the features. A view would keep a whole activation alive."""
         if micro.samples:
-            self._features[micro.number] = {name: copied(value) for name, value in features.items()}
+            self._features[micro.number] = {
+                name: detached_copy(value) for name, value in features.items()
+            }
 
     def _check_repeat(self, features: Columns, stored: Columns) -> None:
         """Raise if the features differ from those of the same micro-batch's pass ahead.

@@ -157,7 +157,7 @@ def split_scalars(values: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[Any, 
     return scalars, rest
 
 
-def copy_scalar(value: Tensor | float) -> Tensor | float:
+def detached_copy(value: Any) -> Any:
     """Return a detached copy: a tensor may be a parameter or a buffer, which changes later."""
     return value.detach().clone() if isinstance(value, Tensor) else value
 
@@ -167,5 +167,5 @@ def monitors_to_keep(monitors: Mapping[str, Tensor | float]) -> dict[str, Tensor
     copies = {}
     for name, value in monitors.items():
         key = MONITOR_PREFIX + name if name in _RESERVED_NAMES else name
-        copies[key] = copy_scalar(value)
+        copies[key] = detached_copy(value)
     return copies

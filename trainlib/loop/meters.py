@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainlib.distributed.collectives import gather
 from trainlib.errors import Diverged, UserError
-from trainlib.loop.losses import MONITOR_PREFIX, copy_scalar, split_scalars
+from trainlib.loop.losses import MONITOR_PREFIX, detached_copy, split_scalars
 
 log = logging.getLogger("trainlib")
 
@@ -27,7 +27,7 @@ def hold(scalars: Mapping[str, Tensor | float]) -> dict[str, Any]:
     Numbers and CPU tensors become floats. Other tensors are copied, for `to_floats` to read later.
     """
     return {
-        name: float(value) if getattr(value, "is_cpu", True) else copy_scalar(value)
+        name: float(value) if getattr(value, "is_cpu", True) else detached_copy(value)
         for name, value in scalars.items()
     }
 

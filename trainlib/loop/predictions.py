@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainlib.data.nested import is_column, map_nest
 from trainlib.errors import UserError
-from trainlib.loop.losses import as_dict, copied
+from trainlib.loop.losses import as_dict, detached_copy
 from trainlib.loop.outputs import Columns
 from trainlib.transfers import wait_for_copies
 
@@ -61,7 +61,7 @@ class Predictions:
         for _, columns in self._pending:
             for name, column in columns.items():
                 if self._last_copied:
-                    column = map_nest(copied, column)
+                    column = map_nest(detached_copy, column)
                 columns[name] = column if isinstance(column, Tensor | list) else column.tolist()
         self._arrived += self._pending
         self._pending = []

@@ -29,7 +29,7 @@ from trainlib.loop.buffers import remember_buffers
 from trainlib.loop.closures import build_closure, may_need_closure
 from trainlib.loop.graph import zeroing_gradients
 from trainlib.loop.hooks import Hooks
-from trainlib.loop.losses import LossModule, copy_scalar, monitors_to_keep, split_result
+from trainlib.loop.losses import LossModule, detached_copy, monitors_to_keep, split_result
 from trainlib.loop.outputs import per_sample
 from trainlib.optim.combined import as_one_optimizer
 from trainlib.seeding import restore_generators_unless_in_loop
@@ -269,7 +269,7 @@ class Step:
 
         if items:
             # With CUDA graphs, the next pass would overwrite this loss.
-            kept_loss = copy_scalar(loss) if len(self._passes) > 1 else loss.detach()
+            kept_loss = detached_copy(loss) if len(self._passes) > 1 else loss.detach()
             self._pass_results.append(({"loss": kept_loss, **monitors_to_keep(monitors)}, items))
 
     def _finish_gradients(self) -> None:
