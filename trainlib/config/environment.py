@@ -10,44 +10,62 @@ from functools import cache, reduce
 from operator import getitem
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainlib.config.fields import Reference, flatten, show, to_plain
+from trainlib.config.fields import Reference, flatten, map_texts, show, to_plain
 from trainlib.config.schema import Config
 from trainlib.errors import SECRETS
 
-Keys = tuple[Any, ...]
+Keys = tuple[Any, ...]  # The way to a setting in nested dicts, such as ("data", "token").
 _DIGEST = re.compile(r"(?<= with the digest )[0-9a-f]{8}$")
-_PLACES = ("output_dir", "resume", "recipe")  # A run has to name these.
+_NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
+_NEVER_SECRET = ("output_dir", "resume", "recipe")  # A run has to name these.
 
 
 def find_secrets(raw: dict[str, Any], values: dict[str, Any]) -> dict[Keys, Any]:
-    """For each of the resolved `values` that depends on the environment, its text in `raw`."""
+    """Return the unresolved text of each setting whose value depends on the environment.
+
+    The variables' values are also added to `SECRETS`, which hides them in messages.
+
+    Args:
+        raw: All settings, with their `${...}` unresolved.
+        values: The resolved settings to look at.
+    """
     texts = dict(_leaves(raw))
     direct = [keys for keys, text in texts.items() if "oc.env" in str(text)]
     if not direct:
         return {}
-    without = OmegaConf.create(raw)
+    # A setting depends on the environment if it cannot be resolved the same way without these.
+    without_environment = OmegaConf.create(raw)
     for keys in direct:
-        reduce(getitem, keys[:-1], without)[keys[-1]] = "???"
+        _look_up(without_environment, keys[:-1])[keys[-1]] = MISSING
     secrets = {}
     for keys, text in texts.items():
-        if keys[0] not in values or keys[0] in _PLACES or "${" not in str(text):
+        section = keys[0]
+        if section not in values or section in _NEVER_SECRET or "${" not in str(text):
             continue
-        value = reduce(getitem, keys, values)
+        value = _look_up(values, keys)
         with suppress(OmegaConfBaseException):
-            if resolved(reduce(getitem, keys, without)) == value:
+            if resolved(_look_up(without_environment, keys)) == value:
                 continue
-        if keys[0] in ("data", "model", "loss") or not _is_a_number(value):
-            secrets[keys] = _as_reference(text)
-    for name in re.findall(r"oc\.env:\W*(\w+)", str([*secrets.values()])):
-        if len(secret := os.environ.get(name, "")) >= 6:  # A shorter one is part of any text.
+        # Our own numeric settings are stored: the seed may be a job array's index, and the run
+        # could not be repeated without it.
+        if section in ("data", "model", "loss") or not _NUMBER.fullmatch(str(value)):
+            secrets[keys] = map_texts(Reference, text)
+    for name in re.findall(r"oc\.env:\W*(\w+)", str(list(secrets.values()))):
+        secret = os.environ.get(name, "")
+        if len(secret) >= 6:  # A shorter one is part of any text.
             SECRETS[secret] = f"${{oc.env:{name}}}"
     return secrets
 
 
+def _look_up(settings: Any, keys: Keys) -> Any:
+    return reduce(getitem, keys, settings)
+
+
 def _leaves(values: dict[str, Any], keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Yield the keys and the value of each setting in nested dicts."""
     for key, value in values.items():
         if isinstance(value, dict):
             yield from _leaves(value, (*keys, key))
@@ -56,30 +74,21 @@ def _leaves(values: dict[str, Any], keys: Keys = ()) -> Iterator[tuple[Keys, Any
 
 
 def resolved(node: Any) -> Any:
+    """Return a value of an OmegaConf config as plain data, with all `${...}` resolved."""
     if not OmegaConf.is_config(node):
         return node
     return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
 
 
-def _is_a_number(value: Any) -> bool:
-    """Such as a job array's index as the seed, without which the run could not be repeated."""
-    return bool(re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", str(value)))
-
-
-def _as_reference(text: Any) -> Any:
-    if isinstance(text, dict):
-        return {key: _as_reference(item) for key, item in text.items()}
-    if isinstance(text, list):
-        return [_as_reference(item) for item in text]
-    return Reference(text) if isinstance(text, str) else text
-
-
 def without_secrets(cfg: Config, *, with_digests: bool = False) -> dict[str, Any]:
-    """The config as nested dicts. With the digests, it still shows that a value has changed."""
+    """Return the config as nested dicts, with each secret's reference in place of its value.
+
+    `with_digests` adds a checksum to each reference, so that a change of its value still shows.
+    """
     plain: dict[str, Any] = to_plain(cfg)
     for keys, text in cfg.source.secrets.items():
         with suppress(KeyError):  # The script may have taken it out.
-            section = reduce(getitem, keys[:-1], plain)
+            section = _look_up(plain, keys[:-1])
             if with_digests:
                 text = f"{show(text)} with the digest {digest_of(section[keys[-1]])}"
             section[keys[-1]] = text
@@ -87,18 +96,21 @@ def without_secrets(cfg: Config, *, with_digests: bool = False) -> dict[str, Any
 
 
 def flat_settings(cfg: Config) -> dict[str, Any]:
+    """Return the settings by dotted key, in the form that a run stores and compares."""
     return flatten(without_secrets(cfg, with_digests=True))
 
 
-def is_secret(stored: Any) -> bool:
+def is_secret(stored: object) -> bool:
+    """Return whether a value of `flat_settings` stands for a secret."""
     return isinstance(stored, str) and bool(_DIGEST.search(stored))
 
 
 def digest_of(value: Any) -> str:
-    """It is slow to compute, so that a password cannot be found by trying many."""
+    """Return a value's checksum. A value that stands for a secret already ends in it."""
     return value[-8:] if is_secret(value) else _slow_digest(json.dumps(value, default=str))
 
 
 @cache
 def _slow_digest(text: str) -> str:
+    """Hash a text with scrypt, which is slow, so that a password cannot be found by guessing."""
     return hashlib.scrypt(text.encode(), salt=b"trainlib", n=2**14, r=8, p=1, dklen=4).hex()

@@ -5,8 +5,8 @@ import operator
 import re
 import textwrap
 import typing
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 
@@ -14,12 +14,14 @@ from trainlib.arguments import alternatives, convert
 from trainlib.errors import SettingError, UserError, did_you_mean
 from trainlib.intervals import parse_interval
 
+T = TypeVar("T")
+
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "below": operator.lt}
 _EXAMPLES = {"step": "500 (steps)", "ep": "2ep", "%": "10%", "s": "15min"}
 
 
 def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
-    """The dotted key, the value and the rules of each setting."""
+    """Yield the dotted key, the value and the rules (see `setting`) of each setting."""
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
         if dataclasses.is_dataclass(value):
@@ -29,47 +31,67 @@ def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Mapping[str,
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested mappings as one, with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        is_section = isinstance(value, Mapping)
-        flat |= flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
-def as_meant(value: Any, annotation: Any, typed: str | None) -> Any:
-    """Where only text is wanted, take a command-line value as it was typed: 1.10 is not 1.1."""
+def as_meant(value: Any, annotation: object, typed: str | None) -> Any:
+    """Return the text that was `typed` if the annotation allows only text, and otherwise `value`.
+
+    On the command line, `--data.version 1.10` is parsed as the number 1.1, which loses a digit.
+    """
+    if typed is None or value is None or isinstance(value, str):
+        return value
     kinds = set(alternatives(annotation)) - {type(None)}
-    wants_text = bool(kinds) and all(getattr(k, "__name__", "") in ("str", "Path") for k in kinds)
-    is_misread = typed is not None and value is not None and not isinstance(value, str)
-    return typed if wants_text and is_misread else value
+    names = {getattr(kind, "__name__", "") for kind in kinds}
+    return typed if names and names <= {"str", "Path"} else value
 
 
 def build(
-    cls: Any, values: Any, as_typed: Mapping[str, str], every_key: list[str], prefix: str = ""
-) -> Any:
-    """An instance of a config dataclass, with every value converted and checked."""
-    fields, hints = {f.name: f for f in dataclasses.fields(cls)}, typing.get_type_hints(cls)
-    checked = {}
+    cls: type[T], values: object, as_typed: Mapping[str, str], all_keys: list[str], prefix: str = ""
+) -> T:
+    """Return an instance of a config dataclass, with every value converted and checked.
+
+    Args:
+        cls: `Config`, or the class of one of its sections.
+        values: The settings, as nested dicts.
+        as_typed: The command line's texts, by dotted key.
+        all_keys: The dotted keys to suggest for a setting that is in the wrong section.
+        prefix: The section's key with a dot, such as "train.".
+    """
+    fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    annotations = typing.get_type_hints(cls)
+    checked: dict[str, Any] = {}
     for name, value in convert(values, dict, prefix.rstrip(".")).items():
         key = f"{prefix}{name}"
         if name not in fields:
-            elsewhere = [other for other in every_key if other.rpartition(".")[2] == name]
+            elsewhere = [other for other in all_keys if other.rpartition(".")[2] == name]
             hint = f"Did you mean '{elsewhere[0]}'?" if elsewhere else did_you_mean(name, fields)
             raise SettingError(f"Unknown setting '{key}'. {hint}", key)
-        if dataclasses.is_dataclass(hints[name]):
-            checked[name] = build(hints[name], value, as_typed, every_key, f"{key}.")
+        annotation = annotations[name]
+        if dataclasses.is_dataclass(annotation):
+            checked[name] = build(annotations[name], value, as_typed, all_keys, f"{key}.")
             continue
-        if hints[name] == list[int] and type(value) is int:
+        # A list may be written without its brackets: 5, or a,b.
+        if annotation == list[int] and type(value) is int:
             value = [value]
-        if hints[name] in (list[str], list[int]) and isinstance(value, str):
+        if annotation in (list[str], list[int]) and isinstance(value, str):
             value = [word.strip() for word in value.split(",")]
-        checked[name] = convert(as_meant(value, hints[name], as_typed.get(key)), hints[name], key)
-        if checked[name] is not None:
-            _check_rules(key, checked[name], fields[name].metadata)
+        value = convert(as_meant(value, annotation, as_typed.get(key)), annotation, key)
+        if value is not None:
+            _check_rules(key, value, fields[name].metadata)
+        checked[name] = value
     return cls(**checked)
 
 
 def _check_rules(key: str, value: Any, rules: Mapping[str, Any]) -> None:
+    """Raise `UserError` if a value breaks one of the rules that `setting` was given."""
     for word, holds in _BOUNDS.items():
         if word in rules and not holds(value, rules[word]):
             bound = f"{word.replace('_', ' ')} {rules[word]}"
@@ -90,9 +112,9 @@ def _check_rules(key: str, value: Any, rules: Mapping[str, Any]) -> None:
 
 
 def to_plain(config: Any) -> Any:
-    """The config as nested dicts of what YAML and JSON can hold."""
+    """Return a config as nested dicts of what YAML and JSON can hold."""
     if dataclasses.is_dataclass(config):
-        config = {f.name: getattr(config, f.name) for f in dataclasses.fields(config)}
+        config = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
     if isinstance(config, Mapping):
         return {key: to_plain(value) for key, value in config.items()}
     if isinstance(config, list | tuple):
@@ -104,24 +126,33 @@ class Reference(str):
     """A text whose `${...}` has not been resolved, and is to be stored as it is."""
 
 
-def escape(value: Any) -> Any:
-    """So that a text which holds `${` is read back as that text."""
+def map_texts(function: Callable[[str], str], value: Any) -> Any:
+    """Return a copy of nested dicts and lists, with a function applied to each text value."""
     if isinstance(value, dict):
-        return {key: escape(item) for key, item in value.items()}
+        return {key: map_texts(function, item) for key, item in value.items()}
     if isinstance(value, list):
-        return [escape(item) for item in value]
-    if isinstance(value, Reference):
-        return str(value)
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        return [map_texts(function, item) for item in value]
+    return function(value) if isinstance(value, str) else value
+
+
+def escape(value: Any) -> Any:
+    """Escape each `${` in a value's texts, so that OmegaConf reads it back as plain text."""
+    return map_texts(_escape_text, value)
+
+
+def _escape_text(text: str) -> str:
+    if isinstance(text, Reference):
+        return str(text)
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # The backslashes before it are doubled.
 
 
 def to_yaml(config: Any) -> str:
-    """YAML that reads back as the same config."""
+    """Return YAML that reads back as the same config."""
     return OmegaConf.to_yaml(OmegaConf.create(escape(to_plain(config))))
 
 
 def show(value: Any) -> str:
-    """A value as a config spells it."""
+    """Return a value as a config file spells it, on one line."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {show(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
@@ -131,11 +162,14 @@ def show(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def describe_settings(config: Any) -> str:
+def describe_settings(config: object) -> str:
+    """Return the table that `--help` prints: each option with its default, and its help text."""
     lines = []
     for key, value, rules in walk(config):
-        head = f"  --{key} {show(value)}"
-        text = textwrap.wrap(rules.get("help", ""), 62) or [""]
-        lines += [f"{head:<38}{text.pop(0)}".rstrip() if len(head) < 37 else head]
-        lines += [" " * 38 + line for line in text]
+        option = f"  --{key} {show(value)}"
+        help_lines = textwrap.wrap(rules.get("help", ""), 62) or [""]
+        if len(option) < 37:  # The help begins on the same line.
+            option = f"{option:<38}{help_lines.pop(0)}".rstrip()
+        lines.append(option)
+        lines += [" " * 38 + line for line in help_lines]
     return "\n".join(lines)

@@ -3,17 +3,19 @@
 import re
 import sys
 import zlib
+from collections import deque
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
-from omegaconf import OmegaConf
+from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainlib.config.environment import find_secrets, resolved
+from trainlib.config.environment import Keys, find_secrets, resolved
 from trainlib.config.fields import build, describe_settings, flatten, to_plain, walk
 from trainlib.config.reading import (
+    ConfigFile,
     check_expansion,
     check_utf8,
     check_writable,
@@ -52,31 +54,41 @@ def parse_config(
     """
     arguments = list(sys.argv[1:] if argv is None else argv)
     script = None if script is None else Path(script)
-    if {"-h", "--help"} & set(arguments):
-        print(
-            _USAGE.format(script=script.name if script else "train.py")
-            + describe_settings(schema())
-        )
+    defaults = schema()
+    if "-h" in arguments or "--help" in arguments:
+        usage = _USAGE.format(script=script.name if script else "train.py")
+        print(usage + describe_settings(defaults))
         raise SystemExit(0)
-    defaults = {key: (value, rules) for key, value, rules in walk(schema())}
-    pairs = _split(arguments, flags=[k for k, (v, _) in defaults.items() if isinstance(v, bool)])
+
+    default_values = {key: value for key, value, _ in walk(defaults)}
+    flags = [key for key, value in default_values.items() if isinstance(value, bool)]
+    pairs = _split_arguments(arguments, flags)
     files = [Path(value).expanduser() for key, value in pairs if key == "config"]
     as_typed = {key: value for key, value in pairs if key != "config"}
-    home = script.parent if script else Path()
+    script_folder = script.parent if script else Path()
     if not files and "recipe" not in as_typed:
-        files = [_default_file(as_typed, home)]
+        files = [_default_file(as_typed, script_folder)]
 
-    origins: dict[str, str] = {}
     layers = {file: read_file(file) for file in files}
-    contents = {file.stem: _checksums(layers[file][0]) for file in files if not is_as_written(file)}
+    contents = {
+        file.stem: _checksums(layers[file].values) for file in files if not is_as_written(file)
+    }
+    origins: dict[str, str] = {}
     with naming_lines(origins):
-        values, secrets = _resolve(schema(), layers, as_typed, origins)
-        config: C = build(schema, values, as_typed, [*defaults, *flatten(to_plain(schema()))])
-    recipe = Path(config.recipe)
-    name = files[-1].stem if files else recipe.resolve().name.removesuffix(".py")
-    folders = [*(file.parent for file in reversed(files)), home]
-    config.source = Source(name, script, arguments, folders, as_typed, origins, files, secrets)
-    config.source.contents = contents
+        values, secrets = _resolve(defaults, layers, as_typed, origins)
+        all_keys = [*default_values, *flatten(to_plain(defaults))]
+        config = build(schema, values, as_typed, all_keys)
+    config.source = Source(
+        name=files[-1].stem if files else Path(config.recipe).resolve().name.removesuffix(".py"),
+        script=script,
+        arguments=arguments,
+        folders=[*(file.parent for file in reversed(files)), script_folder],
+        as_typed=as_typed,
+        origins=origins,
+        files=files,
+        secrets=secrets,
+        contents=contents,
+    )
     return config
 
 
@@ -87,26 +99,37 @@ def _checksums(layer: dict[str, Any]) -> dict[str, int]:
 
 
 def inherit(cfg: Config, file: Path, keys: Collection[str]) -> None:
-    """Take these top-level settings from a run's config, apart from what was typed."""
-    source, schema = cfg.source, type(cfg)
+    """Replace these top-level settings by a stored run's, except for what the command line sets."""
+    source = cfg.source
+    schema = type(cfg)
     typed = {key: text for key, text in source.as_typed.items() if key.partition(".")[0] in keys}
     values, secrets = _resolve(schema(), {file: read_file(file)}, typed, {}, only=keys)
-    stored = build(schema, values | {"mode": "eval"}, typed, [])
-    vars(cfg).update({key: getattr(stored, key) for key in keys})
-    source.secrets = {k: v for k, v in source.secrets.items() if k[0] not in keys} | secrets
+    stored = build(schema, values | {"mode": "eval"}, typed, [])  # That mode needs no eval.goal.
+    for key in keys:
+        setattr(cfg, key, getattr(stored, key))
+    kept_secrets = {path: text for path, text in source.secrets.items() if path[0] not in keys}
+    source.secrets = kept_secrets | secrets
     source.inherited = set(keys)
 
 
 def _resolve(
     defaults: Config,
-    layers: dict[Path, tuple[dict[str, Any], dict[str, str]]],
+    layers: dict[Path, ConfigFile],
     as_typed: dict[str, str],
     origins: dict[str, str],
     only: Collection[str] | None = None,
-) -> tuple[dict[str, Any], dict[Any, Any]]:
-    """All layers merged, as plain values, and the secrets among them.
+) -> tuple[dict[str, Any], dict[Keys, Any]]:
+    """Merge the defaults, the files and the command line, and resolve all `${...}`.
 
-    It notes in `origins` which line set each key last.
+    Args:
+        defaults: The config before any file is read.
+        layers: The config files, in the order in which they apply.
+        as_typed: The command line's texts, by dotted key.
+        origins: Is filled with the file and line that set each key last, also if this raises.
+        only: The top-level keys to resolve. By default, all.
+
+    Returns:
+        The settings as nested dicts, and what `find_secrets` finds among them.
     """
     try:
         command_line = OmegaConf.create()
@@ -134,18 +157,24 @@ def _resolve(
         raise UserError("The settings are nested too deeply.") from None
 
 
-def _split(arguments: list[str], flags: list[str]) -> list[tuple[str, str]]:
-    pairs, rest = [], arguments[::-1]
+def _split_arguments(arguments: list[str], flags: list[str]) -> list[tuple[str, str]]:
+    """Return the keys and values of `--key value`, `--key=value` and `key=value`.
+
+    The keys in `flags` may come without a value, which means true.
+    """
+    pairs = []
+    rest = deque(arguments)
     while rest:
-        word = rest.pop()
+        word = rest.popleft()
         key, equals, value = word.removeprefix("--").partition("=")
         if not re.fullmatch(r"\w[\w-]*(\.[\w-]+)*", key) or not (equals or word.startswith("--")):
             advice = f"--config {word}" if word.endswith((".yaml", ".yml")) else "--key value"
             raise UserError(f"Unexpected argument '{word}'. Write {advice}, or see --help.")
         key = key.replace("-", "_")
         if not equals:
-            if rest and not rest[-1].startswith("--") and not (key in flags and "=" in rest[-1]):
-                value = rest.pop()
+            # After a flag, `a=b` is the next setting. After another key, it is that key's value.
+            if rest and not rest[0].startswith("--") and not (key in flags and "=" in rest[0]):
+                value = rest.popleft()
             elif key in flags:
                 value = "true"
             else:
@@ -157,8 +186,9 @@ def _split(arguments: list[str], flags: list[str]) -> list[tuple[str, str]]:
 
 
 def _read_value(key: str, text: str) -> Any:
-    """Numbers, null, truth values, lists, mappings and quotes are YAML. All else is text."""
-    if not (_PLAIN_VALUE.fullmatch(text) or text[:1] + text[-1:] in ("[]", "{}", '""', "''")):
+    """Parse a number, null, a boolean, a list, a mapping or a quote as YAML. All else is text."""
+    is_enclosed = text[:1] + text[-1:] in ("[]", "{}", '""', "''")
+    if not (is_enclosed or _PLAIN_VALUE.fullmatch(text)):
         return text
     try:
         return load_yaml(f"- {text}")[0]
@@ -168,27 +198,35 @@ def _read_value(key: str, text: str) -> Any:
         ) from None
 
 
-def _default_file(as_typed: dict[str, str], home: Path) -> Path:
+def _default_file(as_typed: dict[str, str], script_folder: Path) -> Path:
+    """Return the config file for a command that names neither a config nor a recipe."""
     if "output_dir" in as_typed and as_typed.get("mode", "train") != "train":
         run = Path(as_typed["output_dir"]).expanduser()
-        if own := find_config(run):
-            return own  # A run is evaluated with the settings that it was trained with.
+        stored = find_config(run)
+        if stored:
+            return stored  # A run is evaluated with the settings that it was trained with.
         if is_run_folder(run):
             raise UserError(
                 f"{run} has lost its config.yaml. Its training command, with this --output_dir, "
                 "restores that; or pass the --config or --recipe that it was trained with."
             )
-    for folder in (home, Path()):
-        if (file := folder / "configs" / "default.yaml").is_file():
+    for folder in (script_folder, Path()):
+        file = folder / "configs/default.yaml"
+        if file.is_file():
             return file
     raise UserError("There is no configs/default.yaml. Pass --config FILE or --recipe FILE.")
 
 
-def _merge(merged: Any, layer: Any, defaults: Config) -> Any:
-    rules = {key: each for key, _, each in walk(defaults)}
+def _merge(merged: Container, layer: Any, defaults: Config) -> Any:
+    """Return the settings so far, overridden by those of one file or of the command line.
+
+    A new `type`, as of the optimizer, drops the old type's options, apart from `outlive_type`.
+    """
+    kept_options = {key: rules.get("outlive_type", ()) for key, _, rules in walk(defaults)}
     current: Any = OmegaConf.to_container(merged)
     for key, value in list(layer.items()):
-        if not isinstance(section := current.get(key), dict):
+        section = current.get(key)
+        if not isinstance(section, dict):
             continue
         if value is None:  # A heading with nothing under it.
             del layer[key]
@@ -202,12 +240,13 @@ def _merge(merged: Any, layer: Any, defaults: Config) -> Any:
         elif key == "eval" and _changes("metric", section, value):
             section.pop("goal", None)  # It was the goal of the other metric.
         elif _changes("type", section, value):
-            kept = rules.get(key, {}).get("outlive_type", ())
+            kept = kept_options.get(key, ())
             current[key] = {name: item for name, item in section.items() if name in kept}
     return OmegaConf.merge(current, layer)
 
 
 def _changes(key: str, section: dict[str, Any], update: dict[str, Any]) -> bool:
+    """Return whether `update` gives a section's key another value, apart from case and "val/"."""
     if key not in section or key not in update:
         return False
     old, new = (str(each[key]).lower().removeprefix("val/") for each in (section, update))

@@ -176,7 +176,7 @@ class Log:
 
 @dataclass
 class Source:
-    """Where a config came from."""
+    """Where a config came from: the script, the command line and the files."""
 
     name: str = "run"  # That of the last config file, or else of the recipe.
     script: Path | None = None
@@ -198,7 +198,7 @@ class Source:
         return any(f"{key}.".startswith(f"{typed}.") for typed in self.as_typed)
 
     def gives(self, key: str) -> bool:
-        """Whether the command line or a config file sets it."""
+        """Return whether the command line or a config file sets this dotted key."""
         return key in self.as_typed or key in self.origins
 
 
