@@ -28,7 +28,7 @@ from tests.support import (
 )
 from trainlib.checkpoint.encoding import take_apart
 from trainlib.checkpoint.files import write_file
-from trainlib.report.display import _on_stopping
+from trainlib.report.display import _warn_of_slow_save
 
 
 def test_a_saved_state_is_freed_without_the_garbage_collector():
@@ -81,12 +81,12 @@ def test_a_tpu_is_refused(monkeypatch):
 
 
 def test_a_checkpoint_that_may_outlast_the_launcher_is_announced(monkeypatch):
-    assert not list(_on_stopping(100))
+    assert not list(_warn_of_slow_save(100))
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "a")
-    assert not list(_on_stopping(2))
-    assert "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" in dict(_on_stopping(12))["stopping"]
+    assert not list(_warn_of_slow_save(2))
+    assert "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" in dict(_warn_of_slow_save(12))["stopping"]
     monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
-    assert not list(_on_stopping(12))
+    assert not list(_warn_of_slow_save(12))
 
 
 HUNGRY = """

@@ -2,7 +2,6 @@
 
 import errno
 import logging
-import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -23,25 +22,27 @@ class _Console(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self.waiting: list[str] = []
+        self.unwritten: list[str] = []
         self.file: TextIO | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         line = prefix + escape_controls(hide_secrets(record.getMessage()))
-        self.waiting.append(line)
+        self.unwritten.append(line)
         # A closed pipe or a full disk must not stand between a signal and its checkpoint.
         with suppress(OSError):
             if not getattr(record, "file_only", False):
                 encoding = sys.stdout.encoding or "utf-8"
-                tqdm.write(line.encode(encoding, "backslashreplace").decode(encoding), sys.stdout)
+                printable = line.encode(encoding, "backslashreplace").decode(encoding)
+                tqdm.write(printable, sys.stdout)
                 sys.stdout.flush()
         self.flush()
 
     def flush(self) -> None:
         with suppress(OSError):
             if self.file is not None:
-                lines, self.waiting = self.waiting, []
+                lines = self.unwritten
+                self.unwritten = []
                 self.file.writelines(line + "\n" for line in lines)
                 self.file.flush()
 
@@ -52,7 +53,8 @@ def start_console(level: str = "info") -> None:
     Args:
         level: The lowest level to show: "debug", "info", "warning" or "error".
     """
-    log.handlers, log.propagate = [_Console()], False
+    log.handlers = [_Console()]
+    log.propagate = False
     log.setLevel(level.upper() if is_main() else logging.CRITICAL)
 
 
@@ -73,8 +75,8 @@ def copying_console_to(file: Path) -> Iterator[None]:
             stream.close()
 
 
-class _Output:
-    """A stream that goes on into nothing once its terminal or its pipe has closed."""
+class _TolerantStream:
+    """Wraps a stream, and points it at /dev/null once its terminal or its pipe has closed."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -83,7 +85,7 @@ class _Output:
         return getattr(self._stream, name)
 
     def __eq__(self, other: object) -> bool:
-        """tqdm compares streams, to know which bars to write a line above."""
+        """Equal the wrapped stream: tqdm compares streams to know which bars to write above."""
         return other is self or other is self._stream
 
     def __hash__(self) -> int:
@@ -102,46 +104,53 @@ class _Output:
         except OSError as error:
             if error.errno not in (errno.EIO, errno.EPIPE):
                 raise
-            with Path(os.devnull).open("wb") as nothing:
-                os.dup2(nothing.fileno(), self._stream.fileno())
+            with Path(os.devnull).open("wb") as devnull:
+                os.dup2(devnull.fileno(), self._stream.fileno())
 
 
 @contextmanager
 def outlasting_the_terminal() -> Iterator[None]:
-    """Inside, `print` does not fail when the terminal closes, as it would before SIGHUP comes."""
-    outputs: Any = _Output(sys.stdout), _Output(sys.stderr)
-    with redirect_stdout(outputs[0]), redirect_stderr(outputs[1]):
+    """Keep `print` from failing once the terminal has closed, which is before SIGHUP arrives."""
+    with (
+        redirect_stdout(_TolerantStream(sys.stdout)),
+        redirect_stderr(_TolerantStream(sys.stderr)),
+    ):
         yield
 
 
 def log_details(text: str) -> None:
-    """For train.log. The console shows it only at the level debug."""
+    """Write a message to train.log. The console shows it only at the level debug."""
     log.info(text, extra={"file_only": log.level > logging.DEBUG})
 
 
 def figure(value: float | None) -> str:
-    if value is None or not math.isfinite(value):
-        return "nan" if value is None else str(value)
-    return f"{value:.4f}" if 1e-3 <= abs(value) < 1e3 or not value else f"{value:.3g}"
+    """Format a metric with four decimals, or with three digits if it is very small or large."""
+    if value is None:  # JSON holds NaN as null.
+        return "nan"
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e3 else f"{value:.3g}"
 
 
 def figures(values: Mapping[str, float]) -> str:
+    """Format metrics on one line, each after its name."""
     return "  ".join(f"{name} {figure(value)}" for name, value in values.items())
 
 
 def show_table(lines: list[tuple[str, str]]) -> None:
+    """Log pairs of a title and a text, in two columns."""
     log.info("\n".join(f"{title:<11}{text}" for title, text in lines))
 
 
 def show_results(summary: Mapping[str, Any], folder: Path) -> None:
+    """Log how a run has ended, its last and best metrics, and where its files are."""
     ending = "stopped early" if summary.get("stopped_early") else summary["status"]
     lines = [("status", f"{ending} at step {summary['step']}")]
     if summary["metrics"]:
         lines.append(("last", figures(summary["metrics"])))
-    if best := summary["best"]:
+    best = summary["best"]
+    if best:
         lines.append(("best", f"{figures(best['metrics'])}  (step {best['step']})"))
     lines += [
-        ("results", f"{folder}"),
+        ("results", str(folder)),
         ("curves", f"tensorboard --logdir {as_argument(folder)}"),
     ]
     show_table(lines)

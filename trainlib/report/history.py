@@ -9,19 +9,21 @@ METRICS = "metrics.jsonl"
 
 
 def read_history(folder: str | Path) -> list[dict[str, Any]]:
-    """Return the rows of metrics.jsonl, without damaged lines. The run may still be going on.
+    """Return the rows of metrics.jsonl, without damaged lines. The run may still be running.
 
     Args:
         folder: The run's folder. If it has no such file, the list is empty.
     """
-    return [row for _, row in read_rows(Path(folder).expanduser())]
+    return [row for _, row in _read_lines(Path(folder).expanduser())]
 
 
-def read_rows(folder: Path) -> list[tuple[bytes, dict[str, Any]]]:
-    """Each sound line, with its row."""
-    content, rows = b"", []
-    with suppress(FileNotFoundError, NotADirectoryError):
+def _read_lines(folder: Path) -> list[tuple[bytes, dict[str, Any]]]:
+    """Return each valid line of metrics.jsonl, with the row that it holds."""
+    try:
         content = (folder / METRICS).read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    rows = []
     # After a power cut, a file can have zeros in place of its last writes.
     for line in content.replace(b"\0", b"\n").splitlines():
         with suppress(ValueError):
@@ -31,10 +33,11 @@ def read_rows(folder: Path) -> list[tuple[bytes, dict[str, Any]]]:
     return rows
 
 
-def lines_until(folder: Path, step: int, facts: dict[str, Any]) -> list[bytes]:
-    """The lines that had been written when the checkpoint with these facts was saved."""
-    rows = read_rows(folder)
+def lines_until(folder: Path, step: int, metadata: dict[str, Any]) -> list[bytes]:
+    """Return the lines that metrics.jsonl had when a checkpoint with this metadata was saved."""
+    rows = _read_lines(folder)
     earlier = [line for line, row in rows if row["step"] < step]
     at_the_step = [line for line, row in rows if row["step"] == step]
-    count = facts.get("rows_at_step", max(0, facts["rows"] - len(earlier)))
+    # Older checkpoints have only the total number of rows.
+    count = metadata.get("rows_at_step", max(0, metadata["rows"] - len(earlier)))
     return earlier + at_the_step[:count]

@@ -1,4 +1,4 @@
-"""Rows of figures, to metrics.jsonl, TensorBoard and Accelerate's other trackers."""
+"""Write rows of metrics to metrics.jsonl, TensorBoard and Accelerate's other trackers."""
 
 import logging
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from trainlib.checkpoint.files import sync, to_json, writing
 from trainlib.checkpoint.store import by_step
 from trainlib.report.history import METRICS, read_history
-from trainlib.report.trackers import Trackers
+from trainlib.report.trackers import Tracker, Trackers
 
 log = logging.getLogger("trainlib")
 
@@ -31,16 +31,18 @@ class Logger:
 
         self.folder = Path(folder)
         self._trackers: Trackers | None = None
-        self._file, history = self.folder / METRICS, read_history(folder)
+        self._file = self.folder / METRICS
+        self._board_folder = self.folder / "tensorboard"
+        history = read_history(folder)
         self._rows = len(history)
-        if not any(self.folder.glob("tensorboard/events.out.tfevents.*")):
-            from_step = 0
+        if not any(self._board_folder.glob("events.out.tfevents.*")):
+            from_step = 0  # TensorBoard has nothing, so it is given all rows.
         with writing(self.folder):
-            self._board = SummaryWriter(str(self.folder / "tensorboard"), purge_step=from_step)
+            self._board = SummaryWriter(str(self._board_folder), purge_step=from_step)
             self._file.touch()
         for row in history:
             if row["step"] >= from_step:
-                self._to_board(row)
+                self._log_to_board(row)
         for step, pictures in by_step(self.folder / "analysis").items():
             if step >= from_step:
                 self.log_pictures(pictures, step)
@@ -48,7 +50,7 @@ class Logger:
     def add_trackers(
         self,
         accelerator: Accelerator,
-        trackers: list[Any],
+        trackers: list[Tracker],
         name: str,
         settings: dict[str, Any],
         *,
@@ -61,7 +63,7 @@ class Logger:
             trackers: Names such as "wandb" and "mlflow", or tracker objects.
             name: The run's name in the trackers.
             settings: The settings for them to store with the run.
-            ids: Is filled with the run's ids in W&B and MLflow. Pass it again to go on with those.
+            ids: Is filled with the run's ids in W&B and MLflow. Pass it again to continue those.
         """
         ids = {} if ids is None else ids
         self._trackers = Trackers(accelerator, trackers, self.folder, name, settings, ids)
@@ -72,21 +74,22 @@ class Logger:
         Args:
             row: The "step", and any numbers by name.
         """
-        self._keep_board_folder()
+        self._ensure_board_folder()
         with writing(self._file), self._file.open("ab") as stream:
             stream.write(to_json(row))
-            self._to_board(row)
+            self._log_to_board(row)
         self._rows += 1
         if self._trackers is not None:
             self._trackers.log(row)
 
-    def _keep_board_folder(self) -> None:
-        """TensorBoard's writer opens its file for each event, and fails if the folder is gone."""
-        if not (board := self.folder / "tensorboard").exists():
-            with writing(board):
-                board.mkdir(exist_ok=True)
+    def _ensure_board_folder(self) -> None:
+        """Recreate TensorBoard's folder if it is gone: each event reopens a file in it."""
+        if not self._board_folder.exists():
+            with writing(self._board_folder):
+                self._board_folder.mkdir(exist_ok=True)
 
-    def _to_board(self, row: Mapping[str, Any]) -> None:
+    def _log_to_board(self, row: Mapping[str, Any]) -> None:
+        """Send the numbers in a row to TensorBoard."""
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         summary = Summary()  # One event for the row, since each costs a write to the file.
@@ -107,7 +110,7 @@ class Logger:
         """
         from PIL import Image
 
-        self._keep_board_folder()
+        self._ensure_board_folder()
         for file in sorted(folder.rglob("*.[pP][nN][gG]")):
             try:
                 with Image.open(file) as image:
@@ -122,7 +125,7 @@ class Logger:
 
     def flush(self) -> int:
         """Put all rows on the disk, as they must be before a checkpoint, and return how many."""
-        self._keep_board_folder()
+        self._ensure_board_folder()
         with writing(self._file):
             self._file.touch()
             sync(self._file)
