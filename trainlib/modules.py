@@ -15,16 +15,20 @@ from types import CodeType
 from typing import Any
 
 VARIABLE = "TRAINLIB_MODULES"
-_parse = lru_cache(1)(json.loads)
+_parse = lru_cache(1)(json.loads)  # `redirects` is called at every import.
+
+# For each module's name: [the file with its source, the path to give it as `__file__`].
+# Under the key "#recipe" is the name of the module that is a stored run's recipe.
+Redirects = dict[str, Any]
 
 
-def redirects() -> dict[str, Any]:
-    """For each module's name, the file with its source, and the path to give it as `__file__`."""
+def redirects() -> Redirects:
+    """Return the modules that are now imported from given files."""
     return dict(_parse(os.environ.get(VARIABLE, "{}")))
 
 
-def redirect(modules: dict[str, Any]) -> None:
-    """Import these `redirects` from now on. With none, Python imports as it did before."""
+def redirect(modules: Redirects) -> None:
+    """Import these modules from their given files from now on, and all others as usual."""
     sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, ModuleFinder)]
     os.environ.pop(VARIABLE, None)
     if modules:
@@ -33,14 +37,16 @@ def redirect(modules: dict[str, Any]) -> None:
 
 
 class SourceLoader(SourceFileLoader):
-    """It writes no bytecode, and reads none: that misses a small edit within the same second."""
+    """Loads from source alone, since cached bytecode misses a small edit within the same second."""
 
     def get_code(self, fullname: str) -> CodeType:
         return self.source_to_code(self.get_data(self.path), self.path)
 
 
 class ModuleFinder(MetaPathFinder):
-    inherited_by_workers = True
+    """Finds the modules that `redirects` lists."""
+
+    inherited_by_workers = True  # data/workers.py installs such finders in spawned workers.
 
     def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
         if name not in redirects():

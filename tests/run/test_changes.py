@@ -1,5 +1,7 @@
 """What hooks change is there again after a resume, or the resume stops."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -7,61 +9,11 @@ import trainlib as tl
 from tests.plain import SGD, assert_trains_like, plain_loop, write
 from tests.support import assert_equal, main, summary, train, train_forked, weights
 
-# Each thing that a hook may change has a part in the loss.
-STEERED = """
-import numpy as np, collections, enum
-
-Phase = enum.IntEnum('Phase', 'EARLY LATE')
-
-class Rows:
-    power = 1
-
-    def __init__(self, rows):
-        self.rows, self.transform, self.mild = rows, nn.Tanh(), nn.Identity()
-        self.order, self.offsets = list(range(len(rows))), np.zeros(8, "float32")
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        x, y = self.rows[self.order[index]]
-        return self.transform(x) ** self.power + torch.from_numpy(self.offsets), y
-
-class Net(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
-        self.penalty, self.options, self.scale = 0.0, {"gain": 1.0}, torch.ones(())
-        self.register_buffer("mask", torch.ones(1), persistent=False)
-        self.phase, self.shifts = Phase.EARLY, collections.defaultdict(float)
-
-    def forward(self, x):
-        x = x / self.phase.value + self.shifts["a"]
-        return super().forward(x) * self.options["gain"] * self.scale * self.mask
-
-DATA, WEIGHT, RECENT, layers = build_data(), 1.0, collections.deque([0.0], 3), Net
-TRAIN = DATA["train"] = Rows(DATA["train"])
-
-def build_data():
-    return DATA
-
-def compute_loss(model, batch):
-    fit = nn.functional.mse_loss(model(batch[0]) + sum(RECENT), batch[1])
-    return WEIGHT * fit + model.penalty * model[0].weight.square().sum()
-
-def on_epoch_before(model, progress):
-    global WEIGHT
-    if progress.epoch == 1:
-        {}
-
-def on_step_before(model, progress):
-    global WEIGHT
-    if progress.step == 2:
-        {}
-"""
+STEERED = Path(__file__).with_name("steered_recipe.py").read_text()
 
 
 def steered(at_epoch="pass", at_step="pass"):
-    return STEERED.replace("        {}", f"        {at_epoch}", 1).replace("{}", at_step)
+    return STEERED.replace("pass  # at_epoch", at_epoch).replace("pass  # at_step", at_step)
 
 
 def resumed(code, *options, step=6):

@@ -1,10 +1,9 @@
-"""What a recipe and its settings must not combine, and what in it would be passed over."""
+"""Refuse recipes and settings that do not go together, or that would be silently ignored."""
 
 import ast
 import re
-from functools import partial
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
 
 from accelerate import Accelerator
 from torch import nn
@@ -19,9 +18,9 @@ from trainlib.loop.hooks import EVENTS, Hooks
 from trainlib.recipe.code import Code
 from trainlib.recipe.importing import own_function
 
-# Functions that other trainers call to set up the training, each with the way to do its work here.
+_TRAINLIB_CALL = re.compile(r"(tl|trainlib|recipe)\.\w+")  # Such as `tl.build_optimizer`.
 _OPTIMIZERS = "Set optimizer.type, or return a dict of optimizers from build_optimizers(model)"
-_OURS = re.compile(r"(tl|trainlib|recipe)\.\w+")
+# Functions that other trainers call to set up the training, each with the way to do its work here.
 _NOT_CALLED = {
     "build_optimizer": _OPTIMIZERS,
     "configure_optimizers": _OPTIMIZERS,
@@ -33,23 +32,29 @@ _NOT_CALLED = {
 
 
 def refuse_uncalled(recipe: ModuleType, model: nn.Module, cfg: Config, code: Code) -> None:
-    """Stop at a function that would set up the training otherwise, and that nothing calls."""
-    if not any(own_function(each, name) for each in (recipe, type(model)) for name in _NOT_CALLED):
-        return
-    trees = [ast.parse(file.text) for file in code.files.values()]
-    nodes = [node for tree in trees for node in ast.walk(tree)]
-    names = [ast.unparse(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute)]
-    used = {name.rpartition(".")[2] for name in names if not _OURS.fullmatch(name)}
-    unused = {name: way for name, way in _NOT_CALLED.items() if name not in used}
-    if not own_function(recipe, "compute_loss"):
-        unused.pop("compute_joint_loss", None)
-    for name in filter(partial(own_function, recipe), unused):
-        raise UserError(f"The recipe's {name} is never called, so remove it. {unused[name]}.")
+    """Raise `UserError` for a function, such as `configure_optimizers`, that nothing calls."""
+    for name, advice in _NOT_CALLED.items():
+        if name == "compute_joint_loss" and not own_function(recipe, "compute_loss"):
+            continue  # Then it is the loss.
+        if own_function(recipe, name) and not _is_referred_to(name, code):
+            raise UserError(f"The recipe's {name} is never called, so remove it. {advice}.")
     # A model's class may be someone else's, so it is enough that the user has chosen an optimizer.
-    if not (cfg.source.gives("optimizer.type") or own_function(recipe, "build_optimizers")):
-        for name in unused.keys() & {"build_optimizer", "configure_optimizers"}:
-            if own_function(type(model), name):
-                raise UserError(f"The model's {name} is never called. {_OPTIMIZERS}.")
+    if cfg.source.gives("optimizer.type") or own_function(recipe, "build_optimizers"):
+        return
+    for name in ("build_optimizer", "configure_optimizers"):
+        if own_function(type(model), name) and not _is_referred_to(name, code):
+            raise UserError(f"The model's {name} is never called. {_OPTIMIZERS}.")
+
+
+def _is_referred_to(name: str, code: Code) -> bool:
+    """Return whether the run's code uses a function of that name, other than trainlib's own."""
+    for file in code.files.values():
+        for node in ast.walk(ast.parse(file.text)):
+            if isinstance(node, ast.Name | ast.Attribute):
+                dotted = ast.unparse(node)
+                if dotted.rpartition(".")[2] == name and not _TRAINLIB_CALL.fullmatch(dotted):
+                    return True
+    return False
 
 
 def may_have_eval_hooks(hooks: Hooks, code: Code) -> bool:
@@ -60,6 +65,7 @@ def may_have_eval_hooks(hooks: Hooks, code: Code) -> bool:
 
 
 def check_sync_batchnorm(model: nn.Module, sampler: BatchSampler, accelerator: Accelerator) -> None:
+    """Raise `UserError` if the model has a SyncBatchNorm that cannot work in this run."""
     processes = sampler.processes
     if processes == 1 or not any(isinstance(m, nn.SyncBatchNorm) for m in model.modules()):
         return
@@ -78,8 +84,10 @@ def check_sync_batchnorm(model: nn.Module, sampler: BatchSampler, accelerator: A
         raise UserError("torch's SyncBatchNorm does not run on CPUs.")
 
 
-def lengths_of(dataset: Any) -> Any:
-    if (lengths := getattr(dataset, "sample_lengths", None)) is None:
+def lengths_of(dataset: object) -> Sequence[int]:
+    """Return a dataset's `sample_lengths`, or raise `UserError`."""
+    lengths: Sequence[int] | None = getattr(dataset, "sample_lengths", None)
+    if lengths is None:
         raise UserError(
             "train.group_by_length needs a training dataset with an index and `sample_lengths`, "
             "one number for each sample. Set that attribute in build_data."
@@ -88,6 +96,7 @@ def lengths_of(dataset: Any) -> Any:
 
 
 def plan_for_a_stream(cfg: Config, loader: Loader) -> None:
+    """Adapt the loader's length and the default checkpoint interval to a training stream."""
     length = cfg.train.max_steps
     if length is not None and parse_interval(length)[1] != "ep":
         loader.steps_per_epoch = None  # Its length is not needed, and may be a guess.

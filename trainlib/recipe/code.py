@@ -1,28 +1,28 @@
-"""A run's code: the script, the recipe, and the project's own modules that those import."""
+"""A run's code, and whether it has changed: the script, the recipe, and the modules they import.
+
+Only the project's own modules count. Sources are compared by their syntax trees.
+"""
 
 import ast
 import hashlib
 import importlib.util
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from itertools import islice
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from trainlib.modules import SourceLoader, redirects
 from trainlib.recipe.git_ignore import ignored_by_git
 from trainlib.recipe.importing import RECIPE, SCRIPT
+from trainlib.recipe.own_modules import find_own_source
 
-_TRAINLIB = Path(__file__).resolve().parent.parent
-_MOST_FILES = 300  # Another project that lies in this one and has more is taken for a library.
 _HARMLESS_DECORATORS = re.compile(r"no_grad|inference_mode|dataclass|cache")
-_ONLY_LOOK = ("predict", "compute_metrics", "analyze", "export")
-_STEER = ("on_", "build_", "compute_", "describe", "count_items")
+# The recipe functions that only read the model, and the prefixes of those that affect training.
+_READ_ONLY_FUNCTIONS = ("predict", "compute_metrics", "analyze", "export")
+_TRAINING_PREFIXES = ("on_", "build_", "compute_", "describe", "count_items")
 
 
 @dataclass
@@ -33,138 +33,131 @@ class SourceFile:
 
     @property
     def place(self) -> Path:
-        """Where a run keeps it in code/."""
+        """The path of its copy inside a run's code/ folder."""
         return place_of(self.name, self.path)
 
 
 class Code:
-    """The sources as they were at the launch, under RECIPE, SCRIPT and the other modules' names."""
+    """The sources as they were at the launch.
+
+    Args:
+        recipe: The imported recipe.
+        script: The training script, if there is one.
+        loaded_before: The names in `sys.modules` before the recipe was imported.
+
+    Attributes:
+        files: The sources, under the keys RECIPE, SCRIPT and the other modules' names.
+        digests: The `digest_of` each, under the same keys.
+    """
 
     def __init__(self, recipe: ModuleType, script: Path | None, loaded_before: set[str]) -> None:
         self.files: dict[str, SourceFile] = {}
         self.digests: dict[str, str] = {}
-        self._searched, self._loaded_before = {recipe.__name__}, loaded_before
-        file = Path(redirects().get(recipe.__name__, [recipe.__file__ or ""])[0]).resolve()
-        self._roots = [Path.cwd(), *([script.resolve().parent] if script else [])]
-        if not {"site-packages", "dist-packages"} & set(file.parts):
-            depth = recipe.__name__.count(".") + (file.stem == "__init__")
-            self._roots += file.parents[depth:][:1]
-            self.add(self._read(RECIPE, recipe.__name__, file))
+        self._loaded_before = loaded_before
+        name = recipe.__name__
+        self._searched = {name}
+        self._roots = [Path.cwd()]
         if script:
-            self.add(self._read(SCRIPT, SCRIPT, script.resolve()))
-        self.add_imported()
+            script = script.resolve()
+            self._roots.append(script.parent)
+        source = redirects()[name][0] if name in redirects() else recipe.__file__
+        file = Path(source or "").resolve()
+        if {"site-packages", "dist-packages"}.isdisjoint(file.parts):
+            depth = name.count(".") + (file.stem == "__init__")
+            self._roots += file.parents[depth : depth + 1]  # The folder it is imported from.
+            self.add(self._read(RECIPE, name, file))
+        if script:
+            self.add(self._read(SCRIPT, SCRIPT, script))
+        self._add_imported()
 
-    def add_imported(self) -> None:
-        """Add the modules that were imported by a computed name, such as that of a setting."""
-        self._searched = {file.name for file in self.files.values()}  # sys.path may have grown.
+    def _add_imported(self) -> None:
+        """Add the modules that no import statement names, such as one that a setting names."""
+        # Modules that were not found are searched for again, since sys.path may have grown.
+        self._searched = {file.name for file in self.files.values()}
         for name in sorted(sys.modules.keys() - self._loaded_before):
+            # `getattr` on the module could make a lazy one load.
             loader = getattr(sys.modules[name], "__dict__", {}).get("__loader__")
             if not isinstance(loader, SourceLoader):  # That loads another run's, as a teacher's.
                 self.add([name])
 
     def add(self, names: Iterable[str]) -> None:
         """Add those of these modules that are the project's own, and all that they import."""
-        waiting = sorted(names)
-        for name in waiting:
-            if name not in self._searched:
-                self._searched.add(name)
-                waiting.append(name.rpartition(".")[0])
-                if (file := _find(name, self._roots)) is not None:
-                    waiting += self._read(name, name, file)
+        queue = sorted(names)
+        for name in queue:  # It grows on the way.
+            if name in self._searched:
+                continue
+            self._searched.add(name)
+            queue.append(name.rpartition(".")[0])  # Its package is imported with it.
+            file = find_own_source(name, self._roots)
+            if file:
+                queue += self._read(name, name, file)
 
     def _read(self, key: str, name: str, file: Path) -> list[str]:
-        """Note a file's source, and return the names that it imports."""
+        """Record the source of the module `name` under `key`, and return the names it imports."""
         if not file.is_file():
             return []
         text = file.read_bytes()
         self.files[key] = SourceFile(name, file, text)
         self.digests[key] = digest_of(text)
         package = name if file.stem == "__init__" else name.rpartition(".")[0]
-        return [package, *_imports(text, package)]
+        return [package, *_imported_names(text, package)]
 
     def to_store(self) -> dict[str, SourceFile]:
         """Return the files of which a run keeps a copy. Of the others, it has only the digests."""
-        self.add_imported()
+        self._add_imported()
         ignored = ignored_by_git(file.path for file in self.files.values())
         return {key: file for key, file in self.files.items() if file.path not in ignored}
 
     def changed_since(self, digests: dict[str, str]) -> list[str]:
-        """The names of the files that now differ. A new one comes with a change to another."""
+        """Return the names of the files that differ from these stored digests.
+
+        A new or removed file is not listed, since the file that imports it has changed too.
+        """
         self.add(digests)
-        changed = [key for key in digests if self.digests.get(key, digests[key]) != digests[key]]
-        return list(dict.fromkeys(str(self.files[key].place) for key in changed))
+        changed = [
+            str(self.files[key].place)
+            for key, stored in digests.items()
+            if self.digests.get(key, stored) != stored
+        ]
+        return list(dict.fromkeys(changed))  # One file can be there under two keys.
 
 
 def place_of(name: str, path: Path) -> Path:
+    """Return where a run's code/ folder keeps the module `name`, whose source is at `path`."""
     if name == SCRIPT:
         return Path(path.name)
-    parts = name.split(".")
-    return Path(*parts, path.name) if path.stem == "__init__" else Path("/".join(parts) + ".py")
-
-
-def _find(name: str, roots: list[Path]) -> Path | None:
-    """The module's file, if it is the project's own. Nothing is imported."""
-    top, *rest = name.split(".")
-    if name in redirects() and top.isidentifier():
-        return Path(redirects()[name][0])
-    with suppress(ValueError, ImportError):
-        if top.isidentifier() and (spec := importlib.util.find_spec(top)) is not None:
-            places = [*map(str, spec.submodule_search_locations or ())]
-            stems = [Path(place, *rest) for place in places if "site-packages" not in place]
-            files = [f for stem in stems for f in (stem / "__init__.py", stem.with_suffix(".py"))]
-            for file in files if rest else [Path(spec.origin or "")]:
-                if file.suffix == ".py" and file.is_file():
-                    return next(
-                        (f for f in (file.resolve(), file.absolute()) if _is_own(f, roots)), None
-                    )
-    return None
-
-
-def _is_own(file: Path, roots: list[Path]) -> bool:
-    """It is if it lies below a root, or in the project of one, and in no installed library."""
-    if file.is_relative_to(_TRAINLIB) or file.is_relative_to(Path(ast.__file__).resolve().parent):
-        return False
-    for folder in file.parents:
-        if folder in roots:
-            return True
-        if folder.name.endswith("-packages"):
-            return False
-        if (folder / "pyproject.toml").exists() or (folder / "setup.py").exists():
-            if any(root.is_relative_to(folder) for root in roots):
-                return True
-            if _is_large(folder):
-                return False
-    return False
-
-
-@cache
-def _is_large(project: Path) -> bool:
-    return any(islice(project.rglob("*.py"), _MOST_FILES, None))
+    stem = name.replace(".", "/")
+    return Path(stem, path.name) if path.stem == "__init__" else Path(f"{stem}.py")
 
 
 def _parse(text: bytes) -> ast.Module:
-    """A module that is not Python stands for its bytes."""
+    """Return a source's syntax tree. What is not valid Python becomes one constant."""
     try:
         return ast.parse(text)
     except (SyntaxError, ValueError):
         return ast.Module([ast.Expr(ast.Constant(text))], [])
 
 
-def _imports(text: bytes, package: str) -> Iterator[str]:
-    """Also those inside functions, which a launch may never reach and another mode may need."""
+def _imported_names(text: bytes, package: str) -> Iterator[str]:
+    """Yield the absolute names that a source imports.
+
+    Imports inside functions count too: this launch may never reach them, but another mode may.
+    """
     for node in ast.walk(_parse(text)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
+            as_written = "." * node.level + (node.module or "")
             with suppress(ImportError):
-                parent = importlib.util.resolve_name(
-                    "." * node.level + (node.module or ""), package
-                )
+                parent = importlib.util.resolve_name(as_written, package)
                 yield from (f"{parent}.{alias.name}" for alias in node.names)
 
 
 def digest_of(text: bytes) -> str:
-    """Comments, docstrings and layout do not count, and neither does Python's version."""
+    """Return a source's checksum, which ignores comments, docstrings, layout and Python's version.
+
+    Stored runs are compared with it, so its values must never change.
+    """
     with suppress(RecursionError):  # Generated code may be nested without bounds.
         text = repr(_outline(_parse(text))).encode()
     return hashlib.sha256(text).hexdigest()[:16]
@@ -174,47 +167,64 @@ def has_digest(file: Path, digest: str) -> bool:
     return file.is_file() and digest_of(file.read_bytes()) == digest
 
 
-def _outline(node: Any) -> Any:
+def _outline(node: object) -> object:
+    """Return a syntax tree as plain data, without docstrings.
+
+    Empty fields are left out too, since new versions of Python add such fields.
+    """
     if isinstance(node, list):
-        return [_outline(each) for each in node if not _is_docstring(each)]
+        return [_outline(child) for child in node if not _is_docstring(child)]
     if not isinstance(node, ast.AST):
         return node
-    fields = {name: _outline(value) for name, value in ast.iter_fields(node) if name != "kind"}
-    return type(node).__name__, {k: v for k, v in fields.items() if v is not None and v != []}
+    fields = {}
+    for name, child in ast.iter_fields(node):
+        outline = _outline(child)
+        if name != "kind" and outline not in (None, []):  # "kind" is the u of u"text".
+            fields[name] = outline
+    return type(node).__name__, fields
 
 
-def _is_docstring(node: Any) -> bool:
-    is_constant = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-    return is_constant and isinstance(node.value.value, str)
-
-
-def has_same_model(old: bytes, new: bytes, is_recipe: bool) -> bool:
-    """Whether the edits only define new names, or concern a recipe's functions like `predict`."""
-    may_differ = _ONLY_LOOK if is_recipe else ()
-    before, after = _statements(old, may_differ), _statements(new, may_differ)
-    taken = _names_in(before) | {name for each in before for name in _bound_by(each)}
-    used = _names_in(_parse(new).body)
-
-    def is_new(statement: ast.stmt) -> bool:
-        """An import that nothing uses, or a decorator, may register or patch something."""
-        names, decorators = _bound_by(statement), getattr(statement, "decorator_list", ())
-        if isinstance(statement, ast.Import | ast.ImportFrom) and names[0] not in used:
-            return False
-        if not all(_HARMLESS_DECORATORS.search(ast.unparse(each)) for each in decorators):
-            return False
-        return bool(names) and not any(name in taken or name.startswith(_STEER) for name in names)
-
-    with suppress(RecursionError):
-        return repr(_outline(before)) == repr(_outline([s for s in after if not is_new(s)]))
+def _is_docstring(node: object) -> bool:
+    match node:
+        case ast.Expr(ast.Constant(str())):
+            return True
     return False
 
 
-def _names_in(statements: list[ast.stmt]) -> set[str]:
-    return {n.id for each in statements for n in ast.walk(each) if isinstance(n, ast.Name)}
+def has_same_model(old: bytes, new: bytes, is_recipe: bool) -> bool:
+    """Return whether an edit of a source cannot have changed the model or its training.
+
+    That holds if it only defines new names, or changes a recipe's functions like `predict`.
+    """
+    may_differ = _READ_ONLY_FUNCTIONS if is_recipe else ()
+    before = _top_level_statements(old, may_differ)
+    after = _top_level_statements(new, may_differ)
+    old_names = _names_in(before).union(*map(_names_bound_by, before))
+    used_names = _names_in([_parse(new)])
+
+    def is_harmless_addition(statement: ast.stmt) -> bool:
+        names = _names_bound_by(statement)
+        # An import that nothing uses, or a decorator, may register or patch something.
+        if isinstance(statement, ast.Import | ast.ImportFrom) and names.isdisjoint(used_names):
+            return False
+        for decorator in getattr(statement, "decorator_list", ()):
+            if not _HARMLESS_DECORATORS.search(ast.unparse(decorator)):
+                return False
+        if any(name in old_names or name.startswith(_TRAINING_PREFIXES) for name in names):
+            return False
+        return bool(names)
+
+    with suppress(RecursionError):
+        remaining = [statement for statement in after if not is_harmless_addition(statement)]
+        return repr(_outline(before)) == repr(_outline(remaining))  # `==` alone takes 1 for 1.0.
+    return False
 
 
-def _statements(text: bytes, without: Iterable[str]) -> list[ast.stmt]:
-    """Those at the top level, with one for each imported name."""
+def _top_level_statements(text: bytes, without: Iterable[str]) -> list[ast.stmt]:
+    """Return a source's top-level statements, with a separate one for each imported name.
+
+    The definitions of the names in `without` are left out, unless the source refers to them.
+    """
     statements: list[ast.stmt] = []
     for node in _parse(text).body:
         if isinstance(node, ast.ImportFrom):
@@ -223,17 +233,23 @@ def _statements(text: bytes, without: Iterable[str]) -> list[ast.stmt]:
             statements += [ast.Import([name]) for name in node.names]
         else:
             statements.append(node)
-    uncalled = set(without) - _names_in(statements)
-    return [each for each in statements if uncalled.isdisjoint(_bound_by(each))]
+    left_out = set(without) - _names_in(statements)
+    return [each for each in statements if left_out.isdisjoint(_names_bound_by(each))]
 
 
-def _bound_by(statement: ast.stmt) -> list[str]:
+def _names_in(trees: Sequence[ast.AST]) -> set[str]:
+    """Return the variables that these trees read or assign."""
+    return {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def _names_bound_by(statement: ast.stmt) -> set[str]:
+    """Return the names that a statement defines, imports or assigns to."""
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return [statement.name]
+        return {statement.name}
     if isinstance(statement, ast.Import | ast.ImportFrom):
-        return [alias.asname or alias.name.partition(".")[0] for alias in statement.names]
+        return {alias.asname or alias.name.partition(".")[0] for alias in statement.names}
     if isinstance(statement, ast.Assign):
-        return [*_names_in([ast.Expr(each) for each in statement.targets])]
-    return (
-        [*_names_in([ast.Expr(statement.target)])] if isinstance(statement, ast.AnnAssign) else []
-    )
+        return _names_in(statement.targets)
+    if isinstance(statement, ast.AnnAssign):
+        return _names_in([statement.target])
+    return set()

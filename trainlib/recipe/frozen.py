@@ -1,7 +1,8 @@
-"""Teachers and reference models, which each launch builds anew and no file stores."""
+"""Teachers and reference models, which each launch builds again and no file stores."""
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,12 @@ from trainlib.seeding import derive_seed, keeping_generators, seed_generators
 
 
 class Frozen:
-    """What the recipe's `build_frozen` returns for the model as the run began with it.
+    """Calls the recipe's `build_frozen` on the model as the run began, and freezes the result.
 
-    Its state is the size of its weights, so that a resume notices other ones.
+    Its state holds only the norm of each parameter, which lets a resume notice other weights.
+
+    Attributes:
+        value: The module, or the mapping of modules, that `build_frozen` has returned.
     """
 
     def __init__(
@@ -35,24 +39,29 @@ class Frozen:
         parts = self.value.values() if isinstance(self.value, Mapping) else [self.value]
         if not all(isinstance(part, nn.Module) for part in parts):
             raise UserError("build_frozen must return an nn.Module, or a mapping of them.")
-        self._all, self._may_change = nn.ModuleList(parts), cfg.resume == "latest"
-        if not set(self._all.parameters()).isdisjoint(model.parameters()):
+        self._modules = nn.ModuleList(parts)
+        self._may_change = cfg.resume == "latest"
+        if not set(self._modules.parameters()).isdisjoint(model.parameters()):
             raise UserError("build_frozen returned the model's own weights. Use copy.deepcopy.")
-        if any(map(nn.parameter.is_lazy, self._all.parameters())):
+        if any(map(nn.parameter.is_lazy, self._modules.parameters())):
             raise UserError("build_frozen returned lazy layers. Run a batch through them first.")
-        self._all.to(device).eval().requires_grad_(False)
+        self._modules.to(device).eval().requires_grad_(False)
 
-    def state_dict(self) -> dict[str, Any]:
-        norms = [float(each.float().norm()) for each in self._all.parameters()]
-        return {"norms": norms}
+    def _norms(self) -> list[float]:
+        return [float(parameter.float().norm()) for parameter in self._modules.parameters()]
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        then, now = state["norms"], self.state_dict()["norms"]
-        pairs = zip(then, now, strict=False)
-        is_same = len(then) == len(now) and all(math.isclose(*p, rel_tol=1e-5) for p in pairs)
+    def state_dict(self) -> dict[str, list[float]]:
+        return {"norms": self._norms()}
+
+    def load_state_dict(self, state: dict[str, list[float]]) -> None:
+        """Load nothing, but raise `UserError` if the weights are not those of the saved run."""
+        saved = state["norms"]
+        current = self._norms()
+        is_close = partial(math.isclose, rel_tol=1e-5)
+        is_same = len(saved) == len(current) and all(map(is_close, saved, current))
         if not is_same and not self._may_change:
             raise UserError(
                 "build_frozen gives other weights than the run was saved with. Has init_from been "
-                "replaced? If a hook changes them, make them a part of the model instead. To go on "
-                "with these, add --resume latest and the run's --output_dir."
+                "replaced? If a hook changes them, make them a part of the model instead. To "
+                "continue with these, add --resume latest and the run's --output_dir."
             )

@@ -1,12 +1,13 @@
 """Let the recipe's `analyze` and `export` fill their folders, on process 0 alone."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainlib.checkpoint.files import replacing
 from trainlib.checkpoint.model_weights import fit_weights
@@ -18,46 +19,57 @@ from trainlib.seeding import keeping_generators, seed_everything
 
 @dataclass
 class RecipeOutputs:
-    """`state` is always the model's own, gathered. None of this leaves a trace on the training."""
+    """Calls a recipe's `analyze` and `export`, and leaves the model and the generators unchanged.
+
+    The methods' `state` is the model's `state_dict`, gathered from all processes.
+    """
 
     recipe: Recipe
     seed: int
     device: torch.device
 
     def analyze(
-        self, folder: Path, model: nn.Module, state: dict[str, Any], data: Mapping[str, Any]
+        self, folder: Path, model: nn.Module, state: dict[str, Tensor], data: Mapping[str, Any]
     ) -> None:
-        if analyze := self.recipe.analyze:
-            whole = self._whole(model, state, folder)
-            self._fill(folder, whole, lambda scratch: analyze(whole, data, scratch))
+        """Fill `folder` through the recipe's `analyze`, if it has one."""
+        if self.recipe.analyze:
+            model = self._unsharded(model, state, folder)
+            with self._filling(folder, model) as temporary:
+                self.recipe.analyze(model, data, temporary)
 
     def export(
-        self, folder: Path, model: nn.Module, state: dict[str, Any], instead: dict[str, Any]
+        self, folder: Path, model: nn.Module, state: dict[str, Tensor], instead: dict[str, Tensor]
     ) -> None:
-        """`instead` are the weights to export, if not the model's own."""
-        if export := self.recipe.export:
-            whole = self._whole(model, state, folder)
-            with ModelState(whole) as found:
-                if instead:
-                    fit_weights(whole, instead, folder, strict=True)
-                self._fill(folder, whole, lambda scratch: export(whole, scratch))
-                found.restore()
+        """Fill `folder` through the recipe's `export`, if it has one.
 
-    def _whole(self, model: nn.Module, state: dict[str, Any], folder: Path) -> nn.Module:
-        """Under FSDP, that is a copy on the host."""
+        Unless `instead` is empty, those weights are exported in place of the model's own.
+        """
+        if self.recipe.export:
+            model = self._unsharded(model, state, folder)
+            with ModelState(model) as original:
+                if instead:
+                    fit_weights(model, instead, folder, strict=True)
+                with self._filling(folder, model) as temporary:
+                    self.recipe.export(model, temporary)
+                original.restore()
+
+    def _unsharded(self, model: nn.Module, state: dict[str, Tensor], folder: Path) -> nn.Module:
+        """Return the model itself, or under FSDP a whole copy on the CPU."""
         if is_sharded(model):
             with keeping_generators(self.device):
                 model = self.recipe.build_model(whole=True)
             fit_weights(model, state, folder, strict=True)
         return model
 
-    def _fill(self, folder: Path, model: nn.Module, call: Callable[[Path], Any]) -> None:
+    @contextmanager
+    def _filling(self, folder: Path, model: nn.Module) -> Iterator[Path]:
+        """Yield a temporary folder that then replaces `folder`. Seed, and set eval mode."""
         with (
             keeping_generators(self.device),
             read_only_eval(model),
-            replacing(folder, folder=True) as scratch,
+            replacing(folder, folder=True) as temporary,
         ):
             seed_everything(self.seed, purpose="analyze")
-            call(scratch)
-            for file in scratch.rglob("*.safetensors"):  # Their library ignores the umask.
-                file.chmod(scratch.stat().st_mode & 0o666)
+            yield temporary
+            for file in temporary.rglob("*.safetensors"):  # Their library ignores the umask.
+                file.chmod(temporary.stat().st_mode & 0o666)

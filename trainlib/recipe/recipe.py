@@ -5,11 +5,11 @@ import json
 import logging
 import sys
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from copy import copy
 from difflib import get_close_matches
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -51,23 +51,30 @@ from trainlib.seeding import seed_everything
 
 log = logging.getLogger("trainlib")
 
-# For each function, the arguments that it is given by position, and the section that it takes.
-_FUNCTIONS: dict[str, tuple[tuple[str, ...], str | None]] = {
-    "build_data": ((), "data"),
-    "build_model": ((), "model"),
-    "build_frozen": (("model",), None),
-    "compute_loss": (("model", "batch"), "loss"),
-    "compute_features": (("model", "batch"), None),
-    "compute_joint_loss": (("model", "features"), "loss"),
-    "build_optimizers": (("model",), "optimizer"),
-    "describe": (("data",), None),
-    "build_collate": (("split",), None),
-    "count_items": (("batch",), None),
-    "predict": (("model", "batch"), None),
-    "compute_metrics": (("means", "outputs"), None),
-    "analyze": (("model", "data", "folder"), None),
-    "export": (("model", "folder"), None),
-    "train_step": (("model", "batch", "optimizer"), None),
+
+class _Signature(NamedTuple):
+    """How a recipe's function is called."""
+
+    positional: tuple[str, ...]
+    section: str | None = None  # The section of the config that it gets as keyword arguments.
+
+
+_FUNCTIONS = {
+    "build_data": _Signature((), "data"),
+    "build_model": _Signature((), "model"),
+    "build_frozen": _Signature(("model",)),
+    "compute_loss": _Signature(("model", "batch"), "loss"),
+    "compute_features": _Signature(("model", "batch")),
+    "compute_joint_loss": _Signature(("model", "features"), "loss"),
+    "build_optimizers": _Signature(("model",), "optimizer"),
+    "describe": _Signature(("data",)),
+    "build_collate": _Signature(("split",)),
+    "count_items": _Signature(("batch",)),
+    "predict": _Signature(("model", "batch")),
+    "compute_metrics": _Signature(("means", "outputs")),
+    "analyze": _Signature(("model", "data", "folder")),
+    "export": _Signature(("model", "folder")),
+    "train_step": _Signature(("model", "batch", "optimizer")),
 }
 
 
@@ -83,7 +90,7 @@ class Recipe:
 
     Attributes:
         module: The recipe's module.
-        info: The facts that the recipe's `describe` returned.
+        info: The metadata that the recipe's `describe` returned.
         progress: The run's `Progress`.
     """
 
@@ -96,30 +103,40 @@ class Recipe:
         self.info: dict[str, Any] = {}
         self.progress = RunProgress()
         self.progress.steps_to_skip = set(cfg.train.skip_steps)
-        self._cfg, self.accelerator = cfg, accelerator
-        self.loader: Loader | None = None  # That of training, once it is built.
-        self.stored_changes: list[Any] = []  # Those of the weights that are to be loaded.
+        self._cfg = cfg
+        self.accelerator = accelerator
+        self.loader: Loader | None = None  # The training loader, once it is built.
+        # What hooks had set on the model whose weights will be loaded: see `apply_to_model`.
+        self.stored_changes: list[Any] = []
         self._data_seed = cfg.seed if cfg.data_seed is None else cfg.data_seed
+
+        # The values that any function of the recipe gets, if it has a parameter of that name.
         self.context: dict[str, Any] = {
             "info": self.info,
             "progress": self.progress,
             "run_mode": cfg.mode,
         }
         self.frozen: Frozen | None = None  # Once the model is built.
-        if own_function(self.module, "build_frozen"):
+        if self._has("build_frozen"):
             self.context["frozen"] = None
         # In mode predict, `Results` names the folder where `predict` may write files of its own.
         self.predict_context = self.context | {"predictions_folder": None}
+
         self.check_data: Callable[[Any], None] = lambda data: None  # `Results` sets it.
         self.check_stream: FirstItems | None = None  # `Run` and `Results` set it.
         self.model = nn.Module()  # The last one that was built.
+
         self._build_model = self.require("build_model")
         self.compute_loss = self._find_loss()
-        self._describe, self._build_collate = self._bind("describe"), self._bind("build_collate")
-        self.count_items, self.predict = self._bind("count_items"), self._find_predict()
+        self._describe = self._bind("describe")
+        self._build_collate = self._bind("build_collate")
+        self.count_items = self._bind("count_items")
+        self.predict = self._find_predict()
         self.compute_metrics = self._bind("compute_metrics")
-        self.analyze, self.export = self._bind("analyze"), self._bind("export")
-        if watcher := WATCHER.get():  # Only in `trainlib check`, `lr` and `replay`.
+        self.analyze = self._bind("analyze")
+        self.export = self._bind("export")
+        watcher = WATCHER.get()
+        if watcher:  # Only in `trainlib check`, `lr` and `replay`.
             watcher.adjust(cfg, self)
 
     def require(self, name: str) -> Callable[..., Any]:
@@ -128,72 +145,85 @@ class Recipe:
         Args:
             name: One of the names that a recipe can define, such as "predict".
         """
-        if (function := self._bind(name)) is None:
-            if self._cfg.source.edited:
-                raise UserError(
-                    f"The run's own recipe has no {name}, and yours has other edits too. To use "
-                    f"yours, add --recipe {self._cfg.recipe}"
-                )
-            own = [n for n, v in vars(self.module).items() if callable(v) and n not in _FUNCTIONS]
-            near = get_close_matches(name, own, n=1)
+        function = self._bind(name)
+        if function is not None:
+            return function
+        if self._cfg.source.edited:
             raise UserError(
-                f"The recipe {self._cfg.recipe} has no {name}({', '.join(_FUNCTIONS[name][0])}). "
-                + (f"Did you mean to give that name to '{near[0]}'?" if near else "Add it.")
+                f"The run's own recipe has no {name}, and yours has other edits too. To use "
+                f"yours, add --recipe {self._cfg.recipe}"
             )
-        return function
+        others = [k for k, v in vars(self.module).items() if callable(v) and k not in _FUNCTIONS]
+        similar = get_close_matches(name, others, n=1)
+        hint = f"Did you mean to give that name to '{similar[0]}'?" if similar else "Add it."
+        arguments = ", ".join(_FUNCTIONS[name].positional)
+        raise UserError(f"The recipe {self._cfg.recipe} has no {name}({arguments}). {hint}")
+
+    def _has(self, name: str) -> bool:
+        """Return whether the recipe has a function of that name, defined in it or imported."""
+        return own_function(self.module, name) is not None
+
+    def _defines(self, name: str) -> bool:
+        """Return whether a function of that name is defined in the recipe's own module."""
+        return getattr(own_function(self.module, name), "__module__", "") == self.module.__name__
 
     def _find_loss(self) -> Callable[..., Any]:
-        own = {name for name in _FUNCTIONS if own_function(self.module, name)}
-        if "compute_loss" in own or not own & {"compute_features", "compute_joint_loss"}:
+        """Return the recipe's `compute_loss`, or else the two halves of its joint loss as one."""
+        has_joint_loss = self._has("compute_features") or self._has("compute_joint_loss")
+        if self._has("compute_loss") or not has_joint_loss:
             return self.require("compute_loss")
         return JointLoss(self.require("compute_features"), self.require("compute_joint_loss"))
 
     def _find_predict(self) -> Callable[..., Any] | None:
-        """An imported `predict` gets no `outputs` from the recipe's own loss, which it cannot know:
-        that loss may alter the batch before it calls the one that `predict` was written for.
+        """Return the recipe's `predict`, if it has one.
+
+        If the recipe imports `predict` but defines its own loss, `predict` gets no `outputs`: the
+        new loss may alter the batch before it calls the one that `predict` was written for.
         """
-        if (predict := self._bind("predict")) is None:
-            return None
-        is_own = {
-            name: getattr(own_function(self.module, name), "__module__", "") == self.module.__name__
-            for name in ("predict", "compute_loss")
-        }
-        if is_own["compute_loss"] and not is_own["predict"]:
-            return lambda model, batch: predict(model, batch)
+        predict = self._bind("predict")
+        if predict and self._defines("compute_loss") and not self._defines("predict"):
+            return lambda model, batch: predict(model, batch)  # It hides the parameter `outputs`.
         return predict
 
     def _bind(self, name: str) -> Callable[..., Any] | None:
-        if (function := own_function(self.module, name)) is None:
+        """Return a recipe's function with its keyword arguments bound; None if it is absent."""
+        function = own_function(self.module, name)
+        if function is None:
             return None
-        given, section = _FUNCTIONS[name]
-        if not takes_positionally(function, len(given)):
-            raise UserError(f"The recipe's {name} must take ({', '.join(given)}).")
-        named = parameters(function)[0]
-        positional = list(named)[: len(given)]
-        options = self._options(function, section, positional) if section else {}
-        context: Any = self.predict_context if name == "predict" else self.context
-        if name == "analyze":  # It reads the splits itself, and not through a loader.
+        expected, section = _FUNCTIONS[name]
+        if not takes_positionally(function, len(expected)):
+            raise UserError(f"The recipe's {name} must take ({', '.join(expected)}).")
+        positional = _first_parameters(function, len(expected))  # The recipe may name them freely.
+        options = self._options_for(function, section, positional) if section else {}
+        context: MutableMapping[str, Any] = self.context
+        if name == "predict":
+            context = self.predict_context
+        elif name == "analyze":  # It reads the splits itself, and not through a loader.
             context = ChainMap({"max_eval_samples": self._cfg.eval.max_samples}, context)
         injected = Injected(function, context, supplied=[*positional, *options], fill_kwargs=False)
         return partial(injected if injected.wants_any else function, **options)
 
-    def _options(self, function: Any, section: str, positional: list[str]) -> dict[str, Any]:
-        """A section of the config, checked against the function that takes it."""
-        settings, source = getattr(self._cfg, section), self._cfg.source
-        named, takes_any = parameters(function)
-        if section == "optimizer" and not takes_any:  # Its two defaults need not be taken.
+    def _options_for(
+        self, function: Callable[..., Any], section: str, positional: list[str]
+    ) -> dict[str, Any]:
+        """Return a section of the config as keyword arguments, checked against the function."""
+        settings = getattr(self._cfg, section)
+        source = self._cfg.source
+        named, takes_kwargs = parameters(function)
+        # The function need not take the default `type` and `lr`, which the user has not asked for.
+        if section == "optimizer" and not takes_kwargs:
             defaults = Config().optimizer
             settings = {k: v for k, v in settings.items() if k in named or defaults.get(k, ()) != v}
-        if section in source.inherited and "recipe" not in source.inherited and not takes_any:
+        # Nor need it take the settings of a stored run that was trained with another recipe.
+        if section in source.inherited and "recipe" not in source.inherited and not takes_kwargs:
             settings = {
                 k: v for k, v in settings.items() if k in named or source.gives(f"{section}.{k}")
             }
         for key in settings.keys() & named.keys():
             typed = source.as_typed.get(f"{section}.{key}")
             settings[key] = as_meant(settings[key], named[key].annotation, typed)
-        supplied = [*positional, *self.context]
         with naming_lines(source.origins):
-            return check_options(function, settings, section, supplied=supplied)
+            return check_options(function, settings, section, supplied=[*positional, *self.context])
 
     @property
     def eval_functions(self) -> dict[str, Any]:
@@ -221,7 +251,7 @@ class Recipe:
         if "val" not in data and "validation" in data:
             data["val"] = data["validation"]
         if self._describe and not self.info and "train" in data:
-            self.info.update(_as_json(self._describe(data)))
+            self.info.update(_through_json(self._describe(data)))
         self.check_data(data)
         return data
 
@@ -235,30 +265,34 @@ class Recipe:
         model = self._build_model()
         if not isinstance(model, nn.Module):
             raise UserError(f"build_model must return an nn.Module, not {type(model).__name__}.")
-        if self.frozen is None and (build := self._bind("build_frozen")) and self._needs_frozen():
-            self.frozen = Frozen(build, model, self._cfg, self.accelerator.device)
-            self.context["frozen"] = self.predict_context["frozen"] = self.frozen.value
+        if self.frozen is None:
+            self._build_frozen(model)
         if self.loader is not None and _lazy_names(model):
             self._materialise(model, self.loader)
         if whole:
             return model.cpu()
+        device = self.accelerator.device
         if self._cfg.train.sync_batchnorm and self.accelerator.num_processes > 1:
             model = sync_batchnorm(model)
         if self.loader is not None:
             check_sync_batchnorm(model, self.loader.sampler, self.accelerator)
         if wants_sharding():
-            shard_model(model, self.accelerator.device, bf16=self.accelerator.native_amp)
+            shard_model(model, device, bf16=self.accelerator.native_amp)
         else:
-            model.to(self.accelerator.device)
+            model.to(device)
         # On MPS, torch can give BatchNorm a wrong gradient in channels-last.
-        if self.accelerator.device.type == "mps":
+        if device.type == "mps":
             model.to(memory_format=torch.contiguous_format)
-        apply_to_model(model, self.stored_changes, self.accelerator.device)
+        apply_to_model(model, self.stored_changes, device)
         self.model = model
         return model
 
-    def _needs_frozen(self) -> bool:
-        return self._cfg.mode != "predict" or asks_for(self.module, "predict", "frozen")
+    def _build_frozen(self, model: nn.Module) -> None:
+        """Build the recipe's frozen models, if it has any and this mode can use them."""
+        build = self._bind("build_frozen")
+        if build and (self._cfg.mode != "predict" or asks_for(self.module, "predict", "frozen")):
+            self.frozen = Frozen(build, model, self._cfg, self.accelerator.device)
+            self.context["frozen"] = self.predict_context["frozen"] = self.frozen.value
 
     def _materialise(self, model: nn.Module, loader: Loader) -> None:
         """Give lazy layers their shapes from a training batch, and leave no other trace of it."""
@@ -267,7 +301,8 @@ class Recipe:
         batch.reseed("forward", device)
         with read_only_eval(model.to(device)), self.accelerator.autocast():
             self.compute_loss(model, batch.micro_batches[0].data_on(device))
-        if names := _lazy_names(model):
+        names = _lazy_names(model)
+        if names:
             raise UserError(
                 f"A batch in eval mode leaves these lazy: {name_some(names)}. In build_model, "
                 "run a batch through them."
@@ -279,7 +314,8 @@ class Recipe:
         Args:
             model: The model from `build_model`.
         """
-        if (build := self._bind("build_optimizers")) is None:
+        build = self._bind("build_optimizers")
+        if build is None:
             return build_optimizer(model, **self._cfg.optimizer)
         built = build(model)
         if not isinstance(built, Mapping) or not built:
@@ -305,13 +341,16 @@ class Recipe:
             training: Whether it is for training, and not for validation or prediction.
             batch_size: In place of `train.batch_size`, for a further loader to train with.
         """
-        cfg, processes = self._cfg, self.accelerator.num_processes
-        split = "val" if split == "validation" and "val" in data else split
+        cfg = self._cfg
+        processes = self.accelerator.num_processes
+        if split == "validation" and "val" in data:
+            split = "val"
         if split not in data:
             hint = did_you_mean(split, data)
             if not training and split == cfg.eval.split:
                 hint += " The setting eval.split names it."
             raise UserError(f"build_data returned no '{split}' split. {hint}")
+        dataset = data[split]
         size = batch_size or cfg.train.batch_size
         micro = fit_micro_batch_size(cfg.train.micro_batch_size, size, processes)
         if not training and cfg.eval.batch_size:
@@ -319,22 +358,23 @@ class Recipe:
         # A joint loss depends on its batch, so in validation too that is the same on any layout.
         is_global = training or isinstance(self.compute_loss, JointLoss)
         loader = build_loader(
-            data[split],
+            dataset,
             self.accelerator,
             batch_size=size if is_global else micro * processes,
             micro_batch_size=micro,
             shuffle=training and cfg.train.shuffle,
             drop_last=training and cfg.train.drop_last,
-            weights=getattr(data[split], "sample_weights", None) if training else None,
+            weights=getattr(dataset, "sample_weights", None) if training else None,
             collate_fn=self._build_collate(split) if self._build_collate else None,
             num_workers=cfg.train.num_workers,
             seed=cfg.seed if training else self._data_seed,
             name=split,
             progress=self.progress,
-            lengths=lengths_of(data[split]) if training and cfg.train.group_by_length else None,
+            lengths=lengths_of(dataset) if training and cfg.train.group_by_length else None,
             max_samples=cfg.train.max_samples if training else cfg.eval.max_samples,
         )
-        if training and not (batch_size and self.loader):
+        is_further_loader = batch_size and self.loader
+        if training and not is_further_loader:
             self.loader = loader
         if isinstance(loader, StreamLoader):
             loader.on_first_items = self.check_stream
@@ -350,7 +390,8 @@ class Recipe:
             optimizer: The optimizer, for the hooks that ask for it.
         """
         shared = {"accelerator": self.accelerator, "progress": self.progress, "info": self.info}
-        shared |= {"frozen": self.frozen.value} if self.frozen else {}
+        if self.frozen:
+            shared["frozen"] = self.frozen.value
         hooks = Hooks(model=model, optimizer=optimizer, **shared)
         hooks.register(self.module, model)
         return hooks
@@ -366,17 +407,11 @@ class Recipe:
             default: The script's own step function.
         """
         refuse_uncalled(self.module, model, self._cfg, self.code)
-        own = self._bind("train_step")
-        if own is None and callable(getattr(type(model), "train_step", None)):
-            own = type(model).train_step  # type: ignore[attr-defined]
-            if not takes_positionally(own, 3):
-                raise UserError("The model's train_step must take (self, batch, optimizer).")
-            positional = list(parameters(own)[0])[:3]
-            own = Injected(own, self.context, supplied=positional, fill_kwargs=False)
+        own = self._bind("train_step") or self._bind_train_step_of(model)
         if own is None:
             return default
-        skips = self._cfg.train.on_nonfinite == "skip" or self.accelerator.scaler is not None
-        if skips or loader.sampler.passes > 1 or is_sharded(model):
+        skips_steps = self._cfg.train.on_nonfinite == "skip" or self.accelerator.scaler is not None
+        if skips_steps or loader.sampler.passes > 1 or is_sharded(model):
             raise UserError(
                 "A train_step of your own cannot be combined with gradient accumulation "
                 "(train.micro_batch_size), FSDP, fp16 or train.on_nonfinite: skip."
@@ -384,12 +419,24 @@ class Recipe:
         log.info(f"{'step':<11}the recipe's own train_step, in place of the script's")
         return as_step_fn(own)
 
+    def _bind_train_step_of(self, model: nn.Module) -> Callable[..., Any] | None:
+        """Return the model's `train_step` method as a function of (model, batch, optimizer)."""
+        method = getattr(type(model), "train_step", None)
+        if not callable(method):
+            return None
+        if not takes_positionally(method, 3):
+            raise UserError("The model's train_step must take (self, batch, optimizer).")
+        positional = _first_parameters(method, 3)
+        return Injected(method, self.context, supplied=positional, fill_kwargs=False)
+
     def code_hashes(self) -> dict[str, str]:
         """Return checksums of the bytes of the recipe's modules and of the training script."""
-        hashes = {"the recipe": hashlib.sha256(), "the training script": hashlib.sha256()}
+        recipe = hashlib.sha256()
+        script = hashlib.sha256()
         for key, file in self.code.files.items():
-            hashes["the training script" if key == SCRIPT else "the recipe"].update(file.text)
-        return {name: each.hexdigest() for name, each in hashes.items()}
+            checksum = script if key == SCRIPT else recipe
+            checksum.update(file.text)
+        return {"the recipe": recipe.hexdigest(), "the training script": script.hexdigest()}
 
 
 def build_training_data(recipe: Recipe) -> dict[str, Any]:
@@ -400,17 +447,23 @@ def build_training_data(recipe: Recipe) -> dict[str, Any]:
     return twin.build_data()
 
 
+def _first_parameters(function: Callable[..., Any], count: int) -> list[str]:
+    """Return the names of a function's first `count` parameters."""
+    return list(parameters(function)[0])[:count]
+
+
 def _lazy_names(model: nn.Module) -> list[str]:
+    """Return the names of the parameters and buffers that have no shape yet."""
     tensors = (*model.named_parameters(), *model.named_buffers())
     return [name for name, tensor in tensors if nn.parameter.is_lazy(tensor)]
 
 
-def _as_json(facts: Any) -> dict[str, Any]:
-    """As it will be read back from the weights, so that training sees the same."""
+def _through_json(info: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `info` as it will be read back from a weight file, so that training sees the same."""
     stored: dict[str, Any] = {}
     culprit = ""
     try:
-        for key, value in dict(facts).items():
+        for key, value in dict(info).items():
             culprit = f", but '{key}' does not fit"
             stored |= json.loads(json.dumps({key: value}, allow_nan=False))
     except (TypeError, ValueError) as error:

@@ -3,7 +3,7 @@
 import sys
 from importlib.util import cache_from_source
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from weakref import WeakKeyDictionary
 
 import psutil
@@ -23,8 +23,9 @@ def refuse_stale_modules(code: Code) -> None:
         module = sys.modules.get(file.path.stem if key == SCRIPT else file.name)
         if module is None or Path(module.__file__ or "").resolve() != file.path.resolve():
             continue
-        if module in _used and _used[module][0] is module.__spec__:
-            is_stale = _used[module][1] != code.digests[key]
+        spec, digest = _used.get(module, (None, None))
+        if digest and spec is module.__spec__:
+            is_stale = digest != code.digests[key]
         else:
             is_stale = _was_edited_since_import(module, file)
         if is_stale:
@@ -36,18 +37,19 @@ def refuse_stale_modules(code: Code) -> None:
 
 
 def _was_edited_since_import(module: ModuleType, file: SourceFile) -> bool:
-    """Compare the file with the bytecode that an import writes, and with the loaded functions."""
+    """Return whether a file is newer than its bytecode, or lacks a function that was loaded."""
     edited_at = file.path.stat().st_mtime
     if edited_at < psutil.Process().create_time() or isinstance(module.__loader__, SourceLoader):
         return False
     bytecode = Path(cache_from_source(str(file.path)))
     if not sys.dont_write_bytecode and bytecode.exists() and bytecode.stat().st_mtime < edited_at:
         return True
-    compiled = [compile(file.text, file.path, "exec", dont_inherit=True)]
-    for each in compiled:
-        compiled += [inner for inner in each.co_consts if hasattr(inner, "co_consts")]
-    values = list(vars(module).values())
-    for owner in filter(lambda value: isinstance(value, type), vars(module).values()):
-        values += vars(owner).values()
-    loaded = [value.__code__ for value in values if type(value) is FunctionType]
-    return any(each.co_filename == module.__file__ and each not in compiled for each in loaded)
+    in_file = [compile(file.text, file.path, "exec", dont_inherit=True)]
+    for code in in_file:  # It grows by the functions and classes nested in each.
+        in_file += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    members = list(vars(module).values())
+    for value in vars(module).values():
+        if isinstance(value, type):
+            members += vars(value).values()
+    loaded = [member.__code__ for member in members if type(member) is FunctionType]
+    return any(code.co_filename == module.__file__ and code not in in_file for code in loaded)
