@@ -11,21 +11,10 @@ from tests.support import assert_equal, main, summary, train, train_forked, weig
 
 VARIANTS = Path(__file__).with_name("variants")
 STEERED = (VARIANTS / "steered.py").read_text()
-STEERING_HOOKS = """
-def on_epoch_before(model, progress):
-    global WEIGHT
-    if progress.epoch == 1:
-        {at_epoch}
-
-def on_step_before(model, progress):
-    global WEIGHT
-    if progress.step == 2:
-        {at_step}
-"""
 
 
 def steered(at_epoch="pass", at_step="pass"):
-    return STEERED + STEERING_HOOKS.format(at_epoch=at_epoch, at_step=at_step)
+    return STEERED.replace("pass  # at_epoch", at_epoch).replace("pass  # at_step", at_step)
 
 
 def resumed(code, *options, step=6):
