@@ -217,7 +217,7 @@ def set_attribute(root: UserValue, path: AttributePath, value: UserValue) -> Non
     elif isinstance(owner, nn.Module | Tensor | type):
         setattr(owner, key, value)
     elif hasattr(owner, "__dict__"):
-        vars(owner)[key] = value  # `setattr` would fail on a frozen dataclass.
+        owner.__dict__[key] = value  # `setattr` would fail on a frozen dataclass.
 
 
 def replace_contents(target: UserValue, contents: UserValue) -> None:

@@ -10,7 +10,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, Required, TypedDict
+from types import ModuleType
+from typing import Any, Protocol, Required, TypedDict
 
 import safetensors.torch
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from trainlib.checkpoint.encoding import decode, encode
 from trainlib.data.attributes import GENERATORS, digest
 from trainlib.data.generators import state_accessors, states_of
+from trainlib.data.loader import Loader
 from trainlib.data.nested import leaves, to_device
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.processes import rank
@@ -45,9 +47,6 @@ from trainlib.recipe.stored_values import (
     to_state,
 )
 from trainlib.seeding import CPU
-
-if TYPE_CHECKING:
-    from trainlib.recipe.recipe import Recipe
 
 log = logging.getLogger("trainlib")
 
@@ -202,7 +201,7 @@ class Changes:
             return None
         change: Change = {"path": path, "by": made_by}
         if not is_contents(path) and type(value) not in SCALARS and id(value) in initial_paths:
-            return change | {"same_as": initial_paths[id(value)], "kind": repr_digest(value)}
+            return {**change, "same_as": initial_paths[id(value)], "kind": repr_digest(value)}
         if value is ABSENT:
             return change
         state = to_state(value, self._initial.get(path))
@@ -210,11 +209,11 @@ class Changes:
         # Such a text may come from the environment, and its hook sets it again anyway.
         may_be_secret = made_by == _START_HOOK and path[0] != "model" and isinstance(value, str)
         if tensors is None or may_be_secret:
-            return change | {"unsaved": True, "kind": repr_digest(value)}
+            return {**change, "unsaved": True, "kind": repr_digest(value)}
         if tensors and weight_addresses.issuperset(map(address, tensors)):
             return None
         on_device = not all(tensor.is_cpu for tensor in tensors)
-        return change | {"value": state, "is_state": state is not value, "on_device": on_device}
+        return {**change, "value": state, "is_state": state is not value, "on_device": on_device}
 
     def _find_carried_state(self, weight_addresses: set[int | None]) -> dict[AttributePath, str]:
         """Return the generators, counters and hidden states that have changed without a hook.
@@ -375,7 +374,14 @@ def _flag_path(name: str, flag: str) -> AttributePath:
     return "model", *filter(None, name.split(".")), flag
 
 
-def changeable(model: nn.Module, recipe: "Recipe", data: Mapping[str, Any]) -> dict[str, UserValue]:
+class _Recipe(Protocol):
+    """The part of `Recipe` that `changeable` needs."""
+
+    module: ModuleType
+    loader: Loader | None
+
+
+def changeable(model: nn.Module, recipe: _Recipe, data: Mapping[str, Any]) -> dict[str, UserValue]:
     """Return the roots for `Changes`: all objects that a recipe's hooks may change."""
     loader = recipe.loader
     of_the_loader = {"dataset": loader.dataset, "collate": loader.collate_fn} if loader else {}

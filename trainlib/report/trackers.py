@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 from unittest.mock import patch
 
 from accelerate import Accelerator, tracking
@@ -19,7 +19,7 @@ from trainlib.errors import UserError, did_you_mean
 
 log = logging.getLogger("trainlib")
 
-Tracker = str | tracking.GeneralTracker  # A name such as "wandb", or a tracker object.
+Tracker: TypeAlias = str | tracking.GeneralTracker  # A name such as "wandb", or a tracker object.
 
 
 def find_trackers(names: Sequence[str]) -> list[Tracker]:
