@@ -129,7 +129,7 @@ def test_the_list_for_ddp_to_ignore_is_torchs_own():
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
         theirs, ["bias"]
     )
-    layers.have_ddp_ignore(ours, ["bias"])
+    layers.set_ddp_ignored(ours, ["bias"])
     assert modules.ignored_by_ddp(theirs) == ["bias"] and vars(ours).keys() == vars(theirs).keys()
 
 
@@ -159,5 +159,5 @@ def test_a_modules_tables_and_a_tensors_count_show_later_changes():
     tables = layers.module_tables(module := nn.Module())
     module.rate, module.part, module.total = 1, nn.ReLU(), nn.Buffer(torch.zeros(1))
     assert {"rate", "part", "total"} <= {name for table in tables for name in table}
-    before = tensors.times_written(module.total)
-    assert tensors.times_written(module.total.add_(1)) != before
+    before = tensors.version_of(module.total)
+    assert tensors.version_of(module.total.add_(1)) != before

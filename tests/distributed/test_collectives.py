@@ -18,7 +18,7 @@ def test_small_tensors_of_one_type_share_a_message(monkeypatch):
         torch.ones(()),
     ]
     doubled, sizes = [2 * tensor for tensor in tensors], []
-    collectives.in_few_messages(lambda message: sizes.append(message.mul_(2).numel()), tensors)
+    collectives.run_in_buckets(lambda message: sizes.append(message.mul_(2).numel()), tensors)
     assert sizes == [10, 3, 20, 1]
     assert_equal(tensors, doubled)
 

@@ -166,15 +166,15 @@ def test_references_that_double_are_refused_by_load_run_too(form):
 def test_read_info_outlasts_the_pruning_of_its_checkpoint(monkeypatch):
     train_forked("run", "--checkpoint.keep 2", fault="SIGKILL train 31")
     Path("run/checkpoints/step-00000026").rename("next")
-    run_facts = store.run_facts
+    run_metadata = store.run_metadata
 
     def prune_first(folder):
         if Path("next").exists():
             Path("next").rename("run/checkpoints/step-00000026")
             store.prune(folder.parent, 1)
-        return run_facts(folder)
+        return run_metadata(folder)
 
-    monkeypatch.setattr(store, "run_facts", prune_first)
+    monkeypatch.setattr(store, "run_metadata", prune_first)
     assert tl.read_info("run") == {"classes": 3}
 
 

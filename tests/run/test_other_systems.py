@@ -26,7 +26,7 @@ from tests.support import (
     words,
     write_recipe,
 )
-from trainlib.checkpoint.encoding import take_apart
+from trainlib.checkpoint.encoding import split_state
 from trainlib.checkpoint.files import write_file
 from trainlib.report.display import _warn_of_slow_save
 
@@ -34,7 +34,7 @@ from trainlib.report.display import _warn_of_slow_save
 def test_a_saved_state_is_freed_without_the_garbage_collector():
     gc.disable()
     try:
-        alive = weakref.ref(take_apart({"a": [torch.ones(3)]}, "state")[1]["a.0"])
+        alive = weakref.ref(split_state({"a": [torch.ones(3)]}, "state")[1]["a.0"])
         assert alive() is None
     finally:
         gc.enable()

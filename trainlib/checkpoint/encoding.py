@@ -25,11 +25,11 @@ from trainlib.errors import UserError
 
 def encode(state: object, title: str) -> tuple[Any, dict[str, Tensor]]:
     """Return a state's JSON tree, and its tensors in a form that safetensors accepts."""
-    tree, tensors = take_apart(state, title)
+    tree, tensors = split_state(state, title)
     return tree, storable(tensors)
 
 
-def take_apart(state: object, title: str) -> tuple[Any, dict[str, Tensor]]:
+def split_state(state: object, title: str) -> tuple[Any, dict[str, Tensor]]:
     """Return a state's JSON tree, and its tensors by their dotted paths. No tensor is copied.
 
     `title` names the state in the error for a value that cannot be saved.
@@ -146,7 +146,7 @@ _FROM_CONTENT: dict[str, Callable[[Any], object]] = {
 
 
 def decode(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
-    """Return the state from which `encode` or `take_apart` made this tree and these tensors.
+    """Return the state from which `encode` or `split_state` made this tree and these tensors.
 
     The result shares no memory with `tensors`: on NFS, a file that is mapped cannot be removed.
     """

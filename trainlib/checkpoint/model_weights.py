@@ -35,7 +35,7 @@ class LoadReport:
         return "; ".join(f"{kind}: {name_some(keys)}" for kind, keys in problems.items() if keys)
 
 
-def fit_weights(
+def load_matching_weights(
     model: nn.Module, state: dict[str, Any], source: Path, *, strict: bool
 ) -> LoadReport:
     """Load the entries of a state dict that fit the model, and report on all keys.
@@ -170,7 +170,7 @@ def _shape(value: object) -> torch.Size | None:
     return value.shape if isinstance(value, Tensor) and not is_lazy(value) else None
 
 
-def must_be_finite(model: nn.Module) -> list[str]:
+def keys_that_must_be_finite(model: nn.Module) -> list[str]:
     """Return the state-dict keys of the trainable parameters and the running norm statistics.
 
     Other buffers and frozen parameters are left out: a mask may well hold infinities.

@@ -12,7 +12,7 @@ torch's own, a group from `build_optimizer` or under `build_scheduler` can have 
     unscaled_lr   The scheduled lr, before it is multiplied by `lr_multiplier`.
     added         True if `add_param_group` added the group during training.
 
-An optimizer from `build_optimizer` also has the attribute `frozen_at_first`: the parameters, by
+An optimizer from `build_optimizer` also has the attribute `initially_frozen`: the parameters, by
 name, that were frozen when it was built.
 """
 
@@ -47,7 +47,7 @@ class Rebuilt:
     may_regroup: bool
 
 
-def with_members(objects: Mapping[str, Any]) -> dict[str, Any]:
+def flatten_optimizers(objects: Mapping[str, Any]) -> dict[str, Any]:
     """Return the objects, with a combined optimizer replaced by its members as "<name>.<member>".
 
     Optimizers are also taken out of Accelerate's wrapper.
@@ -184,7 +184,7 @@ def _restore_added_parameters(
         prefix = full_name.removesuffix(names_by_group[0][0])
 
     added_groups = []
-    if hasattr(optimizer, "frozen_at_first"):  # It is from `build_optimizer`.
+    if hasattr(optimizer, "initially_frozen"):  # It is from `build_optimizer`.
         # Older checkpoints have no "added". There, an added group lacks the keys of a built one.
         built_keys = saved_groups[0].keys() & {"name", "lr_mult"}
         added_groups = [g for g in saved_groups if g.get("added") or built_keys - g.keys()]
@@ -233,7 +233,7 @@ def _restore_settings(
 
     # Older checkpoints differ in two ways. They have no frozen parameters, and their `layer_decay`
     # counted layers differently, so the same config now gives other groups.
-    never_saved = getattr(optimizer, "frozen_at_first", {}).keys() - index_by_parameter.keys()
+    never_saved = getattr(optimizer, "initially_frozen", {}).keys() - index_by_parameter.keys()
     has_layer_decay = all(
         re.search(r"layer\d", group.get("name", "")) for group in (groups[0], saved_groups[0])
     )

@@ -22,7 +22,7 @@ from trainlib.distributed.unwrapping import plain_name, unwrap
 from trainlib.internals.tensors import shares_memory
 
 FROZEN = "_frozen"  # The name of the state that holds the model's frozen tensors.
-WORTH_SHARING = 2**20  # Bytes. With less to gain, a checkpoint keeps the plain layout.
+MIN_SHARED_BYTES = 2**20  # Bytes. With less to gain, a checkpoint keeps the plain layout.
 _MIN_TENSOR_BYTES = 2**12  # A reference to a smaller tensor would save little.
 
 # The shape of the table in `signature`. Odd sizes keep a change to every value's sign from
@@ -72,7 +72,7 @@ class Sharing:
         if frozen:
             self._take_out_frozen(tensors, frozen, shared)
         best = tensors.get("best", {})
-        if _total_bytes(best, best) >= WORTH_SHARING:
+        if _total_bytes(best, best) >= MIN_SHARED_BYTES:
             shared.contents["best"] = {"id": best_id, "keys": sorted(best)}
 
         # The checkpoint before this one. There is none to protect if it is about to be pruned.
@@ -89,7 +89,7 @@ class Sharing:
         tensors that the newest checkpoint holds as frozen.
         """
         tensors = {key: tensor for key, tensor in tensors.items() if _can_share(tensor)}
-        if self._model is None or _total_bytes(tensors, tensors) < WORTH_SHARING:
+        if self._model is None or _total_bytes(tensors, tensors) < MIN_SHARED_BYTES:
             return {}
         parameters = unwrap(self._model).named_parameters(remove_duplicate=False)
         trainable = {plain_name(name) for name, parameter in parameters if parameter.requires_grad}
@@ -109,7 +109,7 @@ class Sharing:
         # Adding a tensor means writing the whole file again, so it must grow by over a quarter.
         has_grown = _total_bytes(tensors, unchanged) > 1.25 * _total_bytes(tensors, already_stored)
         frozen = unchanged if has_grown else already_stored
-        return frozen if _total_bytes(tensors, frozen) >= WORTH_SHARING else {}
+        return frozen if _total_bytes(tensors, frozen) >= MIN_SHARED_BYTES else {}
 
     def _take_out_frozen(
         self, tensors: dict[str, dict[str, Tensor]], frozen: dict[str, str], shared: store.Shared
@@ -148,7 +148,7 @@ def _take_out_ties(tensors: dict[str, dict[str, Tensor]], shared: store.Shared) 
                 if first_key != key:
                     ties.append((name, key, first_key))
                     saved_bytes += tensor.nbytes
-    if saved_bytes >= WORTH_SHARING:
+    if saved_bytes >= MIN_SHARED_BYTES:
         for name, key, first_key in ties:
             del tensors[name][key]
             shared.references.setdefault(name, {})[key] = [name, first_key]

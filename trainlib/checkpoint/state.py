@@ -13,16 +13,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainlib.checkpoint import store
-from trainlib.checkpoint.encoding import storable, take_apart
+from trainlib.checkpoint.encoding import split_state, storable
 from trainlib.checkpoint.files import beside, surviving
 from trainlib.checkpoint.lock import lock_folder
-from trainlib.checkpoint.model_weights import check_finite, fit_weights, must_be_finite
+from trainlib.checkpoint.model_weights import (
+    check_finite,
+    keys_that_must_be_finite,
+    load_matching_weights,
+)
 from trainlib.checkpoint.optimizers import (
     Rebuilt,
+    flatten_optimizers,
     load_optimizer_state,
     optimizer_state,
     parameters_of,
-    with_members,
 )
 from trainlib.checkpoint.shards import write_shards
 from trainlib.checkpoint.store import EXTRA
@@ -103,7 +107,7 @@ def _check_no_accumulated_gradients(objects: Mapping[str, Any]) -> None:
         return
 
     norm = 0.0
-    for value in with_members(objects).values():
+    for value in flatten_optimizers(objects).values():
         if isinstance(value, Optimizer):
             gradients = [p.grad for p in parameters_of(value) if p.grad is not None]
             norm += sum(float(local_tensor(gradient).abs().sum()) for gradient in gradients)
@@ -141,7 +145,7 @@ class Snapshot:
         copy: Callable[[str, str, Tensor], Tensor] | None = None,
         share: Callable[[dict[str, dict[str, Tensor]]], store.Shared] | None = None,
     ) -> None:
-        objects = with_members(objects)
+        objects = flatten_optimizers(objects)
         states = {name: _state_of(name, objects) for name in objects}
         # Our loaders seed the generators at each step, but any other loader needs their states.
         generators = get_generators(accelerator.device if accelerator else CPU)
@@ -155,7 +159,7 @@ class Snapshot:
         tensors: dict[str, dict[str, Tensor]] = {}
         shards: dict[str, Tensor] = {}
         for name, state in states.items():
-            self._trees[name], found = take_apart(state, name)
+            self._trees[name], found = split_state(state, name)
             tensors[name] = {key: t for key, t in found.items() if not is_shard(t)}
             shards |= storable({f"{name}/{key}": t for key, t in found.items() if is_shard(t)})
         self._shared = share(tensors) if share else store.Shared()
@@ -174,7 +178,7 @@ class Snapshot:
         self._folder = folder
         self._tensors = tensors
         self._keys_to_check = {
-            name: must_be_finite(value)
+            name: keys_that_must_be_finite(value)
             for name, value in objects.items()
             if isinstance(value, nn.Module)
         }
@@ -251,7 +255,7 @@ def load_verified(
     `rebuilt` names the optimizers that may have been built with other settings than the saved
     ones. These keep the settings that were changed, and the others get all saved settings back.
     """
-    objects = with_members(objects)
+    objects = flatten_optimizers(objects)
     stored = store.stored_names(folder)
     for name in objects:
         if name not in stored:
@@ -261,7 +265,7 @@ def load_verified(
     for name, value in sorted(objects.items(), key=lambda item: _load_order(item[1])):
         state = store.read_state(folder, name)
         if isinstance(value, nn.Module):
-            fit_weights(value, state, folder, strict=True)
+            load_matching_weights(value, state, folder, strict=True)
         elif isinstance(value, Optimizer):
             load_optimizer_state(value, state, objects, (rebuilt or {}).get(name))
         else:

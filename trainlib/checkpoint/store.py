@@ -265,7 +265,7 @@ def read_state(folder: Path, name: str) -> Any:
     return decode(trees[name], tensors)
 
 
-def run_facts(folder: Path) -> dict[str, Any]:
+def run_metadata(folder: Path) -> dict[str, Any]:
     """Return the metadata that the saver put under `extra["trainlib"]`, or {} if there are none.
 
     train.py keeps its bookkeeping there, such as its step and its output folder. A checkpoint that
@@ -416,5 +416,5 @@ def _belongs_to_another_folder(checkpoint: Path) -> bool:
         return False
     if not is_intact(checkpoint):  # Its metadata cannot be trusted, so it stays.
         return True
-    saved_by = run_facts(checkpoint).get("folder")
+    saved_by = run_metadata(checkpoint).get("folder")
     return saved_by not in (None, str(link.parent.resolve()))

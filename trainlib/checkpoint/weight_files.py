@@ -153,7 +153,7 @@ def _read_metadata(path: Path) -> dict[str, Any]:
     folder = path if path.is_dir() else path.parent
     if store.is_checkpoint(folder):
         store.verify(folder)
-        return store.run_facts(folder)
+        return store.run_metadata(folder)
     return _read_header(path) if path.suffix.lower() == ".safetensors" else {}
 
 
@@ -184,7 +184,7 @@ def _read(path: Path) -> ReadWeights:
         if "model" not in store.stored_names(path):
             raise UserError(f"{path} holds no 'model'. Name one of its .safetensors files.")
         weights.state = dict(store.read_state(path, "model"))
-        weights.facts = store.run_facts(path)
+        weights.facts = store.run_metadata(path)
     elif path.name.endswith(".index.json"):
         weights.state = {}
         for file in _files_in_index(path):
@@ -209,7 +209,7 @@ def _read_part_of_checkpoint(file: Path, weights: ReadWeights) -> None:
     with suppress(OSError, ValueError, KeyError, SafetensorError):
         if weights.fault and _sources_are_intact(file):
             weights.fault = None
-        metadata = store.run_facts(folder)
+        metadata = store.run_metadata(folder)
         if metadata:
             weights.state = dict(store.read_state(folder, file.stem))
             # The best weights bring the metadata of their own step.

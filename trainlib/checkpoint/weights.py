@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
-from trainlib.checkpoint.model_weights import LoadReport, fit_weights
+from trainlib.checkpoint.model_weights import LoadReport, load_matching_weights
 from trainlib.checkpoint.weight_files import ReadWeights, read_weights
 from trainlib.errors import UserError
 
@@ -30,7 +30,7 @@ def load_weights(model: nn.Module, path: str | Path, *, strict: bool = True) -> 
     found.state = None  # The caller may keep `found`, which must not keep the tensors in memory.
     if found.fault:
         raise UserError(f"{found.fault} Use an intact copy.")
-    report = fit_weights(model, state, found, strict=strict)
+    report = load_matching_weights(model, state, found, strict=strict)
     # Nothing else tells the user that a part of the model starts untrained.
     level = logging.WARNING if report.missing or report.misshaped else logging.INFO
     log.log(level, f"Loaded {len(report.loaded)} tensors from {found}. {report}".strip())

@@ -31,7 +31,7 @@ from trainlib.errors import RunError, UserError, name_some
 from trainlib.internals.modules import ignored_by_ddp
 from trainlib.optim.schedule import Schedule
 from trainlib.recipe.attributes import Attributes, name_of
-from trainlib.recipe.changes import changeable
+from trainlib.recipe.changes import change_roots
 from trainlib.recipe.loss_check import check_loss
 
 STEPS, STEPS_PER_EPOCH = 8, 2  # Epochs are cut short, so that the hooks at their ends act.
@@ -335,7 +335,7 @@ class Recorder(Watcher):
 
     def _unsaved_state(self) -> dict[str, str]:
         """Return the numbers and small tensors that might steer training, and are no weights."""
-        attributes = Attributes(changeable(self.model, self.recipe, {}))
+        attributes = Attributes(change_roots(self.model, self.recipe, {}))
         paths, values, _ = attributes.read(0)
         state = {p: repr(v) for p, v in zip(paths, values, strict=True) if type(v) in (int, float)}
         saved = set(map(id, self.model.state_dict(keep_vars=True).values()))

@@ -17,12 +17,12 @@ from trainlib.config.fields import show, walk
 from trainlib.config.schema import Config
 from trainlib.data.attributes import digest
 from trainlib.errors import UserError
-from trainlib.report.console import figure
+from trainlib.report.console import format_metric
 from trainlib.report.history import read_history
 from trainlib.run.identity import is_of_the_data
 from trainlib.run.summary import read_record
 
-_MOST_COLUMNS = 4  # Of settings. If more differ, they are listed below the table.
+_MAX_COLUMNS = 4  # Of settings. If more differ, they are listed below the table.
 _DEFAULTS = {key: show(value) for key, value, _ in walk(Config()) if not isinstance(value, dict)}
 _FREE = {key for key, _, rules in walk(Config()) if rules.get("free")}
 
@@ -45,8 +45,8 @@ def compare(folders: list[Path], plot: Path, *, each: bool = False) -> None:
     metrics = [f"val/{name}" for name in dict.fromkeys(chosen)]
 
     keys = _differing_keys(groups)
-    _print_table(groups, keys if len(keys) <= _MOST_COLUMNS else [], metrics)
-    if len(keys) > _MOST_COLUMNS:
+    _print_table(groups, keys if len(keys) <= _MAX_COLUMNS else [], metrics)
+    if len(keys) > _MAX_COLUMNS:
         _print_settings(groups, keys)
     if len(groups) < len(runs):
         print("Mean ± standard deviation (count), over the finished seeds if there are any.")
@@ -184,9 +184,9 @@ def _mean(values: list[float | None], group: SeedGroup) -> str:
     finite = [value for value in values if value is not None and math.isfinite(value)]
     if not finite:
         return "-"
-    text = figure(statistics.fmean(finite))
+    text = format_metric(statistics.fmean(finite))
     if len(finite) > 1:
-        text += f" ± {figure(statistics.stdev(finite))}"
+        text += f" ± {format_metric(statistics.stdev(finite))}"
     return f"{text} ({len(finite)})" if len(group.runs) > 1 else text
 
 

@@ -8,7 +8,7 @@ from tqdm import tqdm
 from trainlib.checkpoint import store
 from trainlib.checkpoint.weight_files import read_weights
 from trainlib.errors import UserError
-from trainlib.report.console import figure
+from trainlib.report.console import format_metric
 from trainlib.run.summary import damaged_weights, read_summary
 
 
@@ -71,7 +71,7 @@ def _show_contents(checkpoint: Path, files: list[Path]) -> None:
         if "step" in progress:
             total = progress.get("total_steps") or "an unknown total"
             _show("step", f"{progress['step']} of {total}")
-    _show_best(store.run_facts(checkpoint))
+    _show_best(store.run_metadata(checkpoint))
     for file in files:
         _show("file", f"{file.name}, {_size(file)}")
 
@@ -80,7 +80,7 @@ def _show_best(record: dict[str, Any]) -> None:
     """Print the best result in a run's summary or a checkpoint's metadata, if there is one."""
     if best := record.get("best"):
         metric = record["settings"]["eval.metric"].removeprefix("val/")
-        _show("best", f"val/{metric} {figure(best['value'])} at step {best['step']}")
+        _show("best", f"val/{metric} {format_metric(best['value'])} at step {best['step']}")
 
 
 def _size(*files: Path) -> str:

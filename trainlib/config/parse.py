@@ -22,8 +22,13 @@ from trainlib.config.reading import (
     load_yaml,
     read_file,
 )
-from trainlib.config.run_config import find_config, follow_the_run, is_as_written, is_run_folder
-from trainlib.config.schema import OF_THE_RESULT, Config, Source
+from trainlib.config.run_config import (
+    find_config,
+    is_as_written,
+    is_run_folder,
+    point_at_own_folder,
+)
+from trainlib.config.schema import SCORE_SETTINGS, Config, Source
 from trainlib.errors import SettingError, UserError, naming_lines
 
 C = TypeVar("C", bound=Config)
@@ -94,7 +99,7 @@ def parse_config(
 
 def _checksums(layer: dict[str, Any]) -> dict[str, int]:
     """Return a checksum of each setting of a config file that a score depends on."""
-    settings = flatten({key: layer[key] for key in OF_THE_RESULT if layer.get(key) is not None})
+    settings = flatten({key: layer[key] for key in SCORE_SETTINGS if layer.get(key) is not None})
     return {key: zlib.crc32(ascii(value).encode()) for key, value in settings.items()}
 
 
@@ -138,7 +143,7 @@ def _resolve(
             OmegaConf.update(command_line, key, _read_value(key, text))
         merged = OmegaConf.create(to_plain(defaults))
         for file, (layer, lines) in layers.items():
-            follow_the_run(file, layer)
+            point_at_own_folder(file, layer)
             origins.update(lines)
             merged = _merge(merged, layer, defaults)
         for key in as_typed:

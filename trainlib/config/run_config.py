@@ -81,7 +81,7 @@ def is_run_folder(folder: Path) -> bool:
     return (folder / "summary.json").is_file() or any(folder.glob("checkpoints/step-*"))
 
 
-def follow_the_run(file: Path, values: dict[str, Any]) -> None:
+def point_at_own_folder(file: Path, values: dict[str, Any]) -> None:
     """If a file is a run's own config, set `output_dir` in its values to the folder it lies in.
 
     So it still means that run once the folder is copied or moved. An edited `output_dir` is kept.

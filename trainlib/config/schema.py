@@ -26,7 +26,7 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
 
 
 STEPS = ("step", "ep", "%")
-OF_THE_RESULT = ("seed", "data_seed", "data", "model", "loss")  # What a score depends on.
+SCORE_SETTINGS = ("seed", "data_seed", "data", "model", "loss")  # What a score depends on.
 # Such as loss, loss/main, top1_error, word_error_rate and rmse_log, but not neg_loss.
 _LESS_IS_BETTER = re.compile(
     r"(?!.*(neg|minus|inv|1-))(.*[\W_])?"

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-MOST_MEMBERS = 64  # A longer list or dict holds samples, and not settings.
+MAX_MEMBERS = 64  # A longer list or dict holds samples, and not settings.
 
 
 @runtime_checkable
@@ -28,7 +28,7 @@ def members(value: object) -> dict[Any, Any]:
     Modules, classes, tensors, random generators and a `Progress` count as having no members.
     """
     if isinstance(value, list | tuple | dict):
-        if len(value) > MOST_MEMBERS:
+        if len(value) > MAX_MEMBERS:
             return {}
         return value if isinstance(value, dict) else dict(enumerate(value))
     if inspect.isfunction(value):

@@ -69,7 +69,7 @@ class Fetcher:
         if not generators.found:
             return self._fetch(*task)
         _, seed, _ = task
-        with generators.kept():
+        with generators.preserved():
             generators.seed(seed)
             return self._fetch(*task)
 

@@ -34,7 +34,7 @@ class PrivateGenerators:
         # mask. So each takes its seed from the name of the first one that has its state.
         first_with_state: dict[bytes, str] = {}
         self._seed_names = {
-            name: first_with_state.setdefault(states_of(generator), name)
+            name: first_with_state.setdefault(pickled_states(generator), name)
             for name, generator in self.found.items()
         }
 
@@ -61,7 +61,7 @@ class PrivateGenerators:
             set_state(states[name])
 
     @contextmanager
-    def kept(self) -> Iterator[None]:
+    def preserved(self) -> Iterator[None]:
         """Restore the generators' states on exit, as if a worker had run the block on copies."""
         states = self.states()
         try:
@@ -149,7 +149,7 @@ def _names_in(code: CodeType) -> list[str]:
     return names
 
 
-def states_of(*generators: object) -> bytes:
+def pickled_states(*generators: object) -> bytes:
     """Return the generators' states as bytes, which change whenever one of them is drawn from."""
     states = map(_get_state, generators)
     # Equal tensors do not pickle to equal bytes, and equal arrays do.

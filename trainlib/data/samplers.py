@@ -42,7 +42,7 @@ class SeededSampler:
         batches = chain(self.sampler)
         for seed in count(self.seed):
             seed_generators(seed % 2**32)
-            with generators.kept():
+            with generators.preserved():
                 if states:
                     generators.set_states(states)
                 else:

@@ -15,7 +15,7 @@ import torch
 from trainlib.data.batch_sampler import BatchSampler
 from trainlib.data.batches import GlobalBatch, MicroBatch, ceil_div
 from trainlib.data.fetching import fill_batch, is_datasets_stream, read_twice
-from trainlib.data.generators import PrivateGenerators, states_of
+from trainlib.data.generators import PrivateGenerators, pickled_states
 from trainlib.data.loader import Loader
 from trainlib.distributed.collectives import gather
 from trainlib.errors import UserError
@@ -187,7 +187,7 @@ class StreamLoader(Loader):
         # The global generators are seeded for each step. The stream's own are seeded only once, and
         # their states carried from step to step, since it may seed them itself as a pass starts.
         generators = PrivateGenerators(dataset)
-        with generators.kept():
+        with generators.preserved():
             generators.seed(derive_seed(seed, seed_name))
             if hasattr(dataset, "set_epoch"):
                 dataset.set_epoch(read_epoch)
@@ -202,13 +202,13 @@ class StreamLoader(Loader):
         must_not_draw = is_datasets_stream(dataset)
         watched = (random, np.random, torch.default_generator, *generators.found.values())
         for step in count(origin.step):
-            with generators.kept():
+            with generators.preserved():
                 generators.set_states(states)
                 seed_generators(derive_seed(seed, seed_name, step))
-                before = states_of(*watched) if can_seek and must_not_draw else None
+                before = pickled_states(*watched) if can_seek and must_not_draw else None
                 samples = list(islice(source, samples_per_step))
                 states = generators.states()
-                if before and states_of(*watched) != before:
+                if before and pickled_states(*watched) != before:
                     can_seek = False
                 if can_seek:
                     state = copy.deepcopy(dataset.state_dict())

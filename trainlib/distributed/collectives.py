@@ -57,10 +57,10 @@ def broadcast_buffers(model: torch.nn.Module) -> None:
         buffers = [buffer for name, buffer in model.named_buffers() if name not in ignored]
         # An expanded tensor cannot be written to.
         writable = [each for each in buffers if each.is_contiguous() or 0 not in each.stride()]
-        in_few_messages(partial(dist.broadcast, src=0), writable)
+        run_in_buckets(partial(dist.broadcast, src=0), writable)
 
 
-def in_few_messages(collective: Callable[[Tensor], object], tensors: Iterable[Tensor]) -> None:
+def run_in_buckets(collective: Callable[[Tensor], object], tensors: Iterable[Tensor]) -> None:
     """Apply an in-place collective to dense tensors. Small ones of one dtype share a message."""
     buckets: list[list[Tensor]] = []
     # For each device and dtype: the bucket that is being filled, and its bytes so far.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from trainlib.distributed.collectives import gather, host_group, in_few_messages
+from trainlib.distributed.collectives import gather, host_group, run_in_buckets
 from trainlib.distributed.fsdp import is_shard, is_sharded
 from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
@@ -91,7 +91,7 @@ def sync_gradients(parameters: list[Tensor], *, share: float | None = None) -> N
         else:
             dense.append(gradient)
         parameter.grad = gradient
-    in_few_messages(dist.all_reduce, dense)
+    run_in_buckets(dist.all_reduce, dense)
 
 
 def on_gradient(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:

@@ -18,7 +18,7 @@ def module_tables(module: nn.Module) -> list[Mapping[str, Any]]:
     return [module._modules, module._buffers, vars(module)]
 
 
-def have_ddp_ignore(model: nn.Module, names: Iterable[str]) -> None:
+def set_ddp_ignored(model: nn.Module, names: Iterable[str]) -> None:
     """Tell a DDP wrapper that is built later not to sync these parameters and buffers."""
     vars(model)["_ddp_params_and_buffers_to_ignore"] = list(names)
 

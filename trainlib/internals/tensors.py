@@ -17,7 +17,7 @@ def call_after_backward(function: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
-def as_plain_parameters(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def call_without_subclasses(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """Call a function, and skip the `__torch_function__` of any tensor subclass."""
     with torch._C.DisableTorchFunctionSubclass():
         return function(*arguments, **keywords)
@@ -28,6 +28,6 @@ def frame_of(thread: int) -> FrameType:
     return sys._current_frames()[thread]
 
 
-def times_written(tensor: Tensor) -> int:
+def version_of(tensor: Tensor) -> int:
     """Return a count that each in-place change raises, unless it is made through `.data`."""
     return 0 if tensor.is_inference() else tensor._version

@@ -26,8 +26,8 @@ from trainlib.loop.losses import split_scalars
 from trainlib.loop.outputs import gather_parts, join
 from trainlib.loop.progress import Progress
 from trainlib.loop.step import train_step
-from trainlib.loop.train_mode import wake_trained_parts
-from trainlib.optim.modes import with_modes
+from trainlib.loop.train_mode import set_trainable_to_train_mode
+from trainlib.optim.modes import optimizers_with_modes
 from trainlib.optim.rates import read_rates
 from trainlib.seeding import (
     borrowing_generators,
@@ -239,10 +239,10 @@ def _keep_drawn_seed(loader: Any, progress: Progress) -> None:
 def _set_train_mode(model: object, optimizer: object) -> None:
     """Put the model, and any optimizer that has a train mode, into train mode."""
     if isinstance(model, nn.Module):
-        wake_trained_parts(model)
+        set_trainable_to_train_mode(model)
         if not model.training:  # Otherwise, submodules that hooks have put in eval mode stay so.
             model.train()
-    for schedule_free in with_modes(optimizer):
+    for schedule_free in optimizers_with_modes(optimizer):
         schedule_free.train()
 
 

@@ -23,7 +23,7 @@ from trainlib.errors import UserError
 from trainlib.loop.hooks import Hooks, Injected
 from trainlib.loop.joint_loss import JointLoss, count_samples, join_features
 from trainlib.loop.losses import split_eval_result
-from trainlib.loop.meters import Means, as_figures, hold, to_floats
+from trainlib.loop.meters import Means, as_metrics, snapshot_scalars, to_floats
 from trainlib.loop.model_state import ModelState
 from trainlib.loop.outputs import Columns, gather_parts, join, per_sample
 from trainlib.loop.predictions import Predictions
@@ -97,12 +97,12 @@ def evaluate(
         snapshot.close()  # Stop watching the frozen weights.
         if compute_metrics:
             metrics |= run_compute_metrics(
-                lambda: as_figures(compute_metrics(dict(metrics), outputs), "compute_metrics"),
+                lambda: as_metrics(compute_metrics(dict(metrics), outputs), "compute_metrics"),
                 updates_before,
             )
         if hooks.has("eval:after"):
             hooks.fire("eval:after", metrics=metrics, split=loop.split)
-            metrics = gather(as_figures(metrics, "An eval:after hook"))[0]  # Process 0's.
+            metrics = gather(as_metrics(metrics, "An eval:after hook"))[0]  # Process 0's.
         undo()
     return metrics
 
@@ -265,7 +265,7 @@ class _EvalLoop:
         if not current.micro.samples:
             return
         scalars = monitors if loss is None else {"loss": loss.detach(), **monitors}
-        self._scores.append((current.micro.number, (hold(scalars), current.items)))
+        self._scores.append((current.micro.number, (snapshot_scalars(scalars), current.items)))
         self.hooks.fire(
             "eval_step:after",
             batch=current.data,

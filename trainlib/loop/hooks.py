@@ -11,7 +11,7 @@ from trainlib.arguments import parameters
 from trainlib.distributed.collectives import Poll
 from trainlib.errors import UserError, did_you_mean
 from trainlib.intervals import Interval, parse_interval
-from trainlib.loop.meters import as_figures
+from trainlib.loop.meters import as_metrics
 from trainlib.loop.progress import Progress
 
 log = logging.getLogger("trainlib")
@@ -100,9 +100,9 @@ class Injected:
         return self.function(*args, **kwargs)
 
 
-def show_figures(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+def log_to_console(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
     """Write metrics to Python's logger. Hooks get this as `log`, unless it is replaced."""
-    values = as_figures({**(metrics or {}), **more}, "log")
+    values = as_metrics({**(metrics or {}), **more}, "log")
     log.info("  ".join(f"{name} {value:.4g}" for name, value in values.items()))
 
 
@@ -132,7 +132,7 @@ class Hooks:
     """
 
     def __init__(self, **shared: Any) -> None:
-        self.shared: dict[str, Any] = dict.fromkeys(_SHARED) | {"log": show_figures} | shared
+        self.shared: dict[str, Any] = dict.fromkeys(_SHARED) | {"log": log_to_console} | shared
         self.wants_step_outputs = False  # Whether a "step:after" hook names `outputs`.
         self.running_job: str | None = None  # The name of the job that is running now.
         self._progress_added_hooks = False

@@ -113,15 +113,15 @@ class JointPasses:
         self._first_share = all_reduce_sum(batch.micro_batches[0].samples) / batch.samples
 
     @contextmanager
-    def running(self, micro: MicroBatch, *, ahead: bool) -> Iterator[None]:
+    def running(self, micro: MicroBatch, *, features_only: bool) -> Iterator[None]:
         """Make a call of the joint loss inside this block run this micro-batch's pass.
 
-        With `ahead`, the pass only stores its features, and returns a loss of 0.
+        With `features_only`, the pass only stores its features, and returns a loss of 0.
         """
 
         def run(model: nn.Module, data: Any) -> dict[str, Any]:
             features = self._joint.features_of(model, data, micro.samples)
-            if ahead:
+            if features_only:
                 self._store(micro, features)
                 return {"loss": torch.zeros((), device=self._device)}
             if micro.samples and micro.number in self._features:
@@ -133,7 +133,7 @@ class JointPasses:
         self._joint.current_pass = run
         try:
             # Compiled without gradients, it would be another graph, with other random numbers.
-            with torch.set_grad_enabled(not ahead or self._joint.is_compiled):
+            with torch.set_grad_enabled(not features_only or self._joint.is_compiled):
                 yield
         finally:
             self._joint.current_pass = None

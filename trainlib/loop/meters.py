@@ -21,7 +21,7 @@ NO_LABELS_ADVICE = (
 )
 
 
-def hold(scalars: Mapping[str, Tensor | float]) -> dict[str, Any]:
+def snapshot_scalars(scalars: Mapping[str, Tensor | float]) -> dict[str, Any]:
     """Return a snapshot of the scalars, without waiting for a GPU.
 
     Numbers and CPU tensors become floats. Other tensors are copied, for `to_floats` to read later.
@@ -42,7 +42,7 @@ def to_floats(rows: list[dict[str, Any]]) -> list[dict[str, float]]:
     return rows
 
 
-def as_figures(values: object, source: str) -> dict[str, float]:
+def as_metrics(values: object, source: str) -> dict[str, float]:
     """Return a user's mapping of single numbers as floats. An error message names `source`."""
     if not isinstance(values, Mapping):
         raise UserError(f"{source} must give a mapping of metrics, not {type(values).__name__}.")
@@ -51,7 +51,7 @@ def as_figures(values: object, source: str) -> dict[str, float]:
         if not hasattr(value, "reshape") or len(value.reshape(-1)) != 1:
             raise UserError(f"{source} must give single numbers, and '{name}' is not one.")
         scalars[str(name)] = value.item()
-    return to_floats([hold(scalars)])[0]
+    return to_floats([snapshot_scalars(scalars)])[0]
 
 
 class Means:
@@ -97,7 +97,7 @@ class Meters:
             result: Scalars by name, each a mean over `result["items"]`, as from `Step.update`.
             rates: The learning rates that the step used, by the names to log them under.
         """
-        snapshot = hold(result)
+        snapshot = snapshot_scalars(result)
         snapshot["#step"] = float(step)  # No metric has such a name.
         self._pending.append(snapshot)
         self.rates = rates

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from trainlib.data.generators import PrivateGenerators
 from trainlib.distributed.fsdp import is_shard, local_tensor
 from trainlib.distributed.unwrapping import eval_mode
-from trainlib.internals.tensors import as_plain_parameters
+from trainlib.internals.tensors import call_without_subclasses
 from trainlib.loop.write_watch import Watched, watching
 
 _ABSENT = object()  # Stands for the value of a key that a dict lacks.
@@ -48,7 +48,7 @@ class ModelState(ExitStack):
                     self._containers.append((value, value.copy()))
             for tensor in tensors:
                 # This is `.data`, taken so that an outer snapshot does not count it as a write.
-                memory = as_plain_parameters(getattr, local_tensor(tensor), "data")
+                memory = call_without_subclasses(getattr, local_tensor(tensor), "data")
                 if type(memory) is Tensor and memory.layout == torch.strided:
                     self._tensors[id(tensor)] = _TensorState(tensor, memory)
         for state in self._tensors.values():

@@ -11,12 +11,12 @@ from accelerate.utils import TorchDynamoPlugin
 from torch import nn
 
 from trainlib.distributed.fsdp import is_sharded
-from trainlib.internals.layers import have_ddp_ignore
+from trainlib.internals.layers import set_ddp_ignored
 from trainlib.internals.modules import ignored_by_ddp
 from trainlib.loop.compile import compile_setting, compiled
 from trainlib.loop.joint_loss import JointLoss
 from trainlib.loop.losses import LossModule
-from trainlib.loop.train_mode import wake_trained_parts
+from trainlib.loop.train_mode import set_trainable_to_train_mode
 
 
 def prepare_model(
@@ -41,7 +41,7 @@ def prepare_model(
     Returns:
         A module for the step. Calling it with a batch computes `compute_loss(model, batch)`.
     """
-    wake_trained_parts(model)
+    set_trainable_to_train_mode(model)
     uses_ddp = accelerator.num_processes > 1 and not is_sharded(model)
     # A copy, since compiling replaces its `features`.
     joint = copy.copy(compute_loss) if isinstance(compute_loss, JointLoss) else None
@@ -97,4 +97,4 @@ def _set_up_for_ddp(module: LossModule, accelerator: Accelerator) -> None:
             module.ids_left_to_ddp.add(id(parameter))
         else:
             module.outside_ddp.append(parameter)
-    have_ddp_ignore(module, ignored)
+    set_ddp_ignored(module, ignored)

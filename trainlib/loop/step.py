@@ -42,8 +42,8 @@ _NO_CONTEXT = nullcontext()
 class JointPasses(Protocol):
     """The passes of one step of a `JointLoss`."""
 
-    def running(self, micro: MicroBatch, *, ahead: bool) -> AbstractContextManager[None]:
-        """Return the context of one pass. With `ahead`, the pass only collects features."""
+    def running(self, micro: MicroBatch, *, features_only: bool) -> AbstractContextManager[None]:
+        """Return the context of one pass. With `features_only`, the pass only collects features."""
 
 
 class JointLoss(Protocol):
@@ -224,7 +224,7 @@ class Step:
         if not items:  # A pass with no items must not change the buffers.
             contexts.callback(remember_buffers(self._model))
         if joint:
-            contexts.enter_context(joint.running(micro, ahead=features_only))
+            contexts.enter_context(joint.running(micro, features_only=features_only))
         return contexts
 
     def autocast(self) -> AbstractContextManager[Any]:

@@ -10,7 +10,7 @@ from trainlib.optim.param_groups import is_norm
 _models_seen: WeakSet[nn.Module] = WeakSet()
 
 
-def wake_trained_parts(model: nn.Module) -> None:
+def set_trainable_to_train_mode(model: nn.Module) -> None:
     """Put trainable submodules that were left in eval mode into train mode.
 
     `from_pretrained` returns a module in eval mode, which stays so inside a new model. Frozen

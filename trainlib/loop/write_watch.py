@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.data.nested import leaves
-from trainlib.internals.tensors import as_plain_parameters, shares_memory
+from trainlib.internals.tensors import call_without_subclasses, shares_memory
 
 # By the id of a weight. A weight has several callbacks while `watching` blocks are nested.
 _callbacks: dict[int, list[Callable[[], None]]] = {}
@@ -60,7 +60,7 @@ class Watched(nn.Parameter):
         """Run the operation, and call the callbacks of the weights that it writes to or views."""
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
-            return as_plain_parameters(function, *args, **kwargs)
+            return call_without_subclasses(function, *args, **kwargs)
         weights = [each for each in leaves([args, kwargs]) if type(each) is cls]
         if _may_write(function.__name__, kwargs):
             for weight in weights:
@@ -70,7 +70,7 @@ class Watched(nn.Parameter):
         if other_types:  # An input of another tensor subclass decides the result's class.
             result = other_types[0].__torch_function__(function, other_types, args, kwargs)
         else:
-            result = as_plain_parameters(function, *args, **kwargs)
+            result = call_without_subclasses(function, *args, **kwargs)
 
         for output in leaves([result]):
             for weight in weights:

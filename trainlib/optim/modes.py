@@ -16,7 +16,7 @@ from trainlib.optim.groups import parameters_of
 OptimizerWithModes = Any
 
 
-def with_modes(*objects: object) -> list[OptimizerWithModes]:
+def optimizers_with_modes(*objects: object) -> list[OptimizerWithModes]:
     """Return those optimizers among the objects, or inside combined ones, that have modes."""
     found = []
     for candidate in objects:

@@ -46,7 +46,7 @@ def add_or_move_group(optimizer: Optimizer, model: nn.Module, param_group: Param
 
 def watch_frozen(optimizer: Optimizer, frozen: Mapping[str, Tensor]) -> None:
     """Record which parameters are frozen now, and check after each step those that have thawed."""
-    vars(optimizer)["frozen_at_first"] = frozen  # Loading a checkpoint reads it too.
+    vars(optimizer)["initially_frozen"] = frozen  # Loading a checkpoint reads it too.
     if frozen:
         call_after_each_step(optimizer, partial(_check_thawed, frozen, stepped_optimizers()))
 

@@ -24,9 +24,9 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainlib.data.attributes import GENERATORS, MOST_MEMBERS, members
+from trainlib.data.attributes import GENERATORS, MAX_MEMBERS, members
 from trainlib.internals.layers import module_tables
-from trainlib.internals.tensors import times_written
+from trainlib.internals.tensors import version_of
 from trainlib.loop.progress import Progress
 
 AttributePath = tuple[Any, ...]  # Attribute names, dict keys and list indices.
@@ -88,7 +88,7 @@ class Attributes:
                 self._tables.append((path, table))
                 children |= {k: v for k, v in table.items() if k not in _MODULE_INTERNALS}
             children |= value.named_parameters(recurse=False)
-        elif isinstance(value, dict) and (len(value) <= MOST_MEMBERS or path == ("recipe",)):
+        elif isinstance(value, dict) and (len(value) <= MAX_MEMBERS or path == ("recipe",)):
             self._tables.append((path, value))
             children = {k: v for k, v in value.items() if not str(k).startswith("__")}
         elif isinstance(value, _MUTABLE):
@@ -149,7 +149,7 @@ class Attributes:
 def _version(value: UserValue, max_bytes: int) -> int | None:
     """Return a number that changes when the value is modified in place; None for a generator."""
     if isinstance(value, Tensor):
-        return times_written(value)
+        return version_of(value)
     if isinstance(value, GENERATORS):
         return None
     if _size_in_bytes(value) > max_bytes:

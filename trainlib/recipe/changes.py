@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from trainlib.checkpoint.encoding import decode, encode
 from trainlib.data.attributes import GENERATORS, digest
-from trainlib.data.generators import state_accessors, states_of
+from trainlib.data.generators import pickled_states, state_accessors
 from trainlib.data.loader import Loader
 from trainlib.data.nested import leaves, to_device
 from trainlib.distributed.collectives import gather
@@ -85,7 +85,7 @@ class Changes:
     What a dataset sets by itself is taken for a cache, and is not saved.
 
     Attributes:
-        lacking: The changes that a resume could not restore, and no hook has made again since.
+        unrestored: The changes that a resume could not restore, and no hook has made again since.
     """
 
     def __init__(self, roots: Mapping[str, UserValue], device: torch.device = CPU) -> None:
@@ -96,9 +96,9 @@ class Changes:
         self._flags = self._read_flags()
         self._made_by: dict[AttributePath, str] = {}  # The kind of hook that last changed a path.
         self._loaded: list[Change] = []
-        self.lacking: dict[AttributePath, Change] = {}
+        self.unrestored: dict[AttributePath, Change] = {}
 
-    def noting_hook(self, event: str, hook: Callable[..., Any]) -> Callable[..., Any]:
+    def track_hook(self, event: str, hook: Callable[..., Any]) -> Callable[..., Any]:
         """Return a user's hook, wrapped so that what it changes is saved."""
         is_undone_by_validation = event.startswith(("eval:before", "eval_step"))
         if is_from_trainlib(hook) or is_undone_by_validation:
@@ -119,7 +119,7 @@ class Changes:
             self._made_by[path] = _START_HOOK if event == "run:before" else _LATER_HOOK
             # A later hook that appends to a list does not bring back the entries that were lost.
             if path[-1] is not None or event == "run:before":
-                self.lacking.pop(path, None)
+                self.unrestored.pop(path, None)
         if is_rare:
             self._attributes = Attributes(self._roots)
 
@@ -131,7 +131,7 @@ class Changes:
         for (path, value), version in zip(
             attributes.mutables.items(), snapshot.versions, strict=True
         ):
-            found[path] = states_of(value) if isinstance(value, GENERATORS) else version
+            found[path] = pickled_states(value) if isinstance(value, GENERATORS) else version
         return found
 
     def _read_flags(self) -> dict[AttributePath, bool]:
@@ -161,7 +161,7 @@ class Changes:
         weight_addresses = set(map(address, self._roots["model"].state_dict().values())) - {None}
         # Reversed, so that an object with several paths gets its first.
         initial_paths = {id(value): path for path, value in reversed(self._initial.items())}
-        changes = dict(self.lacking)
+        changes = dict(self.unrestored)
         for path, made_by in (self._find_carried_state(weight_addresses) | self._made_by).items():
             parents = [path[:length] for length in range(len(path))]
             is_saved_with_parent = _LATER_HOOK in map(self._made_by.get, parents)
@@ -257,12 +257,12 @@ class Changes:
         return value
 
     def apply(self, change: Change) -> None:
-        """Make a stored change again. One that cannot be made is added to `lacking`."""
+        """Make a stored change again. One that cannot be made is added to `unrestored`."""
         path = change["path"]
         value = self._restored_value(change)
         owner = get_attribute(self._roots, path[:-1])
         if "unsaved" in change or ("same_as" in change and value is ABSENT):
-            self.lacking[path] = change
+            self.unrestored[path] = change
         elif is_contents(path) and isinstance(owner, GENERATORS):
             _, set_state = state_accessors(owner)
             set_state(value)
@@ -277,7 +277,7 @@ class Changes:
             return self._initial.get(change["same_as"], ABSENT)
         if "value" not in change:
             return ABSENT
-        value = deepcopy(change["value"])  # `settle` applies the same change again.
+        value = deepcopy(change["value"])  # `reapply` applies the same change again.
         if change.get("on_device"):
             value = to_device(value, self._device)
         if change.get("is_state"):
@@ -300,7 +300,7 @@ class Changes:
                 self.apply(change)
         self._flags = self._read_flags()
 
-    def settle(self) -> None:
+    def reapply(self) -> None:
         """Apply the loaded changes again. Call it after the "run:before" hooks.
 
         Those hooks also run on resume, where they may overwrite what later hooks had set.
@@ -313,7 +313,7 @@ class Changes:
         self._attributes = Attributes(self._roots)
         self._flags = self._read_flags()
 
-    def of_the_model(self) -> list[Any]:
+    def for_weight_file(self) -> list[Any]:
         """Return the model's changes as JSON, for a weight file. `apply_to_model` takes them.
 
         The tensors that forward passes carry are left out, since they may hold training samples.
@@ -375,13 +375,15 @@ def _flag_path(name: str, flag: str) -> AttributePath:
 
 
 class _Recipe(Protocol):
-    """The part of `Recipe` that `changeable` needs."""
+    """The part of `Recipe` that `change_roots` needs."""
 
     module: ModuleType
     loader: Loader | None
 
 
-def changeable(model: nn.Module, recipe: _Recipe, data: Mapping[str, Any]) -> dict[str, UserValue]:
+def change_roots(
+    model: nn.Module, recipe: _Recipe, data: Mapping[str, Any]
+) -> dict[str, UserValue]:
     """Return the roots for `Changes`: all objects that a recipe's hooks may change."""
     loader = recipe.loader
     of_the_loader = {"dataset": loader.dataset, "collate": loader.collate_fn} if loader else {}
@@ -401,7 +403,7 @@ def apply_to_model(model: nn.Module, stored: list[Any], device: torch.device) ->
     for tree, hex_tensors in stored:
         tensors = safetensors.torch.load(bytes.fromhex(hex_tensors)) if hex_tensors else {}
         changes.apply(decode(tree, tensors))
-    for path, change in changes.lacking.items():
+    for path, change in changes.unrestored.items():
         initial = changes.read(path)
         if initial is ABSENT or initial is None or change["kind"] == repr_digest(initial):
             continue

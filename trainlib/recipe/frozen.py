@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainlib.checkpoint.model_weights import fit_weights
+from trainlib.checkpoint.model_weights import load_matching_weights
 from trainlib.checkpoint.weight_files import read_weights
 from trainlib.config.schema import Config
 from trainlib.errors import UserError
@@ -32,7 +32,7 @@ class Frozen:
             found = read_weights(cfg.init_from)
             if found.fault:
                 raise UserError(f"{found.fault} Use an intact copy.")
-            fit_weights(model, found.state or {}, Path(cfg.init_from), strict=False)
+            load_matching_weights(model, found.state or {}, Path(cfg.init_from), strict=False)
         with keeping_generators(device):
             seed_generators(derive_seed(cfg.seed, "frozen"), device)
             self.value = build(model)

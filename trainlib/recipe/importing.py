@@ -23,7 +23,7 @@ TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PA
 RECIPE = "#recipe"
 SCRIPT = "#script"
 
-# What importing recipes has done to this process, so that `importing_afresh` can hide it.
+# What importing recipes has done to this process, so that `hiding_earlier_recipes` can hide it.
 _recipe_names: set[str] = set()
 _recipe_folders: set[Path] = set()
 _added_to_path: list[str] = []
@@ -125,7 +125,7 @@ def _execute(name: str, file: Path) -> ModuleType:
 
 
 @contextmanager
-def importing_afresh() -> Iterator[None]:
+def hiding_earlier_recipes() -> Iterator[None]:
     """Hide the recipes of earlier runs in this process, and the modules beside them, for a block.
 
     They may have been edited, may hold state, or may be another project's of the same name. They
@@ -160,7 +160,7 @@ def importing_afresh() -> Iterator[None]:
 
 
 def use_modules(modules: Redirects, folders: list[Path]) -> None:
-    """Import a stored run's modules from now on. Call it inside `importing_afresh`.
+    """Import a stored run's modules from now on. Call it inside `hiding_earlier_recipes`.
 
     Args:
         modules: They take the place of the caller's modules of the same names.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.checkpoint.files import replacing
-from trainlib.checkpoint.model_weights import fit_weights
+from trainlib.checkpoint.model_weights import load_matching_weights
 from trainlib.distributed.fsdp import is_sharded
 from trainlib.loop.model_state import ModelState, read_only_eval
 from trainlib.recipe.recipe import Recipe
@@ -48,7 +48,7 @@ class RecipeOutputs:
             model = self._unsharded(model, state, folder)
             with ModelState(model) as original:
                 if instead:
-                    fit_weights(model, instead, folder, strict=True)
+                    load_matching_weights(model, instead, folder, strict=True)
                 with self._filling(folder, model) as temporary:
                     self.recipe.export(model, temporary)
                 original.restore()
@@ -58,7 +58,7 @@ class RecipeOutputs:
         if is_sharded(model):
             with keeping_generators(self.device):
                 model = self.recipe.build_model(whole=True)
-            fit_weights(model, state, folder, strict=True)
+            load_matching_weights(model, state, folder, strict=True)
         return model
 
     @contextmanager

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from trainlib.checkpoint.encoding import take_apart
+from trainlib.checkpoint.encoding import split_state
 from trainlib.data.attributes import digest
 from trainlib.errors import UserError
 from trainlib.recipe.attributes import UserValue, replace_contents
@@ -55,7 +55,7 @@ def from_state(state: UserValue, initial: UserValue) -> UserValue:
 def storable_tensors(value: object) -> list[Tensor] | None:
     """Return the tensors in a value, or None if a checkpoint cannot restore the value exactly."""
     try:
-        _, tensors = take_apart(value, "")
+        _, tensors = split_state(value, "")
     except (UserError, RecursionError):
         return None
     if len(tensors) > _MAX_TENSORS or not _has_only_plain_containers(value):

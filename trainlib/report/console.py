@@ -109,7 +109,7 @@ class _TolerantStream:
 
 
 @contextmanager
-def outlasting_the_terminal() -> Iterator[None]:
+def tolerating_closed_terminal() -> Iterator[None]:
     """Keep `print` from failing once the terminal has closed, which is before SIGHUP arrives."""
     with (
         redirect_stdout(_TolerantStream(sys.stdout)),
@@ -123,16 +123,16 @@ def log_details(text: str) -> None:
     log.info(text, extra={"file_only": log.level > logging.DEBUG})
 
 
-def figure(value: float | None) -> str:
+def format_metric(value: float | None) -> str:
     """Format a metric with four decimals, or with three digits if it is very small or large."""
     if value is None:  # JSON holds NaN as null.
         return "nan"
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e3 else f"{value:.3g}"
 
 
-def figures(values: Mapping[str, float]) -> str:
+def format_metrics(values: Mapping[str, float]) -> str:
     """Format metrics on one line, each after its name."""
-    return "  ".join(f"{name} {figure(value)}" for name, value in values.items())
+    return "  ".join(f"{name} {format_metric(value)}" for name, value in values.items())
 
 
 def show_table(lines: list[tuple[str, str]]) -> None:
@@ -145,10 +145,10 @@ def show_results(summary: Mapping[str, Any], folder: Path) -> None:
     ending = "stopped early" if summary.get("stopped_early") else summary["status"]
     lines = [("status", f"{ending} at step {summary['step']}")]
     if summary["metrics"]:
-        lines.append(("last", figures(summary["metrics"])))
+        lines.append(("last", format_metrics(summary["metrics"])))
     best = summary["best"]
     if best:
-        lines.append(("best", f"{figures(best['metrics'])}  (step {best['step']})"))
+        lines.append(("best", f"{format_metrics(best['metrics'])}  (step {best['step']})"))
     lines += [
         ("results", str(folder)),
         ("curves", f"tensorboard --logdir {as_argument(folder)}"),

@@ -23,7 +23,7 @@ from trainlib.distributed.unwrapping import optimizers_in, plain_name
 from trainlib.errors import name_some
 from trainlib.loop.hooks import Hooks
 from trainlib.loop.progress import Progress
-from trainlib.report.console import figure, log_details, show_table
+from trainlib.report.console import format_metric, log_details, show_table
 
 log = logging.getLogger("trainlib")
 
@@ -180,7 +180,7 @@ class Display:
         total = self._progress.total_steps or 0
         parts = [f"step {step}/{total}"]
         if "train/loss" in row:
-            parts.append(f"loss {figure(row['train/loss'])}")
+            parts.append(f"loss {format_metric(row['train/loss'])}")
         if "lr" in row:
             parts.append(f"lr {row['lr']:.2e}")
         for unit in ("samples", "items"):
@@ -204,8 +204,8 @@ class Display:
         """Print a row of the validation table, below new headings if the columns have changed."""
         cells = {"epoch": str(epoch), "step": str(self._progress.step)}
         if "train/loss" in self._last_row:
-            cells["train/loss"] = figure(self._last_row["train/loss"])
-        cells |= {name: figure(value) for name, value in metrics.items()}
+            cells["train/loss"] = format_metric(self._last_row["train/loss"])
+        cells |= {name: format_metric(value) for name, value in metrics.items()}
         widths = [max(len(name), 8) for name in cells]
         if self._columns != list(cells):
             self._columns = list(cells)

@@ -11,7 +11,7 @@ from typing import Any
 
 from trainlib.config.parse import inherit
 from trainlib.config.run_config import CONFIG_NAMES, find_config
-from trainlib.config.schema import OF_THE_RESULT, Config
+from trainlib.config.schema import SCORE_SETTINGS, Config
 from trainlib.errors import UserError, name_some
 from trainlib.recipe.importing import find_recipe, use_modules
 from trainlib.recipe.recipe import Recipe
@@ -29,7 +29,7 @@ def as_trained(cfg: Config, run: Path, sections: Sequence[str] | None = None) ->
     """Change `cfg` to the run's settings, apart from those that the command gives.
 
     Inside the block, imports and relative paths lead where they did in training. Enter
-    `importing_afresh` first. `sections` are the top-level settings to take from the run. By
+    `hiding_earlier_recipes` first. `sections` are the top-level settings to take from the run. By
     default, they are those that a score depends on.
     """
     record = read_record(run)
@@ -64,7 +64,7 @@ def as_trained(cfg: Config, run: Path, sections: Sequence[str] | None = None) ->
 def _sections_to_inherit(cfg: Config, record: Record) -> list[str]:
     """Return the top-level settings that eval and predict take from the run."""
     source = cfg.source
-    sections = [*OF_THE_RESULT, "recipe", "init_from"]
+    sections = [*SCORE_SETTINGS, "recipe", "init_from"]
     if not source.files:
         return [*sections, "train", "eval"]
     if source.files[-1].name in CONFIG_NAMES or source.name == record.get("name"):

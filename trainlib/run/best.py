@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainlib.checkpoint.model_weights import check_finite, must_be_finite
+from trainlib.checkpoint.model_weights import check_finite, keys_that_must_be_finite
 from trainlib.checkpoint.weight_files import write_weights
 from trainlib.checkpoint.writer import Writer
 from trainlib.config.schema import Eval
@@ -128,7 +128,7 @@ class Best:
         self.weights, self.facts = scored or self._copy_weights(model)
 
         def write() -> None:
-            check_finite(self.weights, must_be_finite(model))
+            check_finite(self.weights, keys_that_must_be_finite(model))
             size = sum(getattr(value, "nbytes", 0) for value in self.weights.values())
             writer.submit("best", partial(write_weights, file, self.weights, self.facts), size)
 

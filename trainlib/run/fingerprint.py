@@ -32,8 +32,8 @@ CAUSES = (
 )
 _BLOCKS = 4
 _BLOCK_SIZE = 8  # Samples.
-_MOST_FILES = 200  # For each setting.
-_MOST_BYTES = 2**27
+_MAX_FILES = 200  # For each setting.
+_MAX_BYTES = 2**27
 _IS_WRITTEN_TO = re.compile(r"cache|(^|[._])(te?mp|scratch|logs?|out|output)($|_)")
 
 ReadBlocks = Callable[[], list[Block]]
@@ -167,10 +167,10 @@ def _named_files(cfg: Config) -> Iterator[tuple[str, Path]]:
                 continue
             setting = f"{key}[{number}]" if isinstance(value, list) else key
             total_bytes = 0
-            for file in islice(_files_below(path), _MOST_FILES):
+            for file in islice(_files_below(path), _MAX_FILES):
                 stat = file.stat()
                 # What this launch has written itself is taken for a cache.
-                if total_bytes < _MOST_BYTES and stat.st_mtime < cfg.source.began:
+                if total_bytes < _MAX_BYTES and stat.st_mtime < cfg.source.began:
                     total_bytes += stat.st_size
                     name = "" if file == path else f"{file.relative_to(path).as_posix()} "
                     yield f"{name}of {setting}", file
@@ -189,6 +189,6 @@ def _files_below(path: Path) -> Iterator[Path]:
 def _hash_file(file: Path) -> str:
     """Return a file's checksum, or its size if it is large or cannot be read."""
     with suppress(UserError):
-        if file.stat().st_size <= _MOST_BYTES:
+        if file.stat().st_size <= _MAX_BYTES:
             return hash_files(file)[:8]
     return str(file.stat().st_size)

@@ -63,15 +63,15 @@ class Guards:
 
     def watch(self, hooks: Hooks, *, must_be_exact: bool) -> None:
         """Track what the user's hooks change. If a resume `must_be_exact`, check that it is."""
-        wrap_hooks(hooks, self._changes.noting_hook)
-        hooks.on("run:before")(self._changes.settle)
+        wrap_hooks(hooks, self._changes.track_hook)
+        hooks.on("run:before")(self._changes.reapply)
         if must_be_exact:
             hooks.on("run:before")(self._check_start_hooks)
-        if must_be_exact and self._changes.lacking:
+        if must_be_exact and self._changes.unrestored:
             hooks.on("step:after")(self._check_unsaved_objects)
             hooks.on("run:after")(self._check_unsaved_objects)
         else:
-            self._changes.lacking.clear()
+            self._changes.unrestored.clear()
 
     def _check_start_hooks(self) -> None:
         """Raise if a "run:before" hook has changed the weights or the rates that were loaded."""
@@ -88,9 +88,9 @@ class Guards:
 
         A hook that sets it at each launch, epoch or step has done so again after the first step.
         """
-        if self._changes.lacking:
+        if self._changes.unrestored:
             raise UserError(
-                f"A hook had set {name_some(map(name_of, self._changes.lacking))}, which no "
+                f"A hook had set {name_some(map(name_of, self._changes.unrestored))}, which no "
                 "checkpoint can hold. Set it in on_run_before too, from `progress`. "
                 + _CONTINUE_ANYWAY
             )

@@ -18,7 +18,7 @@ from trainlib.distributed.processes import OPTIONAL_SIGNALS, STOP_SIGNALS, rank,
 from trainlib.errors import Interrupted
 from trainlib.intervals import Interval, to_seconds
 from trainlib.loop.hooks import Hooks, add_job
-from trainlib.report.console import outlasting_the_terminal
+from trainlib.report.console import tolerating_closed_terminal
 
 _TIME_IS_UP = 1000  # Not the number of any signal.
 _TRY_AGAIN_LATER = 75  # The exit status EX_TEMPFAIL.
@@ -68,7 +68,7 @@ class Interrupts:
                 if number not in OPTIONAL_SIGNALS or signal.getsignal(number) == signal.SIG_DFL
             ]
             self._start_watching()
-            self._closing.enter_context(outlasting_the_terminal())
+            self._closing.enter_context(tolerating_closed_terminal())
             self._previous_handlers = {
                 number: signal.signal(number, self._handle_signal) for number in numbers
             }

@@ -15,7 +15,7 @@ from trainlib.config.schema import Config
 from trainlib.distributed import launcher
 from trainlib.distributed.accelerator import build_accelerator
 from trainlib.internals.accelerate import accelerate_states
-from trainlib.recipe.importing import importing_afresh
+from trainlib.recipe.importing import hiding_earlier_recipes
 from trainlib.recipe.recipe import Recipe
 from trainlib.report.console import start_console
 from trainlib.run.as_trained import as_trained
@@ -100,7 +100,7 @@ def keeping_the_process() -> Iterator[None]:
             undo.callback(setattr, logger, "propagate", logger.propagate)
             undo.callback(setattr, logger, "handlers", list(logger.handlers))
         undo.enter_context(keeping_generators(_device_in_use()))
-        undo.enter_context(importing_afresh())
+        undo.enter_context(hiding_earlier_recipes())
         yield
 
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from trainlib.checkpoint.model_weights import fit_weights
+from trainlib.checkpoint.model_weights import load_matching_weights
 from trainlib.config.run_config import find_config, is_run_folder
 from trainlib.config.schema import Config
 from trainlib.errors import UserError
@@ -63,6 +63,6 @@ def load_run(
         seed_generators(derive_seed(cfg.seed, "model"))
         model: nn.Module = loaded_recipe.require("build_model")()
         apply_to_model(model, loaded_recipe.stored_changes, CPU)
-        fit_weights(model, found.state or {}, found, strict=True)
+        load_matching_weights(model, found.state or {}, found, strict=True)
         model.eval()
     return model

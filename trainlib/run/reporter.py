@@ -9,8 +9,8 @@ from typing import Any
 from trainlib.config.schema import Log
 from trainlib.data.loader import Loader
 from trainlib.errors import UserError
-from trainlib.loop.hooks import Hooks, show_figures
-from trainlib.loop.meters import NO_LABELS_ADVICE, as_figures
+from trainlib.loop.hooks import Hooks, log_to_console
+from trainlib.loop.meters import NO_LABELS_ADVICE, as_metrics
 from trainlib.loop.timers import Timers, profile_steps
 from trainlib.report.console import show_table
 from trainlib.report.display import Display, show_header
@@ -58,7 +58,7 @@ class Reporter:
         self._eval_began = 0.0
         # What hooks log in a validation waits for its end, since a stop would make it run again.
         self._held: list[dict[str, float]] | None = None
-        if hooks.shared["log"] is show_figures:
+        if hooks.shared["log"] is log_to_console:
             hooks.shared["log"] = self._log_for_hook
         if settings.profile and accelerator.is_main_process:
             profile_steps(hooks, run.folder / "profile.json")
@@ -98,9 +98,9 @@ class Reporter:
             self._run.log(row)
         self._held = None
 
-    def _log_for_hook(self, figures: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+    def _log_for_hook(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Log a row for a hook. This is the `log` that hooks can ask for."""
-        row = as_figures({**(figures or {}), **more}, "log")
+        row = as_metrics({**(values or {}), **more}, "log")
         if taken := {"step", "epoch"} & row.keys():
             raise UserError(f"Each row has its '{taken.pop()}' already. Log under another name.")
         if self._held is None:

@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from torch.optim import Optimizer, RMSprop
 
 from trainlib.checkpoint.files import beside, fingerprint, to_json, write_file, writing
-from trainlib.checkpoint.optimizers import Rebuilt, group_settings, with_members
+from trainlib.checkpoint.optimizers import Rebuilt, flatten_optimizers, group_settings
 from trainlib.checkpoint.state import load_verified
 from trainlib.checkpoint.store import read_state, stored_names
 from trainlib.checkpoint.weight_files import write_weights
@@ -34,7 +34,7 @@ def optimizers_as_built(objects: Mapping[str, Any]) -> dict[str, Record]:
     """Return each optimizer's class and settings, before training or a resume changes them."""
     return {
         name: {"type": type(each).__name__, "groups": group_settings(each)}
-        for name, each in with_members(objects).items()
+        for name, each in flatten_optimizers(objects).items()
         if isinstance(each, Optimizer)
     }
 
@@ -49,7 +49,7 @@ def restore_objects(
     """
     checkpoint = start.checkpoint
     assert checkpoint
-    objects = with_members(objects)
+    objects = flatten_optimizers(objects)
     stored = stored_names(checkpoint)
     # Formats 1 and 2 kept what hooks had changed under other names. It is loaded last.
     changes_to_migrate = None if "changes" in stored else objects.pop("changes", None)

@@ -22,13 +22,13 @@ from trainlib.checkpoint.files import (
     writing,
 )
 from trainlib.config.environment import without_secrets
-from trainlib.config.schema import OF_THE_RESULT, Config
+from trainlib.config.schema import SCORE_SETTINGS, Config
 from trainlib.data.attributes import digest
 from trainlib.data.hashing import hash_files
 from trainlib.distributed.collectives import on_each, on_main
 from trainlib.errors import UserError, name_some
 from trainlib.recipe.recipe import Recipe
-from trainlib.report.console import figures
+from trainlib.report.console import format_metrics
 from trainlib.run.as_trained import prepare_recipe
 from trainlib.run.best import host_copy
 from trainlib.run.choosing import output_folder, run_of_the_weights
@@ -94,7 +94,7 @@ class Results:
             section = key.partition(".")[0]
             # A `data` value from the environment may differ: the samples themselves are compared.
             matters = section != "data" if key in secrets else not source.inherited
-            if matters and section in OF_THE_RESULT and not source.is_typed(key):
+            if matters and section in SCORE_SETTINGS and not source.is_typed(key):
                 changes.append(change)
         if changes:
             raise UserError(
@@ -106,7 +106,7 @@ class Results:
         """Return the weights, settings, data and code that a result is made from."""
         cfg = self._cfg
         settings = without_secrets(cfg)
-        made_from = {key: settings[key] for key in OF_THE_RESULT}
+        made_from = {key: settings[key] for key in SCORE_SETTINGS}
         made_from |= {"split": cfg.eval.split, "max_samples": cfg.eval.max_samples}
         made_from |= self._checks.split_info
         made_from["fingerprint"] = digest(self._checks.fingerprint.to_text())[:16]
@@ -127,7 +127,7 @@ class Results:
         """
         named = {f"{self._split}/{name}": value for name, value in metrics.items()}
         self._checks.check_loss(metrics.get("loss"), self.weights)
-        log.info(figures(named))
+        log.info(format_metrics(named))
         content = self._describe() | {"metrics": named}
 
         def write() -> Path:

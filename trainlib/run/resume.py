@@ -6,7 +6,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from trainlib.checkpoint.store import find_checkpoint, run_facts
+from trainlib.checkpoint.store import find_checkpoint, run_metadata
 from trainlib.config.run_config import find_config
 from trainlib.config.schema import Config
 from trainlib.errors import UserError, did_you_mean
@@ -52,7 +52,7 @@ class Start:
 
 def read_run_metadata(checkpoint: Path) -> Record:
     """Return what a `Run` stored about itself in a checkpoint, or raise if none did."""
-    metadata = run_facts(checkpoint)
+    metadata = run_metadata(checkpoint)
     if not metadata:
         raise UserError(
             f"{checkpoint} was not saved by train.py. For its weights, use --init_from."

@@ -22,8 +22,8 @@ from trainlib.distributed.unwrapping import plain_state_dict, unwrap
 from trainlib.errors import Diverged, Interrupted, SettingError, naming_lines
 from trainlib.loop.evaluation import evaluate
 from trainlib.loop.hooks import Hooks
-from trainlib.optim.modes import in_eval_mode, with_modes
-from trainlib.recipe.changes import Changes, changeable
+from trainlib.optim.modes import in_eval_mode, optimizers_with_modes
+from trainlib.recipe.changes import Changes, change_roots
 from trainlib.recipe.outputs import RecipeOutputs
 from trainlib.recipe.recipe import Recipe
 from trainlib.recipe.watcher import WATCHER
@@ -192,7 +192,9 @@ class Run:
             self.objects["build_frozen"] = recipe.frozen
         model = unwrap(objects.get("model"))
         if model is not None:  # What hooks change outside any state_dict is saved too.
-            self._changes = Changes(changeable(model, recipe, self._data), self._accelerator.device)
+            self._changes = Changes(
+                change_roots(model, recipe, self._data), self._accelerator.device
+            )
             self.objects["changes"] = self._changes
         self._optimizers_as_built = optimizers_as_built(self.objects)
         self._checkpointer = Checkpointer(
@@ -240,7 +242,7 @@ class Run:
     def _weights_metadata(self) -> Record:
         """Return what a weights file stores beside its tensors."""
         metadata: Record = {"info": self._recipe.info, "progress": self._progress.counters()}
-        if changes := self._changes.of_the_model():
+        if changes := self._changes.for_weight_file():
             metadata["changes"] = changes
         return metadata
 
@@ -253,7 +255,7 @@ class Run:
         """
         try:
             with ExitStack() as stack:
-                for optimizer in with_modes(*self.objects.values()):
+                for optimizer in optimizers_with_modes(*self.objects.values()):
                     stack.enter_context(in_eval_mode(optimizer))
                 if "ema" in self.objects:
                     stack.enter_context(self.objects["ema"].applied())

@@ -9,7 +9,7 @@ from torch import nn
 
 from trainlib.checkpoint import store
 from trainlib.checkpoint.files import fingerprint
-from trainlib.checkpoint.model_weights import check_finite, must_be_finite
+from trainlib.checkpoint.model_weights import check_finite, keys_that_must_be_finite
 from trainlib.checkpoint.weight_files import ReadWeights, read_weights, would_write, write_weights
 from trainlib.errors import RunError, UserError
 from trainlib.run.backup import Backup
@@ -29,7 +29,7 @@ def write_final_weights(
     run: Path, model: nn.Module, state: StateDict, metadata: Record, best: Best
 ) -> None:
     """Write the model's `state` as the last weights, and the best ones in case theirs is lost."""
-    check_finite(state, must_be_finite(model))
+    check_finite(state, keys_that_must_be_finite(model))
     backup = Backup(run)
     backup.move(*final_results(run))  # The user may have put such files there since the launch.
     if best.record:

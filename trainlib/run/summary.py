@@ -48,7 +48,7 @@ def read_record(folder: Path) -> Record:
         return summary
     for step, checkpoint in reversed(store.by_step(folder / "checkpoints").items()):
         with suppress(OSError, ValueError, KeyError, SafetensorError):
-            if stored := store.run_facts(checkpoint):
+            if stored := store.run_metadata(checkpoint):
                 return stored | {"status": "last saved", "step": step, "metrics": {}}
     return {}
 
@@ -115,7 +115,7 @@ def list_launches(
 ) -> list[Launch]:
     """Return the launches that led to the checkpoint, and this one unless it repeats the last."""
     step = recipe.progress.step
-    stored = store.run_facts(checkpoint).get("launches", []) if checkpoint else []
+    stored = store.run_metadata(checkpoint).get("launches", []) if checkpoint else []
     earlier = before_step(stored, step)
     settings = {key: value for key, value in config.items() if key not in ("output_dir", "resume")}
     launch = Launch(

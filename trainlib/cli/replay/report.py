@@ -25,7 +25,7 @@ from trainlib.config.run_config import is_run_folder
 from trainlib.errors import UserError, name_some
 from trainlib.loop.outputs import join
 from trainlib.recipe.importing import RECIPE, SCRIPT
-from trainlib.report.console import figure
+from trainlib.report.console import format_metric
 from trainlib.report.history import METRICS
 from trainlib.run.folder import is_used
 from trainlib.run.identity import is_of_the_data
@@ -118,7 +118,8 @@ def print_report(report: Row, folder: Path) -> None:
     nonfinite = report["first_nonfinite"]
     heading = f"\nStep {report['step']}:"
     if report["loss"] is not None:
-        heading += f" loss {figure(report['loss'])}, gradient norm {figure(report['grad_norm'])}."
+        heading += f" loss {format_metric(report['loss'])},"
+        heading += f" gradient norm {format_metric(report['grad_norm'])}."
         if not nonfinite:
             heading += " All is finite."
     print(heading)
@@ -342,7 +343,7 @@ def _print_table(rows: list[Row], keys: list[str]) -> None:
 
 def _cell(key: str, value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:g}" if key == "items" else figure(value)
+        return f"{value:g}" if key == "items" else format_metric(value)
     text = "" if value is None else " ".join(str(value).split())
     return text if len(text) <= 80 or key == "file" else text[:77] + "..."
 

@@ -220,7 +220,7 @@ class StoredRun:
         folders = (origin / "checkpoints", origin, origin.parent)
         for path in [origin, *(each for f in folders for each in store.by_step(f).values())]:
             with suppress(*_UNREADABLE):
-                metadata: dict[str, Any] = store.run_facts(path)
+                metadata: dict[str, Any] = store.run_metadata(path)
                 step = metadata["progress"]["step"]
                 if "launches" not in metadata:
                     is_ancestor = path == origin

@@ -20,7 +20,7 @@ import torch
 from filelock import FileLock
 from tqdm import tqdm
 
-from trainlib.checkpoint.model_weights import must_be_finite
+from trainlib.checkpoint.model_weights import keys_that_must_be_finite
 from trainlib.checkpoint.weight_files import write_weights
 from trainlib.checkpoint.weights import load_weights
 from trainlib.cli.replay.batches import copy_batch, is_finite
@@ -78,7 +78,7 @@ class ReplayWatcher(Watcher):
                 for name, default in (("loss", 0), ("grad_norm", 0), ("items", 1))
             }
         state = plain_state_dict(self.model)
-        for name in must_be_finite(self.model):
+        for name in keys_that_must_be_finite(self.model):
             if name in state and not is_finite(local_tensor(state[name])):
                 self._overflows.setdefault(step, []).append(name)
         return result
