@@ -27,7 +27,10 @@ def call_after_each_step(optimizer: Optimizer, hook: Callable[..., None]) -> Non
 
 @cache
 def update_counts() -> Counter[None]:
-    """Return a live counter whose key None has the steps of all optimizers since the first call."""
+    """Return a live count of the steps of all optimizers since the first call.
+
+    Read it as `counts[None]`. The `Counter` has no other key: it serves as a mutable integer.
+    """
     counts: Counter[None] = Counter()
 
     def count(*_: object) -> None:

@@ -109,7 +109,8 @@ def on_main(work: Callable[[], T]) -> T:
         return on_each(lambda: work() if world_size() == 1 or is_main() else None)[0]  # type: ignore[return-value]
     except (UserError, RunError):
         raise
-    except Exception as error:  # The others are still waiting for the result.
+    except Exception as error:
+        # The others still wait in `on_each`'s `gather`. Join it with an error for them to raise.
         if is_main():
             gather(RunError(f"Process 0 has failed with {type(error).__name__}: {error}"))
         raise
@@ -148,7 +149,10 @@ class Poll:
         self._last_exchange = time.monotonic()
 
     def __call__(self, flag: int) -> int:
-        """Return the largest `flag` of any process, or 0 if this call is skipped."""
+        """Return the largest `flag` of any process, or 0 if this call is skipped.
+
+        A skipped call forgets its flag, so keep passing the flag until it is returned.
+        """
         if world_size() == 1:
             return flag
         self._calls += 1
@@ -158,7 +162,8 @@ class Poll:
         message = torch.tensor([flag, seconds_per_call], dtype=torch.float64)
         dist.all_reduce(message, dist.ReduceOp.MAX, group=host_group())
         largest_flag, slowest = message.tolist()
-        # The gap at most doubles, and has a limit, in case the calls become slower.
+        # Skip as many calls as fit into 0.2 seconds. In case the calls become slower, that number
+        # at most doubles from one exchange to the next, and is never above 31.
         self._calls_to_skip = min(int(0.2 / max(slowest, 1e-6)), 2 * self._calls_to_skip + 1, 31)
         self._calls = 0
         self._last_exchange = time.monotonic()

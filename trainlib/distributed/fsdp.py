@@ -25,13 +25,15 @@ def bind(function: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
     With a sharded model, all processes must call the result together.
     """
     if is_sharded(model):
+        # FSDP gathers only during a forward pass. The root module's calls `function(model, ...)`.
         return partial(vars(model)["_fsdp_root"], function)
     return partial(function, model)
 
 
 def is_shard(value: object) -> bool:
     """Return whether the value is a `DTensor`."""
-    module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and loaded if any is.
+    # The module is slow to import, and no `DTensor` can exist until something else has imported it.
+    module = sys.modules.get("torch.distributed.tensor")
     return type(value) is not Tensor and isinstance(value, getattr(module, "DTensor", ()))
 
 

@@ -65,14 +65,15 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def sync_gradients(parameters: list[Tensor], *, share: float | None = None) -> None:
-    """Average the gradients, as DDP does, or else sum them, each times its process's `share`.
+    """Average the gradients over the processes.
 
     Call it on all processes, with the same parameters. One that has no gradient on any process
-    stays without one.
+    stays without one. `share` is this process's weight in the average: its fraction of the step's
+    items. By default all processes weigh the same, as in DDP.
     """
     if not parameters:
         return
-    if share == 0:  # A filler's gradients may be NaN.
+    if share == 0:  # A loss over no items may give NaN gradients, and NaN times 0 is NaN.
         for parameter in parameters:
             parameter.grad = None
     # layouts[process][parameter] is the name of that gradient's layout, or False if there is none.
@@ -81,6 +82,7 @@ def sync_gradients(parameters: list[Tensor], *, share: float | None = None) -> N
     for parameter, by_process in zip(parameters, zip(*layouts, strict=True), strict=True):
         if not any(by_process):
             continue
+        # The sum is dense if any process's gradient is dense ("strided").
         gradient = _gradient_or_zeros(parameter, is_sparse=str(torch.strided) not in by_process)
         if share is None:
             gradient.div_(len(layouts))

@@ -16,7 +16,10 @@ def _set(option: int, value: int) -> None:
 
 
 def keep_freed_memory() -> None:
-    """Keep glibc from returning each step's activations to the system, to fault them in again."""
+    """Make glibc keep freed memory for reuse.
+
+    Otherwise each step's activations go back to the system, and the next step pays for page faults.
+    """
     _set(_TRIM_THRESHOLD, 2**30)
     _set(_MMAP_THRESHOLD, 2**25)  # The largest value that glibc accepts.
 

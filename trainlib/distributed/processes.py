@@ -48,7 +48,7 @@ def is_main() -> bool:
 
 def end_with_parent() -> None:
     """Make this process, which `multiprocessing` has started, exit when its starter is gone."""
-    # The two differ where a fork server has forked this process.
+    # Watch both the starter and the parent: with a fork server, the parent is that server.
     starter: Any = multiprocessing.parent_process()
     parent_pid = os.getppid()
 

@@ -57,7 +57,7 @@ def optimizers_in(value: object) -> dict[str, Optimizer]:
         return {}
     if not isinstance(value, Mapping):
         return {"": value}
-    optimizers = {}
+    optimizers = {}  # The value is an `Optimizers`: both an optimizer and a mapping of its members.
     for name, member in value.items():
         for inner_name, optimizer in optimizers_in(member).items():
             optimizers[f"{name}.{inner_name}".rstrip(".")] = optimizer

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from trainlib.arguments import read_signature
 from trainlib.distributed.collectives import all_reduce_sum
 from trainlib.distributed.fsdp import local_tensor
+from trainlib.distributed.gradients import parameters_of
 from trainlib.internals.optimizers import foreach_norm
 
 
@@ -53,7 +54,7 @@ def build_closure(
 @torch.no_grad()
 def _norms(optimizer: Optimizer) -> Tensor:
     """Return the norm of each trainable weight and dense gradient: a cheap sign of any change."""
-    weights = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    weights = [p for p in parameters_of(optimizer) if p.requires_grad]
     gradients = [p.grad for p in weights if p.grad is not None and not p.grad.is_sparse]
     shards = [local_tensor(tensor) for tensor in weights + gradients]
     tensors = [torch.view_as_real(shard) if shard.is_complex() else shard for shard in shards]

@@ -1,4 +1,8 @@
-"""The training loop."""
+"""The training loop.
+
+A step that is "left out" is listed in `progress.steps_to_skip`: its batch is fetched and counted,
+but the model never sees it. A step is "skipped" if its update is dropped, for that or any reason.
+"""
 
 import logging
 import math
@@ -129,6 +133,7 @@ def train_one_epoch(
 
             # Forward, backward and update.
             is_left_out = progress.step + 1 in progress.steps_to_skip
+            # The step collects the model's outputs in this dict. None tells it not to.
             batch.outputs = {} if hooks.wants_step_outputs and not is_left_out else None
             if is_left_out:
                 result = _leave_step_out(progress)
@@ -141,7 +146,8 @@ def train_one_epoch(
             progress.meters.record(progress.step, scalars, read_rates(optimizer))
             for step_scheduler in step_schedulers:
                 step_scheduler.step()
-            # In fp16, "skipped" is a tensor. It is ignored: reading it would wait for the GPU.
+            # A skipped step leaves the average alone, except after an fp16 overflow: "skipped" is
+            # then a tensor, and reading it would wait for the GPU.
             if ema and result.get("skipped") is not True:
                 ema.update()
 
@@ -167,7 +173,8 @@ def train_one_epoch(
                 if progress.done or progress.step == last_step:
                     restore_callers_generators(device)  # For the same reason as in `_end_epoch`.
                 hooks.run_jobs(progress)
-                if progress.done or progress.step == last_step:  # A job may have stopped the run.
+                # Test again, since a job may have stopped the run.
+                if progress.done or progress.step == last_step:
                     return progress.meters.read_epoch()
             data_start = time.perf_counter()
 
@@ -230,7 +237,7 @@ def _keep_drawn_seed(loader: Any, progress: Progress) -> None:
     Such a loader draws a seed when it is built, so a resumed script would draw another. The first
     is therefore kept in `progress`. A checkpoint that holds none was trained with the seed 0.
     """
-    if getattr(loader, "given_seed", 0) is None:
+    if getattr(loader, "given_seed", 0) is None:  # Other loaders do not have this attribute.
         if progress.step == 0 and not progress.loader_seeds:
             progress.loader_seeds = [loader.drawn_seed]
         loader.drawn_seed = progress.loader_seeds[0] if progress.loader_seeds else 0
@@ -240,7 +247,8 @@ def _set_train_mode(model: object, optimizer: object) -> None:
     """Put the model, and any optimizer that has a train mode, into train mode."""
     if isinstance(model, nn.Module):
         set_trainable_to_train_mode(model)
-        if not model.training:  # Otherwise, submodules that hooks have put in eval mode stay so.
+        # On a model that is training already, `train` would undo a hook's `eval` of a submodule.
+        if not model.training:
             model.train()
     for schedule_free in optimizers_with_modes(optimizer):
         schedule_free.train()
@@ -249,7 +257,11 @@ def _set_train_mode(model: object, optimizer: object) -> None:
 def _remaining_batches(
     loader: Any, accelerator: Accelerator, progress: Progress
 ) -> Iterator[GlobalBatch]:
-    """Return the batches of the current epoch, from `progress.step_in_epoch` on."""
+    """Return the batches of the current epoch, from `progress.step_in_epoch` on.
+
+    It also records in `progress` what a resume needs to find the same place in the loader: the
+    batch size and the seeds.
+    """
     sampler = getattr(loader, "batch_sampler", None)
     batch_size = getattr(sampler, "batch_size", None)
     if batch_size and progress.batch_size:

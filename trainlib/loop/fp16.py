@@ -20,6 +20,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from trainlib.distributed.gradients import parameters_of
 from trainlib.errors import UserError
 from trainlib.loop.graph import leaf_tensors
 
@@ -79,13 +80,9 @@ class _ScalerRecorder:
         # Compare parameters, since an optimizer that was unscaled may step another inside it.
         still_scaled = set(leaf_tensors(*self._scaled_losses))
         for unscaled in self._unscaled_optimizers:
-            still_scaled -= _parameters(unscaled)
-        if still_scaled & _parameters(optimizer):
+            still_scaled.difference_update(parameters_of(unscaled))
+        if still_scaled.intersection(parameters_of(optimizer)):
             raise UserError(
                 "In fp16 the loss is scaled up before backward, and this optimizer would step with "
                 "the scaled gradients. Pass it through accelerator.prepare, or use trainlib.Step."
             )
-
-
-def _parameters(optimizer: Optimizer) -> set[Tensor]:
-    return {parameter for group in optimizer.param_groups for parameter in group["params"]}

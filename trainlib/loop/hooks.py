@@ -197,8 +197,8 @@ class Hooks:
             event: The event's name.
             **values: The event's own values. A hook gets None for one that is left out.
         """
-        # A subclass of Progress may have `add_hooks`, which is called until it returns True. Doing
-        # that at an event puts its hooks after those that the caller has added.
+        # A recipe's `RunProgress` brings the hooks of its `Run`. `add_hooks` returns False while no
+        # run is open. Adding them only at an event puts them after the caller's own hooks.
         if not self._progress_added_hooks and hasattr(self.shared["progress"], "add_hooks"):
             self._progress_added_hooks = self.shared["progress"].add_hooks(self)
         for hook in self.by_event[event]:
@@ -220,7 +220,7 @@ class Hooks:
         Args:
             progress: It says which step this is, and records the jobs that have run.
         """
-        is_done = progress.done
+        is_done = progress.done  # At the end of the run, every job is due.
         for name, (function, is_due, at_start) in self.jobs.items():
             if name in progress.jobs_done:
                 continue
@@ -259,7 +259,10 @@ def add_job(
 
 
 def wrap_hooks(hooks: Hooks, wrapper: HookWrapper) -> None:
-    """Replace each hook, and each that is added later, with `wrapper(event, hook)`."""
+    """Replace each hook, and each that is added later, with `wrapper(event, hook)`.
+
+    A run uses this to see what the user's hooks change, so that it can save those changes.
+    """
     hooks.wrappers.append(wrapper)
     for event, added in hooks.by_event.items():
         for hook in added:

@@ -30,11 +30,13 @@ class LossModule(ModelWrapper):
     none of the parameters that it syncs. Such a loss gets `0 * anchor` added to it.
 
     Attributes:
+        return_dict: Whether a bare loss is returned as {"loss": loss}.
         joint: `compute_loss` itself, if that is a `JointLoss`.
         anchor: A dummy parameter that DDP syncs, or None without DDP.
-        always_anchors: Whether to add the anchor to every loss.
+        always_anchors: Whether every loss gets the anchor, and not only one that needs it. Under
+            DDP that is the rule, except on CPUs with `find_unused_parameters`.
         ids_left_to_ddp: The ids of the parameters that DDP syncs.
-        outside_ddp: The model's other parameters.
+        outside_ddp: The other parameters: sparse embeddings, and those frozen when DDP was built.
     """
 
     def __init__(
@@ -64,7 +66,7 @@ class LossModule(ModelWrapper):
         """Return whether the loss gives a gradient to any parameter that DDP syncs."""
         if any(parameter.requires_grad for parameter in self.outside_ddp):
             return any(id(leaf) in self.ids_left_to_ddp for leaf in leaf_tensors(loss))
-        return loss.requires_grad
+        return loss.requires_grad  # All trainable parameters are DDP's, so skip the graph walk.
 
 
 def as_dict(result: Any, name: str) -> dict[Any, Any]:

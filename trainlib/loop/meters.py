@@ -123,20 +123,20 @@ class Meters:
 
     def _add_step(self, step: int, results: list[dict[str, float]]) -> None:
         """Add one step to the means. `results` has one entry for each process that had items."""
-        bad_losses = [r for r in results if not math.isfinite(r.get("loss", 0))]
-        bad_gradients = [r for r in results if not math.isfinite(r.get("grad_norm", 0))]
-        if bad_losses or bad_gradients:
+        with_bad_loss = [r for r in results if not math.isfinite(r.get("loss", 0))]
+        with_bad_gradient = [r for r in results if not math.isfinite(r.get("grad_norm", 0))]
+        if with_bad_loss or with_bad_gradient:
             # One process's bad loss ruins the gradients of all, so it comes first as the cause.
-            self._count_skip_or_raise(step, bad_losses + bad_gradients)
+            self._count_skip_or_raise(step, with_bad_loss + with_bad_gradient)
         else:
             self._skips_in_a_row = 0
-        if bad_losses:
+        if with_bad_loss:  # The step was skipped, and it would make the means NaN.
             return
         for result in results:
             items = result.pop("items")
             del result["#step"]
             result.pop("skipped", None)
-            if bad_gradients:  # As after an fp16 overflow. The loss still counts.
+            if with_bad_gradient:  # As after an fp16 overflow. The loss still counts.
                 result.pop("grad_norm", None)
             self._recent.add(result, items)
             self._epoch.add(result, items)
@@ -209,7 +209,8 @@ class Meters:
 def _as_logged(means: dict[str, float]) -> dict[str, float]:
     """Return the means under the names to log them by.
 
-    A user's monitor named "grad_norm" loses its prefix, and the step's own is "step/grad_norm".
+    This takes `MONITOR_PREFIX` off again. If that gives two values one name, such as "grad_norm",
+    the user's monitor keeps it, and the step's own value becomes "step/grad_norm".
     """
     logged = {}
     for name, mean in means.items():

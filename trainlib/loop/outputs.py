@@ -36,6 +36,7 @@ def per_sample(values: Mapping[Any, Any], samples: int) -> Columns:
 def gather_parts(own: dict[int, Columns], device: torch.device) -> dict[int, Columns]:
     """Return the columns of all processes' micro-batches, sorted by the micro-batches' numbers.
 
+    A "part" is the columns of one micro-batch. `own` has this process's, by `MicroBatch.number`.
     The tensors stay on the device, and travel in one message. All else is pickled.
     """
     if world_size() == 1:

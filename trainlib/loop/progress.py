@@ -59,6 +59,7 @@ class Progress:
             epochs: The length in epochs.
             max_steps: The length as steps or epochs. It overrides `epochs`.
         """
+        # Keep the length either in epochs or in steps: `max_steps="2ep"` means `epochs=2`.
         if max_steps is not None:
             amount, unit = parse_interval(max_steps)
             epochs = None
@@ -75,6 +76,7 @@ class Progress:
         elif epochs is not None and steps_per_epoch is not None:
             # Through `str`, since 1.1 * 100 as floats is a little more than 110.
             planned_steps = math.ceil(Fraction(str(epochs)) * steps_per_epoch)
+            # The steps made, plus those that remain if counted in epochs of the current length.
             self.total_steps = self.step + planned_steps - self._step_by_epochs
 
     @property
@@ -88,6 +90,7 @@ class Progress:
     @property
     def schedule_step(self) -> int:
         """Where the schedule stands: at `step`, unless a resume has changed an epoch's length."""
+        # A run that is planned in epochs keeps its share of the schedule. One in steps, its step.
         return self._step_by_epochs if self._max_steps is None else self.step
 
     @property
@@ -166,9 +169,11 @@ class Progress:
         length = self.steps_per_epoch or saved_length
         if saved_length:  # Keep the share of the epoch that is done.
             self.step_in_epoch = self.step_in_epoch * length // saved_length
-        # Without a batch size, the loop does not convert `step_in_epoch` a second time.
+        # The loop also rescales `step_in_epoch`, if `batch_size` differs from its loader's. None
+        # keeps it from repeating what was done above.
         self.batch_size = state.get("batch_size") if length == saved_length else None
         self.plan(length, epochs=self._epochs, max_steps=self._max_steps)
         if length == saved_length and self._epochs and state.get("epochs") == self._epochs:
-            # The plan is the same, so the end stays, even if the script has switched loaders.
+            # The plan is the same, so keep the saved end. The one just computed would differ if the
+            # script has trained some epochs with a loader of another length.
             self.total_steps = state["total_steps"]

@@ -129,7 +129,8 @@ class Step:
     ) -> tuple[float, list[tuple[MicroBatch, float]]]:
         """Return the items of all processes together, and this process's passes.
 
-        Each pass is a micro-batch with its number of items. One with no items runs only if it must.
+        Each pass is a micro-batch with its number of items. A micro-batch with no items is dropped,
+        unless other processes, a hook or a joint loss need it to run.
         """
         passes = []
         empty_passes = []
@@ -140,7 +141,7 @@ class Step:
             else:
                 empty_passes.append((micro, items))
 
-        total_items: float = self._batch.samples
+        total_items: float = self._batch.samples  # Those of all processes.
         if count_items is not None:
             total_items = sum(items for _, items in passes)
             if self._sync:
@@ -179,6 +180,8 @@ class Step:
         if self._joint_loss and self._total_items:
             joint = self._joint_loss.start_step(self._batch, self._device)
         if joint and len(self._passes) > 1:
+            # The loss needs all samples' features before any backward pass, so a first round
+            # computes them without gradients. It must leave no trace in the model.
             # DDP would broadcast the buffers at the first pass, too late for the copy below.
             if getattr(self._model, "broadcast_buffers", False):
                 broadcast_buffers(self.model)
@@ -191,6 +194,9 @@ class Step:
 
     def _run_passes(self, joint: JointPasses | None, *, features_only: bool) -> Iterator[Any]:
         """Yield each pass's data, and keep the pass's context open until the caller comes back.
+
+        The caller runs the model and then `backward`, which finds the pass in `_micro` and
+        `_pass_items`, and resets the latter to show that it was called.
 
         The passes that only collect a joint loss's features are yielded too, since the caller may
         change the data before it runs the model.
@@ -263,7 +269,7 @@ class Step:
                 weighted_loss = self._scaler.scale(weighted_loss)
             if items:
                 weighted_loss.backward()
-            else:
+            else:  # The other processes may wait for this backward pass, but it must add nothing.
                 with zeroing_gradients(loss):
                     weighted_loss.backward()
 
@@ -275,12 +281,13 @@ class Step:
     def _finish_gradients(self) -> None:
         """Sync and unscale the gradients, seed all processes alike, and fire "backward:after"."""
         self._has_all_gradients = True
-        if not self._total_items:
+        if not self._total_items:  # No process has run a pass.
             self._batch.reseed("update", self._device)
             return
         if self._sync:
             self._sync.finish(self._optimizer)
         groups = self._optimizer.param_groups
+        # Without any gradient there is no update, and `update` decides whether that is an error.
         if any(parameter.grad is not None for group in groups for parameter in group["params"]):
             if self._scaler is not None:
                 self._scaler.unscale_(self._optimizer)
@@ -312,7 +319,7 @@ class Step:
                     "optimizer built for another model? For a batch that has nothing to learn "
                     "from, return a loss of 0."
                 )
-            self._batch.uses += 1
+            self._batch.uses += 1  # Another update from this batch gets other random numbers.
         restore_generators_unless_in_loop(self._device)
         return result
 
@@ -329,7 +336,8 @@ class Step:
             recompute = partial(self._recompute_gradients, closure)
             step_args.append(build_closure(self._optimizer, recompute, self._global_loss))
 
-        if self._restore_buffers and _is_nonfinite_anywhere(loss, grad_norm):  # `skip_nonfinite`
+        # `_restore_buffers` is None unless `skip_nonfinite` was given.
+        if self._restore_buffers and _is_nonfinite_anywhere(loss, grad_norm):
             result["skipped"] = True
             self._restore_buffers()
         elif self._scaler is not None:

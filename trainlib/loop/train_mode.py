@@ -15,7 +15,8 @@ def set_trainable_to_train_mode(model: nn.Module) -> None:
 
     `from_pretrained` returns a module in eval mode, which stays so inside a new model. Frozen
     submodules keep their modes, and so does a norm layer that was itself set to eval. Only the
-    first call for a model has an effect, so a mode that the user sets later stays.
+    first call for a model has an effect, so a mode that the user sets later stays. A model that is
+    itself in eval mode is left alone.
     """
     if model.training and model not in _models_seen:
         modes_to_keep = dict(_frozen_modes(model))
@@ -26,9 +27,10 @@ def set_trainable_to_train_mode(model: nn.Module) -> None:
 
 
 def _frozen_modes(parent: nn.Module) -> Iterator[tuple[nn.Module, bool]]:
-    """Yield each module and its mode, within the submodules that are in eval mode on purpose.
+    """Yield the modules whose modes must survive `train()`, each with its current mode.
 
-    Those are the outermost ones in eval mode that are norm layers or have nothing to train.
+    The search stops at each outermost submodule in eval mode. If that is a norm layer or has no
+    trainable parameter, its mode is taken to be deliberate, and it is yielded with all inside it.
     """
     for child in parent.children():
         if child.training:
