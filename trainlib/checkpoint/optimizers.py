@@ -28,6 +28,7 @@ from torch.optim import Optimizer
 
 from trainlib.arguments import parameters
 from trainlib.distributed.fsdp import is_shard, shard_like
+from trainlib.distributed.gradients import parameters_of
 from trainlib.distributed.unwrapping import optimizers_in, plain_name, unwrap
 from trainlib.errors import UserError, name_some
 
@@ -58,11 +59,6 @@ def flatten_optimizers(objects: Mapping[str, Any]) -> dict[str, Any]:
         for member_name, member in members.items():
             flat[f"{name}.{member_name}" if member_name else name] = member
     return flat
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """Return the parameters of all groups, in the order in which `state_dict` numbers them."""
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def group_settings(optimizer: Optimizer) -> list[ParamGroup]:
@@ -133,20 +129,22 @@ def load_optimizer_state(
         if "scheduled_lr" in group and group.keys() & {"initial_lr", "lr_multiplier"}:
             group.setdefault("unscaled_lr", group["scheduled_lr"])
 
-    built_count = len(optimizer.param_groups)
+    built_count = len(optimizer.param_groups)  # The next line appends the added groups to these.
     _restore_added_parameters(optimizer, saved_groups, objects)
 
-    # Fill in the groups of a state dict in torch's own form, where parameters are indices.
+    # Make a state dict in torch's own form, where parameters are indices. For its groups, take the
+    # optimizer's present ones and write the saved settings into them.
     groups = optimizer.state_dict()["param_groups"]
     names_by_group = _parameter_names(optimizer, objects)
     _restore_settings(optimizer, groups[:built_count], names_by_group, saved_groups, rebuilt)
     for group in groups[built_count:]:
-        _follow_first_group(group, saved_groups[0], groups[0])
+        _inherit_changed_settings(group, saved_groups[0], groups[0])
 
     index_of: dict[str, int] = {}
     for group, names in zip(groups, names_by_group, strict=True):
         index_of.update(zip(names, group["params"], strict=True))
-    # Drop the state of parameters that the optimizer no longer has. Keep state of no parameter.
+    # Drop the state of parameters that the optimizer no longer has. A key that is no parameter's
+    # name, which some optimizers use for global state, stays as it is.
     removed = {name for group in saved_groups for name in group["params"]} - index_of.keys()
     state = {
         index_of.get(name, name): entry
@@ -170,13 +168,19 @@ def load_optimizer_state(
 def _restore_added_parameters(
     optimizer: Optimizer, saved_groups: list[ParamGroup], objects: Mapping[str, object]
 ) -> None:
-    """Give a new optimizer the parameters and groups that the saved one gained during training."""
+    """Give a new optimizer the parameters and groups that the saved one gained during training.
+
+    An optimizer from `build_optimizer` marks its added groups. For any other, whatever the saved
+    groups have beyond the present ones counts as added. A parameter that is in none of the modules
+    among `objects` cannot be restored, and neither can an added group that has one.
+    """
     groups = optimizer.param_groups
     names_by_group = _parameter_names(optimizer, objects)
     available = _module_parameters(objects)
 
     # A saved name can lack the start of its key in `available`: for an optimizer of
     # `model.head`, "weight" means "model.head.weight". The first parameter shows that prefix.
+    # If the first group is empty, assume that the optimizer is for the object named "model".
     prefix = "model."
     if names_by_group[0]:
         first = groups[0]["params"][0]
@@ -218,10 +222,12 @@ def _restore_settings(
 ) -> None:
     """Update each of `groups` with the settings of the saved group that has the same parameters.
 
-    If there is no such group, it raises UserError. Where regrouping is allowed, it takes the
-    settings of a related saved group instead.
+    A group without such a match is "regrouped". That raises UserError, unless `rebuilt` allows it
+    or an older checkpoint explains it. The group then takes the settings of the saved group that
+    had the first of its parameters, adapted to its own `lr_mult`. If none of its parameters was
+    saved, it takes those of the first saved group whose `lr_mult` is above 0.
     """
-    # Three ways to find a saved group's index. A group without parameters goes by its name.
+    # These find a saved group's index in those three ways. An empty group goes by its name.
     index_by_members = {
         frozenset(saved["params"]) or saved.get("name"): index
         for index, saved in enumerate(saved_groups)
@@ -239,7 +245,7 @@ def _restore_settings(
     )
 
     for group, names in zip(groups, names_by_group, strict=False):
-        members = frozenset(names) - never_saved
+        members = frozenset(names) - never_saved  # A group with none left needs no match.
         index = index_by_members.get(members or group.get("name"))
         is_regrouped = index is None
         if is_regrouped:
@@ -259,8 +265,9 @@ def _restore_settings(
         if is_regrouped and "lr_mult" in current:
             restored = _adapt_to_group(restored, current)
         if rebuilt:
-            original = dict(enumerate(rebuilt.before or ())).get(index)
-            restored |= _changed_settings(optimizer, current, restored, original)
+            # It is None if `before` is unknown, or if the saved group was added during training.
+            built_then = dict(enumerate(rebuilt.before or ())).get(index)
+            restored |= _changed_settings(optimizer, current, restored, built_then)
         group.update(restored)
 
 
@@ -274,40 +281,45 @@ def _adapt_to_group(saved: ParamGroup, current: ParamGroup) -> ParamGroup:
 
 
 def _changed_settings(
-    optimizer: Optimizer, current: ParamGroup, saved: ParamGroup, original: ParamGroup | None
+    optimizer: Optimizer, built_now: ParamGroup, saved: ParamGroup, built_then: ParamGroup | None
 ) -> ParamGroup:
     """Return the settings of a group that the user has changed since the saved one was built.
 
-    A difference from `saved` does not show that, because training changes settings too: Prodigy
-    adapts its step size, and a hook may set the lr. So `current` is compared with `original`.
+    It compares the group as built now with the group as built then. A comparison with `saved` would
+    also find what training has changed: Prodigy adapts its step size, and a hook may set the lr.
 
     Args:
         optimizer: The optimizer that has the group.
-        current: The group's settings as it was built this time.
+        built_now: The group's settings as it was built this time.
         saved: Its settings at the time of the save.
-        original: Its settings as it was built for the saved training, if these are known.
+        built_then: Its settings as it was built for the saved training, if these are known.
     """
-    if original is None:
-        # Assume that training has changed none of the settings that a user can choose.
+    if built_then is None:
+        # Guess it. Assume that a setting which a user can choose was built as it was saved, and
+        # that any other was built as it is now.
         arguments, _ = parameters(type(optimizer))
         choosable = {*arguments, "name", "lr_mult", "initial_lr"}
-        original = current | {key: saved[key] for key in saved.keys() & choosable}
+        built_then = built_now | {key: saved[key] for key in saved.keys() & choosable}
+    # Values are compared by `repr`, since one can be a tensor.
     changed = {
         key: value
-        for key, value in current.items()
-        if key not in saved or repr(value) != repr(original.get(key))  # A value can be a tensor.
+        for key, value in built_now.items()
+        if key not in saved or repr(value) != repr(built_then.get(key))
     }
     # Under a scheduler, the lr keeps its place in the schedule and scales with the initial lr.
-    if saved.get("initial_lr") and current.get("initial_lr"):
+    if saved.get("initial_lr") and built_now.get("initial_lr"):
         for key in saved.keys() & {"lr", "unscaled_lr"}:
-            changed[key] = saved[key] * (current["initial_lr"] / saved["initial_lr"])
+            changed[key] = saved[key] * (built_now["initial_lr"] / saved["initial_lr"])
     return changed
 
 
-def _follow_first_group(added: ParamGroup, saved_first: ParamGroup, first: ParamGroup) -> None:
-    """Apply the changes of the first group's settings to a group that was added during training.
+def _inherit_changed_settings(
+    added: ParamGroup, saved_first: ParamGroup, first: ParamGroup
+) -> None:
+    """Let a group that was added during training follow a setting that changes on resume.
 
-    A setting follows only if both groups had the same value for it at the save.
+    Such a group comes from the checkpoint, so a new `betas` in the config would not reach it. Where
+    it had the same value as the first group at the save, it takes that group's new value.
     """
     for key in (added.keys() & saved_first.keys()) - {"params", "name"}:
         if repr(added[key]) == repr(saved_first[key]):

@@ -26,12 +26,12 @@ from trainlib.checkpoint.optimizers import (
     flatten_optimizers,
     load_optimizer_state,
     optimizer_state,
-    parameters_of,
 )
 from trainlib.checkpoint.shards import write_shards
 from trainlib.checkpoint.store import EXTRA
 from trainlib.distributed.collectives import gather, on_each, on_main
 from trainlib.distributed.fsdp import is_shard, local_tensor
+from trainlib.distributed.gradients import parameters_of
 from trainlib.distributed.unwrapping import plain_state_dict
 from trainlib.errors import UserError, did_you_mean
 from trainlib.seeding import CPU, get_generators, set_generators
@@ -129,8 +129,9 @@ class Snapshot:
         copy: `copy(state_name, key, tensor)` returns a contiguous copy on the CPU. With it,
             training can continue before `write` is done. Without it, the snapshot may share memory
             with the live tensors.
-        share: A function that gets each state's tensors, removes those that are stored already,
-            and returns where to find them.
+        share: `share(tensors)` gets the tensors by state name and key, and edits them in place. It
+            removes duplicates and what an earlier checkpoint holds, and may move tensors to a new
+            state. It returns where to find them instead. See sharing.py.
 
     Attributes:
         size: The number of bytes in the tensors that `write` has to write.
@@ -172,7 +173,7 @@ class Snapshot:
                     tensors[name] = {key: copy(name, key, t) for key, t in live.items()}
                 else:
                     tensors[name] = storable(live)
-            wait_for_copies(originals)
+            wait_for_copies(originals)  # Copies from their GPUs may still be under way.
 
         self.size = sum(t.nbytes for by_key in tensors.values() for t in by_key.values())
         self._folder = folder
@@ -252,8 +253,8 @@ def load_verified(
 ) -> Any:
     """Load these objects from a checkpoint that is already verified, and return its `extra`.
 
-    `rebuilt` names the optimizers that may have been built with other settings than the saved
-    ones. These keep the settings that were changed, and the others get all saved settings back.
+    An optimizer normally gets all its saved settings back, such as `lr` and `betas`. One that is
+    named in `rebuilt` keeps those that the user has changed since the saved training began.
     """
     objects = flatten_optimizers(objects)
     stored = store.stored_names(folder)

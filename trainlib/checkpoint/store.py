@@ -108,9 +108,10 @@ def write_checkpoint(
         if shards:
             shards.rename(scratch / SHARDS)
         for name, state_tensors in tensors.items():
+            # This mark lets `load_weights` refuse the file if it is copied out of its checkpoint.
             is_partial = name in shared.references
-            # A state whose tensors are all stored elsewhere still gets an empty file, because the
-            # path of that file is how `load_weights` is told which state to read.
+            # A state whose tensors are all in the shards or in other states still gets an empty
+            # file, because the path of that file is how `load_weights` is told which state to read.
             if state_tensors or shards or is_partial:
                 metadata = {"is_partial": True} if is_partial else None
                 write_tensors(scratch / f"{name}.safetensors", state_tensors, metadata)
@@ -389,7 +390,7 @@ def prune(parent: Path, keep: int | None) -> None:
 def _delete(checkpoint: Path) -> None:
     """Delete the files that a save wrote. If there are others, the folder stays with those."""
     ours = _written_names(checkpoint)
-    if not ours or checkpoint.is_symlink() or _belongs_to_another_folder(checkpoint):
+    if not ours or checkpoint.is_symlink() or _belongs_to_another_run(checkpoint):
         return
     present = _entry_names(checkpoint)
     if present <= ours:
@@ -403,7 +404,7 @@ def _delete(checkpoint: Path) -> None:
             remove(checkpoint / name)
 
 
-def _belongs_to_another_folder(checkpoint: Path) -> bool:
+def _belongs_to_another_run(checkpoint: Path) -> bool:
     """Return whether a checkpoint is another training's, which we only see through a symlink.
 
     Say that `a/checkpoints` is a symlink to a large disk, and `a` is copied to `b`. Then both see
@@ -412,6 +413,7 @@ def _belongs_to_another_folder(checkpoint: Path) -> bool:
     renamed, its symlink keeps its age, so it can still prune what it has saved.
     """
     link = checkpoint.parent
+    # It is ours if there is no symlink, or if it was saved after the symlink was made.
     if not link.is_symlink() or link.lstat().st_ctime < checkpoint.stat().st_mtime:
         return False
     if not is_intact(checkpoint):  # Its metadata cannot be trusted, so it stays.

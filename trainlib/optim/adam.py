@@ -33,7 +33,8 @@ def install_fast_step(optimizer: Adam, model: nn.Module) -> None:
     tensor_kinds = {(type(p), p.dtype, p.device) for p in model.parameters()}
     if len(tensor_kinds) > 1:
         return
-    fused_as_built = [True] * len(optimizer.param_groups)
+    # The groups' "fused" flags differ from these once a group is added or is no longer fused.
+    initial_fused_flags = [True] * len(optimizer.param_groups)
     pre_hooks = pre_hook_tables(optimizer)
     post_hooks = post_hook_tables(optimizer)
 
@@ -44,7 +45,7 @@ def install_fast_step(optimizer: Adam, model: nn.Module) -> None:
             or any(pre_hooks)
             or is_profiling()
             or hasattr(self, "found_inf")  # The loss scaler sets it during its step.
-            or [group["fused"] for group in self.param_groups] != fused_as_built
+            or [group["fused"] for group in self.param_groups] != initial_fused_flags
         )
         if needs_torchs_step:
             return type(self).step(self, *args, **kwargs)

@@ -91,13 +91,15 @@ def _build_one(
     if is_fused:
         kwargs["fused"] = True
     try:
+        # With `rest`, one of the two may get no parameters. torch refuses an empty list of groups.
         optimizer = cls(groups or [{"params": [], "name": "default"}], **kwargs)
     except ValueError as error:
         message = f"{section}: {str(error).rstrip('.')}."
-        if "manual `lr`" in message:  # The words of transformers' Adafactor.
+        if "manual `lr`" in message:  # By default, transformers' Adafactor refuses an lr.
             message += f" To do without, set {section}.lr to null."
         raise UserError(message) from None
 
+    # Override the method on this instance only, so that the optimizer keeps its class.
     vars(optimizer)["add_param_group"] = partial(add_or_move_group, optimizer, model)
     watch_frozen(optimizer, frozen)
     refuse_fp16_weights(optimizer)

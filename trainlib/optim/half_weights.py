@@ -7,8 +7,8 @@ fused one gives finite nonsense.
 import torch
 from torch.optim import Optimizer
 
+from trainlib.distributed.gradients import parameters_of
 from trainlib.errors import UserError
-from trainlib.optim.groups import parameters_of
 
 _MESSAGE = (
     "Weights that train must not be fp16 (torch.float16), where their updates underflow. Call "

@@ -27,13 +27,14 @@ def count_layers_above(model: nn.Module, listed: list[Layer] | None) -> dict[nn.
 
     Args:
         model: The model.
-        listed: The layers from the input on, if the user has listed them. What none of them has is
-            the top layer. With None, the layers are found from the model's structure.
+        listed: The user's list of layers, from the input on. The parameters that are in none of
+            them form the top layer. With None, the layers are found from the model's structure.
     """
     everything = set(model.parameters())
     trainable = {parameter for parameter in everything if parameter.requires_grad}
     layers_above: dict[nn.Parameter, int] = {}
     for counted in (everything, trainable):  # The second count overwrites the first.
+        # As the last layer, `counted` takes all that the listed layers leave.
         layers = _find_layers(model, counted) if listed is None else [*listed, counted]
         # A parameter belongs to the first layer that has it. Layers that get none are skipped.
         unassigned = set(counted)
@@ -59,8 +60,15 @@ def _find_layers(model: nn.Module, counted: Layer) -> list[Layer]:
 def _split_at_blocks(module: nn.Module, counted: Layer, module_name: str = "") -> list[Layer]:
     """Return a module's parameters as [stem, *blocks, head], or as one layer if it has no blocks.
 
-    A block is a submodule whose name is a number, as in `nn.Sequential` and `nn.ModuleList`. One
-    with no parameter in `counted` is left out. The stem and the head may be empty.
+    A block is a submodule whose name is a number, as in `nn.Sequential` and `nn.ModuleList`. The
+    stem is what comes before the first block, and the head is what comes after the last. Either
+    may be empty. So the children `embed`, `blocks`, `norm` and `fc` give
+    [embed, blocks.0, blocks.1, ..., norm and fc].
+
+    Args:
+        module: The module to split. Each child is split in turn, and joined to those before it.
+        counted: A block that has none of these parameters is left out.
+        module_name: The module's attribute name in its parent, such as "towers".
     """
     if _is_from_timm(module):
         return _timm_layers(module, counted)
@@ -86,7 +94,17 @@ def _split_at_blocks(module: nn.Module, counted: Layer, module_name: str = "") -
 
 
 def _join(first: list[Layer], second: list[Layer], *, in_series: bool) -> list[Layer]:
-    """Return the layers of two parts together. Each is [stem, *blocks, head], or a single layer."""
+    """Merge the layers of two parts. Each is [stem, *blocks, head], or a single layer.
+
+    With s for a stem, b for a block, h for a head, and | for parameters that share a layer:
+
+        A single layer:  [x] and [s, b, h]             give [x|s, b, h]
+                         [s, b, h] and [x]             give [s, b, h|x]
+        In series:       [s, b, h] and [S, B, H]       give [s, b|h|S, B, H]
+        In parallel:     [s, b0, b1, h] and [S, B, H]  give [s, b0|S, b1|B, h|H]
+
+    A second part whose blocks were all left out, [S, H], always counts as parallel.
+    """
     stem, *above_stem = second
     if len(first) == 1 or not above_stem:  # A single layer joins the other part's stem or head.
         return [*first[:-1], first[-1] | stem, *above_stem]
@@ -103,11 +121,15 @@ def _is_from_timm(module: nn.Module) -> bool:
 
 
 def _timm_layers(model: Any, counted: Layer) -> list[Layer]:
-    """Return a timm model's layers by its `group_matcher`, as [empty stem, *blocks, head]."""
-    # timm puts what matches nothing into a last group. The blank name matches nothing, so that
-    # group exists even in a model without a head.
-    padded = SimpleNamespace(named_parameters=lambda: [*model.named_parameters(), ("", None)])
+    """Return a timm model's layers by its `group_matcher`, as [empty stem, *blocks, head].
+
+    timm's own stem counts as the first block, so that it stays a layer by itself.
+    """
+    # timm's last group, the head, has the names that match no pattern. This stand-in for the model
+    # adds such a name, "", so that the group exists even in a model without a head.
+    stand_in = SimpleNamespace(named_parameters=lambda: [*model.named_parameters(), ("", None)])
     group_parameters = sys.modules["timm"].models.group_parameters
-    groups = group_parameters(padded, model.group_matcher(False), return_values=True)
+    # False is `coarse`: we want a group for each block, and not for each stage.
+    groups = group_parameters(stand_in, model.group_matcher(False), return_values=True)
     *blocks, head = map(set, groups.values())
     return [set(), *(block for block in blocks if block & counted), head]

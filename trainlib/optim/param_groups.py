@@ -113,7 +113,7 @@ def resolve_paramwise_options(
 
 
 def _check_values(values: Mapping[str, object], *, has_decay: bool, has_rest: bool) -> None:
-    """Raise for a negative number, or for an option that would have no effect."""
+    """Raise for a negative number, or for an option that lacks its `weight_decay` or `rest`."""
     for name, value in values.items():
         if value is None:
             continue

@@ -29,7 +29,7 @@ def scale_lr(optimizer: Optimizer, factor: float) -> None:
         factor: The number to multiply them by.
     """
     optimizer = as_one_optimizer(optimizer)
-    _record_scheduled_rates(optimizer)
+    _sync_multipliers(optimizer)
     for group in _groups_with_rates(optimizer):
         group["lr_multiplier"] *= factor
         group["lr"] = group["unscaled_lr"] * group["lr_multiplier"]
@@ -43,7 +43,7 @@ def set_lr(optimizer: Optimizer, lr: float) -> None:
         lr: The new rate of the groups that have no `lr_mult`, in the first optimizer of several.
     """
     optimizer = as_one_optimizer(optimizer)
-    _record_scheduled_rates(optimizer)
+    _sync_multipliers(optimizer)
     scheduled = base_rate(optimizer, "unscaled_lr")
     if not scheduled:
         raise UserError("set_lr scales the scheduled rate, which is 0 at this step.")
@@ -54,10 +54,11 @@ def set_lr(optimizer: Optimizer, lr: float) -> None:
         set_multiplier(optimizer, lr / scheduled)
 
 
-def _record_scheduled_rates(optimizer: Optimizer) -> None:
-    """Bring each group's "unscaled_lr" and "lr_multiplier" up to date with its "lr".
+def _sync_multipliers(optimizer: Optimizer) -> None:
+    """Make "lr" equal "unscaled_lr" times "lr_multiplier" in each group, without changing "lr".
 
-    Without a schedule of trainlib's, the first rate above 0 seen here counts as the scheduled one.
+    A direct write to "lr" goes into the multiplier. Without a schedule of trainlib's, the keys are
+    created here, and the first "lr" above 0 becomes the "unscaled_lr".
     """
     base_rate(optimizer)  # This raises if the optimizer has no learning rate.
     for group in _groups_with_rates(optimizer):
@@ -93,10 +94,10 @@ def set_scheduled_rate(group: ParamGroup, scheduled: float) -> None:
 
 
 def base_rate(optimizer: Optimizer, key: str = "lr") -> float:
-    """Return the rate of a group with an `lr_mult` of 1, which is what the config calls `lr`.
+    """Return the optimizer's rate as one number: that of a group with an `lr_mult` of 1.
 
-    `key` says which of the group's rates to read. Of several optimizers, the first that has a
-    learning rate counts.
+    By default this is the rate in use. With `key="initial_lr"` it is the rate before any schedule,
+    which the config calls `lr`. Of several optimizers, the first that has a learning rate counts.
     """
     for member in optimizers_in(optimizer).values():
         groups = _groups_with_rates(member)

@@ -171,12 +171,13 @@ class Schedule:
             self._optimizer_has_stepped = False
             self._move_to(self._step + 1)
         else:
-            self._check_optimizer_waits()
+            self._check_optimizer_has_not_stepped()
 
-    def _check_optimizer_waits(self) -> None:
+    def _check_optimizer_has_not_stepped(self) -> None:
         """Raise if the optimizer has stepped on a batch whose gradient was to be accumulated.
 
-        The first such batch installs the hooks, so that a loop without accumulation has none.
+        Only Accelerate's wrapper skips `optimizer.step()` on such a batch. Step hooks notice if it
+        was not skipped. They are installed here, so that a loop without accumulation has none.
         """
         if self._optimizer_has_stepped:
             raise UserError(
@@ -198,15 +199,16 @@ class Schedule:
     def _move_to(self, step: int, *, adopt_new_groups: bool = True) -> None:
         """Set the rate of each scheduled group to its base rate times the factor at `step`.
 
-        A group that was added to the optimizer keeps its own lr until a step has ended, and that
-        lr then becomes its base rate. A resume must not bring this forward, so without
-        `adopt_new_groups` only a group that already has an "initial_lr" joins the schedule.
+        A group from `add_param_group` joins the schedule at the next `step()`, with its lr as its
+        base rate. A resume passes `adopt_new_groups=False`, so that a group joins no earlier than
+        in an uninterrupted run. Then only those join that had done so before the save, which their
+        "initial_lr" shows.
         """
         self._step = step
         factor = self.factor(step)
         for optimizer, base_rates in self._base_rates:
             for index, group in enumerate(optimizer.param_groups):
-                if index == len(base_rates):
+                if index == len(base_rates):  # This group is new to the schedule.
                     if not adopt_new_groups and "initial_lr" not in group:
                         break
                     lr = None if group.get("lr") is None else float(group["lr"])

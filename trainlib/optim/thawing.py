@@ -48,6 +48,7 @@ def watch_frozen(optimizer: Optimizer, frozen: Mapping[str, Tensor]) -> None:
     """Record which parameters are frozen now, and check after each step those that have thawed."""
     vars(optimizer)["initially_frozen"] = frozen  # Loading a checkpoint reads it too.
     if frozen:
+        # `stepped_optimizers` returns a live set, which each optimizer joins at its first step.
         call_after_each_step(optimizer, partial(_check_thawed, frozen, stepped_optimizers()))
 
 

@@ -83,7 +83,11 @@ class TorchCurve:
         return float(dummy["lr"] / self._timeline.base_lr)
 
     def peek(self, t: int) -> float:
-        """Return the rate at time t without stepping there, or 1 if the class has no formula."""
+        """Return the rate at time t from the class's closed formula, without stepping there.
+
+        It is for `collapses`, which needs only ratios, so it is not divided by the base rate. A
+        class without a formula gives 1 at all times, and so never counts as collapsing.
+        """
         # A subclass may take another course than its parent's formula, so that one does not count.
         formula = vars(self._cls).get("_get_closed_form_lr")
         if formula is None:
