@@ -75,7 +75,12 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
 
 
 def _convert_to(annotation: Any, value: Any, key: str) -> Any:
-    """Convert to a type that is not a union. A value that does not fit raises an error."""
+    """Convert a value to a type that is not a union.
+
+    A value that does not fit raises one of the errors that `convert` catches: KeyError for an
+    unknown choice or boolean, OverflowError for a huge number, and otherwise ValueError. A bad item
+    of a list raises its own `SettingError`.
+    """
     base = typing.get_origin(annotation) or annotation
     type_args = typing.get_args(annotation)
     if base is Literal:
@@ -96,7 +101,7 @@ def _convert_to(annotation: Any, value: Any, key: str) -> Any:
         has_fixed_length = base is tuple and type_args and ... not in type_args
         if not has_fixed_length:
             item_types = item_types[:1] * len(value)
-        pairs = zip(value, item_types, strict=True)
+        pairs = zip(value, item_types, strict=True)  # A wrong length raises ValueError.
         items = [convert(item, item_type, f"each of {key}") for item, item_type in pairs]
         return tuple(items) if base is tuple else items
     if base in (dict, Mapping) and isinstance(value, Mapping):

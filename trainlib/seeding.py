@@ -1,4 +1,4 @@
-"""Seeds that are derived from (seed, purpose, number), so a resume needs no generator's state.
+"""Seeds that are derived from (seed, purpose, number), so that a resumed run can derive them again.
 
 Seeding overwrites the global generators of Python, NumPy and torch, which belong to the caller. So
 they are only "borrowed": their states are saved at the first seeding, and restored when the loop
@@ -54,8 +54,8 @@ def seed_generators(seed: int, device: torch.device = CPU) -> None:
 
     This runs several times a step, so it avoids the slow `torch.manual_seed`.
     """
-    if device.type not in _Borrowed.states:
-        # States that were saved earlier win: those generators have been seeded by us since.
+    if device.type not in _Borrowed.states:  # Nothing is saved yet, or only the host's states.
+        # Keep the states that are saved already: by now, those generators have our seeds.
         _Borrowed.states = get_generators(device) | _Borrowed.states
     _Borrowed.seed = seed
     random.seed(seed)
@@ -79,7 +79,11 @@ def seed_everything(seed: int, *, purpose: str = "start") -> None:
 
 
 def get_generators(device: torch.device) -> dict[str, Any]:
-    """Return the global generators' states, with the caller's saved states under "callers"."""
+    """Return the states of the global generators. Checkpoints store this dict.
+
+    While the generators are borrowed, the caller's own states are included under "callers", so that
+    they can still be restored after `set_generators`. Otherwise that entry is empty.
+    """
     version, mersenne_state, next_gauss = random.getstate()
     states = {
         "python": (version, np.array(mersenne_state, dtype=np.int64), next_gauss),
@@ -93,7 +97,7 @@ def get_generators(device: torch.device) -> dict[str, Any]:
 
 
 def set_generators(states: dict[str, Any], device: torch.device) -> None:
-    """Restore the states that `get_generators` returned."""
+    """Restore the states that `get_generators` returned, and the record of what was borrowed."""
     version, mersenne_state, next_gauss = states["python"]
     random.setstate((version, tuple(mersenne_state.tolist()), next_gauss))
     np.random.set_state(states["numpy"])
@@ -101,7 +105,7 @@ def set_generators(states: dict[str, Any], device: torch.device) -> None:
     if device.type != "cpu" and device.type in states:
         torch.get_device_module(device).set_rng_state(states[device.type], device)
     _Borrowed.states = states.get("callers", {})
-    _Borrowed.seed = torch.initial_seed()
+    _Borrowed.seed = torch.initial_seed()  # So that this is not taken for the caller's seeding.
 
 
 @contextmanager
@@ -138,8 +142,9 @@ def borrowing_generators(device: torch.device) -> Iterator[None]:
 
 
 def restore_callers_generators(device: torch.device) -> None:
-    """Put the global generators back as they were before we seeded them."""
+    """Put the global generators back as they were before we seeded them, and end the borrowing."""
     if _Borrowed.states:
+        # This also empties `_Borrowed.states`, as they were saved while nothing was borrowed.
         set_generators(_Borrowed.states, device)
 
 

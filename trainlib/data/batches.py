@@ -45,8 +45,12 @@ class MicroBatch:
         return self.data if is_cpu(device) else to_device(self.data, device)
 
     def count(self, count_items: Callable[[Any], Any] | None) -> float:
-        """Return the number of items that the loss is a mean over: by default, the samples."""
-        # The other processes do not know of dropped samples, unless all sum up `count_items`.
+        """Return the number of items that the loss is a mean over: by default, the samples.
+
+        On several processes, only this one knows that its collate function has dropped samples. The
+        step's total is then right only if it is a sum of `count_items`, which needs data to count.
+        Without that function or without data, this raises a `UserError`.
+        """
         if self.dropped and world_size() > 1 and (count_items is None or self.data is NoData):
             raise UserError(
                 f"The collate function has left out {self.dropped} of a micro-batch's "

@@ -80,18 +80,18 @@ class Fetcher:
         if worker_info is not None:
             # User code may draw from this read-only seed, so it must not depend on the worker.
             object.__setattr__(worker_info, "seed", seed)
-        if counters:
+        if counters:  # A worker runs ahead, so set its copy of the Progress to this task's step.
             vars(self.progress).update(counters)
 
-        if not self.is_batched and self.collate_fn:
-            return self.collate_fn(self.dataset[indices]), 1
+        if not self.is_batched:  # The task comes from a DataLoader, which always has a collate_fn.
+            return self.collate_fn(self.dataset[indices]), 1  # type: ignore[misc]
         if isinstance(self.dataset, GeneratedData):
             batch = self.dataset.generate(len(indices))
             if self.collate_fn is not None:
                 batch = self.collate_fn(batch)
             return batch, len(indices)
 
-        if self.dataset is None:
+        if self.dataset is None:  # A stream's task holds the samples themselves.
             samples = indices
         elif hasattr(self.dataset, "__getitems__"):
             samples = self.dataset.__getitems__(indices)
@@ -141,10 +141,13 @@ def fill_batch(batch: GlobalBatch, fetched: Iterator[tuple[Any, int]], processes
     for micro in micro_batches:
         requested = len(micro.data)
         micro.data, kept = next(fetched)
-        if kept < micro.samples or not kept:  # A filler, too, can lose all its samples.
+        # A filler is fetched too, but its `samples` is 0 already. `not kept` catches its loss.
+        if kept < micro.samples or not kept:
             micro.samples = kept
             micro.dropped = requested - kept
-            if processes == 1:  # Several would have to agree on it: see `MicroBatch.count`.
+            # The total must be the same on all processes, and the others do not know of this loss.
+            # So with several it stays, and `MicroBatch.count` demands `count_items` instead.
+            if processes == 1:
                 batch.samples -= micro.dropped
     if not all(micro.samples for micro in micro_batches):
         # Fillers go last. Their own data may be unusable, so they get a copy of a real one's.

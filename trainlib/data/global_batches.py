@@ -25,13 +25,16 @@ def global_batches(
     """Return an iterator over one epoch of any loader, as global batches.
 
     Args:
-        loader: One of our loaders, a `DataLoader`, prepared or not, or any iterable of batches.
+        loader: A loader from `build_loader` or `resumable` yields global batches itself. A
+            `DataLoader` that `can_resume` accepts, prepared or not, is wrapped in a
+            `ResumableLoader` for this epoch. Any other iterable of batches is read as it is.
         accelerator: The `Accelerator` of this process.
-        seed: The seed for a `DataLoader`. Our loaders have their own.
+        seed: The seed for a wrapped `DataLoader`. The other kinds of loader do not use it.
         epoch: The epoch to read.
         start: The number of the epoch's batches to skip.
         purpose: "train", or "eval" for a pass that leaves the loader's epoch as it is.
-        step: The number of steps that the run has made.
+        step: The number of steps that the run has made. It keeps seeds from repeating after a
+            change of the batch size.
     """
     if not hasattr(loader, "global_batches"):
         is_training = purpose == "train"

@@ -120,7 +120,9 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self._accelerator = accelerator
         self._is_temporary = is_temporary
         self._is_just_loaded = False  # Whether the next `for` continues a saved pass.
-        self._counters_at_break: dict[str, int] = {}  # For a save that follows a `break`.
+        # A `break` moves the counters above on to the next pass. This keeps them as they were, so
+        # that a checkpoint saved after the `break` resumes at that batch. Otherwise it is empty.
+        self._counters_at_break: dict[str, int] = {}
 
         # With `batch_size=None` there is no batch sampler, and each index stands for a whole batch.
         self._is_batched = dataloader.batch_sampler is not None
@@ -139,7 +141,8 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self._shards = accelerator.num_processes if should_divide and not is_divided else 1
         self._split_batches = self._shards > 1 and accelerator.split_batches
 
-        # For `awaits_an_update`. Under the key None, the counter has the steps of all optimizers.
+        # For `awaits_an_update`. An update is a step of any optimizer in this process, and
+        # `_update_counts[None]` is the live count of them.
         self._update_counts = update_counts()
         self._updates_at_last_batch: int | None = None
         self._has_seen_an_update = False  # A validation loader sees none between its batches.
@@ -168,18 +171,25 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
     # Iteration in a custom training loop
 
     def __iter__(self) -> Iterator[Any]:
-        # This is no generator, so that it takes effect even if `zip` never asks for a batch.
+        """Start a new pass or, the first time after `load_state_dict`, continue the saved one."""
+        # These two lines are outside the generator `_iterate`, so that they run even if no batch is
+        # ever asked for, as when `zip` finds an earlier loader exhausted.
         self._abandon_pass()  # An earlier iterator may still be alive.
         self._is_just_loaded = False
         return self._iterate()
 
     def _abandon_pass(self) -> None:
-        """Leave an unfinished pass, as after a `break`, so that the next `for` starts a new one."""
+        """Leave an unfinished pass, as after a `break`, so that the next `for` starts a new one.
+
+        The loader moves on to the next epoch, unless only one of several batches was taken. Until
+        the next pass starts, `state_dict` still gives the position at which this one was left.
+        """
         if self._is_just_loaded or not self.position:
             return
         counters = {} if self.end_of_dataloader else self._counters()
-        if counters and self.position == 1:
-            # `next(iter(loader))` must not use up an epoch, nor show the same batch each time.
+        if self.position == 1 and not self.end_of_dataloader:
+            # This was a peek, `next(iter(loader))`. It must not use up an epoch, and the new seed
+            # keeps the next peek from showing the same batch.
             self.seed += 1
             self.position = 0
         else:
@@ -199,33 +209,36 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         # A batch's number, which gives its seeds, is counted over all processes.
         numbers = count(self.position * processes + self._accelerator.process_index, processes)
         remaining = islice(self._own_sampler(epoch), self.position, None)
+        # The workers read `ahead` to prefetch, and the loop below follows them with `planned`.
         planned, ahead = tee(zip(remaining, numbers, strict=False))
         fetched = self._fetch(ahead, seed, in_order=self.dataloader.in_order)
 
-        own_step = self.step  # If `self.step` comes to differ, another iterator has moved it.
-        self.begin()
+        # `self.step` as this iterator left it. If they differ, another iterator has taken a batch.
+        expected_step = self.step
+        self.begin()  # Tells Accelerate that this is the active loader, until `end`.
         try:
             with borrowing_generators(device):
                 # Look one batch ahead, since Accelerate has to know which batch is the last.
                 for (_, number), following in pairwise(chain(planned, [None])):  # type: ignore[misc]
                     batch, _ = next(fetched)
                     self._advance(is_last=following is None)
-                    own_step = self.step
+                    expected_step = self.step
                     seed_generators(derive_seed(seed, "step", number), device)
                     yield batch if is_cpu(device) else to_device(batch, device)
-                    if self.step != own_step:
+                    if self.step != expected_step:
                         raise UserError(
                             "Two loops are going through one resumable loader. Give each its own."
                         )
             self.set_epoch(epoch + 1)
         finally:
-            if self.step == own_step:
+            if self.step == expected_step:  # Leave another iterator's pass alone.
                 self._abandon_pass()
             self.end()
 
     def _advance(self, *, is_last: bool) -> None:
-        """Count the batch that is about to be yielded, and the optimizer steps before it."""
+        """Count the batch that is about to be yielded, and note how many updates came before it."""
         updates = self._update_counts[None]
+        # Has an optimizer stepped since the previous batch? None means that this is the first one.
         if self._updates_at_last_batch not in (None, updates):
             self._has_seen_an_update = True
         self._updates_at_last_batch = updates
@@ -234,10 +247,12 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self.step += 1
 
     def awaits_an_update(self) -> bool:
-        """Return whether no optimizer has stepped since the last batch of a training pass.
+        """Return whether the last batch may have left gradients that no optimizer has applied yet.
 
-        `save_state` asks, since a checkpoint would lose the gradients of that batch. Once a pass is
-        over, it counts as a training pass only if this loader has ever seen an update.
+        If so, `save_state` looks for nonzero gradients, and refuses to save if it finds any.
+
+        Within a pass, any loader may be a training loader. Between passes, one that has never seen
+        an update between two of its batches is taken for a validation loader, and awaits none.
         """
         may_be_training = self.position > 0 or self._has_seen_an_update
         return may_be_training and self._updates_at_last_batch == self._update_counts[None]
@@ -271,8 +286,9 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
             self._is_just_loaded = False
             self._counters_at_break = {}
             self._sampler_state.start_epoch(epoch, is_resumed=start > 0)
-        # If the batch size has changed in this epoch, the batch numbers from `start` on may have
-        # been used already. `step - start` then changes too, so that their seeds are new.
+        # `step - start` is the step at which the epoch began, so a resume gets the same seed. After
+        # a change of the batch size, `start` is rescaled and batch numbers may come up again. The
+        # difference then changes too, which gives those numbers new seeds.
         seed = derive_seed(self.seed, f"{purpose}/{epoch}/{step - start}")
 
         batches, ahead = read_twice(self._plan_batches(epoch, start, seed))
@@ -286,7 +302,7 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
             else:
                 self._fill_unbatched(batch, fetched)
             if tracks_position:
-                self.epoch = epoch
+                self.epoch = epoch  # A hook that iterates over this loader may have moved it on.
                 self.position = position
                 self.step += 1
             yield batch
@@ -295,16 +311,19 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
             self.position = 0
 
     def _plan_batches(self, epoch: int, start: int, seed: int) -> Iterator[GlobalBatch]:
-        """Yield the global batches from `start` on, each with one micro-batch of indices."""
+        """Yield the global batches from `start` on, each with one micro-batch of indices.
+
+        A "share" is one shard's indices for one step, and this process takes that of its shard.
+        """
         processes = self._accelerator.num_processes
         rank = self._accelerator.process_index
-        shard = rank % self._shards
-        for step, shares in islice(enumerate(self._shares_by_step(epoch)), start, None):
+        shard = rank % self._shards  # The rank, or 0 if this loader does not divide the batches.
+        for position, shares in islice(enumerate(self._shares_by_step(epoch)), start, None):
             sizes = [len(share) if self._is_batched else 1 for share in shares]
-            first_number = step * processes
+            first_number = position * processes
             if shard < len(shares):
                 micro = MicroBatch(shares[shard], sizes[shard], first_number + rank)
-            else:  # A filler.
+            else:  # The last step has no share for this process, so it gets a filler.
                 micro = MicroBatch(shares[0], 0, first_number + rank)
             # With a single shard, the other processes are taken to have as many samples.
             samples = sum(sizes) * processes // self._shards
@@ -372,7 +391,7 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
     def state_dict(self) -> dict[str, Any]:
         """Return the loader's position. Call it on all processes, if the sampler keeps state."""
         counters = self._counters_at_break or self._counters()
-        if counters["position"]:
+        if counters["position"]:  # A resume will read the sampler again from the epoch's start.
             changes = self._sampler_state.at_epoch_start
         else:
             changes = self._sampler_state.changes()
@@ -380,6 +399,7 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
             **counters,
             "layout": self._layout(),
             "is_at_end": self.end_of_dataloader,
+            # One entry for each rank. Without changes, one serves all and saves the collective.
             "samplers": gather(changes) if changes else [{}],
         }
 

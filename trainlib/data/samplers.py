@@ -31,17 +31,19 @@ class SeededSampler:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        """Yield each batch's indices, read only when asked for: the training may steer a sampler.
+        """Yield each batch's indices. Nothing is read ahead: a sampler may adapt to the training.
 
-        The global generators are seeded for each batch. The sampler's own are seeded only once, and
-        their states carried from batch to batch, since it may seed them itself as a pass starts.
+        The global generators are seeded anew for each batch. Those that the sampler keeps, such as
+        `self.generator`, are seeded only before the first batch: the sampler may then seed them
+        itself, and seeding them again would undo that.
         """
         generators = PrivateGenerators(self.sampler)
-        states: dict[str, Any] = {}
+        states: dict[str, Any] = {}  # Of the sampler's generators, after the previous batch.
         # `chain` delays the sampler's `__iter__`, which may shuffle, until the first seeded read.
         batches = chain(self.sampler)
         for seed in count(self.seed):
             seed_generators(seed % 2**32)
+            # Other code may share these generators, so they have our states only during the read.
             with generators.preserved():
                 if states:
                     generators.set_states(states)

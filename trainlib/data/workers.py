@@ -33,21 +33,19 @@ def _freeze_objects_in_forks() -> None:
 
 
 def _default_context() -> BaseContext | str | None:
-    """Return the `multiprocessing_context` for workers, or None to leave the choice to Python.
-
-    On Linux they are forked, unless the script has set another start method: Python 3.14's default
-    there is a fork server, which cannot be sent a lambda. Where they would be spawned, as on macOS,
-    a fork server is used, so that the slow imports happen only once.
-    """
+    """Return the `multiprocessing_context` for workers, or None to leave the choice to Python."""
     method = multiprocessing.get_start_method()
     default_method = multiprocessing.get_all_start_methods()[0]
     if sys.platform == "linux" and method == default_method:
-        return "fork"
-    if method == "fork" or os.name == "nt":
+        return "fork"  # Python 3.14's default is a fork server, which cannot be sent a lambda.
+    if method == "fork" or os.name == "nt":  # Windows can only spawn.
         return None
+
+    # Use a fork server in place of spawning, as on macOS, so that slow imports happen only once.
     our_modules = [name for name in sys.modules if name.startswith("trainlib.")]
     multiprocessing.set_forkserver_preload([*sys.modules.keys() & _SLOW_IMPORTS, *our_modules])
-    # If the tracker started with the workers, it would unblock the stop signals that we block then.
+    # Starting the resource tracker unblocks the stop signals. So start it now, before
+    # `_start_workers` blocks them.
     multiprocessing.resource_tracker.ensure_running()
     return multiprocessing.get_context("forkserver")
 
@@ -109,10 +107,10 @@ def _init_worker(worker_init_fn: Callable[[int], None] | None, worker_id: int) -
     """Set up a new worker to ignore stop signals, and then call the user's `worker_init_fn`."""
     for stop_signal in STOP_SIGNALS:
         signal.signal(stop_signal, signal.SIG_IGN)
-    _mask_signals(blocked=False)
+    _mask_signals(blocked=False)  # `_start_workers` blocked them until they could be ignored.
     end_with_parent()
-    return_large_blocks()
-    # User code expects its own dataset in the worker's info, and not our fetcher.
+    return_large_blocks()  # Otherwise freed batches fragment the heap, and it keeps growing.
+    # `info.dataset` is our `Fetcher`. User code expects its own dataset there, which that holds.
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)  # The info is read-only.
     if worker_init_fn is not None:
