@@ -54,9 +54,15 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
     members = alternatives(annotation)
     if type(value) in members:
         return value
+    bad_item = None
     for member in members:
-        with suppress(ValueError, KeyError, OverflowError):
-            return _convert_to(member, value, key)
+        try:
+            with suppress(ValueError, KeyError, OverflowError):
+                return _convert_to(member, value, key)
+        except SettingError as error:  # Another kind of list may still fit.
+            bad_item = error
+    if bad_item:
+        raise bad_item
 
     choices: list[str] = []
     descriptions = []

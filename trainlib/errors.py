@@ -85,8 +85,8 @@ def name_some(names: Iterable[object], most: int = 5) -> str:
 
 def hide_secrets(message: str) -> str:
     """Return the message with each value in `SECRETS` replaced by the text to show for it."""
-    for value, reference in SECRETS.items():
-        message = message.replace(value, reference)
+    for value in sorted(SECRETS, key=len, reverse=True):  # One secret can be a part of another.
+        message = message.replace(value, SECRETS[value])
     return message
 
 

@@ -8,8 +8,10 @@ import pytest
 
 import trainlib as tl
 from tests.support import ROOT
+from trainlib.arguments import convert
 from trainlib.config.fields import to_yaml, walk
 from trainlib.config.reading import check_expansion
+from trainlib.errors import hide_secrets
 
 
 def parse(text="", *arguments, schema=tl.Config):
@@ -255,3 +257,16 @@ def test_any_other_metric_needs_a_goal_of_its_own(name):
     with pytest.raises(tl.UserError, match="eval.goal"):
         tl.parse_config(tl.Config, argv=arguments)
     assert tl.parse_config(tl.Config, argv=[*arguments, "eval.goal=max"]).eval.goal == "max"
+
+
+def test_a_list_may_fit_any_member_of_a_union():
+    assert convert(["a"], list[int] | list[str], "k") == ["a"]
+    with pytest.raises(tl.UserError, match="each of k must be"):
+        convert(["a"], list[int] | None, "k")
+
+
+def test_a_secret_that_begins_with_another_is_hidden_whole(monkeypatch):
+    monkeypatch.setenv("SHORT", "invented")
+    monkeypatch.setenv("LONG", "invented-and-more")
+    parse("data:\n  a: ${oc.env:SHORT}\n  b: ${oc.env:LONG}")
+    assert hide_secrets("invented-and-more") == "${oc.env:LONG}"

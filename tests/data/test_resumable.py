@@ -248,3 +248,12 @@ def test_a_ramp_of_dataloaders_misses_no_sample_and_repeats_no_draw(accelerator)
         tl.train_one_epoch(None, loader, None, accelerator, **options)
     assert len(set(draws)) == 60
     assert set(rows) >= {(epoch, row) for epoch in range(progress.epoch) for row in range(32)}
+
+
+def test_a_peek_at_a_loaders_only_batch_uses_up_no_epoch_but_a_step_on_it_does(accelerator):
+    loader = tl.resumable(DataLoader(range(4), 4), accelerator)
+    next(iter(loader))
+    assert loader.epoch == 0
+    for _ in zip(range(1), loader, strict=False):
+        torch.optim.SGD(nn.Linear(1, 1).parameters(), 0.1).step()
+    assert loader.epoch == 1

@@ -28,8 +28,7 @@ from torch.optim import Optimizer
 
 from trainlib.arguments import parameters
 from trainlib.distributed.fsdp import is_shard, shard_like
-from trainlib.distributed.gradients import parameters_of
-from trainlib.distributed.unwrapping import optimizers_in, plain_name, unwrap
+from trainlib.distributed.unwrapping import optimizers_in, parameters_of, plain_name, unwrap
 from trainlib.errors import UserError, name_some
 
 ParamGroup = dict[str, Any]

@@ -31,8 +31,7 @@ from trainlib.checkpoint.shards import write_shards
 from trainlib.checkpoint.store import EXTRA
 from trainlib.distributed.collectives import gather, on_each, on_main
 from trainlib.distributed.fsdp import is_shard, local_tensor
-from trainlib.distributed.gradients import parameters_of
-from trainlib.distributed.unwrapping import plain_state_dict
+from trainlib.distributed.unwrapping import parameters_of, plain_state_dict
 from trainlib.errors import UserError, did_you_mean
 from trainlib.seeding import CPU, get_generators, set_generators
 from trainlib.transfers import wait_for_copies

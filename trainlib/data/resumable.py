@@ -181,13 +181,14 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
     def _abandon_pass(self) -> None:
         """Leave an unfinished pass, as after a `break`, so that the next `for` starts a new one.
 
-        The loader moves on to the next epoch, unless only one of several batches was taken. Until
+        The loader moves on to the next epoch, unless this was a peek at the first batch. Until
         the next pass starts, `state_dict` still gives the position at which this one was left.
         """
         if self._is_just_loaded or not self.position:
             return
         counters = {} if self.end_of_dataloader else self._counters()
-        if self.position == 1 and not self.end_of_dataloader:
+        # A loader's only batch is a whole pass, if an optimizer has stepped on it.
+        if self.position == 1 and (not self.end_of_dataloader or self.awaits_an_update()):
             # This was a peek, `next(iter(loader))`. It must not use up an epoch, and the new seed
             # keeps the next peek from showing the same batch.
             self.seed += 1

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from trainlib.distributed.collectives import gather, host_group, run_in_buckets
 from trainlib.distributed.fsdp import is_shard, is_sharded
-from trainlib.distributed.unwrapping import unwrap
+from trainlib.distributed.unwrapping import parameters_of, unwrap
 from trainlib.errors import UserError
 
 
@@ -58,10 +58,6 @@ class GradientSync:
             synced_ids = _ids_left_to_ddp(self._model)
             rest = [p for p in rest if p.requires_grad and id(p) not in synced_ids]
         sync_gradients(rest)
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def sync_gradients(parameters: list[Tensor], *, share: float | None = None) -> None:

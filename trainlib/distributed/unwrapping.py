@@ -46,6 +46,11 @@ def unwrap_optimizer(optimizer: Any) -> Any:
     return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """Return the parameters of all groups, in the order in which `state_dict` numbers them."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def optimizers_in(value: object) -> dict[str, Optimizer]:
     """Return the plain optimizers that a value consists of, by name.
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from trainlib.arguments import read_signature
 from trainlib.distributed.collectives import all_reduce_sum
 from trainlib.distributed.fsdp import local_tensor
-from trainlib.distributed.gradients import parameters_of
+from trainlib.distributed.unwrapping import parameters_of
 from trainlib.internals.optimizers import foreach_norm
 
 

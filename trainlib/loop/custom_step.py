@@ -17,8 +17,8 @@ from torch.optim.optimizer import (
 from trainlib.data.batches import GlobalBatch
 from trainlib.distributed.backward_sync import syncing_each_backward
 from trainlib.distributed.collectives import all_reduce_sum, broadcast_buffers
-from trainlib.distributed.gradients import parameters_of, sync_gradients
-from trainlib.distributed.unwrapping import unwrap
+from trainlib.distributed.gradients import sync_gradients
+from trainlib.distributed.unwrapping import parameters_of, unwrap
 from trainlib.loop.hooks import Hooks
 from trainlib.loop.losses import as_dict, monitors_to_keep, split_scalars
 from trainlib.loop.outputs import per_sample

@@ -20,7 +20,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from trainlib.distributed.gradients import parameters_of
+from trainlib.distributed.unwrapping import parameters_of
 from trainlib.errors import UserError
 from trainlib.loop.graph import leaf_tensors
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from trainlib.distributed.gradients import parameters_of
-from trainlib.distributed.unwrapping import unwrap_optimizer
+from trainlib.distributed.unwrapping import parameters_of, unwrap_optimizer
 from trainlib.errors import UserError
 from trainlib.optim.groups import ParamGroup
 from trainlib.optim.half_weights import refuse_fp16_weights

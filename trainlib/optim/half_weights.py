@@ -7,7 +7,7 @@ fused one gives finite nonsense.
 import torch
 from torch.optim import Optimizer
 
-from trainlib.distributed.gradients import parameters_of
+from trainlib.distributed.unwrapping import parameters_of
 from trainlib.errors import UserError
 
 _MESSAGE = (

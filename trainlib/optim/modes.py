@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from trainlib.distributed.fsdp import local_tensor
-from trainlib.distributed.gradients import parameters_of
-from trainlib.distributed.unwrapping import optimizers_in
+from trainlib.distributed.unwrapping import optimizers_in, parameters_of
 
 # An `Optimizer` that also has `train()` and `eval()`, which Python's types cannot express.
 OptimizerWithModes = Any

@@ -13,7 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from trainlib.cli.replay.batches import is_finite, tensors_in
 from trainlib.distributed.fsdp import full_tensor
-from trainlib.distributed.unwrapping import plain_name
+from trainlib.distributed.unwrapping import parameters_of, plain_name
 
 
 class Nonfinite(TypedDict):
@@ -63,9 +63,9 @@ class LayerNorms:
     def _claim(self, optimizer: Optimizer, *_: object) -> None:
         """Where a step makes several updates, a layer's gradient is that of its own update."""
         self._has_stepped = True
-        held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        held = set(parameters_of(optimizer))
         for name, parameter in self._parameters().items():
-            if id(parameter) in held and name in self._unclaimed:
+            if parameter in held and name in self._unclaimed:
                 self._gradients.setdefault(name, self._unclaimed[name])
 
     def rows(self) -> list[dict[str, Any]]:
