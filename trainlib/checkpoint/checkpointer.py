@@ -52,12 +52,14 @@ class Checkpointer:
         Args:
             step: The number in the checkpoint's name.
             extra: Plain values to save beside the objects.
-            best_id: A text that changes with the object "best", which is otherwise not rewritten.
+            best_id: Any text that changes whenever the object "best" does. While it stays the
+                same, the best weights can be a hard link to an earlier checkpoint's file.
             when_written: Called by the writer's thread once the checkpoint is complete.
         """
         # The copies reuse the memory of the last ones, so those must be on the disk first.
         on_main(partial(self._writer.wait, "checkpoint"))
         path = self._folder / store.checkpoint_name(step)
+        # Tied weights are written once, and unchanged frozen or best weights become hard links.
         share = partial(self._sharing.take_out, path, best_id=best_id) if is_main() else None
         snapshot = Snapshot(path, self._objects, self._accelerator, extra, self._writer.copy, share)
 

@@ -34,7 +34,7 @@ def as_trained(cfg: Config, run: Path, sections: Sequence[str] | None = None) ->
     """
     record = read_record(run)
     config_file = find_config(run)
-    if config_file is None or (sections is None and not record):
+    if config_file is None or (sections is None and not record):  # There is no run to follow.
         yield
         return
     if sections is None:
@@ -43,6 +43,7 @@ def as_trained(cfg: Config, run: Path, sections: Sequence[str] | None = None) ->
         sections = [name for name in sections if name != "recipe"]
     inherit(cfg, config_file, sections)
 
+    # Older launches did not record the run's folder, so that of the summary stands in for it.
     launch = {"folder": record.get("folder"), **launch_of_the_weights(cfg, record)}
     if "recipe" in sections:
         project = find_project(run.resolve(), launch | {"recipe": cfg.recipe}, to_score=True)
@@ -62,17 +63,21 @@ def as_trained(cfg: Config, run: Path, sections: Sequence[str] | None = None) ->
 
 
 def _sections_to_inherit(cfg: Config, record: Record) -> list[str]:
-    """Return the top-level settings that eval and predict take from the run."""
+    """Return the top-level settings that eval and predict take from the run.
+
+    Without a config file, they take all that apply. With the run's own config, they leave out the
+    sections that were edited since. With another config, they leave out those that it sets.
+    """
     source = cfg.source
     sections = [*SCORE_SETTINGS, "recipe", "init_from"]
     if not source.files:
         return [*sections, "train", "eval"]
     if source.files[-1].name in CONFIG_NAMES or source.name == record.get("name"):
         given = _edited_sections(cfg, record)
-    else:  # This is not the config of the training, so what it sets is meant.
+    else:
         given = set(source.origins)
         if cfg.recipe == record.get("settings", {}).get("recipe"):
-            given.discard("recipe")
+            given.discard("recipe")  # It names the run's recipe, so the run's code still applies.
     return [name for name in sections if name not in given]
 
 

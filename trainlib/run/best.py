@@ -83,7 +83,10 @@ class Best:
     def check(
         self, evaluate: Callable[..., Metrics], compute_metrics: Callable[..., Metrics] | None
     ) -> None:
-        """Validate on one batch before training, and raise if `eval.metric` is misspelt."""
+        """Before training, raise if a validation does not give `eval.metric`.
+
+        It tries one batch. Only if that lacks the metric does it try the whole split.
+        """
         recipe = self._recipe
         if may_have_eval_hooks(recipe.build_hooks(recipe.model), recipe.code):
             return  # A hook may give the metric, or would count this batch in its first result.

@@ -37,7 +37,11 @@ def lock_chosen_folder(cfg: Config, identity: Identity) -> tuple[Path, FolderLoc
 
 
 def _run_to_resume(cfg: Config, identity: Identity) -> Path | None:
-    """Return the newest run with the same settings and code, if it is unfinished."""
+    """Return the run that a command without `output_dir` continues, or None to start a new one.
+
+    As a rule, that is the newest run with the same settings and code. If that one has finished, a
+    new run starts, even if an older one is unfinished.
+    """
     records = _read_records(cfg)
     if cfg.resume == "latest" and records:
         return _latest_run(cfg, identity, records)
@@ -45,9 +49,9 @@ def _run_to_resume(cfg: Config, identity: Identity) -> Path | None:
         origin = origin_of(cfg, folder)
         if origin == ".":  # `resume` names this very run.
             return folder
-        if origin not in (None, record.get("origin")):
+        if origin not in (None, record.get("origin")):  # It did not start from what `resume` names.
             continue
-        if cfg.resume == "never" and not is_restart_of(record):
+        if cfg.resume == "never" and not is_restart_of(record):  # A requeued job does resume.
             continue
         if identity.is_same_command(record):
             return None if record["status"] == "finished" else folder
@@ -79,7 +83,10 @@ def _unfinished_run(identity: Identity, records: Records) -> Path | None:
 
 
 def mention_unfinished_run(cfg: Config, identity: Identity, new_folder: Path) -> list[str]:
-    """Return a line with the command that continues the run beside which this one starts."""
+    """Return a warning if a new run starts although one with the same settings is unfinished.
+
+    That happens after an edit of the code, for example, or with `resume: never`.
+    """
     folder = _unfinished_run(identity, _read_records(cfg))
     if folder is None:
         return []
@@ -88,7 +95,7 @@ def mention_unfinished_run(cfg: Config, identity: Identity, new_folder: Path) ->
 
 
 def origin_of(cfg: Config, folder: Path) -> str | None:
-    """Return the folder that `resume` names, if it names one, as seen from a run's folder."""
+    """Return the path in `resume` relative to `folder`, or None if `resume` is not a path."""
     if cfg.resume in RESUME_MODES:
         return None
     return os.path.relpath(Path(cfg.resume).expanduser().resolve(), folder.resolve())

@@ -13,7 +13,7 @@ def continue_command(cfg: Config, folder: Path, **options: str) -> str:
     """Return the command that continues the run in `folder`, with `options` added or replaced."""
     if cfg.resume == "never":
         options.setdefault("resume", "auto")
-    return command_for(cfg.source, folder, with_configs=True, **options)
+    return command_for(cfg.source, folder, **options)
 
 
 def command_for(source: Source, folder: Path, *, with_configs: bool = True, **options: str) -> str:

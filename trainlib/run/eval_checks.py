@@ -54,7 +54,11 @@ class EvalChecks:
         self.fingerprint = Fingerprint()
 
     def check_data(self, data: Mapping[str, Any]) -> None:
-        """Stop if the split has other samples than in training, though no setting asks for that."""
+        """Raise if the split has other samples than in training.
+
+        It only logs the difference if the user has changed a `data` setting or `data_seed`, or if
+        `build_data` gives other samples in this mode on purpose.
+        """
         self._data = data
         identity = self._identify(data)
         self.split_info = {key: v for key, v in identity.settings.items() if is_of_the_data(key)}
@@ -62,6 +66,7 @@ class EvalChecks:
         changed = identity.changed_settings(self._record)
         if any(key.startswith(("data.", "data_seed")) for key in changed):
             self._is_strict = False
+        # A stream that depends on the mode or the progress need not repeat its items.
         if not asks_for(self._recipe.module, "build_data", "run_mode", "progress"):
             self.fingerprint.expect_streams(self._record)
         changes = self._changed_samples(identity)
@@ -117,7 +122,8 @@ class EvalChecks:
         if recorded is None or math.isclose(loss, recorded, rel_tol=rounding, abs_tol=1e-6):
             return
         message = f"These weights have a loss of {loss:.5g}, and the run recorded {recorded:.5g}."
-        # One more draw says little of the noise's size, so nearly any noise explains the gap.
+        # A random loss may explain the gap. One more score measures its noise only roughly, so a
+        # change of a thousandth of the gap is accepted as enough.
         if 1000 * abs(self._score_again() - loss) > abs(recorded - loss):
             log.info(f"{message} The loss has noise, so it need not repeat.")
             return
@@ -127,12 +133,16 @@ class EvalChecks:
         )
 
     def _repeats_a_validation(self, weights: ReadWeights) -> bool:
-        """Return whether the weights, code, settings and layout are those of a validation."""
+        """Return whether the run has validated these weights in this way, so the loss must repeat.
+
+        That takes the same code, settings, kind of device and number of processes.
+        """
         cfg, recipe = self._cfg, self._recipe
         launch = launch_of_the_weights(cfg, self._record)
+        # A run from before 0.2 has no "files", so its code cannot be compared.
         if "files" not in launch or asks_for(recipe.module, "compute_loss", "run_mode"):
             return False
-        if weights.name != "best.safetensors":  # The last ones may have changed since.
+        if weights.name != "best.safetensors":  # Hooks may change the final ones after scoring.
             hooks = recipe.build_hooks(recipe.model)
             is_final = weights.parent.resolve() == self._folder.resolve()
             if not is_final or hooks.has("eval:after") or hooks.has("run:after"):

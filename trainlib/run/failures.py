@@ -30,7 +30,8 @@ def add_advice(error: Exception, cfg: Config, folder: RunFolder, loader: Loader 
     if smaller:
         command = continue_command(cfg, folder.path, **smaller)
         error.add_note(f"To continue with the same global batch, run:\n  {command}")
-    elif folder.logger and has_checkpoint:  # An earlier error is a mistake in this very command.
+    elif folder.logger and has_checkpoint:
+        # The logger exists once the run has started. Before that, the command itself is at fault.
         command = continue_command(cfg, folder.path, resume="latest")
         error.add_note(f"Once that is fixed, to continue from the last save, run:\n  {command}")
 

@@ -41,15 +41,23 @@ ReadBlocks = Callable[[], list[Block]]
 
 @dataclass
 class Fingerprint:
-    """Stands for some samples and files. Only what two fingerprints both have is compared."""
+    """Summaries of a few samples and files. Only what two fingerprints both have is compared.
+
+    Attributes:
+        samples: The summaries of each split's samples. A run stores only these and `files`.
+        files: The checksum of each file's content, by a checksum of its name.
+        names: The name of each file for messages, under the same keys.
+        readers: For each split that is not a stream, a function that summarizes it again.
+        streams: The splits that are streams, and so are left to `compare_stream`.
+        compared: The keys of `samples` that `compare_stream` has compared in this launch.
+    """
 
     samples: dict[str, list[Block]] = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)  # By a checksum of their names.
-    # These are not stored.
-    names: dict[str, str] = field(default_factory=dict)  # Those of the files.
-    readers: dict[str, ReadBlocks] = field(default_factory=dict)  # Each reads its samples again.
-    streams: set[str] = field(default_factory=set)  # The splits that `compare_stream` compares.
-    compared: set[str] = field(default_factory=set)  # Its keys in `samples`, once it has done so.
+    files: dict[str, str] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)
+    readers: dict[str, ReadBlocks] = field(default_factory=dict)
+    streams: set[str] = field(default_factory=set)
+    compared: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, cfg: Config, data: Mapping[str, Any]) -> "Fingerprint":
@@ -73,10 +81,10 @@ class Fingerprint:
         _refuse_differences_between_processes(found.differences(gather(found.to_text())[0]))
         return found
 
-    def add_file(self, name: str, content: str) -> None:
+    def add_file(self, name: str, content_hash: str) -> None:
         """Add the checksum of a file's content, under the words that name it in a message."""
         key = checksum(repr(name))
-        self.files[key] = content
+        self.files[key] = content_hash
         self.names[key] = name
 
     def to_text(self) -> str:
@@ -98,10 +106,11 @@ class Fingerprint:
     def compare_stream(
         self, split: str, purpose: str, epoch: int, items: list[Any], read_again: Callable[[], Any]
     ) -> dict[str, str]:
-        """Note the first items of a pass over a stream. Call it on all processes.
+        """Record the first items of a pass over a stream. Call it on all processes.
 
-        At a launch's first pass, it returns how they differ from those that were expected, and
-        raises if the processes have different ones.
+        At a launch's first pass for each `purpose`, such as "train" or "eval", it also compares
+        them. It raises if they differ from those of process 0, and returns how they differ from
+        those of `expect_streams`. `read_again` reads the same items from a copy of the stream.
         """
 
         def summarize_items(read: Callable[[], list[Any]]) -> list[Block]:
@@ -120,6 +129,7 @@ class Fingerprint:
             self.compared.add(key)
             again = partial(summarize_items, read_again)
             _refuse_differences_between_processes(_compare(split, blocks, gather(blocks)[0], again))
+            # All processes take the result of process 0, so that they stop together.
             if changes := gather(_compare(split, blocks, self.samples.get(key, []), again))[0]:
                 return changes
         self.samples[key] = blocks
@@ -129,11 +139,14 @@ class Fingerprint:
 def _compare(
     split: str, blocks: list[Block], expected: list[Block], read_again: ReadBlocks
 ) -> dict[str, str]:
-    """Describe the fields that differ, except those that differ at each read, as a UUID does."""
+    """Describe the fields that differ, except those that differ at each read, as a UUID does.
+
+    A second read tells the two kinds apart. If that fails, no field counts as different.
+    """
     fields = differing_fields(blocks, expected)
     if fields:
         again = read_again()
-        fields = fields - differing_fields(blocks, again) if again else set()
+        fields = (fields - differing_fields(blocks, again)) if again else set()
     where = name_some(f"sample{name}" for name in sorted(fields))
     return {f"samples of {split}": f"the samples of '{split}', in {where}"} if fields else {}
 

@@ -73,8 +73,8 @@ def check_links(folder: Path, record: Record) -> None:
     recorded_folder = Path(record.get("folder", folder))
     if recorded_folder.resolve() == folder.resolve():
         return
-    # This run was moved or copied. Look for an original where it used to be. That may have been
-    # renamed since, and is then known by its link, which is older than the copy's.
+    # This run was moved or copied. It is a copy if the same checkpoints belong to a run in the
+    # recorded folder, or to one beside that with an older link: the original, under a new name.
     own = folder / "checkpoints"
     for other in recorded_folder.parent.glob("*/checkpoints"):
         is_older = own.is_symlink() and other.lstat().st_ctime < own.lstat().st_ctime

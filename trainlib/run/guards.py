@@ -109,7 +109,8 @@ class Guards:
         # A mapping only combines optimizers, and each of those comes here by itself.
         if self._checked_groups.get(optimizer) == groups or isinstance(optimizer, Mapping):
             return
-        # One that serves a single step, as for an adversarial example, is no state of the run.
+        # An optimizer that lives for one step, as for an adversarial example, need not be saved.
+        # So an unknown one is checked only once it is used in a second step.
         first_step = self._first_step.setdefault(optimizer, self._progress.step)
         if optimizer in self._saved_optimizers or first_step != self._progress.step:
             self._checked_groups[optimizer] = groups
@@ -163,7 +164,10 @@ class Guards:
         self.check_skip_steps()
 
     def check_skip_steps(self) -> None:
-        """Raise if a custom training loop has trained on a step of `train.skip_steps`."""
+        """Raise if a custom training loop has trained on a step of `train.skip_steps`.
+
+        `train_one_epoch` removes each step that it skips, so a past step that remains was trained.
+        """
         missed = [step for step in self._progress.steps_to_skip if step <= self._progress.step]
         if missed:
             raise UserError(

@@ -62,6 +62,7 @@ class Interrupts:
     def __enter__(self) -> Self:
         self._has_peers = world_size() > 1  # They may have joined since.
         if threading.current_thread() is threading.main_thread():
+            # An optional signal such as SIGHUP is left alone if other code handles or ignores it.
             numbers = [
                 number
                 for number in STOP_SIGNALS
@@ -100,9 +101,8 @@ class Interrupts:
             with suppress(OSError):  # No signal has come.
                 numbers = self._previous_handlers.keys() & set(signals.recv(4096))
                 if signal.SIGINT in numbers & received and not self._signal:
-                    os._exit(
-                        130
-                    )  # A second Ctrl-C, and `_handle_signal` has not even seen the first.
+                    # This is a second Ctrl-C, and `_handle_signal` has not even seen the first.
+                    os._exit(130)
                 received |= numbers
             if received or self._is_late():
                 waited += _TICK
@@ -120,13 +120,17 @@ class Interrupts:
         """Handle a signal: remember it, for the next call of `stop_if_asked`."""
         if number == signal.SIGINT:  # Leave a second Ctrl-C to the system: it ends even a hang.
             signal.signal(signal.SIGINT, signal.SIG_DFL)
-            # torchrun passes the second on as SIGTERM. The simple launcher adds one to the first.
+            # torchrun passes a second Ctrl-C on as SIGTERM, so that must end the process too. But
+            # for a single process, `accelerate launch` sends SIGTERM right after the first Ctrl-C.
             if "TORCHELASTIC_RUN_ID" in os.environ:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._signal = self._signal or number
 
     def _may_be_asked(self, _: object) -> bool:
-        """Return whether `stop_if_asked` has to run at this step, which alone it seldom does."""
+        """Return whether `stop_if_asked` has to run after this step.
+
+        A single process without a time limit can leave it out until a signal has come.
+        """
         return bool(self._signal or self._has_peers or self._limit)
 
     def _mark_stepped(self) -> None:

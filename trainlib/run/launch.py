@@ -70,7 +70,7 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     _accessors(torch.backends.cudnn, "benchmark"),
     _accessors(torch.backends.cudnn, "deterministic"),
     _accessors(torch.backends.cudnn, "allow_tf32"),
-    (LAST.copy, LAST.update),
+    (LAST.copy, LAST.update),  # The seed of the last `seed_everything`.
 ]
 
 

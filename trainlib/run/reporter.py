@@ -56,7 +56,8 @@ class Reporter:
         self._display = Display(hooks, self._progress)
         self._every = settings.every
         self._eval_began = 0.0
-        # What hooks log in a validation waits for its end, since a stop would make it run again.
+        # The rows that hooks log during a validation wait here, or else a stop in the middle of it
+        # would have them logged twice. With None, rows are logged at once.
         self._held: list[dict[str, float]] | None = None
         if hooks.shared["log"] is log_to_console:
             hooks.shared["log"] = self._log_for_hook
@@ -88,8 +89,9 @@ class Reporter:
     def _before_validation(self) -> None:
         """Log the steps since the last row, start the clock, and hold back what hooks log."""
         self.log_training(quietly=True)
-        if self._held is None:
+        if self._held is None:  # Otherwise this is a further split of the same validation.
             self._eval_began = time.perf_counter()
+            # Only a job is repeated after a stop, so only a job's rows are held back.
             self._held = [] if self._hooks.running_job else None
 
     def _log_held(self) -> None:

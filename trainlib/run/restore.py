@@ -70,8 +70,9 @@ def restore_objects(
             saved_group = read_state(checkpoint, name)["param_groups"][0]
             set_multiplier(optimizer, multiplier_of(saved_group))
         elif before or start.differences:
-            groups = before and before["groups"]
-            rebuilt[name] = Rebuilt(groups, may_regroup=bool(start.differences))
+            # The state is loaded, but a setting that was edited, such as the rate, must apply.
+            original_groups = before and before["groups"]
+            rebuilt[name] = Rebuilt(original_groups, may_regroup=bool(start.differences))
 
     to_load = {name: each for name, each in objects.items() if name not in not_loaded}
     try:
@@ -91,7 +92,7 @@ def restore_objects(
     if start.differences or not_loaded:
         _move_schedules(objects, forget_plateau="best" in not_loaded)
     if start.differences and not objects["best"].out_of_patience:
-        progress.stopped = False
+        progress.stopped = False  # A change such as more patience can undo an early stop.
     if forgets_best and progress.done:  # The last jobs run again, so that there is a best.
         progress.jobs_done.clear()
     del extra["trainlib"]

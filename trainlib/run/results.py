@@ -82,9 +82,10 @@ class Results:
         return self._step, self.weights.facts.get("checksum")
 
     def _refuse_other_settings(self) -> None:
-        """Raise if a setting that was neither typed nor inherited differs from the run's.
+        """Raise if a setting that affects the score differs from the run's, and was not typed.
 
-        That is a value from the environment, or any setting of a run that has lost its config.
+        That can happen in two ways. The value comes from an environment variable, which makes it
+        one of the `secrets`. Or the run has lost its config, so that nothing was inherited.
         """
         source = self._cfg.source
         secrets = {".".join(map(str, keys)) for keys in source.secrets}
@@ -131,12 +132,12 @@ class Results:
         content = self._describe() | {"metrics": named}
 
         def write() -> Path:
-            for file in _numbered_names(self.folder / f"eval-{self._split}.json"):
-                if _holds_same_result(file, content) or _write_new_file(
-                    file, [to_json(content, 2)]
-                ):
-                    return file
-            raise AssertionError
+            """Return the first name that holds this result already, or is free to take it."""
+            return next(
+                file
+                for file in _numbered_names(self.folder / f"eval-{self._split}.json")
+                if _holds_same_result(file, content) or _write_new_file(file, [to_json(content, 2)])
+            )
 
         try:
             file = on_main(write)
@@ -173,23 +174,23 @@ class Results:
         """
         keys = [str(key) for key in outputs]
         content = self._describe()
-        own = self._file
+        reserved = self._file
 
         def write() -> Path:
+            """Write the reserved file, and drop it again if an earlier one has the same result."""
             rows = zip(*outputs.values(), strict=True)
-            _write_new_file(own, (to_json(dict(zip(keys, row, strict=True))) for row in rows))
-            # Keep them unless an earlier name holds the very same result.
-            for file in _numbered_names(own.with_name(f"predictions-{self._split}.jsonl")):
-                if file == own:
-                    _write_new_file(own.with_suffix(".json"), [to_json(content, 2)])
+            _write_new_file(reserved, (to_json(dict(zip(keys, row, strict=True))) for row in rows))
+            for file in _numbered_names(reserved.with_name(f"predictions-{self._split}.jsonl")):
+                if file == reserved:  # No earlier one was the same.
+                    _write_new_file(reserved.with_suffix(".json"), [to_json(content, 2)])
                     break
-                if _holds_same_result(file.with_suffix(".json"), content) and _hash_predictions(
-                    file
-                ) == _hash_predictions(own):
-                    remove(own)  # They repeat an earlier result.
-                    remove(own.with_suffix(""))
+                if _holds_same_result(file.with_suffix(".json"), content) and (
+                    _hash_predictions(file) == _hash_predictions(reserved)
+                ):
+                    remove(reserved)
+                    remove(reserved.with_suffix(""))  # The recipe's `predictions_folder`.
                     break
-            remove(beside(own, "lock"))
+            remove(beside(reserved, "lock"))
             self._lock.release()
             return file
 

@@ -28,20 +28,37 @@ from trainlib.run.summary import Record, damaged_weights, is_restart_of, read_re
 
 @dataclass
 class Start:
-    """Where a run starts. Nothing has been written yet."""
+    """Where a launch starts. It is decided before anything is written.
+
+    Attributes:
+        folder: The run's folder.
+        checkpoint: The checkpoint to load, or None to start from the beginning.
+        is_own: False if the checkpoint is another run's.
+        origin: The path that `resume` gave when the run began, relative to `folder`.
+        is_named: Whether `resume` is a path, which lets the launch differ from the stored run.
+        finished: Whether the stored run has finished.
+        repairs: Whether a finished run finishes again, to restore lost files. Then `finished` is
+            False.
+        must_be_exact: Whether it must continue just as an uninterrupted run would have.
+        keep: The value of `checkpoint.keep` to use.
+        keep_was_typed: Whether that value came from a command line, now or earlier.
+        tracker_ids: The ids under which trackers such as W&B continue their runs.
+        differences: How this launch differs from the stored run.
+        warnings: The lines to show the user.
+    """
 
     folder: Path
     checkpoint: Path | None = None
-    is_own: bool = True  # False if the checkpoint is another run's.
-    origin: str | None = None  # The folder that `resume` named at the first launch, from `folder`.
-    is_named: bool = False  # Whether `resume` names the checkpoint, and so accepts changes.
+    is_own: bool = True
+    origin: str | None = None
+    is_named: bool = False
     finished: bool = False
-    repairs: bool = False  # Whether it had finished, and finishes again to restore lost files.
-    must_be_exact: bool = False  # Whether it resumes with no permission to differ.
-    keep: int | None = None  # The value of checkpoint.keep to use.
+    repairs: bool = False
+    must_be_exact: bool = False
+    keep: int | None = None
     keep_was_typed: bool = False
-    tracker_ids: dict[str, str] = field(default_factory=dict)  # Those of the run that continues.
-    differences: Differences = field(default_factory=dict)  # From the stored run.
+    tracker_ids: dict[str, str] = field(default_factory=dict)
+    differences: Differences = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -113,22 +130,24 @@ def _inherit_keep(start: Start, cfg: Config, record: Record) -> None:
 
 
 def _find_checkpoint(start: Start, cfg: Config, identity: Identity, record: Record) -> None:
-    """Choose between the folder's own newest checkpoint and one that `resume` names.
+    """Set `start.checkpoint` to the folder's own newest one, or to one that `resume` names.
 
-    A command that names another checkpoint starts from it once. Repeated, it continues its own.
+    `--resume OTHER` starts from that checkpoint only the first time. If the same command is
+    repeated, as after a preemption, it continues from the run's own newest checkpoint.
     """
     folder = start.folder
     origin = origin_of(cfg, folder)
-    # Seen from a run that has moved, its origin lies elsewhere, but is still typed alike.
-    is_typed_alike = origin and record.get("settings", {}).get("resume") == cfg.resume
-    is_same_origin = record.get("origin") == origin or is_typed_alike
+    # Moving a run changes the relative path to its origin, so the text of `resume` counts too.
+    has_same_text = origin and record.get("settings", {}).get("resume") == cfg.resume
+    is_same_origin = record.get("origin") == origin or has_same_text
     is_repeat = is_same_origin and identity.is_same_command(record)
+    # A repeated command is an ordinary resume, so it must not accept data that have changed.
     has_other_data = is_repeat and (identity.differences(record) or identity.changed_data(record))
     start.is_named = origin is not None and not has_other_data
 
     own_checkpoints = (folder / "checkpoints").resolve()
-    names_no_other = origin in (None, ".", os.path.relpath(own_checkpoints, folder.resolve()))
-    if names_no_other or is_repeat:
+    means_own_newest = origin in (None, ".", os.path.relpath(own_checkpoints, folder.resolve()))
+    if means_own_newest or is_repeat:
         start.origin = record.get("origin")
         start.checkpoint = find_checkpoint(folder)
         start.finished = record.get("status") == "finished"
@@ -158,9 +177,12 @@ def _compare_with_stored_run(start: Start, cfg: Config, identity: Identity, reco
     """Set `start.differences`, and raise if there are any that `resume` does not accept."""
     stored = read_run_metadata(start.checkpoint) if start.checkpoint else record
     start.differences = identity.differences(stored)
-    if start.finished:  # It may have been cut short, under settings that no checkpoint has seen.
-        since_the_end = identity.differences(record)
-        start.differences = start.differences | since_the_end if since_the_end else {}
+    if start.finished:
+        # A launch that shortens a run can finish it without saving. Then only the summary has the
+        # final settings, and a command that matches them changes nothing.
+        from_summary = identity.differences(record)
+        start.differences = (start.differences | from_summary) if from_summary else {}
+    # The summary has the code and data of the last launch, which may be newer than the checkpoint.
     last_launch = record if start.is_own else stored
     start.differences |= identity.changed_code(last_launch) | identity.changed_data(last_launch)
 

@@ -120,6 +120,7 @@ class Run:
             if isinstance(error, Interrupted) and self._saves_on_signal:
                 self.interrupted(error)
             elif self._failed_in_job and not isinstance(error, Diverged | WriteError | None):
+                # Weights that have diverged are not worth saving, and a failed write would recur.
                 self._save_after_failure()
         except BaseException as failure_to_save:
             error = failure_to_save
@@ -205,6 +206,7 @@ class Run:
             keep=cfg.checkpoint.keep,
         )
 
+        # A finished run is loaded only if something has changed, which may give it more steps.
         if start.checkpoint is not None and (start.differences or not start.finished):
             self.extra |= restore_objects(cfg, start, self.objects, self._accelerator)
             if start_checks.expects_same_streams(cfg, recipe, start, self._changes):
@@ -261,7 +263,8 @@ class Run:
                     stack.enter_context(self.objects["ema"].applied())
                 yield
         except Exception:
-            # Jobs run between steps, and the weights are back by now, so the state can be saved.
+            # Tell `__exit__` whether it may save. It may after a job such as a validation, since
+            # jobs run between steps, and the model has its training weights back by now.
             self._failed_in_job = self._hooks.running_job is not None
             raise
 
@@ -313,6 +316,7 @@ class Run:
         state = gather_state(plain_state_dict(model))
 
         def write() -> None:
+            # A resume can repeat this job, and then keeps the earlier result.
             if self._files.logger and not folder.exists():
                 self._outputs.analyze(folder, model, state, data)
                 self._files.logger.log_pictures(folder, self._progress.step)

@@ -28,7 +28,11 @@ def differing_fields(ours: list[Block], theirs: list[Block]) -> set[str]:
 
 
 def summarize(samples: Any) -> Block:
-    """Return a checksum of each field of whole numbers or text, and two means of any other."""
+    """Return a short value for each field of the samples, by which to compare them later.
+
+    Integers and text get a checksum. Floats and pixels are compared with a tolerance, so they get
+    two numbers: their mean, weighted by position, and their mean absolute value.
+    """
     columns: dict[str, list[Any]] = defaultdict(list)
     for sample in samples if isinstance(samples, list) else [samples]:
         for name, value in _fields(sample, "", 5):
@@ -68,7 +72,7 @@ def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
     if isinstance(value, torch.Tensor):
         if not value.is_cpu or value.layout != torch.strided:  # A GPU draws other numbers.
             return
-        value = value.detach().float() if value.is_floating_point() else value.detach()
+        value = (value.float() if value.is_floating_point() else value).detach()
     if isinstance(value, str | bytes):
         if not _LOOKS_LIKE_A_PATH.fullmatch(str(value)):
             yield name, repr(value)

@@ -95,7 +95,10 @@ class DataChecks:
         self._model_to_check: nn.Module | None = None
 
     def check_loss_soon(self, model: nn.Module) -> None:
-        """If steps are cut into micro-batches, check that the loss allows that."""
+        """With several micro-batches, check that a batch's loss is the mean of its parts' losses.
+
+        It checks at once, or for a stream when `check_stream` gets the first training items.
+        """
         loader = self._recipe.loader
         if loader and loader.sampler.micro_batches > 1:
             self._model_to_check = model

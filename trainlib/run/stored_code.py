@@ -49,6 +49,7 @@ def find_project(run: Path, launch: Record, *, to_score: bool) -> Project:
     accepts edits that leave the model as it is.
     """
     project = Project(find_home(run, launch))
+    # For each file, `original` is its path in the project, and `source` is the text to run.
     for key, (module_name, path) in launch.get("files", {}).items():
         if key == SCRIPT and to_score:
             continue
@@ -68,6 +69,7 @@ def find_project(run: Path, launch: Record, *, to_score: bool) -> Project:
         # A copy gets the original's `__file__`, so that it finds the data beside that.
         file = original if original.parent.is_dir() else source
         project.modules[module_name] = [str(source), str(file)]
+        # Add the folder from which it is imported: for the module a.b, the one that holds a/.
         package_depth = len(place_of(module_name, file).parts) - 1
         project.folders += file.parents[package_depth : package_depth + 1]
         if key == RECIPE:
@@ -78,7 +80,12 @@ def find_project(run: Path, launch: Record, *, to_score: bool) -> Project:
 
 
 def find_home(run: Path, launch: Record) -> Path:
-    """Return the directory in which a run was launched, or the project that it now belongs to."""
+    """Return the directory from which a run's relative paths start. It tries these in turn:
+
+    1. If the run was moved or copied, the nearest folder above it that looks like its project.
+    2. The working directory of the launch, unless that is gone or empty.
+    3. A folder above the run that has the recipe, or else the present working directory.
+    """
     recipe = launch["recipe"]
     if RECIPE in launch.get("files", {}):
         _, recipe = launch["files"][RECIPE]
@@ -89,6 +96,7 @@ def find_home(run: Path, launch: Record) -> Path:
     directory = launch.get("directory")
     if launch["folder"] != str(run):  # The run was moved or copied, perhaps with its project.
         for parent in run.parents:
+            # The run lies at the same path below `parent` as it did below the launch's directory.
             has_same_layout = f"{directory}/{run.relative_to(parent)}" == launch["folder"]
             if has_the_recipe(parent) or (has_same_layout and any(parent.glob("*.py"))):
                 return parent
