@@ -80,6 +80,11 @@ def test_the_newest_run_with_the_same_settings_and_code_is_resumed():
     assert statuses() == {"r": "finished", "r-2": "interrupted"}
 
 
+def test_a_folder_numbered_1_is_not_taken_for_the_first_run():
+    cut_short(R, "--output_dir runs/r-1"), main(R)
+    assert statuses() == {"r": "finished", "r-1": "interrupted"}
+
+
 def test_a_finished_run_is_not_reused_unless_output_dir_names_it():
     main(R), main(R)
     before = snapshot("runs")

@@ -217,6 +217,15 @@ def test_best_weights_of_an_earlier_launch_are_scored_in_that_launchs_model():
     assert score("--output_dir runs/mine --eval.weights last") == record["metrics"]
 
 
+def test_an_earlier_checkpoints_best_weights_are_scored_in_that_launchs_model():
+    stop_midway("--checkpoint.keep 9")
+    earlier = summary("runs/mine")["best"]
+    edit("mine/__init__.py", "return torch.nn", "return 0.001 * torch.nn")
+    assert main(TRAIN, "--checkpoint.keep 9 --resume latest")["best"]["step"] > earlier["step"]
+    file = f"runs/mine/checkpoints/step-{earlier['step']:08d}/best.safetensors"
+    assert score("--output_dir runs/mine --eval.weights", file) == earlier["metrics"]
+
+
 def test_a_link_and_a_cloned_project_are_kept_and_a_renamed_config_names_no_recipe():
     Path("helper.py").rename("../shared.py"), Path("helper.py").symlink_to("../shared.py")
     Path("parts/setup.py").touch()

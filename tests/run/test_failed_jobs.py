@@ -1,10 +1,13 @@
 """When a validation or an analysis raises or is stopped, the steps before it are saved."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 
 import trainlib as tl
 from tests.plain import write
-from tests.support import assert_same_run, summary, train, train_forked
+from tests.support import ROOT, assert_same_run, summary, train, train_forked
 
 FAILING = {
     "the loss": """
@@ -31,6 +34,11 @@ def on_step_after(progress):
     global STEP
     STEP = progress.step
 def is_due(): return STEP == 8 and "FAIL" in os.environ
+"""
+FORGIVE = """
+def forgive():
+    try: yield
+    except AssertionError: pass
 """
 OPTIONS = "--checkpoint.every null --analyze.every 1ep --train.ema_decay 0.9"
 
@@ -64,3 +72,14 @@ def test_a_step_that_raises_is_not_saved(monkeypatch):
     with pytest.raises(AssertionError):
         train("run", write(IS_DUE + "def on_backward_after(): assert not is_due()"), OPTIONS)
     assert tl.find_checkpoint("run") is None
+
+
+def test_nor_is_it_after_a_failed_validation_that_the_script_has_caught(monkeypatch):
+    script = (ROOT / "train.py").read_text()
+    forgiving = "@__import__('contextlib').contextmanager(forgive)()\n        def validate("
+    Path("mine.py").write_text(script.replace("def validate(", forgiving) + FORGIVE)
+    code = IS_DUE + FAILING["metrics"] + "def on_backward_after(): assert STEP != 9"
+    monkeypatch.setenv("FAIL", "1")
+    with pytest.raises(AssertionError):
+        runpy.run_path("mine.py")["main"](f"{write(code)} {OPTIONS} --output_dir run".split())
+    assert summary("run")["status"] == "failed" and tl.find_checkpoint("run") is None

@@ -124,7 +124,7 @@ class StreamLoader(Loader):
         is_divided = training and self._is_pass_divided
         min_samples = sampler.batch_size if sampler.drop_last and not is_divided else 1
         expected_steps = self.steps_per_epoch if training else None
-        reads = self._read_steps(epoch, start, purpose, is_divided)
+        reads = self.read_steps(epoch, start, purpose, is_divided)
         for step, samples, bookmark in reads:
             counts = gather(len(samples)) if is_divided else [len(samples)]
             if sum(counts) < min_samples:  # The stream has ended.
@@ -157,7 +157,7 @@ class StreamLoader(Loader):
             "remove it and set train.max_steps."
         )
 
-    def _read_steps(
+    def read_steps(
         self, epoch: int, start: int, purpose: str, is_divided: bool
     ) -> Iterator[tuple[int, list[Any], _Bookmark | None]]:
         """Yield each step from `start` on, its samples, and the latest bookmark after it.
@@ -225,7 +225,7 @@ class StreamLoader(Loader):
     def _read_first_samples(self, epoch: int, purpose: str) -> list[Any]:
         """Return the samples of a pass's first step, read from an undivided copy of the stream."""
         loader = replace(self, dataset=copy.deepcopy(self.dataset), on_first_items=None)
-        _, samples, _ = next(loader._read_steps(epoch, 0, purpose, is_divided=False))
+        _, samples, _ = next(loader.read_steps(epoch, 0, purpose, is_divided=False))
         return samples
 
     def _cut_own_samples(

@@ -22,7 +22,7 @@ from trainlib.data.global_batches import as_global_batch
 from trainlib.data.nested import copy_nest
 from trainlib.distributed.collectives import all_reduce_sum, broadcast_buffers
 from trainlib.distributed.gradients import GradientSync
-from trainlib.distributed.unwrapping import parameters_of, unwrap
+from trainlib.distributed.unwrapping import unwrap
 from trainlib.errors import UserError
 from trainlib.internals.optimizers import foreach_norm
 from trainlib.loop.buffers import remember_buffers
@@ -163,8 +163,9 @@ class Step:
         """Clear the gradients like `optimizer.zero_grad()`, but without its profiler overhead."""
         if type(self._optimizer).zero_grad is not Optimizer.zero_grad:  # A subclass has its own.
             return self._optimizer.zero_grad()
-        for parameter in parameters_of(self._optimizer):
-            parameter.grad = None
+        for group in self._optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def micro_batches(self) -> Iterator[Any]:
         """Yield this process's micro-batches, on the device, with the generators seeded for each.
@@ -411,11 +412,12 @@ def clip_gradients(optimizer: Optimizer, max_norm: float | None, norm_type: floa
     """
     parameters = []
     gradients = []
-    for parameter in parameters_of(optimizer):
-        gradient = parameter.grad
-        if gradient is not None:
-            parameters.append(parameter)
-            gradients.append(gradient.coalesce().values() if gradient.is_sparse else gradient)
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            gradient = parameter.grad
+            if gradient is not None:
+                parameters.append(parameter)
+                gradients.append(gradient.coalesce().values() if gradient.is_sparse else gradient)
     if not gradients:
         return None
     norms = foreach_norm(gradients, norm_type)

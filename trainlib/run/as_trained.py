@@ -106,11 +106,10 @@ def launch_of_the_weights(cfg: Config, record: Record) -> Record:
     """Return the launch that trained the weights of `eval.weights`. A later one may differ."""
     choice = cfg.eval.weights
     step = math.inf
-    # Any file of a checkpoint has the weights of its step, except best.safetensors.
-    if checkpoint := re.search(r"checkpoints/step-(\d+)/?(?!best)[^/]*$", choice):
+    if checkpoint := re.search(r"checkpoints/step-(\d+)/?[^/]*$", choice):
         step = int(checkpoint[1])
-    elif Path(choice).stem == "best" and record.get("best"):
-        step = record["best"]["step"]
+    if Path(choice).stem == "best" and record.get("best"):
+        step = min(step, record["best"]["step"])  # A checkpoint cannot hold a later best.
     launches: list[Record] = record.get("launches", [{}])  # Format 1 recorded none.
     earlier = [launch for launch in launches if launch.get("step", 0) < step]
     return earlier[-1] if earlier else launches[0]

@@ -147,7 +147,7 @@ def _runs_named(name: str) -> dict[int, Path]:
     """Return the runs among runs/<name>, runs/<name>-2 and so on by their numbers, newest first."""
     found = {}
     for folder in Path("runs").glob("*"):
-        match = re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", folder.name)
+        match = re.fullmatch(rf"{re.escape(name)}(?:-([2-9]|[1-9]\d+))?", folder.name)
         # The name is checked, since runs/net-2 may as well be the first run of a config net-2.yaml.
         if match and is_used(folder) and read_record(folder).get("name", name) == name:
             found[int(match[1] or 1)] = folder

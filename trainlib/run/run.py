@@ -88,7 +88,7 @@ class Run:
         self._guards = Guards(self.objects, self._changes, self.extra)
         self._hooks = Hooks()  # The script's, once they have fired.
         self._saves_on_signal = False
-        self._failed_in_job = False  # Whether a validation or an analysis has raised.
+        self._job_error: Exception | None = None  # What a validation or an analysis has raised.
 
     @staticmethod
     def isolated(launch: Callable[[Config], dict[str, Any]], cfg: Config) -> dict[str, Any]:
@@ -119,7 +119,7 @@ class Run:
         try:
             if isinstance(error, Interrupted) and self._saves_on_signal:
                 self.interrupted(error)
-            elif self._failed_in_job and not isinstance(error, Diverged | WriteError | None):
+            elif error is self._job_error and not isinstance(error, Diverged | WriteError | None):
                 # Weights that have diverged are not worth saving, and a failed write would recur.
                 self._save_after_failure()
         except BaseException as failure_to_save:
@@ -147,7 +147,7 @@ class Run:
             self._files.final_status = "failed"
             add_advice(error, self._cfg, self._files, self._recipe.loader)
             if self._files.logger:
-                record_failure(error, self._files, in_job=self._failed_in_job)
+                record_failure(error, self._files, in_job=error is self._job_error)
         elif error is not None:
             self._files.final_status = "interrupted"
         self._progress.run_hooks = None
@@ -262,10 +262,11 @@ class Run:
                 if "ema" in self.objects:
                     stack.enter_context(self.objects["ema"].applied())
                 yield
-        except Exception:
+        except Exception as error:
             # Tell `__exit__` whether it may save. It may after a job such as a validation, since
             # jobs run between steps, and the model has its training weights back by now.
-            self._failed_in_job = self._hooks.running_job is not None
+            if self._hooks.running_job:
+                self._job_error = error
             raise
 
     def keep_if_best(self, metrics: Mapping[str, float], model: nn.Module) -> bool:
