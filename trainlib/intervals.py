@@ -32,10 +32,12 @@ def parse_interval(interval: Interval) -> tuple[Fraction, str]:
     )
 
 
-def to_seconds(interval: Interval) -> float | None:
-    """Return the interval in seconds, or None if it is not a time."""
+def to_seconds(interval: Interval, name: str) -> float:
+    """Return the interval in seconds. If it is not a time, raise an error that says `name`."""
     amount, unit = parse_interval(interval)
-    return float(amount) if unit == "s" else None
+    if unit != "s" or not amount:
+        raise UserError(f"The {name} must be a time such as 90s or 30min, not {interval!r}.")
+    return float(amount)
 
 
 def to_steps(interval: Interval, total_steps: int | None, steps_per_epoch: int | None) -> Fraction:

@@ -2,6 +2,7 @@ import signal
 
 import pytest
 
+import trainlib as tl
 from tests.run.test_kills import assert_each_step_once_on_the_board
 from tests.support import BASE, ROOT, assert_same_run, fork, run_script, summary, train_forked
 
@@ -73,3 +74,8 @@ def test_a_requeued_job_does_not_start_anew_a_second_time(folder):
     launch(7, 0, "SIGUSR1 train 17")
     assert "Resuming at step 17" in launch(7, 1, "SIGUSR1 train 3")
     assert "Resuming" not in launch(8, 1)  # It was requeued before it had begun.
+
+
+def test_a_time_limit_that_is_no_time_is_refused():
+    with pytest.raises(tl.UserError, match="time limit must be a time"):
+        tl.Interrupts(tl.Hooks(), time_limit="2ep")

@@ -102,7 +102,6 @@ def _build_parser() -> argparse.ArgumentParser:
         "the results. All other arguments go to train.py, such as --config and --recipe.",
         allow_abbrev=False,
     )
-    check.add_argument("--script", type=_path, default="train.py", help="default: train.py")
     lr = commands.add_parser(
         "lr",
         help="find the learning rates over which the loss falls",
@@ -110,7 +109,8 @@ def _build_parser() -> argparse.ArgumentParser:
         "All other arguments go to train.py, such as --config and --recipe.",
         allow_abbrev=False,
     )
-    lr.add_argument("--script", type=_path, default="train.py", help="default: train.py")
+    for command in (check, lr):
+        command.add_argument("--script", type=_path, default="train.py", help="default: train.py")
     lr.add_argument("--min-lr", type=float, default=1e-6, help="default: 1e-6")
     lr.add_argument("--max-lr", type=float, default=10.0, help="default: 10")
     lr.add_argument("--steps", type=int, default=141, help="default: 141")

@@ -53,9 +53,7 @@ def build_accelerator(
     launcher.stop_with_launcher()
     precision = choose_precision(precision, kwargs.pop("mixed_precision", None))
     _check_backend(precision)
-    seconds = to_seconds(timeout)
-    if not seconds:
-        raise UserError(f"The timeout must be a time such as 90s or 30min, not {timeout!r}.")
+    seconds = to_seconds(timeout, "timeout")
     if torch.cuda.is_available():
         torch.backends.cudnn.benchmark = not deterministic
         torch.backends.cudnn.allow_tf32 = not deterministic

@@ -31,10 +31,11 @@ def in_eval_mode(optimizer: OptimizerWithModes) -> Iterator[None]:
 
     The weights are restored from a copy, since moving them there and back would round them.
     """
-    weights = []
-    for parameter in parameters_of(optimizer):
-        if parameter.requires_grad or optimizer.state.get(parameter):  # No other one can move.
-            weights.append(local_tensor(parameter).detach())
+    weights = [
+        local_tensor(parameter).detach()
+        for parameter in parameters_of(optimizer)
+        if parameter.requires_grad or optimizer.state.get(parameter)  # No other one can move.
+    ]
     backups = [weight.to("cpu", copy=True) for weight in weights]
     was_training = optimizer.param_groups[0].get("train_mode", True)  # `schedulefree`'s key.
     optimizer.eval()

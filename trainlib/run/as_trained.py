@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, chdir, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from trainlib.run.choosing import output_folder
 from trainlib.run.commands import command_for
 from trainlib.run.folder import is_a_path
 from trainlib.run.stored_code import Project, find_home, find_project
-from trainlib.run.summary import Record, read_record
+from trainlib.run.summary import Record, before_step, read_record
 
 log = logging.getLogger("trainlib")
 
@@ -93,7 +94,7 @@ def _edited_sections(cfg: Config, record: Record) -> set[str]:
         edited |= {key for key, _ in then.items() ^ now.items() if not source.is_typed(key)}
     if edited and source.as_typed.get("resume") != "latest":
         run = output_folder(cfg)
-        without_config = command_for(source, run, with_configs=False)
+        without_config = command_for(replace(source, files=[]), run)
         raise UserError(
             f"The config has been edited since {run} was trained, in {name_some(sorted(edited))}.\n"
             f"To use the run's settings, run: {without_config}\n"
@@ -110,9 +111,9 @@ def launch_of_the_weights(cfg: Config, record: Record) -> Record:
         step = int(checkpoint[1])
     if Path(choice).stem == "best" and record.get("best"):
         step = min(step, record["best"]["step"])  # A checkpoint cannot hold a later best.
-    launches: list[Record] = record.get("launches", [{}])  # Format 1 recorded none.
-    earlier = [launch for launch in launches if launch.get("step", 0) < step]
-    return earlier[-1] if earlier else launches[0]
+    launches: list[Any] = record.get("launches", [{"step": 0}])  # Format 1 recorded none.
+    earlier = before_step(launches, step)
+    return dict(earlier[-1] if earlier else launches[0])
 
 
 def _make_given_paths_absolute(cfg: Config) -> None:

@@ -156,8 +156,8 @@ def _runs_named(name: str) -> dict[int, Path]:
 
 def _read_records(cfg: Config) -> Records:
     """Return the records of the runs that are named like this command's config or recipe."""
-    records = {folder: read_record(folder) for folder in _runs_named(cfg.source.name).values()}
-    return {folder: record for folder, record in records.items() if record}
+    folders = _runs_named(cfg.source.name).values()
+    return {folder: record for folder in folders if (record := read_record(folder))}
 
 
 def _refuse_to_choose(cfg: Config, changes: dict[Path, Differences]) -> NoReturn:

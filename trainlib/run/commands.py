@@ -16,12 +16,11 @@ def continue_command(cfg: Config, folder: Path, **options: str) -> str:
     return command_for(cfg.source, folder, **options)
 
 
-def command_for(source: Source, folder: Path, *, with_configs: bool = True, **options: str) -> str:
+def command_for(source: Source, folder: Path, **options: str) -> str:
     """Return this launch's command for the run in `folder`, with `options` added or replaced."""
     words = _words_before_the_arguments(source)
-    if with_configs:
-        for file in source.files:
-            words += ["--config", str(file)]
+    for file in source.files:
+        words += ["--config", str(file)]
     typed = {key: text for key, text in source.as_typed.items() if key not in options}
     for key, text in {**typed, "output_dir": escape(str(folder)), **options}.items():
         words += [f"--{key}", text]

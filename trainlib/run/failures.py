@@ -25,22 +25,24 @@ def add_advice(error: Exception, cfg: Config, folder: RunFolder, loader: Loader 
             command += f" --step {error.step}"
         error.args = (f"{error}\nTo find the sample or the layer at fault, run: {command}",)
 
-    has_checkpoint = bool(by_step(folder.path / "checkpoints"))
+    checkpoints = by_step(folder.path / "checkpoints")
     smaller = _halved_batches(cfg, loader) if re.search(OUT_OF_MEMORY, repr(error)) else {}
     if smaller:
         command = continue_command(cfg, folder.path, **smaller)
         error.add_note(f"To continue with the same global batch, run:\n  {command}")
-    elif folder.logger and has_checkpoint:
+    elif folder.logger and checkpoints:
         # The logger exists once the run has started. Before that, the command itself is at fault.
         command = continue_command(cfg, folder.path, resume="latest")
         error.add_note(f"Once that is fixed, to continue from the last save, run:\n  {command}")
 
-    if isinstance(error, WriteError) and has_checkpoint:
+    if not isinstance(error, WriteError):
+        return
+    if checkpoints:
         error.add_note(
             "Earlier checkpoints are untouched. To continue elsewhere, add: "
             f"--output_dir ANOTHER_FOLDER --resume {as_argument(folder.path)}"
         )
-    elif isinstance(error, WriteError):
+    else:
         error.add_note("Fix this, or choose another --output_dir, and run the command again.")
 
 

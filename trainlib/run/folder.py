@@ -34,11 +34,12 @@ def final_results(folder: Path) -> list[Path]:
 
 def eval_results(folder: Path) -> list[Path]:
     """Return the files and folders that the modes eval and predict have written."""
-    found = []
-    for file in [*folder.glob("eval-*.json"), *folder.glob("predictions-*.json")]:
+    found = [
+        file
+        for file in [*folder.glob("eval-*.json"), *folder.glob("predictions-*.json")]
         # The user may have files of such names too. Ours all begin with this key.
-        if file.is_file() and file.read_bytes().startswith(b'{\n  "weights": '):
-            found.append(file)
+        if file.is_file() and file.read_bytes().startswith(b'{\n  "weights": ')
+    ]
     for file in folder.glob("predictions-*.jsonl"):
         found.append(file)
         if file.with_suffix("").is_dir():  # The recipe's `predictions_folder`.

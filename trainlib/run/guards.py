@@ -19,7 +19,13 @@ from trainlib.data.nested import leaves
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.fsdp import is_shard
 from trainlib.distributed.processes import world_size
-from trainlib.distributed.unwrapping import address, optimizers_in, plain_name, unwrap
+from trainlib.distributed.unwrapping import (
+    address,
+    optimizers_in,
+    parameters_of,
+    plain_name,
+    unwrap,
+)
 from trainlib.errors import RunError, UserError, name_some
 from trainlib.internals.modules import ignored_by_ddp
 from trainlib.loop.hooks import Hooks, wrap_hooks
@@ -67,11 +73,11 @@ class Guards:
         hooks.on("run:before")(self._changes.reapply)
         if must_be_exact:
             hooks.on("run:before")(self._check_start_hooks)
-        if must_be_exact and self._changes.unrestored:
-            hooks.on("step:after")(self._check_unsaved_objects)
-            hooks.on("run:after")(self._check_unsaved_objects)
         else:
             self._changes.unrestored.clear()
+        if self._changes.unrestored:
+            hooks.on("step:after")(self._check_unsaved_objects)
+            hooks.on("run:after")(self._check_unsaved_objects)
 
     def _check_start_hooks(self) -> None:
         """Raise if a "run:before" hook has changed the weights or the rates that were loaded."""
@@ -120,7 +126,7 @@ class Guards:
         """Raise if checkpoints would lack a tensor that the optimizer trains, or its own state."""
         name = type(optimizer).__name__
         in_models = set(nn.ModuleList(self._models).parameters())
-        for tensor in _parameters_of([optimizer]):
+        for tensor in parameters_of(optimizer):
             if tensor.requires_grad and tensor not in in_models and not self._is_saved(tensor):
                 raise UserError(
                     f"{name} trains a tensor of shape {tuple(tensor.shape)} that is not in the "
@@ -185,7 +191,8 @@ class Guards:
         if not new:
             return
         self._checked_for_optimizer.update(new)
-        held = set(_parameters_of([*self._saved_optimizers, *self._first_step]))
+        optimizers = [*self._saved_optimizers, *self._first_step]
+        held = {parameter for each in optimizers for parameter in parameters_of(each)}
         untrained = [name for parameter, name in new.items() if parameter not in held]
         if untrained:
             log.warning(
@@ -209,10 +216,6 @@ class Guards:
                         "a forward pass that uses the batch or the rank. Make that change alike on "
                         "all."
                     )
-
-
-def _parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
 @torch.no_grad()

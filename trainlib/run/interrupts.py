@@ -46,7 +46,7 @@ class Interrupts:
     """
 
     def __init__(self, hooks: Hooks, *, time_limit: Interval | None = None) -> None:
-        self._limit = None if time_limit is None else to_seconds(time_limit)
+        self._limit = None if time_limit is None else to_seconds(time_limit, "time limit")
         self._poll = Poll()
         self._signal = 0  # The number of the first signal that has come.
         self._has_stepped = False

@@ -202,7 +202,8 @@ class Results:
 def _numbered_names(file: Path) -> Iterator[Path]:
     """Yield a.json, a-2.json, a-3.json and so on."""
     yield file
-    yield from (file.with_stem(f"{file.stem}-{number}") for number in count(2))
+    for number in count(2):
+        yield file.with_stem(f"{file.stem}-{number}")
 
 
 def _holds_same_result(file: Path, content: dict[str, Any]) -> bool:

@@ -163,10 +163,10 @@ def _find_checkpoint(start: Start, cfg: Config, identity: Identity, record: Reco
 def _named_checkpoint(resume: str) -> Path:
     """Return the checkpoint that `resume` names, or the newest one in the folder that it names."""
     path = Path(resume).expanduser()
-    if path.is_file():
-        raise UserError(f"resume: there is no folder {path}. For weights, use --init_from.")
     if not path.is_dir():
-        raise UserError(f"resume: there is no folder {path}. {did_you_mean(resume, RESUME_MODES)}")
+        for_a_file = "For weights, use --init_from."
+        hint = for_a_file if path.is_file() else did_you_mean(resume, RESUME_MODES)
+        raise UserError(f"resume: there is no folder {path}. {hint}")
     checkpoint = find_checkpoint(path)
     if checkpoint is None:
         raise UserError(f"resume: there is no checkpoint in {path}.")

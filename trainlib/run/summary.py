@@ -146,6 +146,6 @@ def _shortened(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def before_step(launches: list[Launch], step: int) -> list[Launch]:
+def before_step(launches: list[Launch], step: float) -> list[Launch]:
     """Return the launches that had a part in the weights as they are after this step."""
     return [launch for launch in launches if launch["step"] < step]
