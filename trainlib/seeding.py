@@ -11,7 +11,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
-from typing import Any, ClassVar
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,12 +21,12 @@ CPU = torch.device("cpu")
 LAST: dict[str, int | None] = {"seed": None}  # The seed of the last `seed_everything`.
 
 
-class _Borrowed:
-    """The process-wide record that is needed to restore the caller's generators."""
-
-    states: ClassVar[dict[str, Any]] = {}  # The caller's states. Empty while nothing is borrowed.
-    seed = 0  # The last seed that we set. If torch has another, the caller has seeded it since.
-    open_loops = 0  # The `borrowing_generators` contexts that are open.
+# The process-wide record that is needed to restore the caller's generators.
+_borrowed = SimpleNamespace(
+    states={},  # The caller's states. Empty while nothing is borrowed.
+    seed=0,  # The last seed that we set. If torch has another, the caller has seeded it since.
+    open_loops=0,  # The `borrowing_generators` contexts that are open.
+)
 
 
 @lru_cache(maxsize=256)
@@ -44,9 +45,9 @@ def derive_seed(seed: int, purpose: str, number: int = 0) -> int:
 
 
 @cache
-def is_cpu(device: torch.device) -> bool:
-    """Return whether the device is a CPU. Cached, since `device.type` takes microseconds."""
-    return device.type == "cpu"
+def device_type(device: torch.device) -> str:
+    """Return `device.type`, from a cache, since reading it takes microseconds."""
+    return device.type
 
 
 def seed_generators(seed: int, device: torch.device = CPU) -> None:
@@ -54,14 +55,14 @@ def seed_generators(seed: int, device: torch.device = CPU) -> None:
 
     This runs several times a step, so it avoids the slow `torch.manual_seed`.
     """
-    if device.type not in _Borrowed.states:  # Nothing is saved yet, or only the host's states.
+    if device_type(device) not in _borrowed.states:  # Nothing is saved yet, or only the host's.
         # Keep the states that are saved already: by now, those generators have our seeds.
-        _Borrowed.states = get_generators(device) | _Borrowed.states
-    _Borrowed.seed = seed
+        _borrowed.states = get_generators(device) | _borrowed.states
+    _borrowed.seed = seed
     random.seed(seed)
     np.random.seed(seed ^ 0x9E3779B9)  # With equal seeds, NumPy would draw the same bits as torch.
     torch.default_generator.manual_seed(seed)
-    if not is_cpu(device):
+    if device_type(device) != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 
 
@@ -75,7 +76,7 @@ def seed_everything(seed: int, *, purpose: str = "start") -> None:
     LAST["seed"] = seed
     device = torch.accelerator.current_accelerator(check_available=True)
     seed_generators(derive_seed(seed, purpose), device or CPU)
-    _Borrowed.states = {}  # The caller has asked for this seed, so there is nothing to restore.
+    _borrowed.states = {}  # The caller has asked for this seed, so there is nothing to restore.
 
 
 def get_generators(device: torch.device) -> dict[str, Any]:
@@ -89,7 +90,7 @@ def get_generators(device: torch.device) -> dict[str, Any]:
         "python": (version, np.array(mersenne_state, dtype=np.int64), next_gauss),
         "numpy": np.random.get_state(),
         "cpu": torch.get_rng_state(),
-        "callers": _Borrowed.states,
+        "callers": _borrowed.states,
     }
     if device.type != "cpu":
         states[device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -104,8 +105,8 @@ def set_generators(states: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(states["cpu"])
     if device.type != "cpu" and device.type in states:
         torch.get_device_module(device).set_rng_state(states[device.type], device)
-    _Borrowed.states = states.get("callers", {})
-    _Borrowed.seed = torch.initial_seed()  # So that this is not taken for the caller's seeding.
+    _borrowed.states = states.get("callers", {})
+    _borrowed.seed = torch.initial_seed()  # So that this is not taken for the caller's seeding.
 
 
 @contextmanager
@@ -128,7 +129,7 @@ def borrowing_generators(device: torch.device) -> Iterator[None]:
     # An iterator may be closed while Python exits, when this module's globals are gone.
     is_finalizing = sys.is_finalizing
     _forget_states_if_reseeded()
-    _Borrowed.open_loops += 1
+    _borrowed.open_loops += 1
     try:
         yield
     except GeneratorExit:  # A dropped iterator: the caller may have seeded since its last batch.
@@ -137,27 +138,27 @@ def borrowing_generators(device: torch.device) -> Iterator[None]:
         raise
     finally:
         if not is_finalizing():
-            _Borrowed.open_loops -= 1
+            _borrowed.open_loops -= 1
             restore_callers_generators(device)
 
 
 def restore_callers_generators(device: torch.device) -> None:
     """Put the global generators back as they were before we seeded them, and end the borrowing."""
-    if _Borrowed.states:
-        # This also empties `_Borrowed.states`, as they were saved while nothing was borrowed.
-        set_generators(_Borrowed.states, device)
+    if _borrowed.states:
+        # This also empties `_borrowed.states`, as they were saved while nothing was borrowed.
+        set_generators(_borrowed.states, device)
 
 
 def restore_generators_unless_in_loop(device: torch.device) -> None:
     """Restore the caller's generators after a step, unless a loop around the step will do so."""
-    if not _Borrowed.open_loops:
+    if not _borrowed.open_loops:
         restore_callers_generators(device)
 
 
 def _forget_states_if_reseeded() -> None:
     """Drop the saved states if the caller has seeded torch since: restoring would undo that."""
-    if torch.initial_seed() != _Borrowed.seed:
-        _Borrowed.states = {}
+    if torch.initial_seed() != _borrowed.seed:
+        _borrowed.states = {}
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from trainlib.data.nested import to_device
 from trainlib.distributed.processes import world_size
 from trainlib.errors import UserError
-from trainlib.seeding import derive_seed, is_cpu, seed_generators
+from trainlib.seeding import derive_seed, device_type, seed_generators
 
 
 class NoData:
@@ -42,7 +42,7 @@ class MicroBatch:
 
     def data_on(self, device: torch.device) -> Any:
         """Return the data, moved to the device."""
-        return self.data if is_cpu(device) else to_device(self.data, device)
+        return self.data if device_type(device) == "cpu" else to_device(self.data, device)
 
     def count(self, count_items: Callable[[Any], Any] | None) -> float:
         """Return the number of items that the loss is a mean over: by default, the samples.

@@ -24,8 +24,8 @@ from trainlib.seeding import (
     CPU,
     borrowing_generators,
     derive_seed,
+    device_type,
     draw_seed,
-    is_cpu,
     seed_generators,
 )
 from trainlib.updates import update_counts
@@ -225,7 +225,7 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
                     self._advance(is_last=following is None)
                     expected_step = self.step
                     seed_generators(derive_seed(seed, "step", number), device)
-                    yield batch if is_cpu(device) else to_device(batch, device)
+                    yield batch if device_type(device) == "cpu" else to_device(batch, device)
                     if self.step != expected_step:
                         raise UserError(
                             "Two loops are going through one resumable loader. Give each its own."
