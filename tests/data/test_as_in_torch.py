@@ -38,12 +38,25 @@ def test_zip_gives_the_shorter_loaders_steps_in_each_epoch(accelerator):
         assert [len(list(zip(*pair, strict=False))) for _ in range(3)] == [10, 10, 10]
 
 
-def test_after_a_break_the_next_pass_is_whole_and_in_another_order(accelerator):
+@pytest.mark.parametrize("trains", [False, True])
+def test_after_a_break_the_next_pass_is_whole_and_in_another_order(accelerator, trains):
     loader = tl.resumable(DataLoader(range(20), 2, True), accelerator)
-    begun = rows(islice(loader, 3))
-    assert (loader.epoch, loader.position) == (1, 0)
+    begun = []
+    for batch in islice(loader, 3):
+        begun += batch.tolist()
+        if trains:
+            torch.optim.SGD([torch.zeros(1)], 0.1).step()
+    assert (loader.epoch, loader.position) == (int(trains), 0)  # A mere peek uses up no epoch.
     whole = rows(loader)
     assert sorted(whole) == list(range(20)) and whole[:6] != begun
+
+
+def test_passes_that_are_cut_short_without_training_resume_exactly_with_set_epoch(accelerator):
+    first, second = (tl.resumable(DataLoader(range(20), 2, True), accelerator) for _ in "ab")
+    rows(islice(first, 3))
+    second.load_state_dict(first.state_dict())
+    first.set_epoch(1), second.set_epoch(1)
+    assert rows(first) == rows(second)
 
 
 def test_a_look_at_one_batch_uses_up_no_epoch_and_shows_another_batch_each_time(accelerator):

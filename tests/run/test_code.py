@@ -6,7 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import chdir
+from contextlib import chdir, nullcontext
 from pathlib import Path
 
 import pytest
@@ -283,6 +283,22 @@ def test_a_module_that_was_edited_after_its_import_must_be_reloaded(
         main(TRAIN)
     importlib.reload(helper)
     assert main(TRAIN)["status"] == "finished"
+
+
+@pytest.mark.parametrize("scale", ["1.0", "2.0"])
+def test_a_file_dated_after_its_bytecode_counts_as_edited_only_if_it_is(
+    scale, monkeypatch, request
+):
+    Path("helper.py").write_text("SCALE = 1.0")
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    sys.modules.pop("helper", None)
+    importlib.import_module("helper")
+    request.addfinalizer(lambda: sys.modules.pop("helper"))
+    edit("helper.py", "1.0", scale)
+    os.utime("helper.py", (4e9, 4e9))
+    with nullcontext() if scale == "1.0" else pytest.raises(tl.UserError, match="reload"):
+        assert main(TRAIN)["status"] == "finished"
 
 
 def test_a_long_chain_of_imports_is_followed():

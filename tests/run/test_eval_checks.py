@@ -57,6 +57,14 @@ def test_a_loss_with_noise_need_not_repeat(noise):
     assert score() != summary("run")["best"]["metrics"]
 
 
+def test_nor_need_one_whose_generator_happens_to_give_the_same_twice(monkeypatch):
+    monkeypatch.setenv("SHIFT", "0")
+    coin = "KEPT.integers(1) + int(__import__('os').environ['SHIFT'])"
+    train("run", write(NOISE.format(coin)))
+    monkeypatch.setenv("SHIFT", "1")
+    assert score() != summary("run")["best"]["metrics"]
+
+
 def test_seeded_noise_repeats_and_in_other_batches_need_not():
     train("run", write(NOISE.format("torch.randn(())")))
     assert score() == summary("run")["best"]["metrics"] != score("--eval.batch_size 3")

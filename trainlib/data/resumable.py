@@ -144,6 +144,7 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         # For `awaits_an_update`. An update is a step of any optimizer in this process, and
         # `_update_counts[None]` is the live count of them.
         self._update_counts = update_counts()
+        self._updates_at_start: int | None = None  # Of this pass. None if it is a resumed one.
         self._updates_at_last_batch: int | None = None
         self._has_seen_an_update = False  # A validation loader sees none between its batches.
 
@@ -181,18 +182,15 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
     def _abandon_pass(self) -> None:
         """Leave an unfinished pass, as after a `break`, so that the next `for` starts a new one.
 
-        The loader moves on to the next epoch, unless this was a peek at the first batch. Until
+        The loader moves on to the next epoch, unless this was a peek at the first batches. Until
         the next pass starts, `state_dict` still gives the position at which this one was left.
         """
         if self._is_just_loaded or not self.position:
             return
         counters = {} if self.end_of_dataloader else self._counters()
-        # A loader's only batch is a whole pass, if an optimizer has stepped on it.
-        if self.position == 1 and (not self.end_of_dataloader or self.awaits_an_update()):
-            # This was a peek, `next(iter(loader))`. It must not use up an epoch, and the new seed
-            # keeps the next peek from showing the same batch.
-            self.seed += 1
-            self.position = 0
+        has_trained = self._updates_at_start != self._update_counts[None]
+        if not has_trained and (self.position == 1 or not self.end_of_dataloader):
+            self.position = 0  # This was a peek, as with `next(iter(loader))` or `islice`.
         else:
             self.set_epoch(self.epoch + 1)
         self._counters_at_break = counters
@@ -202,9 +200,12 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         device = self._accelerator.device
         processes = self._accelerator.num_processes
         epoch = self.epoch
+        if self._counters_at_break.get("epoch") == epoch:  # Do not repeat the batches of a peek.
+            self.seed += 1
         seed = derive_seed(self.seed, f"own/{epoch}")
         self._counters_at_break = {}
         self._updates_at_last_batch = None
+        self._updates_at_start = None if self.position else self._update_counts[None]
         self._sampler_state.start_epoch(epoch, is_resumed=self.position > 0)
 
         # A batch's number, which gives its seeds, is counted over all processes.

@@ -1,5 +1,6 @@
 """Notice a module whose file was edited after the caller imported it, as in a notebook."""
 
+import marshal
 import sys
 from importlib.util import cache_from_source
 from pathlib import Path
@@ -12,6 +13,8 @@ from trainlib.errors import UserError
 from trainlib.modules import SourceLoader
 from trainlib.recipe.code import Code, SourceFile
 from trainlib.recipe.importing import SCRIPT
+
+_HEADER_BYTES = 16  # Of a .pyc file.
 
 # For each module that a run has used: its spec, which a reload replaces, and its source's digest.
 _used: WeakKeyDictionary[ModuleType, tuple[object, str]] = WeakKeyDictionary()
@@ -37,14 +40,16 @@ def refuse_stale_modules(code: Code) -> None:
 
 
 def _was_edited_since_import(module: ModuleType, file: SourceFile) -> bool:
-    """Return whether a file is newer than its bytecode, or lacks a function that was loaded."""
-    edited_at = file.path.stat().st_mtime
-    if edited_at < psutil.Process().create_time() or isinstance(module.__loader__, SourceLoader):
+    """Return whether a file differs from its bytecode, or lacks a function that was loaded."""
+    is_older = file.path.stat().st_mtime < psutil.Process().create_time()
+    if is_older or isinstance(module.__loader__, SourceLoader):
         return False
+    compiled = compile(file.text, file.path, "exec", dont_inherit=True)
     bytecode = Path(cache_from_source(str(file.path)))
-    if not sys.dont_write_bytecode and bytecode.exists() and bytecode.stat().st_mtime < edited_at:
+    is_cached = not sys.dont_write_bytecode and bytecode.exists()
+    if is_cached and marshal.loads(bytecode.read_bytes()[_HEADER_BYTES:]) != compiled:
         return True
-    in_file = [compile(file.text, file.path, "exec", dont_inherit=True)]
+    in_file = [compiled]
     for code in in_file:  # It grows by the functions and classes nested in each.
         in_file += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
     members = list(vars(module).values())

@@ -35,6 +35,7 @@ _OF_THE_LOSS = (
     "eval.batch_size",
     "train.batch_size",
     "train.micro_batch_size",
+    "train.num_workers",
     "train.precision",
 )
 
@@ -124,7 +125,8 @@ class EvalChecks:
         message = f"These weights have a loss of {loss:.5g}, and the run recorded {recorded:.5g}."
         # A random loss may explain the gap. One more score measures its noise only roughly, so a
         # change of a thousandth of the gap is accepted as enough.
-        if 1000 * abs(self._score_again() - loss) > abs(recorded - loss):
+        keeps_generators = PrivateGenerators(recipe.model, recipe.compute_loss).found
+        if keeps_generators or 1000 * abs(self._score_again() - loss) > abs(recorded - loss):
             log.info(f"{message} The loss has noise, so it need not repeat.")
             return
         self._refuse(
@@ -165,9 +167,8 @@ class EvalChecks:
         return losses.get(weights.facts.get("progress", {}).get("step"))
 
     def _score_again(self) -> float:
-        """Return the loss with other draws from the generators that the model or loss keeps."""
+        """Return the loss of one more validation."""
         recipe = self._recipe
-        PrivateGenerators(recipe.model, recipe.compute_loss).seed(1)
         loader = recipe.build_loader(self._data, self._cfg.eval.split)
         hooks = recipe.build_hooks(recipe.model)
         functions = recipe.eval_functions

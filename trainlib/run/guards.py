@@ -131,7 +131,8 @@ class Guards:
                 raise UserError(
                     f"{name} trains a tensor of shape {tuple(tensor.shape)} that is not in the "
                     "model, so neither checkpoints nor weight files would hold it. Make it, or "
-                    "the loss that owns it, an attribute of the model in build_model."
+                    "the loss that owns it, an attribute of the model in build_model. For a "
+                    "scratch copy of the model, build the optimizer anew at each step."
                 )
         for saved in self._saved_optimizers:  # It may be the base optimizer of a wrapper like SAM.
             if id(optimizer) in map(id, [saved, *vars(saved).values()]):
