@@ -37,12 +37,12 @@ class ReadWeights(type(Path())):  # type: ignore[misc]
     run that is still training may replace or prune the file in the meantime.
 
     Attributes:
-        state: The state dict. `load_weights` resets it to None, to free the memory.
+        state: The state dict. `load_weights` empties it, to free the memory.
         facts: The metadata that were stored with it.
         fault: A message that says how the weights are damaged, or None if they are intact.
     """
 
-    state: dict[str, Any] | None = None
+    state: dict[str, Any] = {}  # noqa: RUF012  # This default is replaced, and never filled.
     facts: dict[str, Any]
     fault: str | None = None
 
@@ -188,7 +188,7 @@ def _read(path: Path) -> ReadWeights:
     elif path.name.endswith(".index.json"):
         weights.state = {}
         for file in _files_in_index(path):
-            weights.state |= read_weights(file).state or {}
+            weights.state |= read_weights(file).state
     elif path.suffix.lower() != ".safetensors":
         weights.state = _read_pickle(path)
     elif store.is_checkpoint(path.parent):

@@ -26,11 +26,10 @@ def load_weights(model: nn.Module, path: str | Path, *, strict: bool = True) -> 
         A report that lists the keys as `loaded`, `missing`, `unexpected` and `misshaped`.
     """
     found = path if isinstance(path, ReadWeights) and path.state else read_weights(path)
-    state = found.state or {}
-    found.state = None  # The caller may keep `found`, which must not keep the tensors in memory.
     if found.fault:
         raise UserError(f"{found.fault} Use an intact copy.")
-    report = load_matching_weights(model, state, found, strict=strict)
+    report = load_matching_weights(model, found.state, found, strict=strict)
+    found.state = {}  # The caller may keep `found`, which must not keep the tensors in memory.
     # Nothing else tells the user that a part of the model starts untrained.
     level = logging.WARNING if report.missing or report.misshaped else logging.INFO
     log.log(level, f"Loaded {len(report.loaded)} tensors from {found}. {report}".strip())

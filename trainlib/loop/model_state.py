@@ -92,11 +92,12 @@ class ModelState(ExitStack):
 
 def _own_tensors(module: nn.Module) -> list[Tensor]:
     """Return a module's parameters, buffers and small tensor attributes, without its children's."""
-    tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-    for value in vars(module).values():
-        if type(value) is Tensor and value.numel() <= _MAX_ATTRIBUTE_NUMEL:
-            tensors.append(value)
-    return tensors
+    attributes = [
+        value
+        for value in vars(module).values()
+        if type(value) is Tensor and value.numel() <= _MAX_ATTRIBUTE_NUMEL
+    ]
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False), *attributes]
 
 
 def _is_large_and_frozen(tensor: Tensor) -> bool:

@@ -17,12 +17,12 @@ OptimizerWithModes = Any
 
 def optimizers_with_modes(*objects: object) -> list[OptimizerWithModes]:
     """Return those optimizers among the objects, or inside combined ones, that have modes."""
-    found = []
-    for candidate in objects:
-        for optimizer in optimizers_in(candidate).values():
-            if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):
-                found.append(optimizer)
-    return found
+    return [
+        optimizer
+        for candidate in objects
+        for optimizer in optimizers_in(candidate).values()
+        if hasattr(optimizer, "train") and hasattr(optimizer, "eval")
+    ]
 
 
 @contextmanager

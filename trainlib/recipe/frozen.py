@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,7 +31,7 @@ class Frozen:
             found = read_weights(cfg.init_from)
             if found.fault:
                 raise UserError(f"{found.fault} Use an intact copy.")
-            load_matching_weights(model, found.state or {}, Path(cfg.init_from), strict=False)
+            load_matching_weights(model, found.state, found, strict=False)
         with keeping_generators(device):
             seed_generators(derive_seed(cfg.seed, "frozen"), device)
             self.value = build(model)

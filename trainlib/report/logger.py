@@ -84,9 +84,8 @@ class Logger:
 
     def _ensure_board_folder(self) -> None:
         """Recreate TensorBoard's folder if it is gone: each event reopens a file in it."""
-        if not self._board_folder.exists():
-            with writing(self._board_folder):
-                self._board_folder.mkdir(exist_ok=True)
+        with writing(self._board_folder):
+            self._board_folder.mkdir(exist_ok=True)
 
     def _log_to_board(self, row: Mapping[str, Any]) -> None:
         """Send the numbers in a row to TensorBoard."""

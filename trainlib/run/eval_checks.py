@@ -171,8 +171,9 @@ class EvalChecks:
         recipe = self._recipe
         loader = recipe.build_loader(self._data, self._cfg.eval.split)
         hooks = recipe.build_hooks(recipe.model)
-        functions = recipe.eval_functions
-        return evaluate(recipe.model, loader, recipe.accelerator, hooks=hooks, **functions)["loss"]
+        return evaluate(
+            recipe.model, loader, recipe.accelerator, hooks=hooks, **recipe.eval_functions
+        )["loss"]
 
     def _refuse(self, message: str) -> NoReturn:
         folder = Path(self._cfg.output_dir or self._folder)

@@ -63,6 +63,6 @@ def load_run(
         seed_generators(derive_seed(cfg.seed, "model"))
         model: nn.Module = loaded_recipe.require("build_model")()
         apply_to_model(model, loaded_recipe.stored_changes, CPU)
-        load_matching_weights(model, found.state or {}, found, strict=True)
+        load_matching_weights(model, found.state, found, strict=True)
         model.eval()
     return model

@@ -77,7 +77,7 @@ class Results:
         """Read the weights into `self.weights`, and return their step and checksum."""
         self.weights = choose_weights(self.folder, self._cfg.eval.weights)
         # They are mapped from a file that a live run may replace, which on NFS would break them.
-        self.weights.state = host_copy(self.weights.state or {})
+        self.weights.state = host_copy(self.weights.state)
         self._step: int | None = self.weights.facts.get("progress", {}).get("step")
         return self._step, self.weights.facts.get("checksum")
 

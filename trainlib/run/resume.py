@@ -106,7 +106,7 @@ def decide_start(cfg: Config, identity: Identity, folder: Path, *, exports: bool
 
 def _paths_to_replace(start: Start) -> list[Path]:
     """Return what this start would move to replaced/."""
-    if start.checkpoint is None or not start.is_own:
+    if not (start.checkpoint and start.is_own):
         return everything_of_a_run(start.folder)
     step = read_run_metadata(start.checkpoint)["progress"]["step"]
     return final_results(start.folder) + eval_results(start.folder) + after_step(start.folder, step)

@@ -103,7 +103,7 @@ def _compare_with_checkpoint(weights: ReadWeights) -> None:
     saved = next(_candidates_in_checkpoint(Path(weights)), None)
     if saved is None or saved.facts.get("progress") != weights.facts.get("progress"):
         return
-    if not would_write(saved.state or {}, saved.facts, fingerprint(weights)["sha256"]):
+    if not would_write(saved.state, saved.facts, fingerprint(weights)["sha256"]):
         raise RunError(f"{weights} differs from its checkpoint's copy.")
 
 
@@ -130,7 +130,7 @@ def _find_exact_copy(file: Path, sha256: str, fault: str) -> ReadWeights:
     with suppress(UserError, RunError):
         for weights in _candidates_in_checkpoint(file):
             metadata = {key: weights.facts[key] for key in _METADATA if key in weights.facts}
-            if would_write(weights.state or {}, metadata, sha256):
+            if would_write(weights.state, metadata, sha256):
                 log.warning(f"{fault} Using the same weights from {weights.parent}.")
                 return weights
     raise RunError(
