@@ -83,3 +83,16 @@ def test_nor_is_it_after_a_failed_validation_that_the_script_has_caught(monkeypa
     with pytest.raises(AssertionError):
         runpy.run_path("mine.py")["main"](f"{write(code)} {OPTIONS} --output_dir run".split())
     assert summary("run")["status"] == "failed" and tl.find_checkpoint("run") is None
+
+
+def test_a_row_that_is_lost_does_not_make_the_next_one_of_its_step_appear_twice(monkeypatch):
+    code = IS_DUE + FAILING["metrics"] + "def on_backward_after(): assert STEP != 8 or not STOP"
+    options = write(code + "\nSTOP = 'STOP' in os.environ"), OPTIONS
+    for variable in ("FAIL", "STOP"):  # It saves before step 8's validation, and dies after it.
+        with monkeypatch.context() as patch, pytest.raises(AssertionError):
+            patch.setenv(variable, "1")
+            train("run", *options)
+        if variable == "FAIL":
+            Path("run/metrics.jsonl").unlink()
+    train("run", *options)
+    assert [row["step"] for row in tl.read_history("run") if "val/loss" in row].count(8) == 1

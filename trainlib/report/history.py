@@ -37,7 +37,11 @@ def lines_until(folder: Path, step: int, metadata: dict[str, Any]) -> list[bytes
     """Return the lines that metrics.jsonl had when a checkpoint with this metadata was saved."""
     rows = _read_lines(folder)
     earlier = [line for line, row in rows if row["step"] < step]
-    at_the_step = [line for line, row in rows if row["step"] == step]
+    # If damage has taken a row, counting alone would keep a later one, which is then logged again.
+    names = metadata.get("names_at_step")
+    at_the_step = [
+        line for line, row in rows if row["step"] == step and (not names or sorted(row) in names)
+    ]
     # Older checkpoints have only the total number of rows.
     count = metadata.get("rows_at_step", max(0, metadata["rows"] - len(earlier)))
     return earlier + at_the_step[:count]

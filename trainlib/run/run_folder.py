@@ -1,7 +1,7 @@
 """The folder of a run that is training: its lock, its start, its logs and its summary."""
 
 import logging
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -60,7 +60,8 @@ class RunFolder:
         self.final_status = "finished"
         self._provenance: Record = {}
         self._lineage: Record = {}
-        self._rows_by_step = Counter[int]()  # In metrics.jsonl.
+        # For each step, the sorted names of each of its rows in metrics.jsonl.
+        self._rows_by_step: dict[int, list[list[str]]] = defaultdict(list)
 
     def lock(self) -> None:
         """Choose and lock the folder, and decide which checkpoint to start from."""
@@ -122,7 +123,8 @@ class RunFolder:
 
     def _start_logger(self, accelerator: Accelerator, config: dict[str, Any]) -> None:
         """Open metrics.jsonl, TensorBoard and the trackers."""
-        self._rows_by_step.update(row["step"] for row in read_history(self.path))
+        for row in read_history(self.path):
+            self._rows_by_step[row["step"]].append(sorted(row))
         step = self._recipe.progress.step
         self.logger = logger = Logger(self.path, from_step=step if self.start.is_own else 0)
         self.closing.callback(lambda: logger.close(status=self.final_status))
@@ -147,14 +149,15 @@ class RunFolder:
         """Add a row to the logs, under the current step. Other processes may call it too."""
         progress = self._recipe.progress
         if self.logger and row:
-            self._rows_by_step[progress.step] += 1
-            self.logger.log({"step": progress.step, "epoch": progress.epoch_number, **row})
+            row = {"step": progress.step, "epoch": progress.epoch_number, **row}
+            self._rows_by_step[progress.step].append(sorted(row))
+            self.logger.log(row)
 
     def flush_log(self) -> Record:
-        """Write the pending rows, and return the counts by which a resume finds its last row."""
+        """Write the pending rows, and return what a resume needs to find the last one."""
         assert self.logger
-        rows_at_step = self._rows_by_step[self._recipe.progress.step]
-        return {"rows": self.logger.flush(), "rows_at_step": rows_at_step}
+        names = self._rows_by_step[self._recipe.progress.step]
+        return {"rows": self.logger.flush(), "rows_at_step": len(names), "names_at_step": names}
 
     def lineage(self) -> Record:
         """Return what tells this run from others. Both the summary and checkpoints hold it."""
