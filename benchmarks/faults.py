@@ -40,9 +40,7 @@ SHARED = ("_frozen.safetensors", "best.safetensors")
 
 # Launches are forked from a server that has done the imports, which take longer than a fault.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    ["trainlib.run.run", "trainlib.loop.epoch", "torch._dynamo", "torch.utils.tensorboard"]
-)
+FORKS.set_forkserver_preload(["trainlib.run.run", "trainlib.loop.epoch", "torch._dynamo"])
 
 
 def train(folder: Path, environment: dict[str, str]) -> None:

@@ -8,7 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 from accelerate.tracking import GeneralTracker
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import trainlib as tl
 from tests.support import column, fork, history, summary, train_forked, write_recipe
 from trainlib.report import trackers
 
@@ -195,3 +197,11 @@ def test_wandb_has_one_project_and_one_run_across_stops():
     assert [launch["exit"] for launch in ours] == [1, 1, 0]
     losses = {step: loss for launch in ours for step, loss in launch["losses"].items()}
     assert losses == column("a", "val/loss")
+
+
+def test_tensorboard_reads_launches_in_order_whatever_their_clocks_say(monkeypatch):
+    for step, clock in enumerate([2e9, 2e9, 1.9e9], 1):
+        monkeypatch.setattr("time.time", lambda clock=clock: clock)
+        tl.Logger("run", from_step=step).log({"step": step, "loss": step})
+    board = EventAccumulator("run/tensorboard").Reload()
+    assert [event.step for event in board.Scalars("loss")] == [1, 2, 3]

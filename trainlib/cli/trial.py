@@ -35,7 +35,7 @@ from trainlib.recipe.watcher import WATCHER
 Findings = dict[str, Any]  # What a watcher has seen on one process.
 
 # The trials are forks of a server that has imported these, which saves each of them seconds.
-PRELOADED = ["trainlib.run.run", "trainlib.cli.trial", "torch._dynamo", "torch.utils.tensorboard"]
+PRELOADED = ["trainlib.run.run", "trainlib.cli.trial", "torch._dynamo"]
 _OTHER_LOOP = (
     "The script has a custom training loop. This command needs a script that, like train.py, calls "
     "parse_config and Recipe, and then train_one_epoch with hooks."
