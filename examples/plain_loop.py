@@ -24,10 +24,8 @@ loader = DataLoader(TensorDataset(points, labels), batch_size=25, shuffle=True)
 model: nn.Module = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 2))
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 model, optimizer = accelerator.prepare(model, optimizer)
-batches = tl.resumable(loader, accelerator)
-state = {"model": model, "optimizer": optimizer, "batches": batches}
-if checkpoint := tl.find_checkpoint(folder):
-    tl.load_state(checkpoint, state, accelerator=accelerator)
+state = {"model": model, "optimizer": optimizer}
+batches = tl.resumable(loader, accelerator, folder=folder, state=state, every=50)
 
 for epoch in range(batches.epoch, 5):
     model.train()
@@ -35,10 +33,6 @@ for epoch in range(batches.epoch, 5):
         optimizer.zero_grad()
         accelerator.backward(nn.functional.cross_entropy(model(inputs), targets))
         optimizer.step()
-        if (stop := tl.should_stop()) or batches.step % 50 == 0:
-            tl.save_state(f"{folder}/step-{batches.step}", state, accelerator=accelerator, keep=3)
-        if stop:
-            sys.exit(1)
 
     model.eval()
     with torch.no_grad():

@@ -12,7 +12,6 @@ from .data.batches import GlobalBatch as GlobalBatch
 from .data.build import build_loader as build_loader
 from .data.generated import GeneratedData as GeneratedData
 from .data.hashing import hash_files as hash_files
-from .data.resumable import resumable as resumable
 from .distributed.accelerator import build_accelerator as build_accelerator
 from .errors import Interrupted as Interrupted
 from .errors import RunError as RunError
@@ -25,6 +24,7 @@ from .loop.losses import sum_losses as sum_losses
 from .loop.meters import Meters as Meters
 from .loop.prepare import prepare_model as prepare_model
 from .loop.progress import Progress as Progress
+from .loop.resumable import resumable as resumable
 from .loop.step import Step as Step
 from .loop.step import train_step as train_step
 from .loop.timers import Timers as Timers

@@ -8,6 +8,8 @@ from typing import Any
 from accelerate import Accelerator
 
 from trainlib.checkpoint import store
+from trainlib.checkpoint.files import write_file
+from trainlib.checkpoint.resume_check import ResumeCheck
 from trainlib.checkpoint.sharing import Sharing
 from trainlib.checkpoint.state import Snapshot
 from trainlib.checkpoint.writer import Writer
@@ -25,7 +27,11 @@ class Checkpointer:
         objects: Anything with a `state_dict`, by name.
         accelerator: The `Accelerator` of this process.
         writer: The thread that writes. Its owner may give it other files too.
+        check: It is told of each save, and its record is written after the checkpoint.
         keep: How many checkpoints to keep. None keeps all.
+
+    Attributes:
+        reserve: The writes that `save` has put off, for `write_reserve`.
     """
 
     def __init__(
@@ -34,6 +40,7 @@ class Checkpointer:
         objects: Mapping[str, Any],
         accelerator: Accelerator,
         writer: Writer,
+        check: ResumeCheck,
         *,
         keep: int | None,
     ) -> None:
@@ -41,11 +48,20 @@ class Checkpointer:
         self._objects = objects
         self._accelerator = accelerator
         self._writer = writer
+        self.check = check
         self._sharing = Sharing(objects.get("model"), keep)
+        self._size = 0  # The bytes of the last checkpoint.
+        self.reserve: list[Callable[[], None]] = []
         self.prune = partial(store.prune, folder, keep)  # For process 0.
 
     def save(
-        self, step: int, extra: Any, *, best_id: str, when_written: Callable[[], None]
+        self,
+        step: int,
+        extra: Any,
+        *,
+        best_id: str,
+        when_written: Callable[[], None] = lambda: None,
+        in_reserve: bool = False,
     ) -> None:
         """Copy the objects' states, and start to write them as the checkpoint of this step.
 
@@ -55,20 +71,46 @@ class Checkpointer:
             best_id: Any text that changes whenever the object "best" does. While it stays the
                 same, the best weights can be a hard link to an earlier checkpoint's file.
             when_written: Called by the writer's thread once the checkpoint is complete.
+            in_reserve: Only keep the copy, until `write_reserve` or the next save.
         """
         # The copies reuse the memory of the last ones, so those must be on the disk first.
+        self.reserve = []
         on_main(partial(self._writer.wait, "checkpoint"))
         path = self._folder / store.checkpoint_name(step)
         # Tied weights are written once, and unchanged frozen or best weights become hard links.
         share = partial(self._sharing.take_out, path, best_id=best_id) if is_main() else None
         snapshot = Snapshot(path, self._objects, self._accelerator, extra, self._writer.copy, share)
+        self._size = snapshot.size
+        self.check.after_save(step)
 
         def write() -> None:
             snapshot.write()
             self.prune()
             when_written()
 
-        on_main(partial(self._writer.submit, "checkpoint", write, snapshot.size))
+        if in_reserve:
+            self.reserve.append(write)
+        else:
+            on_main(partial(self._writer.submit, "checkpoint", write, self._size))
+
+    def after_update(self) -> None:
+        """If this update follows a save, record it. If it follows a resume, compare it."""
+        if self.check.saved_step is None:
+            return
+        record = self.check.after_update()
+        if record is None:
+            return
+        write = partial(write_file, self.check.file, record)
+        if self.reserve:
+            self.reserve.append(write)
+        else:  # It queues behind the checkpoint, so training waits for it only if that is small.
+            on_main(partial(self._writer.submit, "record", write, self._size))
+
+    def write_reserve(self) -> None:
+        """Write what is in reserve. Unlike the other methods, it needs no other process."""
+        self._writer.wait()
+        while self.reserve and is_main():
+            self.reserve.pop(0)()
 
     def wait(self) -> None:
         """Return once everything is on the disk."""

@@ -89,7 +89,10 @@ class Sharing:
         tensors that the newest checkpoint holds as frozen.
         """
         tensors = {key: tensor for key, tensor in tensors.items() if _can_share(tensor)}
-        if self._model is None or _total_bytes(tensors, tensors) < MIN_SHARED_BYTES:
+        if (
+            not isinstance(self._model, nn.Module)
+            or _total_bytes(tensors, tensors) < MIN_SHARED_BYTES
+        ):
             return {}
         parameters = unwrap(self._model).named_parameters(remove_duplicate=False)
         trainable = {plain_name(name) for name, parameter in parameters if parameter.requires_grad}

@@ -209,9 +209,16 @@ def _state_of(name: str, objects: Mapping[str, Any]) -> Any:
         return plain_state_dict(value)
     if isinstance(value, Optimizer):
         return optimizer_state(value, objects)
+    return state_with_notes(value)
+
+
+def state_with_notes(value: Any) -> Any:
+    """Return an object's `state_dict`, with all that a `ModelEma` keeps beside it.
+
+    `ModelEma.state_dict` has only the model's keys, so that a model can load it. The rest of the
+    EMA's state, such as its number of updates, is in the attribute `notes` of that dict.
+    """
     state = value.state_dict()
-    # `ModelEma.state_dict` has only the model's keys, so that a model can load it. The rest of the
-    # EMA's state, such as its number of updates, is in the attribute `notes` of that dict.
     if hasattr(state, "notes"):
         return {**state, "#notes": state.notes}
     return state

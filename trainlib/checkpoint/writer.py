@@ -53,6 +53,9 @@ class Writer:
             if kind in (None, job_kind) or job.done():
                 self._jobs.pop(job_kind).result()
 
+    def is_busy(self) -> bool:
+        return not all(job.done() for job in self._jobs.values())
+
     def check(self) -> None:
         """Raise the error of a job that has failed, without waiting for any."""
         self.wait(kind="")  # No job has this kind.

@@ -24,8 +24,6 @@ from trainlib.seeding import (
     CPU,
     borrowing_generators,
     derive_seed,
-    device_type,
-    draw_seed,
     seed_generators,
 )
 from trainlib.updates import update_counts
@@ -40,36 +38,6 @@ _WORKER_OPTIONS = (
 # The persistent workers that wait for each DataLoader's next pass, by their `Fetcher.counts`. They
 # are kept here since a temporary ResumableLoader lasts one epoch. They end with the DataLoader.
 _IDLE_WORKERS: WeakKeyDictionary[Any, dict[bool, list[DataLoader[Any]]]] = WeakKeyDictionary()
-
-
-def resumable(dataloader: DataLoader[Any], accelerator: Accelerator) -> "ResumableLoader":
-    """Use this in place of `accelerator.prepare(dataloader)`, and save it with `save_state`.
-
-    A loop over it then resumes from the middle of an epoch, bit for bit, and loads no earlier
-    sample again. Call it on all processes. See docs/library.md.
-
-    Args:
-        dataloader: A `DataLoader` of a dataset with an index. Its batches are divided among the
-            processes as Accelerate divides them, unless it has a `DistributedSampler`.
-        accelerator: The `Accelerator` of this process.
-
-    Returns:
-        A loader that yields this process's batches on the device, with the random generators seeded
-        for each. Each `for` starts a new pass, except that the first after `load_state` continues
-        the saved `epoch`, after `position` batches. Its `step` counts the batches of all epochs.
-    """
-    if is_stream(getattr(dataloader, "dataset", None)):
-        raise UserError(
-            "resumable needs a dataset with an index. Load an iterable one with build_loader, save "
-            "that loader, and take each batch from its `micro_batches`."
-        )
-    if not can_resume(dataloader):
-        raise UserError(
-            f"resumable takes a torch DataLoader, and {type(dataloader).__name__} makes its "
-            "batches in a way of its own. Move that into the dataset or the collate function."
-        )
-    seed = gather(draw_seed(dataloader.generator))[0]  # All processes need the same order.
-    return ResumableLoader(dataloader, accelerator, seed)
 
 
 def can_resume(loader: Any) -> bool:
@@ -103,13 +71,25 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
         is_temporary: True if it wraps, for one epoch, a DataLoader that the script itself keeps.
             The script then calls the sampler's `set_epoch`, and the batches are divided among the
             processes only if the script has prepared the DataLoader.
+        is_as_given: True to divide the batches and move them to the device only if the DataLoader
+            itself would, since the script has prepared it.
+
+    Attributes:
+        is_whole: Whether each process gets all of the data, and not a share of them.
+        order_number: Loaders with the same seed shuffle alike, unless they differ in this.
     """
 
     # Not a global: an iterator that is closed at exit needs it after the globals are gone.
     _COUNTERS = ("seed", "epoch", "position", "step")
 
     def __init__(
-        self, dataloader: Any, accelerator: Accelerator, seed: int, *, is_temporary: bool = False
+        self,
+        dataloader: Any,
+        accelerator: Accelerator,
+        seed: int,
+        *,
+        is_temporary: bool = False,
+        is_as_given: bool = False,
     ) -> None:
         self.dataloader = dataloader
         self.seed = seed
@@ -136,10 +116,16 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
         # The batches are divided into shards, one for each process, unless a DistributedSampler has
         # done so. The processes take whole batches in turn or, with `split_batches`, part of each.
-        should_divide = not is_temporary or isinstance(dataloader, DataLoaderAdapter)
+        should_divide = not (is_temporary or is_as_given) or isinstance(
+            dataloader, DataLoaderAdapter
+        )
         is_divided = any(getattr(each, "num_replicas", 1) > 1 for each in samplers)
         self._shards = accelerator.num_processes if should_divide and not is_divided else 1
         self._split_batches = self._shards > 1 and accelerator.split_batches
+        self.is_whole = not (should_divide or is_divided)
+        self.order_number = 0
+        stays = is_as_given and getattr(dataloader, "device", None) is None
+        self._moves_batches = not stays and accelerator.device.type != "cpu"
 
         # For `awaits_an_update`. An update is a step of any optimizer in this process, and
         # `_update_counts[None]` is the live count of them.
@@ -226,7 +212,7 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
                     self._advance(is_last=following is None)
                     expected_step = self.step
                     seed_generators(derive_seed(seed, "step", number), device)
-                    yield batch if device_type(device) == "cpu" else to_device(batch, device)
+                    yield to_device(batch, device) if self._moves_batches else batch
                     if self.step != expected_step:
                         raise UserError(
                             "Two loops are going through one resumable loader. Give each its own."
@@ -358,7 +344,8 @@ class ResumableLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
     def _seeded_sampler(self, epoch: int) -> SeededSampler:
         """Return the batch sampler for an epoch, before it is divided among the processes."""
-        return SeededSampler(self._batch_sampler, derive_seed(self.seed, f"order/{epoch}"))
+        seed = derive_seed(self.seed + self.order_number, f"order/{epoch}")
+        return SeededSampler(self._batch_sampler, seed)
 
     def _fetch(
         self,

@@ -46,6 +46,7 @@ from trainlib.recipe.code import Code
 from trainlib.recipe.frozen import Frozen
 from trainlib.recipe.importing import SCRIPT, asks_for, import_recipe, own_function
 from trainlib.recipe.progress import RunProgress
+from trainlib.recipe.state import State
 from trainlib.recipe.watcher import WATCHER
 from trainlib.seeding import seed_everything
 
@@ -63,6 +64,7 @@ _FUNCTIONS = {
     "build_data": _Signature((), "data"),
     "build_model": _Signature((), "model"),
     "build_frozen": _Signature(("model",)),
+    "build_state": _Signature(("model",)),
     "compute_loss": _Signature(("model", "batch"), "loss"),
     "compute_features": _Signature(("model", "batch")),
     "compute_joint_loss": _Signature(("model", "features"), "loss"),
@@ -119,8 +121,11 @@ class Recipe:
         self.frozen: Frozen | None = None  # Once the model is built.
         if self._has("build_frozen"):
             self.context["frozen"] = None
+        if self._has("build_state"):
+            self.context["state"] = None
+        self.state = State(self._bind("build_state"), self.context, cfg.seed, accelerator)
         # In mode predict, `Results` names the folder where `predict` may write files of its own.
-        self.predict_context = self.context | {"predictions_folder": None}
+        self.predict_context = ChainMap({"predictions_folder": None}, self.context)
 
         self.check_data: Callable[[Any], None] = lambda data: None  # `Results` sets it.
         self.check_stream: FirstItems | None = None  # `Run` and `Results` set it.
@@ -285,6 +290,8 @@ class Recipe:
             model.to(memory_format=torch.contiguous_format)
         apply_to_model(model, self.stored_changes, device)
         self.model = model
+        if self._cfg.mode != "train":
+            self.state.load(model)
         return model
 
     def _build_frozen(self, model: nn.Module) -> None:
@@ -292,7 +299,7 @@ class Recipe:
         build = self._bind("build_frozen")
         if build and (self._cfg.mode != "predict" or asks_for(self.module, "predict", "frozen")):
             self.frozen = Frozen(build, model, self._cfg, self.accelerator.device)
-            self.context["frozen"] = self.predict_context["frozen"] = self.frozen.value
+            self.context["frozen"] = self.frozen.value
 
     def _materialise(self, model: nn.Module, loader: Loader) -> None:
         """Give lazy layers their shapes from a training batch, and leave no other trace of it."""
@@ -392,6 +399,8 @@ class Recipe:
         shared = {"accelerator": self.accelerator, "progress": self.progress, "info": self.info}
         if self.frozen:
             shared["frozen"] = self.frozen.value
+        if self.state.build(model):
+            shared["state"] = self.context["state"]
         hooks = Hooks(model=model, optimizer=optimizer, **shared)
         hooks.register(self.module, model)
         return hooks

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from trainlib.checkpoint.resume_check import RECORD_FILE
 from trainlib.checkpoint.store import by_step
 from trainlib.config.fields import flatten, to_plain
 from trainlib.config.schema import Config
@@ -19,6 +20,7 @@ _WRITTEN_IN_TRAINING = (
     "metrics.jsonl",
     "best.safetensors",
     "profile.json",
+    RECORD_FILE,
 )
 
 

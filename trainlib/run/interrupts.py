@@ -6,22 +6,25 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache
 from math import inf
-from types import FrameType
-from typing import Any, Self
+from typing import Self
 
 from trainlib.distributed import launcher
-from trainlib.distributed.collectives import Poll
-from trainlib.distributed.processes import OPTIONAL_SIGNALS, STOP_SIGNALS, rank, world_size
+from trainlib.distributed.collectives import Poll, gather
+from trainlib.distributed.processes import rank, world_size
+from trainlib.distributed.signals import StopSignals
 from trainlib.errors import Interrupted
 from trainlib.intervals import Interval, to_seconds
-from trainlib.loop.hooks import Hooks, add_job
+from trainlib.loop.hooks import Hooks, Injected, add_job
 from trainlib.report.console import tolerating_closed_terminal
 
 _TIME_IS_UP = 1000  # Not the number of any signal.
 _TRY_AGAIN_LATER = 75  # The exit status EX_TEMPFAIL.
+# The jobs of train.py that cannot change the next update. Checkpoints store these names.
+_JOBS_THAT_ONLY_LOOK = ("log_training", "save", "analyze")
 _TICK = 0.5  # Seconds.
 _SHOW_AFTER = 3.0  # Seconds. After SIGTERM, `accelerate launch` waits only 5.
 
@@ -48,31 +51,25 @@ class Interrupts:
     def __init__(self, hooks: Hooks, *, time_limit: Interval | None = None) -> None:
         self._limit = None if time_limit is None else to_seconds(time_limit, "time limit")
         self._poll = Poll()
-        self._signal = 0  # The number of the first signal that has come.
+        self._signals = StopSignals()
+        self._hooks = hooks
+        # If this is set, it is called to save before a stop, and one more step follows if it can.
+        self.save_first: Callable[[Interrupted], None] | None = None
         self._has_stepped = False
         self._has_peers = world_size() > 1
-        self._previous_handlers: dict[int, Any] = {}
         self._closing = ExitStack()
         self.has_stopped = threading.Event()
         if self._limit:
             hooks.on("step:after")(self._mark_stepped)
-        hooks.on("eval:between_batches")(self.stop_if_asked)
+        hooks.on("eval:between_batches")(self._stop_at_once_if_asked)
         add_job(hooks, self.stop_if_asked, self._may_be_asked)
 
     def __enter__(self) -> Self:
         self._has_peers = world_size() > 1  # They may have joined since.
         if threading.current_thread() is threading.main_thread():
-            # An optional signal such as SIGHUP is left alone if other code handles or ignores it.
-            numbers = [
-                number
-                for number in STOP_SIGNALS
-                if number not in OPTIONAL_SIGNALS or signal.getsignal(number) == signal.SIG_DFL
-            ]
             self._start_watching()
             self._closing.enter_context(tolerating_closed_terminal())
-            self._previous_handlers = {
-                number: signal.signal(number, self._handle_signal) for number in numbers
-            }
+            self._signals.install()
         return self
 
     def _start_watching(self) -> None:
@@ -99,9 +96,9 @@ class Interrupts:
         waited = 0.0
         while not self.has_stopped.wait(_TICK):
             with suppress(OSError):  # No signal has come.
-                numbers = self._previous_handlers.keys() & set(signals.recv(4096))
-                if signal.SIGINT in numbers & received and not self._signal:
-                    # This is a second Ctrl-C, and `_handle_signal` has not even seen the first.
+                numbers = self._signals.previous.keys() & set(signals.recv(4096))
+                if signal.SIGINT in numbers & received and not self._signals.first:
+                    # This is a second Ctrl-C, and the handler has not even seen the first.
                     os._exit(130)
                 received |= numbers
             if received or self._is_late():
@@ -112,26 +109,15 @@ class Interrupts:
                     faulthandler.dump_traceback(2)
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous_handlers.items():
-            signal.signal(number, handler)
+        self._signals.uninstall()
         self._closing.close()
-
-    def _handle_signal(self, number: int, _: FrameType | None) -> None:
-        """Handle a signal: remember it, for the next call of `stop_if_asked`."""
-        if number == signal.SIGINT:  # Leave a second Ctrl-C to the system: it ends even a hang.
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-            # torchrun passes a second Ctrl-C on as SIGTERM, so that must end the process too. But
-            # for a single process, `accelerate launch` sends SIGTERM right after the first Ctrl-C.
-            if "TORCHELASTIC_RUN_ID" in os.environ:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        self._signal = self._signal or number
 
     def _may_be_asked(self, _: object) -> bool:
         """Return whether `stop_if_asked` has to run after this step.
 
         A single process without a time limit can leave it out until a signal has come.
         """
-        return bool(self._signal or self._has_peers or self._limit)
+        return bool(self._signals.first or self._has_peers or self._limit)
 
     def _mark_stepped(self) -> None:
         self._has_stepped = True
@@ -142,7 +128,16 @@ class Interrupts:
 
     def stop_if_asked(self) -> None:
         """Raise `Interrupted` if a stop is due. It runs as a job, on all processes together."""
-        reason = self._signal or (_TIME_IS_UP if self._is_late() else 0)
+        try:
+            self._stop_at_once_if_asked()
+        except Interrupted as stop:
+            if self.save_first is None or self._hooks.shared["progress"].done:
+                raise
+            self.save_first(stop)
+            self._stop_after_one_more_step(stop)
+
+    def _stop_at_once_if_asked(self) -> None:
+        reason = self._signals.first or (_TIME_IS_UP if self._is_late() else 0)
         if self._has_peers:
             reason = self._poll(reason)
         if not reason:
@@ -151,6 +146,28 @@ class Interrupts:
         if reason == _TIME_IS_UP:
             raise Interrupted("the time limit", _TRY_AGAIN_LATER)
         raise Interrupted(signal.Signals(reason).name, 128 + reason)
+
+    def _stop_after_one_more_step(self, stop: Interrupted) -> None:
+        """Let the loop make the step that a resume will repeat, unless a second signal comes.
+
+        The jobs that are still due at this step are left to the resume. If one of them, such as a
+        validation, could change the next update, that step would prove nothing and is not made.
+        """
+
+        def end() -> None:
+            raise stop
+
+        def end_at_second_signal() -> None:
+            if self._signals.is_repeated:
+                end()
+
+        if any(gather(self._signals.is_repeated)):
+            end()
+        self._signals.after_signal = end_at_second_signal
+        self._hooks.on("step:after")(end)
+        for name, job in self._hooks.jobs.items():
+            function = (lambda: None) if name in _JOBS_THAT_ONLY_LOOK else end
+            self._hooks.jobs[name] = job._replace(function=Injected(function, {}))
 
 
 def should_stop() -> bool:

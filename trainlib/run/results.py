@@ -67,6 +67,7 @@ class Results:
             raise UserError(f"The processes find different weights at {self.weights}. Share it.")
         self._refuse_other_settings()
         prepare_recipe(cfg, recipe, self.weights.facts)
+        recipe.state.run = run
         recipe.check_data = self._checks.check_data
         recipe.check_stream = self._checks.check_stream
         if cfg.mode == "predict":

@@ -88,6 +88,7 @@ class Run:
         self._guards = Guards(self.objects, self._changes, self.extra)
         self._hooks = Hooks()  # The script's, once they have fired.
         self._saves_on_signal = False
+        self._stop: Interrupted | None = None  # Once the run has saved for it.
         self._job_error: Exception | None = None  # What a validation or an analysis has raised.
 
     @staticmethod
@@ -116,6 +117,11 @@ class Run:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         """Save after a signal or a failed validation, record how the run ended, and unlock."""
+        if (
+            self._stop and error
+        ):  # What goes wrong in the step after it is for the resume to report.
+            self._close(self._stop)
+            raise self._stop from None
         try:
             if isinstance(error, Interrupted) and self._saves_on_signal:
                 self.interrupted(error)
@@ -174,7 +180,9 @@ class Run:
         self._recipe.model = model  # The script may have wrapped the one that the recipe built.
         if not is_stream(val.dataset):  # A stream may be readable only once.
             score = partial(evaluate, model, val, self._accelerator, **self._recipe.eval_functions)
-            self.best.check(score, self._recipe.compute_metrics)
+            self._recipe.state.build(model)
+            with self._recipe.state.kept():
+                self.best.check(score, self._recipe.compute_metrics)
         return val, others
 
     def resume(self, objects: Mapping[str, Any]) -> bool:
@@ -197,12 +205,14 @@ class Run:
                 change_roots(model, recipe, self._data), self._accelerator.device
             )
             self.objects["changes"] = self._changes
+            self.objects |= recipe.state.build(model)
         self._optimizers_as_built = optimizers_as_built(self.objects)
         self._checkpointer = Checkpointer(
             self.folder / "checkpoints",
             self.objects,
             self._accelerator,
             self.writer,
+            start_checks.build_resume_check(cfg, recipe, start, self.objects),
             keep=cfg.checkpoint.keep,
         )
 
@@ -219,6 +229,8 @@ class Run:
             self._data_checks.check_loss_soon(model)
 
         on_main(partial(self._files.open, self._accelerator))
+        resumed_step = self._progress.step if start.checkpoint else None
+        self._checkpointer.check.start(resumed_step, start_checks.obstacle_to_check(start))
         self._guards = Guards(self.objects, self._changes, self.extra)
         self.closing.enter_context(self._guards.watch_optimizers())
         self._progress.run_hooks = self._add_own_hooks
@@ -229,6 +241,7 @@ class Run:
         self._hooks = hooks
         self.best.watch(hooks)
         self._guards.watch(hooks, must_be_exact=self._files.start.must_be_exact)
+        hooks.on("step:after")(self._checkpointer.after_update)
 
     def log(self, values: Mapping[str, Any], *, prefix: str = "") -> None:
         """Add a row to metrics.jsonl and the trackers, under the current step.
@@ -237,6 +250,8 @@ class Run:
             values: Numbers by name.
             prefix: Text to put before each name, such as "val/".
         """
+        if self._stop:  # The resume makes this step again, and logs it.
+            return
         self.writer.check()
         self._guards.check_at_log()
         self._files.log_row({prefix + name: value for name, value in values.items()})
@@ -330,8 +345,15 @@ class Run:
         Args:
             hooks: The run's hooks. Call it before you add jobs, so that a stop need not wait.
         """
-        self.closing.enter_context(Interrupts(hooks, time_limit=self._cfg.train.time_limit))
+        interrupts = Interrupts(hooks, time_limit=self._cfg.train.time_limit)
+        interrupts.save_first = self._save_before_the_last_step
+        self.closing.enter_context(interrupts)
         self._saves_on_signal = True
+
+    def _save_before_the_last_step(self, stop: Interrupted) -> None:
+        """Save for a stop. The loop then makes one more step, for the resume to compare with."""
+        self.interrupted(stop)
+        self._stop = stop
 
     def interrupted(self, stop: Interrupted) -> None:
         """Save a checkpoint, wait until it is written, and say how to continue.

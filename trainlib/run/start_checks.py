@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from trainlib.checkpoint.resume_check import RECORD_FILE, ResumeCheck
 from trainlib.config.fields import flatten
 from trainlib.config.schema import Config
 from trainlib.data.fetching import is_stream
@@ -71,6 +72,35 @@ def drop_past_skip_steps(progress: Progress) -> None:
         log.info(f"train.skip_steps has {name_some(beyond)}, but the run ends at step {last}.")
 
 
+def build_resume_check(
+    cfg: Config, recipe: Recipe, start: Start, objects: Mapping[str, Any]
+) -> ResumeCheck:
+    """Return the check of this launch's first update, which also records those after its saves."""
+    advice = (
+        "To have a counter, a buffer or an environment saved, return it from the recipe's "
+        "build_state(model). `trainlib check` looks for such state, and for data that do not "
+        "repeat. To continue from this checkpoint anyway, run:\n  "
+        + continue_command(cfg, start.folder, resume="latest")
+    )
+    # A validation can change the next update, through a plateau schedule or a hook.
+    settings = {"eval.every": cfg.eval.every, "train.micro_batch_size": cfg.train.micro_batch_size}
+    return ResumeCheck(
+        start.folder / RECORD_FILE,
+        objects,
+        recipe.accelerator.device,
+        advice=None if cfg.resume == "latest" else advice,
+        settings=settings,
+        is_fp32=precision_of(recipe.accelerator) == "fp32",
+    )
+
+
+def obstacle_to_check(start: Start) -> str | None:
+    """Return why this launch need not repeat the update that followed its checkpoint, or None."""
+    if not start.is_own:
+        return "the checkpoint is another run's"
+    return "the settings, the code or the data have changed" if start.differences else None
+
+
 def expects_same_streams(cfg: Config, recipe: Recipe, start: Start, changes: Changes) -> bool:
     """Return whether streams must give the items that they gave before this resume.
 
@@ -123,6 +153,7 @@ class DataChecks:
         if model is None:
             return
         self._model_to_check = None
-        obstacle = check_loss(model, self._recipe, self._recipe.accelerator, stream_items)
+        with self._recipe.state.kept():
+            obstacle = check_loss(model, self._recipe, self._recipe.accelerator, stream_items)
         if obstacle:
             log.info(f"A batch's loss is not compared with its parts': {obstacle}.")
