@@ -78,7 +78,7 @@ def test_the_hash_follows_the_content_and_not_its_place(kind, monkeypatch):
     Path("data/README.md").write_text("notes"), Path("data/Thumbs.db").write_text("junk")
     run_folder("data/runs/first")
     with monkeypatch.context() as patch:
-        patch.setattr(scan, "_decode", None)
+        patch.setattr(scan, "_decode", lambda *_, **__: pytest.fail("It is decoded again."))
         assert_same(load(moved_copy("data")), first)
 
     photo("photos/train/bus/test_1.png", (1, 2, 3)), write_source(kind)
@@ -122,7 +122,7 @@ def test_hub_data_is_known_by_its_images(monkeypatch):
     assert hub_hashes()["val"] != before["val"]
 
 
-@pytest.mark.parametrize("size", [None, 6, 80])
+@pytest.mark.parametrize("size", [8, 6, 80])
 def test_a_second_launch_opens_no_image_and_gives_the_same(size, opened):
     photos()
     tl.read_image("photos/train/bus/test_0.png").convert("L").save("photos/train/bus/grey.png")
@@ -144,7 +144,7 @@ def test_faults_come_again_and_only_faulty_files_are_opened(opened):
     for _ in range(2):
         opened.clear()
         with pytest.raises(tl.UserError, match="cut.png is not an image.*\n.*link.png is missing"):
-            load("photos")
+            load("photos", size=8)
     assert opened.of(".png") in ({"cut.png": 1, name: 1} for name in ("link.png", "gone.png"))
 
 
@@ -156,6 +156,28 @@ def test_a_fault_of_the_machine_is_not_remembered(monkeypatch):
         patch.setattr(scan, "read_image", fail)
         load(photos(), size=8)
     assert len(load("photos", size=8)["train"]) == 12
+
+
+def test_a_colour_image_that_failed_once_joins_the_grey_ones_that_were_kept(monkeypatch):
+    for file in Path(photos()).rglob("test_[1-9].png"):
+        tl.read_image(file).convert("L").save(file)
+
+    def fail_on_colour(source, **options):
+        if source.endswith("test_0.png"):
+            raise tl.UserError from tl.UserError("cannot be read (Input/output error)")
+        return tl.read_image(source, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(scan, "read_image", fail_on_colour)
+        assert load("photos", size=8, skip_bad=True)["train"].info["channels"] == 1
+    retried = load("photos", size=8)
+    shutil.rmtree("cache")
+    assert_same(retried, load("photos", size=8))
+
+
+def test_without_a_size_a_second_launch_opens_one_large_photo(opened):
+    load(class_folders("photos", size=(70, 70))), opened.clear()
+    assert load("photos")["train"].info["size"] == [64, 64] and opened.of(".png").total() == 1
 
 
 def test_a_damaged_or_unwritable_cache_costs_only_time(monkeypatch):
@@ -174,10 +196,11 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(monkeypatch):
 
 
 def test_the_entries_that_were_used_longest_ago_make_room(monkeypatch):
-    arrays = {"values": torch.zeros(1000).numpy()}
-    for age, name in enumerate("ab"):
-        scan._save("key", name, arrays)
-        os.utime(scan._entry_file("key", name), (age, age))
+    values = torch.zeros(500).numpy()
+    files = [Path("cache", f"{name}.npz") for name in "abc"]
+    for age, file in enumerate(files[:2]):
+        scan._save(file, values, values)
+        os.utime(file, (age, age))
     monkeypatch.setattr(scan, "CACHE_BYTES", 10_000)
-    scan._load("key", "a", ["values"]), scan._save("key", "c", arrays)
-    assert [name for name in "abc" if scan._load("key", name, ["values"])] == ["a", "c"]
+    scan._load(files[0]), scan._save(files[2], values, values)
+    assert [file.stem for file in files if scan._load(file)] == ["a", "c"]

@@ -45,7 +45,7 @@ class Images:
         self.labels = torch.tensor([ids.get(label, -1) for label in split.labels], dtype=torch.long)
         self._has_labels = bool((self.labels >= 0).all())
         self._index, self._rows = split.index, np.array(split.rows, int)
-        self._checksums = split.findings.checksums[self._rows]
+        self._checksums = split.findings["checksum"][self._rows]
         labels = json.dumps([split.labels, info["classes"]]).encode()
         self.content_hash = hashlib.sha256(labels + self._checksums.tobytes()).hexdigest()[:32]
 
@@ -54,8 +54,8 @@ class Images:
         self._centre_crop = centre_crop
         self._refusal = refusal
         self._in_memory = None
-        if split.findings.pixels.size and not centre_crop:
-            pixels = split.findings.pixels[self._rows]
+        if split.pixels.size and not centre_crop:
+            pixels = split.pixels[self._rows]
             has_the_channels = pixels.shape[3] == info["channels"]
             self._in_memory = torch.from_numpy(pixels) if has_the_channels else self._stack(pixels)
 

@@ -74,11 +74,11 @@ def _refusal(split: str, images: str) -> str:
 
 def _leave_out_copies(splits: dict[str, Split]) -> dict[str, str]:
     """A split that has nothing but copies of training images is refused."""
-    trained, refusals = set(splits["train"].looks), {}
+    trained, refusals = set(splits["train"].found("look")), {}
     for name, split in splits.items():
         if name == "train" or not any(split.labels):
             continue
-        pairs = zip(split.rows, split.looks, strict=True)
+        pairs = zip(split.rows, split.found("look"), strict=True)
         if not (rows := [row for row, look in pairs if look not in trained]):
             refusals[name] = _refusal(name, "only copies of images")
         elif copies := len(split.rows) - len(rows):
@@ -97,7 +97,7 @@ def hold_out(split: Split, share: float, *, by_name: bool = False) -> tuple[Spli
     by_class: dict[str | None, list[int]] = defaultdict(list)
     by_look: dict[bytes | int, list[int]] = defaultdict(list)
     copies: dict[int, list[int]] = {}  # Identical images share one list.
-    for row, look in zip(split.rows, split.looks, strict=True):
+    for row, look in zip(split.rows, split.found("look"), strict=True):
         by_class[labels[row]].append(row)
         copies[row] = by_look[row if by_name else look]
         copies[row].append(row)
@@ -130,7 +130,7 @@ def remember(train: Split) -> str:
 
 
 def _checksums(split: Split) -> list[str]:
-    return [checksum[:6].tobytes().hex() for checksum in split.findings.checksums[split.rows]]
+    return [checksum[:6].hex() for checksum in split.found("checksum")]
 
 
 def fingerprint(split: Split) -> dict[str, str]:
@@ -144,6 +144,6 @@ def fingerprint(split: Split) -> dict[str, str]:
 
 def _marks(split: Split) -> list[str]:
     """One for each image's name, label and length, wherever it lies."""
-    lengths, names = split.findings.lengths.tolist(), split.index.name_hashes
+    lengths, names = split.findings["length"].tolist(), split.index.name_hashes
     keys = (names[row] + str(lengths[row]).encode() for row in split.rows)
     return sorted(hashlib.sha256(key).hexdigest()[:12] for key in keys)

@@ -96,8 +96,10 @@ class ResizedCopies:
                 "another folder, or go on with --data.cache false."
             ) from None
 
-    def has_all(self, checksums: Iterable[bytes]) -> bool:
-        return {entry.name for entry in self._entries()}.issuperset(map(self._name, checksums))
+    def has_each(self, checksums: Iterable[bytes]) -> np.ndarray:
+        """Return for each of these images whether there is a copy of it."""
+        names = {entry.name for entry in self._entries()}
+        return np.array([self._name(checksum) in names for checksum in checksums], bool)
 
     def claim(self) -> None:
         """Note that these copies are in use, and remove the folders that no longer are."""

@@ -4,10 +4,11 @@ import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import PIL
@@ -30,20 +31,16 @@ CACHE_BYTES = 16e9  # Beyond this, the entries that were used longest ago leave 
 
 Size = tuple[int, int]
 
-
-@dataclass
-class Findings:
-    """What decoding the images has shown. Each array has an entry for each row of the index."""
-
-    channels: np.ndarray  # 1 for grey, 3 for colour, and 0 for an image that cannot be used.
-    contrasts: np.ndarray  # From the darkest value to the brightest.
-    lengths: np.ndarray  # In bytes.
-    checksums: np.ndarray  # (N, 16): of those bytes.
-    looks: np.ndarray  # (N, 16): a checksum of the pixels, in whatever format they are stored.
-    pixels: np.ndarray  # (N, H, W, C), or empty if the images are too large to keep.
-
-    def valid_checksums(self) -> list[bytes]:
-        return [checksum.tobytes() for checksum in self.checksums[self.channels > 0]]
+# What decoding an image shows.
+_FINDINGS = np.dtype(
+    [
+        ("channels", "u1"),  # 1 for grey, 3 for colour, and 0 until the image has been decoded.
+        ("contrast", "u1"),  # From the darkest value to the brightest.
+        ("length", "i8"),  # In bytes.
+        ("checksum", "V16"),  # Of those bytes.
+        ("look", "V16"),  # A checksum of the pixels, in whatever format they are stored.
+    ]
+)
 
 
 @dataclass
@@ -51,7 +48,8 @@ class Split:
     """Some rows of an index whose images have all been decoded once."""
 
     index: Index
-    findings: Findings
+    findings: np.ndarray  # A record of `_FINDINGS` for each row of the index.
+    pixels: np.ndarray  # (N, H, W, C) for those rows, or empty if the images are too large to keep.
     rows: list[int]
 
     def only(self, rows: list[int]) -> "Split":
@@ -64,88 +62,83 @@ class Split:
     def labels(self) -> list[str | None]:
         return [self.index.labels[row] for row in self.rows]
 
-    @property
-    def looks(self) -> list[bytes]:
-        """Identical images have equal ones."""
-        return [look.tobytes() for look in self.findings.looks[self.rows]]
+    def found(self, field: str) -> list[Any]:
+        """Return one field of each image's findings, such as "checksum"."""
+        return list(self.findings[field][self.rows].tolist())
 
 
 def scan_splits(
-    indexes: dict[str, Index], keys: dict[str, str], size: Size, copies: ResizedCopies | None
+    indexes: dict[str, Index], size: Size, copies: ResizedCopies | None
 ) -> dict[str, Split]:
     """Only decoding finds an image that is cut short. It also makes the `copies`.
 
-    Faults go to the indexes. `keys` are their `cache_key`s.
+    Faults go to the indexes.
     """
     if copies and copies.writes:
         copies.claim()
-    splits = {}
-    for name, index in indexes.items():
-        findings = _recall_or_scan(index, keys[name], size, copies)
-        splits[name] = Split(index, findings, list(range(len(index.files)))).valid()
+    splits = {name: _scan(index, size, copies) for name, index in indexes.items()}
     if copies and copies.writes:
-        copies.keep_only(c for split in splits.values() for c in split.findings.valid_checksums())
+        copies.keep_only(chain(*(split.found("checksum") for split in splits.values())))
     return splits
 
 
-def _recall_or_scan(index: Index, key: str, size: Size, copies: ResizedCopies | None) -> Findings:
-    is_small = max(size) <= SMALL and len(index.files) * size[0] * size[1] * 3 <= MEMORY_BYTES
-    kept_size = size if is_small and not copies else None
-    entry = f"resized-{size}" if copies else str(kept_size)
-    if stored := _load(key, entry, [field.name for field in fields(Findings)]):
-        findings = Findings(**stored)
-        # Images that failed are tried again, since the disk or the memory may have been at fault.
-        failed = set(np.flatnonzero(findings.channels == 0).tolist()) - index.faults.keys()
-        retried = {row: _decode(index.source(row), kept_size, copies) for row in failed}
-        faults = {row: found for row, found in retried.items() if isinstance(found, str)}
-        lacks_copies = copies and copies.writes and not copies.has_all(findings.valid_checksums())
-        if len(faults) == len(failed) and not lacks_copies:
-            index.faults |= faults
-            return findings
-    findings, faults = _scan(index, kept_size, copies)
-    if cache_key(index) == key:  # No file has changed in the meantime.
-        _save(key, entry, vars(findings))
-    index.faults |= faults
-    return findings
+def _scan(index: Index, size: Size, copies: ResizedCopies | None) -> Split:
+    """Decode the images that no earlier launch has decoded, and return the valid ones.
 
-
-def _scan(
-    index: Index, kept_size: Size | None, copies: ResizedCopies | None
-) -> tuple[Findings, dict[int, str]]:
-    """Decode every image that has no fault yet. Return the findings, and the new faults by row."""
+    Those that failed then are tried again, since the disk or the memory may have been at fault.
+    """
     count = len(index.files)
+    is_small = max(size) <= SMALL and count * size[0] * size[1] * 3 <= MEMORY_BYTES
+    kept_size = size if is_small and not copies else None
+    variant = f"resized-{size}" if copies else str(kept_size)
+    file = _cache_file(index, variant)
+    no_pixels = np.zeros((count, *(kept_size or (0, 0)), 1), np.uint8)
+    findings, pixels = _load(file) or (np.zeros(count, _FINDINGS), no_pixels)
+    is_decoded = findings["channels"] > 0
+    if copies and copies.writes:
+        is_decoded &= copies.has_each(findings["checksum"].tolist())
+
+    wanted = [row for row in np.flatnonzero(~is_decoded).tolist() if row not in index.faults]
+    pictures = _decode_rows(index, wanted, findings, kept_size, copies)
+    if set(wanted) - index.faults.keys():
+        # Among colour images, a grey one gets three equal channels.
+        pixels = np.broadcast_to(pixels, (*pixels.shape[:3], findings["channels"].max())).copy()
+        for row, picture in pictures.items():
+            pixels[row] = picture
+        if file and file == _cache_file(index, variant):  # No image has changed in the meantime.
+            _save(file, findings, pixels)
+    return Split(index, findings, pixels, list(range(count))).valid()
+
+
+def _decode_rows(
+    index: Index,
+    wanted: list[int],
+    findings: np.ndarray,
+    kept_size: Size | None,
+    copies: ResizedCopies | None,
+) -> dict[int, np.ndarray]:
+    """Fill in these rows' findings or faults. Return their pixels, if they are kept."""
     decode = partial(_decode, kept_size=kept_size, copies=copies)
-    channels = np.zeros(count, np.uint8)
-    contrasts = np.zeros(count, np.uint8)
-    lengths = np.zeros(count, np.int64)
-    checksums = np.zeros((count, 16), np.uint8)
-    looks = np.zeros((count, 16), np.uint8)
-    kept = {}
-    faults = {}
-    wanted = [row for row in range(count) if row not in index.faults]
+    pictures = {}
     # The machine's other processes wait for this one, so it takes their threads too.
     threads = torch.get_num_threads() * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     bar = tqdm(desc="reading images", total=len(wanted), delay=1, leave=False, disable=None)
     with bar, ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(wanted), 256):
             rows = wanted[start : start + 256]
-            sources = [index.source(row) for row in rows]
-            lengths[rows] = list(map(_length, sources))
-            each = map if lengths[rows].max() < 4096 else pool.map  # Threads would cost more.
-            for row, found in zip(rows, each(decode, sources), strict=True):
+            sources = list(map(index.source, rows))
+            lengths = list(map(_length, sources))
+            each = map if max(lengths) < 4096 else pool.map  # Threads would cost more.
+            for row, length, found in zip(rows, lengths, each(decode, sources), strict=True):
                 bar.update()
                 if isinstance(found, str):
-                    faults[row] = found
+                    index.faults[row] = found
                     continue
                 picture, checksum, look = found
-                channels[row], contrasts[row] = picture.shape[2], np.ptp(picture)
-                checksums[row], looks[row] = list(checksum), list(look)
+                findings[row] = picture.shape[2], np.ptp(picture), length, checksum, look
                 if kept_size:
-                    kept[row] = picture
-    pixels = np.zeros((count, *(kept_size or (0, 0)), channels.max(initial=1)), np.uint8)
-    for row, picture in kept.items():
-        pixels[row] = picture  # Among colour images, a grey one gets three equal channels.
-    return Findings(channels, contrasts, lengths, checksums, looks, pixels), faults
+                    pictures[row] = picture
+    return pictures
 
 
 def _decode(
@@ -175,71 +168,62 @@ def _length(source: Source) -> int:
     return 0
 
 
-def native_size(index: Index, key: str) -> Size:
+def native_size(index: Index) -> Size:
     """The images' own (height, width) if they are small and alike, and otherwise 64 by 64."""
-    if stored := _load(key, "native", ["size"]):
-        height, width = stored["size"].tolist()
-        return height, width
     sizes = set()
     for row in range(0, len(index.files), len(index.files) // 50 + 1):
         with suppress(UserError):
-            sizes.add(read_image(index.source(row), at_least=2 * SMALL).size[::-1])
-    size = sizes.pop() if len(sizes) == 1 and max(max(sizes)) <= SMALL else (SMALL, SMALL)
-    _save(key, "native", {"size": np.array(size)})
-    return size
+            width, height = read_image(index.source(row), at_least=2 * SMALL).size
+            if max(width, height) > SMALL:
+                return SMALL, SMALL
+            sizes.add((height, width))
+    return sizes.pop() if len(sizes) == 1 else (SMALL, SMALL)
 
 
 def refuse_blank(split: Split) -> None:
     """Stop if all the images have lost their content in being turned into 8 bits on white."""
-    if not split.rows or split.findings.contrasts.max() >= 32:
+    if not split.rows or max(split.found("contrast")) >= 32:
         return
     stored = read_image(split.index.source(split.rows[0]), raw=True)
     blank = f"{split.index.files[split.rows[0]]} and all other training images are nearly blank"
     if stored.mode.startswith("I"):
         raise UserError(f"{blank}. If they hold 12-bit values, scale those to all 16 bits.")
-    if stored.has_transparency_data and len(set(split.looks)) == 1:
+    if stored.has_transparency_data and len(set(split.found("look"))) == 1:
         raise UserError(f"{blank}: what is transparent becomes white. Give them a dark background.")
 
 
-def cache_key(index: Index) -> str:
-    """What identifies the images and the code that decodes them. Empty if no file holds them."""
+def _cache_file(index: Index, variant: str) -> Path | None:
+    """Return the file for what this code finds in these images, or None if no file holds them."""
     if index.part and not index.packs:
-        return ""
-    paths = list(filter(None, index.paths))
+        return None
     # Unlike a Path's, this test does not raise where a folder may not be entered.
-    can_read = [os.path.isfile(path) and os.access(path, os.R_OK) for path in paths]  # noqa: PTH113
-    content = hash_files(*compress(paths, can_read)), hash_files(*index.packs), index.part
+    can_read = [os.path.isfile(path) and os.access(path, os.R_OK) for path in index.paths if path]  # noqa: PTH113
+    files = compress(filter(None, index.paths), can_read)
+    content = hash_files(*files), hash_files(*index.packs), index.part, len(index.files)
     code = hash_files(*sorted(Path(__file__).parent.glob("*.py")), image_files.__file__)
-    rows = can_read, sorted(index.faults), len(index.files)
-    return hash_facts(content, rows, code, PIL.__version__)
+    name = hash_facts(content, can_read, code, PIL.__version__, variant)
+    return user_cache_path("trainlib") / "images" / f"{name}.npz"
 
 
-def _entry_file(key: str, name: str) -> Path:
-    return user_cache_path("trainlib") / "images" / f"{hash_facts(key, name)}.npz"
-
-
-def _load(key: str, name: str, arrays: list[str]) -> dict[str, np.ndarray] | None:
-    """These arrays as they were saved, or None if the entry is absent or damaged."""
-    file = _entry_file(key, name)
-    with suppress(OSError):
-        os.utime(file)  # It has been used now.
-    # A damaged archive can fail in any way.
-    with suppress(Exception), file.open("rb") as stream, np.load(stream) as stored:
-        if stored.zip.testzip() is None:
-            return {array: stored[array] for array in arrays}
+def _load(file: Path | None) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return the saved findings and pixels, or None if they are absent or damaged."""
+    if file:
+        with suppress(OSError):
+            os.utime(file)  # It has been used now.
+        # A damaged archive can fail in any way.
+        with suppress(Exception), file.open("rb") as stream, np.load(stream) as stored:
+            if stored.zip.testzip() is None:
+                return stored["findings"], stored["pixels"]
     return None
 
 
-def _save(key: str, name: str, arrays: dict[str, np.ndarray]) -> None:
+def _save(file: Path, findings: np.ndarray, pixels: np.ndarray) -> None:
     """If this fails or is cut short, `_load` notices, and the next launch only takes longer."""
-    if not key:
-        return
-    file = _entry_file(key, name)
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(file, **arrays)  # type: ignore[arg-type]
+        np.savez(file, findings=findings, pixels=pixels)
         total = 0
-        for entry in sorted(file.parent.iterdir(), key=lambda each: -each.stat().st_mtime_ns):
+        for entry in sorted(file.parent.iterdir(), key=os.path.getmtime, reverse=True):
             total += entry.stat().st_size
             if total > CACHE_BYTES:
                 entry.unlink()

@@ -15,7 +15,7 @@ from trainlib.readers.images.holdout import (
 )
 from trainlib.readers.images.index import Index, Labels
 from trainlib.readers.images.resized import ResizedCopies
-from trainlib.readers.images.scan import Split, cache_key, native_size, refuse_blank, scan_splits
+from trainlib.readers.images.scan import Split, native_size, refuse_blank, scan_splits
 from trainlib.readers.images.sources import read_source
 from trainlib.readers.labels import is_misspelt_split, odd_labels
 from trainlib.readers.names import natural_sorted
@@ -54,17 +54,16 @@ def read_images(
     if needs_labels:
         _check_names(indexes, class_names)
 
-    keys = {name: cache_key(index) for name, index in indexes.items()}
-    size = info.get("size") or size or native_size(indexes["train"], keys["train"])
+    size = info.get("size") or size or native_size(indexes["train"])
     shape = (size, size) if isinstance(size, int) else (size[0], size[1])
     if min(shape) < 1:
         raise UserError(f"data.size must be at least 1, not {size}.")
     centre_crop = None if eval_crop is None else build_centre_crop(eval_crop, shape)
     copies = ResizedCopies(path, shape, writes=is_training) if cache else None
-    splits = scan_splits(indexes, keys, shape, copies)
+    splits = scan_splits(indexes, shape, copies)
     if is_training:
         refuse_blank(splits["train"])
-        channels = 3 if (splits["train"].findings.channels == 3).any() else 1
+        channels = max(splits["train"].found("channels"), default=1)
         info = {"classes": _classes(splits["train"]), "size": list(shape), "channels": channels}
     if needs_labels and info["classes"]:
         _mark_unknown_labels(splits, info["classes"])
