@@ -48,7 +48,7 @@ def photos():
 
 
 def copies():
-    return sorted(f for f in Path("cache/trainlib/resized").glob("*/*") if f.suffix != ".json")
+    return sorted(Path("cache/trainlib/resized").glob("*/*"))
 
 
 def by_file(data):
@@ -179,16 +179,16 @@ def test_a_full_or_unwritable_disk_is_named(monkeypatch):
         load("photos", **OPTIONS)
 
 
-def test_the_copies_of_data_that_is_gone_or_long_unused_are_removed():
+def test_the_copies_that_are_long_unused_are_removed():
     def folders():
         return sorted({file.parent.name.partition("-")[2] for file in copies()})
 
-    shutil.copytree(photos(), "gone")
-    for size, path in ((7, "gone"), (8, "photos"), (9, "photos")):
-        load(path, size=size, cache=True)
-    assert folders() == ["7x7", "8x8", "9x9"]
-    shutil.rmtree("gone")
-    os.utime(next(Path("cache").rglob("*-8x8/source.json")), (0, 0))
+    for size in (8, 9):
+        load(photos(), size=size, cache=True)
+    for folder in Path("cache/trainlib/resized").iterdir():
+        os.utime(folder, (0, 0))
+    assert folders() == ["8x8", "9x9"]
+    load("photos", size=9, cache=True)  # That is a use, though it writes no copy.
     load("photos", **OPTIONS)
     assert folders() == ["28x28", "9x9"]
 

@@ -4,10 +4,8 @@ A copy is a file of its own, named after the checksum of the image's bytes, and 
 not at all. So no launch needs a lock, and none can get another image's pixels.
 """
 
-import json
 import logging
 import os
-import platform
 import shutil
 import struct
 import time
@@ -34,7 +32,6 @@ log = logging.getLogger("trainlib")
 MARGIN = 8 / 7  # A copy is this much larger than the model's input: 256 pixels for 224.
 UNUSED_DAYS = 30  # After so long, another dataset's or size's copies are removed.
 _HEADER = struct.Struct("<4I")  # Height, width, channels, and the CRC-32 of all else.
-_NOTE = "source.json"  # Whose copies a folder holds. Its time is that of their last use.
 
 
 class ResizedCopies:
@@ -44,8 +41,7 @@ class ResizedCopies:
         """Unless it `writes`, the copies that are not on the disk are made in memory."""
         self.size, self.writes = size, writes
         path = Path(source).expanduser()
-        self._path = str(path.resolve()) if path.exists() else None  # A Hub dataset has none.
-        name = hash_facts(self._path or source)[:16]
+        name = hash_facts(str(path.resolve()) if path.exists() else source)[:16]  # Or on the Hub.
         self.folder = user_cache_path("trainlib") / "resized" / f"{name}-{size[0]}x{size[1]}"
         # Other code may make other pixels of the same bytes.
         self._edition = hash_facts(hash_files(__file__, image_files.__file__), PIL.__version__)[:8]
@@ -103,26 +99,25 @@ class ResizedCopies:
 
     def claim(self) -> None:
         """Note that these copies are in use, and remove the folders that no longer are."""
+        oldest = time.time() - UNUSED_DAYS * 24 * 3600
         with suppress(OSError):  # A full cache that cannot be written to still serves.
             for folder in self.folder.parent.iterdir():
-                if folder != self.folder and _is_abandoned(folder):
+                if folder != self.folder and folder.stat().st_mtime < oldest:
                     shutil.rmtree(folder, ignore_errors=True)
-        with suppress(OSError):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            note = {"path": self._path, "machine": platform.node()}
-            (self.folder / _NOTE).write_text(json.dumps(note))
+            os.utime(self.folder)
 
     def keep_only(self, checksums: Iterable[bytes]) -> None:
         """Remove the copies of changed and deleted images, and say what is left."""
-        wanted, count, total = set(map(self._name, checksums)), 0, 0
+        wanted = set(map(self._name, checksums))
+        sizes = []
         for entry in self._entries():
             with suppress(OSError):
                 if entry.name in wanted:
-                    count, total = count + 1, total + entry.stat().st_size
-                elif entry.name != _NOTE:
+                    sizes.append(entry.stat().st_size)
+                else:
                     Path(entry).unlink()
-        amount = tqdm.format_sizeof(total, "B")
-        log.info(f"{'cache':<11}{count:,} resized images, {amount}, in {self.folder}")
+        amount = tqdm.format_sizeof(sum(sizes), "B")
+        log.info(f"{'cache':<11}{len(sizes):,} resized images, {amount}, in {self.folder}")
 
     def _name(self, checksum: bytes) -> str:
         return f"{checksum.hex()}-{self._edition}"
@@ -135,15 +130,3 @@ class ResizedCopies:
 
 def _crc(pixels: np.ndarray) -> int:
     return zlib.crc32(pixels.data, zlib.crc32(str(pixels.shape).encode()))
-
-
-def _is_abandoned(folder: Path) -> bool:
-    """Whether its data is gone from this machine, or it has not been used for long."""
-    with suppress(OSError, ValueError, KeyError):
-        note = json.loads((folder / _NOTE).read_bytes())
-        if note["machine"] == platform.node() and note["path"] and not Path(note["path"]).exists():
-            return True
-    with suppress(OSError):
-        marker = folder / _NOTE if (folder / _NOTE).exists() else folder
-        return time.time() - marker.stat().st_mtime > UNUSED_DAYS * 24 * 3600
-    return False
