@@ -13,15 +13,24 @@ _JUNK = ("thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\
 _RUN_FILES = ("config.yaml", "summary.json", "train.log")
 
 
-def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Yield each file at any depth that `entries` shows. Links are followed, but not in circles."""
+def walk(folder: Path) -> Iterator[Path]:
+    """Yield the path of each file that `names_below` lists."""
+    return map(folder.joinpath, names_below(folder))
+
+
+def names_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Yield each file at any depth that `entries` shows, as text like "cat/1.png".
+
+    Making a Path of each would take far longer. Links are followed, but not in circles.
+    """
     if (real := folder.resolve()) in above:
         return
     for entry in entries(folder):
         if entry.is_dir():
-            yield from walk(folder / entry.name, (*above, real))
+            for name in names_below(folder / entry.name, (*above, real)):
+                yield f"{entry.name}/{name}"
         else:
-            yield folder / entry.name
+            yield entry.name
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:

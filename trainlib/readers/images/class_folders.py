@@ -6,16 +6,14 @@ from trainlib.errors import UserError
 from trainlib.readers.images.index import Index, Row
 from trainlib.readers.labels import clean, split_named
 
-Parts = tuple[str, ...]  # A file's path, from some folder down.
+Parts = list[str]  # A file's path, from some folder down.
 
 
-def read_class_folders(root: Path, images: list[Path], has_splits: bool | None) -> dict[str, Index]:
+def read_class_folders(root: Path, names: list[str], has_splits: bool | None) -> dict[str, Index]:
     """Deeper images belong to their class folder. With no splits, the one index is "all"."""
-    if not images:
+    if not names:
         raise UserError(f"There are no images in {root}.")
-    above = len(root.parts)  # For many files, `relative_to` and `joinpath` would take seconds.
-    by_path = {file.parts[above:]: file for file in images}
-    paths = list(by_path)
+    paths = [name.split("/") for name in names]
     outer = _wrappers(paths, stop_at_split=True)
     if has_splits is None:
         inside = root.joinpath(*paths[0][:outer])
@@ -33,12 +31,13 @@ def read_class_folders(root: Path, images: list[Path], has_splits: bool | None) 
             raise UserError(f"In {root}, both {twins} mean '{split}'.")
         depth = outer + bool(home)
         depth += _wrappers([parts[depth:] for parts in members])
+        rows[split] = []
         for parts in members:
+            name = "/".join(parts)
             label = clean(parts[depth]) if parts[depth + 1 :] else None
-            rows.setdefault(split, []).append((by_path[parts], "/".join(parts), label, ""))
-    for parts in loose:
-        row = by_path[parts], "/".join(parts), None, "is in no split folder"
-        rows.setdefault("train", []).append(row)
+            rows[split].append((f"{root}/{name}", name, label, ""))
+    for name in map("/".join, loose):
+        rows.setdefault("train", []).append((f"{root}/{name}", name, None, "is in no split folder"))
     return {split: Index.of_files(found) for split, found in rows.items()}
 
 

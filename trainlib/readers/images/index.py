@@ -10,14 +10,14 @@ from typing import Any
 from trainlib.readers.labels import clean
 
 Source = str | bytes  # An image file's path, or its content.
-Row = tuple[Path, str, str | None, str]  # A file's path, name, label and fault.
+Row = tuple[str, str, str | None, str]  # A file's path, name, label and fault.
 
 
 @dataclass
 class Index:
     files: list[str]  # For messages and predictions.
     labels: list[str | None]
-    paths: Sequence[str | None]  # None for an image that is no file of its own,
+    paths: Sequence[str]  # Empty for an image that is no file of its own,
     packed: Any = None  # but lies in this Arrow column of bytes.
     packs: Sequence[Path] = ()  # The Parquet, Arrow or IDX files that hold the rows,
     part: str = ""  # and which of their rows and columns these are.
@@ -29,10 +29,9 @@ class Index:
     def of_files(cls, rows: list[Row], *, has_label_cells: bool = False) -> "Index":
         """Sorted, so that the order on the disk does not count."""
         rows = sorted(rows, key=lambda row: (clean(row[1]), row[2] or ""))
-        paths, files, labels, faults = zip(*rows, strict=True)
-        index = cls([*files], [*labels], [*map(str, paths)], has_label_cells=has_label_cells)
-        index.faults = {row: fault for row, fault in enumerate(faults) if fault}
-        return index
+        paths, files, labels, faults = map(list, zip(*rows, strict=True))
+        by_row = {row: fault for row, fault in enumerate(faults) if fault}
+        return cls(files, labels, paths, has_label_cells=has_label_cells, faults=by_row)
 
     def source(self, row: int) -> Source:
         return self.paths[row] or self.packed[row].as_py()

@@ -9,9 +9,8 @@ from itertools import islice
 from pathlib import Path, PureWindowsPath
 
 from trainlib.errors import UserError
-from trainlib.readers.files import walk
+from trainlib.readers.files import names_below
 from trainlib.readers.image_files import is_image_name
-from trainlib.readers.images.class_folders import Parts
 from trainlib.readers.images.index import Index, Labels, Row
 from trainlib.readers.labels import clean, split_named
 from trainlib.readers.tables import read_rows
@@ -58,7 +57,7 @@ def read_label_files(files: dict[str, Path], labels: Labels) -> dict[str, Index]
                 both = (seen[path][0], split) if seen[path][0] != split else (seen[path][1], label)
                 fault = f"is listed as both '{both[0]}' and '{both[1]}'"
             fault = fault and f"{fault} ({file.name}, line {line})"
-            found.setdefault(split or "train", []).append((path, name, label or None, fault))
+            found.setdefault(split or "train", []).append((str(path), name, label or None, fault))
     return {split: Index.of_files(rows, has_label_cells=True) for split, rows in found.items()}
 
 
@@ -193,6 +192,10 @@ def _one_hot_label(file: Path, header: list[str], row: Line, columns: list[int])
     return next(iter(marks), "")
 
 
+def _endings(parts: list[str]) -> list[str]:
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
 class Finder:
     """Finds a listed file although its case or accents differ, as Windows and macOS would.
 
@@ -204,26 +207,24 @@ class Finder:
         self.find = cache(self._find)  # Thousands of rows may give one name that fits many files.
 
     @cached_property
-    def _files(self) -> tuple[dict[Parts, list[Path]], dict[Parts, list[Path]]]:
-        """The files by their whole path in the folder, and by each ending of that path."""
-        by_whole: dict[Parts, list[Path]] = {}
-        by_ending: dict[Parts, list[Path]] = {}
-        outer = len(self.folder.parts)
-        for file in walk(self.folder):
-            *folders, name = (clean(part).casefold() for part in file.parts[outer:])
-            for last in (name, Path(name).stem) if is_image_name(name) else (name,):
-                parts = (*folders, last)
-                by_whole.setdefault(parts, []).append(file)
-                for start in range(len(parts)):
-                    by_ending.setdefault(parts[start:], []).append(file)
-        return by_whole, by_ending
+    def _files(self) -> dict[str, list[Path]]:
+        """The files by their whole path, as "/a/b.png", and by its endings, as "b.png"."""
+        files: dict[str, list[Path]] = {}
+        for name in names_below(self.folder):
+            file = self.folder / name
+            *folders, last = (clean(part).casefold() for part in name.split("/"))
+            for spelling in (last, Path(last).stem) if is_image_name(last) else (last,):
+                for ending in _endings(["", *folders, spelling]):
+                    files.setdefault(ending, []).append(file)
+        return files
 
     def _matches(self, name: str) -> list[Path]:
-        by_whole, by_ending = self._files
-        parts = tuple(name.casefold().split("/"))
+        name = name.casefold()
         if not PureWindowsPath(name).anchor:
-            return by_ending.get(parts, [])
-        return [file for start in range(len(parts)) for file in by_whole.get(parts[start:], ())]
+            return self._files.get(name, [])
+        return [
+            file for end in _endings(name.split("/")) for file in self._files.get(f"/{end}", ())
+        ]
 
     def names_image(self, cell: str) -> bool:
         """Whether the cell could mean one of the folder's images."""

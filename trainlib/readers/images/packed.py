@@ -104,7 +104,7 @@ def _index(rows: Any, split: str, root: Path, labels: Labels, packs: list[Path])
     packed, given = _bytes_and_names(column, at_image)
     files = [name or f"{split}/{row}" for row, name in enumerate(given)]
     paths = [
-        None if length else str(root / (name or "").replace("\\", "/"))
+        "" if length else str(root / (name or "").replace("\\", "/"))
         for name, length in zip(
             given, pyarrow.compute.binary_length(packed).to_pylist(), strict=True
         )
@@ -159,7 +159,7 @@ def read_idx(files: list[Path]) -> dict[str, Index]:
         head, size = f"P5 {width} {height} 255\n".encode(), height * width  # That makes it a PGM.
         images = pyarrow.array([head + pixels[i * size : (i + 1) * size] for i in range(count)])
         names = [f"{split}/{i}" for i in range(count)]
-        indexes[split] = Index(names, [*map(str, labels)], [None] * count, images, [file])
+        indexes[split] = Index(names, [*map(str, labels)], [""] * count, images, [file])
     return indexes
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import datasets
 
 from trainlib.errors import UserError
-from trainlib.readers.files import walk
+from trainlib.readers.files import names_below
 from trainlib.readers.image_files import IMAGE_SUFFIXES
 from trainlib.readers.images.class_folders import read_class_folders
 from trainlib.readers.images.index import Index, Labels
@@ -34,8 +34,11 @@ log = logging.getLogger("trainlib")
 _CSV = (".csv", ".tsv")
 _TABLES = (*_CSV, ".txt", *SPREADSHEETS)
 # All other files count as images, so that a format which cannot be read is reported.
-_NOTES = (*_TABLES, ".md", ".json", ".jsonl", ".parquet", ".xml", ".xmp", ".aae", ".yaml", ".yml")
-_NOTES_OF_PROJECTS = (".html", ".py", ".ipynb", "license", "readme")
+_NOTES = (
+    *_TABLES,
+    *(".md", ".json", ".jsonl", ".parquet", ".xml", ".xmp", ".aae", ".yaml", ".yml"),
+    *(".html", ".py", ".ipynb", "license", "readme"),
+)
 # A competition's template for answers lists the test images, with made-up labels.
 _TEMPLATE = re.compile(r"(sample|example).?submission|submission.?(format|sample|example)", re.I)
 _CONTAINERS = ("images", "imgs", "img")
@@ -60,7 +63,7 @@ def read_source(text: str, labels: Labels, split_folders: bool | None) -> dict[s
     if suffix == ".parquet":
         return read_parquet(path.parent, {"all": [path]}, labels)
     if suffix in IMAGE_SUFFIXES:
-        return {"all": Index.of_files([(path, path.name, None, "")])}
+        return {"all": Index([path.name], [None], [str(path)])}
     raise UserError(
         f"data.path: {text} is not a folder, a CSV or TSV file, a Parquet file or an image. "
         "Unpack an archive, save labels as CSV, and for IDX files name their folder."
@@ -77,13 +80,11 @@ def _read_folder(root: Path, labels: Labels, split_folders: bool | None) -> dict
             return from_datasets(splits, root, labels)
     except OSError as error:
         raise UserError(f"Cannot read the saved dataset {root}: {error}") from None
-    files = list(walk(root))
-    images: list[Path] = []
-    others: list[Path] = []  # Most files are images, so the rest is looked through apart.
-    for file in files:
-        (images if file.suffix.lower() in IMAGE_SUFFIXES else others).append(file)
+    names = list(names_below(root))
+    images = [name for name in names if name.lower().endswith(IMAGE_SUFFIXES)]
+    others = [root / name for name in names if not name.lower().endswith(IMAGE_SUFFIXES)]
     if any(IDX_IMAGES.search(file.name) for file in others):
-        return read_idx(files)
+        return read_idx(others)
 
     parquet: dict[str, list[Path]] = {}
     for file in others:
@@ -97,22 +98,24 @@ def _read_folder(root: Path, labels: Labels, split_folders: bool | None) -> dict
     if labels.needed and tables and (listed := _read_tables(root, tables, images, labels)):
         return listed
 
-    notes = {file for file in others if file.name.lower().endswith(_NOTES + _NOTES_OF_PROJECTS)}
-    indexes = read_class_folders(root, [f for f in files if f not in notes], split_folders)
+    notes = [file for file in others if file.name.lower().endswith(_NOTES)]
+    images = [name for name in names if not name.lower().endswith(_NOTES)]
+    indexes = read_class_folders(root, images, split_folders)
     if labels.needed:
-        notes.discard(_label_the_validation(root, indexes, sorted(notes), labels))
-        for file in sorted(notes):
+        _label_the_validation(root, indexes, notes, labels)
+        for file in notes:
             if file.suffix.lower() in SPREADSHEETS and "label" in file.name.lower():
                 raise UserError(_two_sources(root, file, "save it as CSV in its place"))
     if notes:
-        log.info(f"Ignoring {len(notes)} file(s) of text or tables, such as {min(notes)}.")
+        log.info(f"Ignoring {len(notes)} file(s) of text or tables, such as {notes[0]}.")
     return indexes
 
 
 def _read_tables(
-    root: Path, tables: list[Path], images: list[Path], labels: Labels
+    root: Path, tables: list[Path], names: list[str], labels: Labels
 ) -> dict[str, Index] | None:
     """The label files in a folder, if they are what labels its images."""
+    images = [root / name for name in names]
     has_classes = sum(not split_named(home.name) for home in {file.parent for file in images}) > 1
     if not (chosen := _choose(root, tables, labels, has_classes)):
         return None
@@ -120,7 +123,7 @@ def _read_tables(
         indexes = read_label_files(chosen, labels)
     except UserError:
         text = next(iter(chosen.values())).read_bytes().replace(b"\0", b"").lower()
-        stems = (file.stem.lower().encode(errors="replace") for file in sorted(images)[:20])
+        stems = (file.stem.lower().encode(errors="replace") for file in images[:20])
         if has_classes and not all(stem in text for stem in stems):
             return None  # It is about something else.
         raise
@@ -170,7 +173,7 @@ def _contradicts_the_folders(table: Path, labels: Labels) -> bool:
     """Whether it gives the images of one folder different labels."""
     with suppress(UserError):
         pairs = {
-            (Path(str(path)).parent, label)
+            (Path(path).parent, label)
             for index in read_label_files({"all": table}, labels).values()
             for path, label in zip(index.paths, index.labels, strict=True)
             if label
@@ -201,10 +204,10 @@ def _that_list_images(tables: list[Path], share: float = 0.5) -> list[Path]:
 
 def _label_the_validation(
     root: Path, indexes: dict[str, Index], notes: list[Path], labels: Labels
-) -> Path | None:
+) -> None:
     """Beside a training split in class folders, "val" may have a table, as Tiny ImageNet's has.
 
-    Returns that table. A split's lone folder such as images/ is no class.
+    That table then leaves the `notes`. A split's lone folder such as images/ is no class.
     """
     found = {name: set(filter(None, index.labels)) for name, index in indexes.items()}
     classes = found.get("train", set()) if len(found.get("train", ())) > 1 else set()
@@ -212,13 +215,13 @@ def _label_the_validation(
         if len(found[name]) == 1 and min(found[name] - classes, default="").lower() in _CONTAINERS:
             index.labels, found[name] = [None] * len(index.labels), set()
     if not classes or found.get("val") != set():
-        return None
+        return
     own = [file for file in notes if split_mentioned(str(file.relative_to(root))) == "val"]
     tables = _that_list_images([file for file in own if file.suffix.lower() in _TABLES])
     chosen = {"val": tables[0]} if len(tables) == 1 else {}
     listed = read_label_files(chosen, replace(labels, classes=frozenset(classes)))
     if listed.keys() == {"val"}:
-        _log_tables(chosen, set(map(str, indexes["val"].paths)).difference(listed["val"].paths))
+        images = {str(Path(path)) for path in indexes["val"].paths}
+        _log_tables(chosen, images.difference(listed["val"].paths))
         indexes["val"] = listed["val"]
-        return tables[0]
-    return None
+        notes.remove(tables[0])
