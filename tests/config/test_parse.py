@@ -159,7 +159,7 @@ ALIASES = "data:\n  a0: &a0 [1]\n" + "".join(
         ("seed: 010", "a.yaml, line 1: YAML takes 010 for a number in base 8"),
         ('data: {path: "C:\\Users"}', "a.yaml, line 1: .* 'single quotes'"),
         ("seed: !!python/object/apply:os.getpid []", "could not determine a constructor"),
-        ("data: {a: " + "[" * 30 + "]" * 30 + "}", "more than 20 levels"),
+        ("data: {a: " + "[" * 30 + "]" * 30 + "}", "a.yaml, line 1: .* more than 20 levels"),
         ("data: {a: " + "[" * 200 + "]" * 200 + "}", "more than 20 levels"),
         ("data: " + "[" * 10**5, "nest"),
         (CHAIN, "expand without end"),

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, reduce
 from operator import getitem
@@ -13,11 +12,10 @@ from typing import Any
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainlib.config.fields import Reference, flatten, map_texts, show, to_plain
+from trainlib.config.fields import Keys, Reference, flatten, leaves, map_texts, show, to_plain
 from trainlib.config.schema import Config
 from trainlib.errors import SECRETS
 
-Keys = tuple[Any, ...]  # The way to a setting in nested dicts, such as ("data", "token").
 _DIGEST = re.compile(r"(?<= with the digest )[0-9a-f]{8}$")
 _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 _NEVER_SECRET = ("output_dir", "resume", "recipe")  # A run has to name these.
@@ -32,7 +30,7 @@ def find_secrets(raw: dict[str, Any], values: dict[str, Any]) -> dict[Keys, Any]
         raw: All settings, with their `${...}` unresolved.
         values: The resolved settings to look at.
     """
-    texts = dict(_leaves(raw))
+    texts = dict(leaves(raw))
     direct = [keys for keys, text in texts.items() if "oc.env" in str(text)]
     if not direct:
         return {}
@@ -62,15 +60,6 @@ def find_secrets(raw: dict[str, Any], values: dict[str, Any]) -> dict[Keys, Any]
 
 def _look_up(settings: Any, keys: Keys) -> Any:
     return reduce(getitem, keys, settings)
-
-
-def _leaves(values: dict[str, Any], keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
-    """Yield the keys and the value of each setting in nested dicts."""
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, (*keys, key))
-        else:
-            yield (*keys, key), value
 
 
 def resolved(node: Any) -> Any:

@@ -15,6 +15,7 @@ from trainlib.errors import SettingError, UserError, did_you_mean
 from trainlib.intervals import parse_interval
 
 T = TypeVar("T")
+Keys = tuple[Any, ...]  # The way to a setting in nested dicts, such as ("data", "token").
 
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "below": operator.lt}
 _EXAMPLES = {"step": "500 (steps)", "ep": "2ep", "%": "10%", "s": "15min"}
@@ -30,15 +31,18 @@ def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Mapping[str,
             yield prefix + field.name, value, field.metadata
 
 
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return nested mappings as one, with dotted keys."""
-    flat: dict[str, Any] = {}
+def leaves(values: Mapping[Any, Any], keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Yield the keys and the value of each setting in nested mappings."""
     for key, value in values.items():
         if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
+            yield from leaves(value, (*keys, key))
         else:
-            flat[f"{prefix}{key}"] = value
-    return flat
+            yield (*keys, key), value
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested mappings as one, with dotted keys."""
+    return {prefix + ".".join(map(str, keys)): value for keys, value in leaves(values)}
 
 
 def as_meant(value: Any, annotation: object, typed: str | None) -> Any:
@@ -48,9 +52,8 @@ def as_meant(value: Any, annotation: object, typed: str | None) -> Any:
     """
     if typed is None or value is None or isinstance(value, str):
         return value
-    kinds = set(alternatives(annotation)) - {type(None)}
-    names = {getattr(kind, "__name__", "") for kind in kinds}
-    return typed if names and names <= {"str", "Path"} else value
+    names = {getattr(kind, "__name__", "") for kind in alternatives(annotation)}
+    return typed if names <= {"str", "Path", "NoneType"} else value
 
 
 def build(

@@ -12,8 +12,8 @@ import yaml
 from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainlib.config.environment import Keys, find_secrets, resolved
-from trainlib.config.fields import build, describe_settings, flatten, to_plain, walk
+from trainlib.config.environment import find_secrets, resolved
+from trainlib.config.fields import Keys, build, describe_settings, flatten, to_plain, walk
 from trainlib.config.reading import (
     ConfigFile,
     check_expansion,

@@ -41,14 +41,19 @@ class ConfigFile(NamedTuple):
 
 def read_file(file: Path) -> ConfigFile:
     """Read a YAML or JSON config. Any mistake in it is a `UserError`, with its line if known."""
-    text = _read_text(file)
+    if not file.is_file():
+        others = [str(other) for other in sorted(file.parent.glob("*.y*ml"))]
+        hint = did_you_mean(file, others) if others else ""
+        raise UserError(f"The config file {file} does not exist. {hint}".strip())
     try:
+        with open_text(file) as stream:
+            text = stream.read()
         if file.suffix.lower() == ".json":
             content = json.loads(text)
             text = _NOT_YAML.sub(" ", text)  # It is parsed as YAML only for the line numbers.
         else:
             content = load_yaml(text)
-        tree = yaml.compose(text, _LOADER)
+        origins = dict(_origins(yaml.compose(text, _LOADER), file, ""))
     except json.JSONDecodeError as error:
         raise UserError(f"{file}, line {error.lineno}: {error.msg}.") from None
     except yaml.MarkedYAMLError as error:
@@ -62,7 +67,7 @@ def read_file(file: Path) -> ConfigFile:
         raise UserError(f"Cannot read {file}: {str(error).splitlines()[0]}") from None
     if not isinstance(content, dict):
         raise UserError(f"{file} must hold `key: value` lines.")
-    return ConfigFile(content, dict(_origins(tree, file, "", 0)))
+    return ConfigFile(content, origins)
 
 
 def load_yaml(text: str) -> Any:
@@ -77,54 +82,38 @@ def _check_size(text: str) -> None:
     size_of_anchor: dict[str | None, float] = {}
     open_collections = []  # Each with its anchor, and the count at its start.
     for event in yaml.parse(text, _LOADER):
-        if isinstance(event, yaml.AliasEvent):
-            count += size_of_anchor.get(event.anchor, 1)
-        elif isinstance(event, yaml.CollectionStartEvent):
-            open_collections.append((event.anchor, count))
-            size_of_anchor[event.anchor] = math.inf  # An alias from inside it would never end.
-            count += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, count_at_start = open_collections.pop()
-            size_of_anchor[anchor] = count - count_at_start
-        else:
-            count += 1
+        match event:
+            case yaml.AliasEvent(anchor=anchor):
+                count += size_of_anchor.get(anchor, 1)
+            case yaml.CollectionStartEvent(anchor=anchor):
+                open_collections.append((anchor, count))
+                size_of_anchor[anchor] = math.inf  # An alias from inside it would never end.
+                count += 1
+            case yaml.CollectionEndEvent():
+                anchor, count_at_start = open_collections.pop()
+                size_of_anchor[anchor] = count - count_at_start
+            case _:
+                count += 1
         if len(open_collections) > 10 * _MAX_LEVELS:  # Less is refused later, with its line.
             raise RecursionError
         if count > len(text) + _MAX_ALIASED:  # A written value takes a character or more.
             raise yaml.YAMLError(f"the aliases' expansion exceeds {_MAX_ALIASED:,} values.")
 
 
-def _read_text(file: Path) -> str:
-    if not file.is_file():
-        others = [str(other) for other in sorted(file.parent.glob("*.y*ml"))]
-        hint = did_you_mean(file, others) if others else ""
-        raise UserError(f"The config file {file} does not exist. {hint}".strip())
-    try:
-        with open_text(file) as stream:
-            return stream.read()
-    except OSError as error:
-        raise UserError(f"Cannot read {file}: {error.strerror}.") from None
-
-
-def _origins(node: yaml.Node | None, file: Path, key: str, level: int) -> Iterator[tuple[str, str]]:
+def _origins(node: yaml.Node | None, file: Path, key: str) -> Iterator[tuple[str, str]]:
     """Yield each dotted key below a YAML node, with its "file, line N".
 
     On the way, it refuses what YAML would silently misread: duplicate keys, 010 and {lr: 0,1}.
     """
-    if node is None:
-        return
-    where = f"{file}, line {node.start_mark.line + 1}"
-    if level > _MAX_LEVELS:
-        raise UserError(f"{where}: this is nested more than {_MAX_LEVELS} levels deep.")
     if isinstance(node, yaml.ScalarNode):
         if node.tag.endswith(":int") and re.fullmatch(r"[-+]?(0\d\d+|.*:.*)", node.value):
             raise UserError(
-                f"{where}: YAML takes {node.value} for a number in base 8 or 60. "
-                "If it is text, put it in quotes."
+                f"{file}, line {node.start_mark.line + 1}: YAML takes {node.value} for a number "
+                "in base 8 or 60. If it is text, put it in quotes."
             )
     elif isinstance(node, yaml.SequenceNode):
         for item in node.value:
-            yield from _origins(item, file, key, level + 1)
+            yield from _origins(item, file, key)
     elif isinstance(node, yaml.MappingNode):
         seen = set()
         for name, value in node.value:
@@ -138,7 +127,7 @@ def _origins(node: yaml.Node | None, file: Path, key: str, level: int) -> Iterat
                 raise UserError(f"{where}: write decimals with a point, not a comma.")
             seen.add(inner)
             yield inner, where
-            yield from _origins(value, file, inner, level + 1)
+            yield from _origins(value, file, inner)
 
 
 def _descendants(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -155,7 +144,8 @@ def check_writable(settings: Any) -> None:
     for path, value in _descendants(settings, ()):
         key = ".".join(path)
         if len(path) > _MAX_LEVELS:
-            raise UserError(f"{'.'.join(path[:2])} is nested more than {_MAX_LEVELS} levels deep.")
+            top = ".".join(path[:2])
+            raise SettingError(f"{top} is nested more than {_MAX_LEVELS} levels deep.", top)
         if isinstance(value, bytes):
             raise SettingError(f"{key} is binary data, which no setting takes.", key)
         for text in (*path[-1:], value):  # Its own name, if it has one, and its value.
