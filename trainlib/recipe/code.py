@@ -144,13 +144,13 @@ def _imported_names(text: bytes, package: str) -> Iterator[str]:
     Imports inside functions count too: this launch may never reach them, but another mode may.
     """
     for node in ast.walk(_parse(text)):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            as_written = "." * node.level + (node.module or "")
-            with suppress(ImportError):
-                parent = importlib.util.resolve_name(as_written, package)
-                yield from (f"{parent}.{alias.name}" for alias in node.names)
+        match node:
+            case ast.Import(names=aliases):
+                yield from (alias.name for alias in aliases)
+            case ast.ImportFrom(module=module, names=aliases, level=level):
+                with suppress(ImportError):
+                    parent = importlib.util.resolve_name("." * level + (module or ""), package)
+                    yield from (f"{parent}.{alias.name}" for alias in aliases)
 
 
 def digest_of(text: bytes) -> str:
@@ -227,12 +227,13 @@ def _top_level_statements(text: bytes, without: Iterable[str]) -> list[ast.stmt]
     """
     statements: list[ast.stmt] = []
     for node in _parse(text).body:
-        if isinstance(node, ast.ImportFrom):
-            statements += [ast.ImportFrom(node.module, [name], node.level) for name in node.names]
-        elif isinstance(node, ast.Import):
-            statements += [ast.Import([name]) for name in node.names]
-        else:
-            statements.append(node)
+        match node:
+            case ast.ImportFrom(module=module, names=aliases, level=level):
+                statements += [ast.ImportFrom(module, [alias], level) for alias in aliases]
+            case ast.Import(names=aliases):
+                statements += [ast.Import([alias]) for alias in aliases]
+            case _:
+                statements.append(node)
     left_out = set(without) - _names_in(statements)
     return [each for each in statements if left_out.isdisjoint(_names_bound_by(each))]
 
@@ -244,12 +245,13 @@ def _names_in(trees: Sequence[ast.AST]) -> set[str]:
 
 def _names_bound_by(statement: ast.stmt) -> set[str]:
     """Return the names that a statement defines, imports or assigns to."""
-    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return {statement.name}
-    if isinstance(statement, ast.Import | ast.ImportFrom):
-        return {alias.asname or alias.name.partition(".")[0] for alias in statement.names}
-    if isinstance(statement, ast.Assign):
-        return _names_in(statement.targets)
-    if isinstance(statement, ast.AnnAssign):
-        return _names_in([statement.target])
+    match statement:
+        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+            return {name}
+        case ast.Import(names=aliases) | ast.ImportFrom(names=aliases):
+            return {alias.asname or alias.name.partition(".")[0] for alias in aliases}
+        case ast.Assign(targets=targets):
+            return _names_in(targets)
+        case ast.AnnAssign(target=target):
+            return _names_in([target])
     return set()
