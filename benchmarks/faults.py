@@ -7,6 +7,9 @@ wait for a save to begin. After half of them, a file is removed, emptied, cut sh
 or, if it holds weights, has a bit flipped. It lies beside the checkpoints or, if the last two are
 intact, is one that checkpoints link to. Then each finished run has one of its results damaged.
 Every run must end as the unbroken run does, and SIGTERM and SIGHUP must save.
+
+A third of the faults go to fault_loop.py, a custom loop, in place of train.py. There, the damage is
+to the newest checkpoint or to the record of its next update.
 """
 
 import argparse
@@ -14,6 +17,7 @@ import logging
 import multiprocessing
 import os
 import random
+import re
 import runpy
 import signal
 import socket
@@ -22,6 +26,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import product
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -37,10 +42,18 @@ SETTINGS = (
     "--checkpoint.keep 3 --log.every 5"
 )
 SHARED = ("_frozen.safetensors", "best.safetensors")
+RESULT = "model.safetensors"
+SCRIPTS = {"train": 2 / 3, "loop": 1 / 3}  # Their shares of the faults.
+PROCESSES = {1: 0.85, 2: 0.15}
+RESUMES = Counter[str]()  # What the launches have said of their check.
 
 # Launches are forked from a server that has done the imports, which take longer than a fault.
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["trainlib.run.run", "trainlib.loop.epoch", "torch._dynamo"])
+
+
+def is_loop(folder: Path) -> bool:
+    return folder.name.startswith("loop")
 
 
 def train(folder: Path, environment: dict[str, str]) -> None:
@@ -50,8 +63,12 @@ def train(folder: Path, environment: dict[str, str]) -> None:
         os.dup2(log, stream)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, it would be ignored.
     multiprocessing.set_start_method("fork", force=True)
-    sys.argv = [str(HERE.parent / "train.py"), "--recipe", str(HERE / "fault_recipe.py")]
-    sys.argv += [*SETTINGS.split(), "--output_dir", str(folder)]
+    if is_loop(folder):
+        sys.path.insert(0, str(HERE))
+        sys.argv = [str(HERE / "fault_loop.py"), str(folder)]
+    else:
+        sys.argv = [str(HERE.parent / "train.py"), "--recipe", str(HERE / "fault_recipe.py")]
+        sys.argv += [*SETTINGS.split(), "--output_dir", str(folder)]
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
@@ -109,7 +126,8 @@ def launch_and_stop(folder: Path, processes: int, within: float, dice: random.Ra
     """The kind of the fault, or None if the run ended first."""
     saved_step = max((int(p.name[5:]) for p in intact_checkpoints(folder)), default=0)
     trainers = launch(folder, processes)
-    while "device " not in output_of(folder) and trainers[0].is_alive():
+    started = "training" if is_loop(folder) else "device "
+    while started not in output_of(folder) and trainers[0].is_alive():
         time.sleep(0.005)
     time.sleep(dice.uniform(0.05, within))
     if dice.random() < 1 / 3:
@@ -126,11 +144,19 @@ def launch_and_stop(folder: Path, processes: int, within: float, dice: random.Ra
     wait(trainers)
 
     output = output_of(folder)
-    if "device " not in output or (saved_step and f"Resuming at step {saved_step}," not in output):
+    has_resumed = re.search(f"Resuming (at step|after batch) {saved_step},", output)
+    if started not in output or (saved_step and not has_resumed):
         sys.exit(f"The run did not go on from step {saved_step}:\n{output}")
+    RESUMES.update(re.findall(r"The resume is (checked|not checked|not exact)", output))
+    if "The resume is not exact" in output:
+        sys.exit(f"The check has stopped an honest run:\n{output}")
     if "finished at step" in output:
         return None
+    # Between two epochs, a custom loop's process exits by itself, and process 0 may learn no more.
+    has_lost_peer = is_loop(folder) and re.search("Connection (closed|reset) by peer", output)
     if number != signal.SIGKILL and f"Stopped by {number.name}" not in output:
+        if has_lost_peer:
+            return f"{number.name} to another process between epochs"
         sys.exit(f"{number.name} did not save:\n{output}")
     return number.name + " inside a save" * is_saving(folder)
 
@@ -179,6 +205,22 @@ def suffer(folder: Path, whole: Path, processes: int, dice: random.Random) -> Co
     return faults
 
 
+def suffer_in_loop(folder: Path, whole: Path, processes: int, dice: random.Random) -> Counter[str]:
+    """As `suffer`, for the custom loop."""
+    times = [(whole / name).stat().st_mtime for name in ("checkpoints/.checkpoints.lock", RESULT)]
+    faults = Counter[str]()
+    while kind := launch_and_stop(folder, processes, (times[1] - times[0]) / 8, dice):
+        faults[kind] += 1
+        intact = intact_checkpoints(folder)
+        if dice.random() < 1 / 2 and len(intact) > 1:
+            files = [*intact[-1].glob("[mo]*.safetensors"), *folder.glob("checkpoints/.*.json")]
+            damage(dice.choice(sorted(files)), dice)
+            faults["damage"] += 1
+    if (folder / RESULT).read_bytes() != (whole / RESULT).read_bytes():
+        faults["changed"] += 1
+    return faults
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", "--kills", type=int, default=300)
@@ -187,17 +229,21 @@ def main() -> None:
     logging.getLogger("trainlib").setLevel(logging.ERROR)  # The damage is no news here.
     dice, all_changed = random.Random(arguments.seed), 0
     with tempfile.TemporaryDirectory() as scratch:
-        for processes, share in ((1, 0.85), (2, 0.15)):
-            whole = Path(scratch, f"whole-{processes}")
+        for (name, part), (processes, share) in product(SCRIPTS.items(), PROCESSES.items()):
+            whole = Path(scratch, f"{name}-whole-{processes}")
             if not wait(launch(whole, processes)):
                 sys.exit(f"The unbroken run has failed:\n{output_of(whole)}")
             faults, runs, changed = Counter[str](), 0, 0
-            while faults.total() < share * arguments.faults:
-                faults += suffer(Path(scratch, f"run-{processes}-{runs}"), whole, processes, dice)
+            RESUMES.clear()
+            while faults.total() < part * share * arguments.faults:
+                folder = Path(scratch, f"{name}-{processes}-{runs}")
+                run = suffer_in_loop if is_loop(folder) else suffer
+                faults += run(folder, whole, processes, dice)
                 runs, changed = runs + 1, changed + faults.pop("changed", 0)
             all_changed += changed
-            print(f"{processes} process(es): {faults.total()} faults {dict(faults)}", end="; ")
-            print(f"{runs - changed} of {runs} runs identical to the unbroken one", flush=True)
+            print(f"{name}, {processes} process(es): {faults.total()} faults {dict(faults)}")
+            print(f"  {runs - changed} of {runs} runs identical to the unbroken one")
+            print(f"  {RESUMES['checked']} of {RESUMES.total()} resumes checked", flush=True)
     sys.exit(1 if all_changed else 0)
 
 

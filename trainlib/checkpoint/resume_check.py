@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from trainlib.checkpoint.optimizers import flatten_optimizers
 from trainlib.distributed.collectives import on_main
@@ -127,7 +127,9 @@ class ResumeCheck:
             if expected is None:
                 return json.dumps(record).encode()
             has_half = any(entries.element_size() < 4 for entries in after.values())
-            self._compare(expected, record, self.is_fp32 and not has_half)
+            # The many iterations in one step of LBFGS amplify even fp32's rounding.
+            has_lbfgs = any(isinstance(v, LBFGS) for v in flatten_optimizers(self.objects).values())
+            self._compare(expected, record, self.is_fp32 and not (has_half or has_lbfgs))
             return None
 
         return on_main(record_or_compare)
