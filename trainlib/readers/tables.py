@@ -20,16 +20,22 @@ def read_table(
 
     def named(cells: list[str]) -> list[str]:
         names = [cell.strip() for cell in cells]  # Beside a 'text', a 'Text' stays another column.
-        missing = {name.casefold().replace(" ", "_"): name for name in columns if name not in names}
-        return [missing.get(name.casefold().replace(" ", "_"), name) for name in names]
+        missing = {_fold(name): name for name in columns if name not in names}
+        return [missing.get(_fold(name), name) for name in names]
 
     def is_header(cells: list[str]) -> bool:
         return len(set(columns) & set(named(cells))) >= at_least
 
     rows = read_rows(file, is_header, has_texts=has_texts)
-    header = next((named(cells) for _, cells in rows if is_header(cells)), [])
+    line, header = next(((n, named(cells)) for n, cells in rows if is_header(cells)), (0, []))
+    for name in columns:
+        if header.count(name) > 1:
+            raise UserError(f"{file}, line {line} has two columns '{name}'. Rename or delete one.")
+    names = set(map(_fold, header))
     for line, cells in rows:
-        if any(cell.strip() for cell in cells[len(header) :]):
+        if len(names) > 1 and set(map(_fold, cells)) == names:  # One word may well be a text.
+            raise UserError(f"{file}, line {line} repeats the header. Delete that line.")
+        if any(map(str.strip, cells[len(header) :])):
             raise UserError(f"{file}, line {line} has more cells than the header. {_CURE}")
         yield line, dict(zip_longest(header, cells[: len(header)]))
 
@@ -55,31 +61,57 @@ def read_rows(
         yield from enumerate((_cut(title, delimiter) for title in titles), 1)
 
         is_spaced = not has_texts or top.count(f"{delimiter} ") == top.count(delimiter) > 0
-        form: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced}
+        form: dict[str, Any] = {
+            "delimiter": delimiter,
+            "skipinitialspace": is_spaced,
+            "strict": True,
+        }
         if has_texts and file.suffix.lower() == ".tsv":
             with open_text(file) as trial:
                 try:
-                    deque(csv.reader(islice(trial, len(titles), None), strict=True, **form), 0)
+                    deque(csv.reader(islice(trial, len(titles), None), **form), 0)
                 except csv.Error:
                     form["quoting"] = csv.QUOTE_NONE
-        reader, line = csv.reader(chain([top], stream), strict=True, **form), len(titles) + 1
+        reader = csv.reader(chain([top], stream), **form)
+        line = len(titles) + 1
+        suspect = 0  # The first line with a cell that looks like rows between two stray quotes.
+        uses_quotes = False  # A text may look so too, in a file that plainly quotes its texts.
         try:
             for cells in reader:
-                if not has_texts and any(_holds_rows(c, delimiter, len(cells)) for c in cells):
-                    raise csv.Error
-                if any(cell.strip() for cell in cells):
+                for cell in cells:
+                    if _holds_rows(cell, delimiter, len(cells), has_texts):
+                        suspect = suspect or line
+                    elif "\n" in cell or cell.startswith('"'):
+                        uses_quotes = has_texts
+                if suspect and not has_texts:
+                    break
+                if any(map(str.strip, cells)):
                     yield line, cells
                 line = len(titles) + reader.line_num + 1
         except csv.Error:
-            fault = "a quote is not closed at the end of its cell"
-            raise UserError(f"{file}, line {line}: {fault}. {_CURE}") from None
+            suspect = line
+            uses_quotes = False
+        if suspect and not uses_quotes:
+            raise UserError(
+                f"{file}, line {suspect}: a quote is not closed at the end of its cell, or it "
+                f"joins lines that look like rows. {_CURE} If those lines are one text, save the "
+                "table as JSON lines."
+            )
+
+
+def _fold(name: str) -> str:
+    """Return a column's name in one spelling. Joined files keep their byte-order marks."""
+    return name.strip('\ufeff" ').casefold().replace(" ", "_")
 
 
 def _cut(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _holds_rows(cell: str, delimiter: str, width: int) -> bool:
-    """Two stray quotes make one sound cell of all that lies between them."""
+def _holds_rows(cell: str, delimiter: str, width: int, is_text: bool) -> bool:
+    """Return whether a cell looks like all that lies between two stray quotes in other rows."""
     breaks = sum(map(bool, cell.split("\n")[1:]))
-    return breaks > 0 and cell.count(delimiter) >= breaks * (width - 1)
+    delimiters = breaks * (width - 1)
+    if is_text:  # A comma before a space is punctuation.
+        return 0 < delimiters == cell.replace(", ", "").count(delimiter)
+    return breaks > 0 and cell.count(delimiter) >= delimiters
