@@ -45,8 +45,7 @@ def test_blocks_are_those_of_tokenizing_the_whole_text_at_once(kind, monkeypatch
 def test_memory_does_not_follow_the_length_of_a_file_that_is_one_line(pack, monkeypatch):
     monkeypatch.setattr("trainlib.readers.text.blocks._MOST_CHARACTERS", 4000)
     monkeypatch.setattr("trainlib.readers.text.corpus._PIECE", 50)
-    monkeypatch.setattr("trainlib.readers.text.dataset._BUFFER", 4000)
-    monkeypatch.setattr("trainlib.readers.text.corpus._BLOCK", 4000)
+    monkeypatch.setattr("trainlib.readers.text.cache._BATCH_SIZE", 4000)
     tokenizer, peaks = save_tokenizer(), []
     for words in (1000, 5000, 20_000):  # The first run imports things.
         text = some_text(words).replace("\n", "")

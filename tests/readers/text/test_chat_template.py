@@ -1,10 +1,12 @@
 """Which tokens of a conversation are targets, with templates of the kinds that models have."""
 
+from collections import Counter
 from itertools import groupby
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import trainlib as tl
 from recipes import language
@@ -64,8 +66,8 @@ def marked(blocks):
     [
         (
             CHAT_ML,
-            turns("cat", "cat", "assistant", "", "unanswered"),
-            [f"{HELP}{USER.format('cat')}[cat<|end|>]\n{USER.format('assistant')}[<|end|>]"],
+            turns("cat", "cat", "assistant", "user", "unanswered"),
+            [f"{HELP}{USER.format('cat')}[cat<|end|>]\n{USER.format('assistant')}[user<|end|>]"],
         ),
         (
             CLOSED,
@@ -148,7 +150,7 @@ NO_SYSTEM = BRACKETS.replace("in messages", "in messages if m.role != 'system'")
     ("template", "more", "row", "missing"),
     [
         (CHAT_ML, {"tool_calls": [CALL]}, {}, "tool_calls, at 'add'"),
-        (NAMES_ONLY, {"tool_calls": [CALL]}, {}, "at 'to'"),
+        (NAMES_ONLY, {"content": "", "tool_calls": [CALL]}, {}, "at 'to'"),
         (CHAT_ML, {"reasoning_content": "why"}, {}, "reasoning_content, at 'why'"),
         (CHAT_ML, {}, {"tools": [{"name": "add"}]}, "the tool, at 'add'"),
         (NO_SYSTEM, {}, {"system": "Be."}, "'system'"),
@@ -163,7 +165,7 @@ NO_SYSTEM = BRACKETS.replace("in messages", "in messages if m.role != 'system'")
 )
 def test_a_template_that_leaves_out_what_the_row_says_stops_the_run(template, more, row, missing):
     save_tokenizer(template=template)
-    messages = [*turns("a"), {"role": "assistant", "content": "", **more}]
+    messages = [*turns("a"), {"role": "assistant", "content": "b", **more}]
     with pytest.raises(tl.UserError, match=f"line 1: .*leaves out .*{missing}"):
         build({"messages": messages, **row})
 
@@ -214,14 +216,14 @@ def test_a_conversation_that_is_too_long_stops_and_one_without_an_answer_is_left
     save_tokenizer(template=UNENDED.replace("m.role + ':' + ", "").replace("assistant:", ""))
     chats = [turns("a", "b", "z" * 30), turns("x" * 9, "b"), turns("a"), turns("a", "y" * 11), []]
     rows = [{"messages": messages} for messages in chats]
-    with pytest.raises(tl.UserError, match="2 of 5 .* line 4. Set data.length to 13"):
+    with pytest.raises(tl.UserError, match="2 of the samples.* line 4. Set data.length to 13"):
         build(*rows, length=8)
     for _ in range(2):
         caplog.clear()
         blocks = build(*rows, length=13)
         assert marked(blocks) == ["a\n[b</s>]", "x" * 9 + "\n[b</s>]", f"a\n[{'y' * 11}</s>]"]
         assert list(blocks.sample_lengths) == [4, 12, 14]
-        assert "2 of 5 samples in 'train' are left out" in caplog.text and "line 3" in caplog.text
+        assert "'train', 2 of the rows are left out" in caplog.text and "line 3" in caplog.text
     with pytest.raises(tl.UserError, match="no answer"):
         build(rows[2])
 
@@ -273,3 +275,68 @@ def test_the_loss_is_the_mean_over_the_answers_tokens_and_zero_without_any():
     loss = language.compute_loss(model, language.pad([{"tokens": [5, 6], "labels": [-100, -100]}]))
     loss.backward()
     assert loss == 0 and not any(weight.grad.any() for weight in model.parameters())
+
+
+def test_an_answer_is_a_sample_of_its_own_only_where_an_earlier_turn_is_rewritten():
+    save_tokenizer(template=FORGETFUL)
+    first = f"{HELP}{USER.format('a')}"
+    assert marked(build({"messages": turns("a", "b", "c", "why|d", "e", "f", "g", "h")})) == [
+        f"{first}[b<|end|>]\n{USER.format('c')}[why|d<|end|>]",
+        f"{first}b<|end|>\n{USER.format('c')}d<|end|>\n{USER.format('e')}[f<|end|>]\n"
+        f"{USER.format('g')}[h<|end|>]",
+    ]
+
+
+def test_a_template_that_numbers_its_turns_sees_all_of_them():
+    save_tokenizer(template=BRACKETS.replace("'(' + m.content", "'(%d' % loop.index + m.content"))
+    sample = "<s>(1a) [b</s>](3c) [d</s>](5e) [f</s>]"
+    assert marked(build({"messages": turns(*"abcdef")})) == [sample]
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """The characters that the tokenizer was given, and the messages that the template was."""
+    counts = Counter()
+    kind = transformers.PreTrainedTokenizerBase
+    encode, render = kind.__call__, kind.apply_chat_template
+
+    def counted_encode(self, text, **options):
+        counts["characters"] += sum(map(len, text))
+        return encode(self, text, **options)
+
+    def counted_render(self, messages, **options):
+        counts["messages"] += len(messages)
+        return render(self, messages, **options)
+
+    monkeypatch.setattr(kind, "__call__", counted_encode)
+    monkeypatch.setattr(kind, "apply_chat_template", counted_render)
+    return counts
+
+
+def test_the_work_is_linear_in_the_turns(work):
+    save_tokenizer(template=CHAT_ML)
+    build({"messages": turns(*["cat", "mat"] * 10, system="S")}, length=9000)
+    short = work.copy()
+    work.clear()
+    build({"messages": turns(*["cat", "mat"] * 100, system="S")}, length=9000)
+    assert work["characters"] < 12 * short["characters"]
+    assert work["messages"] < 12 * short["messages"]
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [turns("the cat " * 10**6, "b"), turns(*["cat", "why|mat"] * 500)],
+    ids=["8MB", "500"],
+)
+def test_a_far_too_long_conversation_is_refused_after_little_work(messages, work):
+    save_tokenizer(template=FORGETFUL)
+    with pytest.raises(tl.UserError, match="a.jsonl, line 2. Set data.length"):
+        build({"messages": turns("a", "b")}, {"messages": messages})
+    assert work["characters"] < 300_000 and work["messages"] < 3000
+
+
+def test_a_conversation_of_many_characters_in_few_tokens_fits():
+    tokenizer = save_tokenizer(template=BRACKETS)
+    tokenizer.add_tokens(["x" * 500])
+    tokenizer.save_pretrained("tokenizer")
+    assert len(build({"messages": turns("x" * 1000, "b")}, length=16)) == 1

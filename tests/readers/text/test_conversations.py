@@ -51,7 +51,7 @@ def read(path, **options):
 
 
 @pytest.mark.parametrize("column", ["text", "messages"])
-def test_each_layout_gives_the_same_sample(column):
+def test_each_layout_gives_the_same_sample(column, caplog):
     spoken = share_gpt(("human", "a\n\nb"), ("gpt", "c"))
     rows = [
         {"messages": turns("a\n\nb", "c", system="S")},
@@ -60,6 +60,8 @@ def test_each_layout_gives_the_same_sample(column):
         {"system": "S", "conversations": spoken},
         {"conversations": share_gpt(("system", "S")) + spoken},
         {"system": "S", "instruction": "a", "input": "b", "output": "c"},
+        {"system": "S", "instruction": "a", "context": "b", "response": "c"},
+        {"system": "S", "instruction": "a", "input": "", "context": "b", "output": "c"},
         {"system": "S", "instruction": "a\n\nb", "input": "", "output": "c"},
         {"system": "S", "instruction": "a\n\nb", "output": "c", "history": None},
     ]
@@ -67,6 +69,9 @@ def test_each_layout_gives_the_same_sample(column):
     assert marked(build(*rows, column=column)) == [expected] * len(rows)
     Path("a.csv").write_text('System,Instruction,Input,Output\nS,a,b,c\nS,"a\n\nb",,c\n')
     assert read("a.csv", column=column) == [expected] * 2
+    Path("a.csv").write_text("System,Instruction,Context,Response\nS,a,b,c\n")
+    assert read("a.csv", column=column) == [expected]
+    assert "WARNING" not in caplog.text
 
 
 def test_earlier_turns_are_learnt_unless_their_weight_is_0():
@@ -127,7 +132,7 @@ def test_a_name_that_is_no_file_goes_to_the_hub_with_its_subset(monkeypatch):
     datasets.Dataset.from_list([{"prompt": "a", "completion": "b"}]).save_to_disk("cache")
     asked = []
 
-    def load_dataset(*arguments):
+    def load_dataset(*arguments, keep_in_memory):
         asked.append(arguments)
         return {"train_sft": datasets.load_from_disk("cache")}
 
@@ -146,7 +151,7 @@ def test_bad_parquet_is_named():
     call = {"name": "f", "arguments": {"on": date(2020, 1, 1)}}
     rows = pyarrow.Table.from_pylist([{"messages": calling(tool_calls=[call])}])
     pyarrow.parquet.write_table(rows, "a.parquet")
-    with pytest.raises(tl.UserError, match="row 1: .*2020"):
+    with pytest.raises(tl.UserError, match="row 1: .*date"):
         read("a.parquet")
 
 
@@ -164,3 +169,50 @@ def test_bad_parquet_is_named():
 def test_a_bad_row_is_named(row, message):
     with pytest.raises(tl.UserError, match=f"line 1: .*{message}"):
         build(row)
+
+
+PAIR = {"prompt": "a", "completion": "b"}
+
+
+@pytest.mark.parametrize(
+    ("row", "key"),
+    [
+        ({"instruction": "a", "Input": "x", "output": "b"}, "Input"),
+        ({"instruction": "a", "output": "b", "response": "x"}, "response"),
+        (PAIR | {"context": "x", "score": 3, "note": " "}, "context"),
+        (PAIR | {"rejected": turns("a", "x")}, "rejected"),
+        ({"system": "x", "messages": turns("a", "b", system="S")}, "system"),
+        ({"messages": [{"role": "user", "content": "a", "file": "x"}, turns("a", "b")[1]]}, "file"),
+    ],
+)
+def test_each_launch_names_a_key_whose_text_is_not_used(row, key, caplog):
+    for _ in range(2):
+        caplog.clear()
+        build(PAIR, row, row)
+        assert (
+            f"In 'train', 2 of the rows have text that is not used, under the keys ['{key}']. "
+            "The first is a.jsonl, line 2."
+        ) in caplog.messages
+
+
+def test_empty_answers_are_left_out_and_counted(caplog):
+    rows = PAIR, PAIR | {"completion": ""}, {"messages": turns("a", " \n", "c", "d")}
+    assert marked(build(*rows)) == [
+        "user:a</s>assistant:[b</s>]",
+        "user:a</s>assistant: \n</s>user:c</s>assistant:[d</s>]",
+    ]
+    assert "2 of the rows have an empty answer, which is left out" in caplog.text
+    assert "a.jsonl, line 2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("clean", "row"),
+    [
+        (PAIR, PAIR | {"completion": "old</s> new"}),
+        (PAIR, PAIR | {"system": "</s>"}),
+        ({"text": "a"}, {"text": "old</s> new"}),
+    ],
+)
+def test_rows_that_hold_a_special_token_are_counted_and_named(clean, row, caplog):
+    build(clean, row, row)
+    assert "2 of the rows hold the text </s>" in caplog.text and "a.jsonl, line 2" in caplog.text

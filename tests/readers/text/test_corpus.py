@@ -7,11 +7,12 @@ import shutil
 import sys
 from pathlib import Path
 
+import datasets
 import pytest
 
 import trainlib as tl
 from recipes import language
-from tests.recipes.language.tiny import save_tokenizer, text_of
+from tests.recipes.language.tiny import all_of, save_tokenizer, text_of
 from tests.support import ROOT, run_commands
 
 LINES = ["café", "", "a\u2028b", "the end"]
@@ -54,8 +55,11 @@ def test_a_windows_encoding_is_refused():
     [
         ('{"text": "a"}\n{"text": "b"}\n{"txt": "c"}', "line 3: .* no text .* keys are: txt"),
         ('{"text": "a"}\n{"text": \n{"text": "c"}', "a.jsonl, line 2 .*JSON"),
-        ("", "not a file with text"),
+        ("", "has no rows"),
+        ('{"text": "a"}\n{"text": ' + "[" * 200_000 + "}", "line 2 is not valid JSON"),
+        ('{"text": "a"}\n{"text": "b", "n": ' + "1" * 5000 + "}", "line 2 is not valid JSON"),
     ],
+    ids=["key", "cut", "empty", "deep", "huge number"],
 )
 def test_a_bad_line_is_named(content, message):
     Path("a.jsonl").write_text(content)
@@ -90,8 +94,7 @@ def test_a_space_after_the_delimiter_is_text_unless_the_header_has_one_too():
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-def test_a_json_array_gives_the_column_of_each_row(indent, monkeypatch):
-    monkeypatch.setattr("trainlib.readers.text.corpus._BLOCK", 7)
+def test_a_json_array_gives_the_column_of_each_row(indent):
     Path("a.json").write_text(json.dumps([{"n": [1], "text": t} for t in TEXTS], indent=indent))
     assert documents("a.json") == TEXTS
     Path("a.json").write_text(json.dumps(TEXTS, indent=indent))
@@ -113,12 +116,22 @@ def test_a_cell_may_be_long():
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: .*quotes"),
         ("a.csv", "id,text\n1,a\n2\n", "line 3: .* no text"),
         ("a.json", '[{"text": "a"}, {"text": 1}]', "row 2: .* no text"),
-        ("a.json", '[{"text": "a"}, {"text": "b', "row 2 is not valid JSON"),
-        ("a.json", '[{"text": "a"}', "row 2 is not valid JSON"),
-        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "a.json, row 2 .*JSON"),
-        ("a.json", '{\n"data": []\n}', "one array of objects"),
+        ("a.json", '[{"text": "a"}, {"text": "b', "line 1 is not valid JSON: .*column"),
+        ("a.json", '[{"text": "a"}', "line 1 is not valid JSON: .*column"),
+        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "a.json, line 2 .*JSON"),
+        ("a.json", '{\n"data": [{"text": "a"}]\n}', "keys are: data.* save that array alone"),
+        ("a.json", '{"rows": [\n{"text": "a"}\n]}', "keys are: rows.* save that array alone"),
+        ("a.json", '{"data": [{"text": "a"}]}', "keys are: data.* save that array alone"),
+        ("a.json", '{\n"text": "a"\n}\n{\n"text": "b"\n}', "line 4 .*one array of objects"),
+        ("a.txt", '# Chats\n{"text": "a"}\n{"text": "b"}', "line 1 is not valid JSON"),
+        ("a.csv", "Title\nprompt,completion,completion\na,b,\n", "line 2 has two columns 'compl"),
+        ("a.csv", "id,text\n1,a\nid,text\n2,b\n", "line 3 repeats the header"),
+        ("a.csv", 'id,text\n1,a\n\ufeff"Text","ID"\nb,2\n', "line 3 repeats the header"),
+        ("a.tsv", 'id\ttext\n0\ta\n1\t"To be\n2\tb\n3\t6 ft 2"\n', "line 3: .*joins lines"),
+        ("a.csv", 'id,text\n0,"a, b"\n1,"To be\n2,6 ft 2"\n', "line 3: .*joins lines"),
+        ("a.txt", "", "not a file with text"),
         ("a.json", "[]", "has no rows"),
-        ("a.jsonl", '{"text": "a\\ud83d"}', "line 1 has half of a character"),
+        ("a.jsonl", '{"text": "a\\ud83d"}', "line 1: .*ud83d"),
         ("a.txt", "one short line\n", "too few lines"),
         ("a.txt", "one\n2", "too little text for the 'val' split"),
     ],
@@ -165,10 +178,76 @@ import sys
 sys.path.insert(0, {str(ROOT)!r})
 from recipes.language import build_data
 from trainlib.readers.text import blocks, corpus
-corpus.open_text = blocks.encode = None
+corpus._pieces_of_lines = blocks.encode = lambda *arguments: None
 assert build_data("b.txt", tokenizer="tokenizer")["train"][0] == {first}
 build_data("b.txt")
 """
     run_commands([sys.executable, "-c", launch])
     save_tokenizer(adds_bos=True)
     assert language.build_data("b.txt", tokenizer="tokenizer")["train"][0] == [0, *first]
+
+
+@pytest.mark.parametrize("file", ["a.jsonl.txt", "a.jl", "a"])
+def test_json_is_read_as_rows_under_any_name(file):
+    rows = [{"text": text} for text in TEXTS]
+    for content in ("\n".join(["", *map(json.dumps, rows)]), json.dumps(rows, indent=1)):
+        Path(file).write_text(content, "utf-8-sig")
+        assert documents(file) == TEXTS
+
+
+def test_plain_text_may_begin_with_a_bracket_and_quote_json():
+    lines = ["[1] {a}", '{"text": "a"}']
+    Path("a.txt").write_text("\n".join(lines))
+    assert documents("a.txt") == lines
+
+
+@pytest.mark.parametrize(
+    "texts", [["Dear Sir\nThanks, Bob"], ["Count\n1,000", "Roses are red\nand so on"]]
+)
+def test_a_text_with_lines_and_commas_is_not_taken_for_joined_rows(texts):
+    with Path("a.csv").open("w", newline="") as stream:
+        csv.writer(stream).writerows([("id", "text"), *enumerate(texts)])
+    assert documents("a.csv") == texts
+
+
+def test_unread_columns_may_share_a_name_and_a_word_may_be_that_of_the_only_column():
+    Path("a.csv").write_text("note,text,note\n1,a,2\n")
+    assert documents("a.csv") == ["a"]
+    Path("a.csv").write_text("text\ntest\ntext\n")
+    assert documents("a.csv") == ["test", "text"]
+
+
+def test_each_dataset_gives_its_own_text_where_small_ones_are_kept_in_memory(monkeypatch):
+    monkeypatch.setattr(datasets.config, "IN_MEMORY_MAX_SIZE", 1e9)
+    for name in ("cats", "dogs"):
+        datasets.Dataset.from_dict({"text": [name]}).save_to_disk(name)
+        Path(f"{name}-files").mkdir()
+        Path(f"{name}-files/train.jsonl").write_text(json.dumps({"text": name}))
+        assert documents(name) == documents(f"{name}-files") == [name]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda file: os.truncate(file, 100),
+        lambda file: file.write_bytes(file.read_bytes().replace(b"f", b"g")),
+        Path.unlink,
+    ],
+    ids=["cut", "changed", "deleted"],
+)
+def test_a_damaged_cache_is_built_again(damage, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path("cache").absolute())
+    Path("a.txt").write_text("coffee\n" * 100)
+    before = all_of(language.build_data("a.txt")["train"])
+    files = list(Path("cache").rglob("*.arrow"))
+    assert files
+    for file in files:
+        damage(file)
+    assert all_of(language.build_data("a.txt")["train"]) == before
+
+
+def test_a_cache_that_cannot_be_written_is_named(monkeypatch):
+    Path("a.txt").write_text("a cat\nthe end\n")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path("a.txt/cache"))
+    with pytest.raises(tl.UserError, match="a.txt/cache.*HF_HOME"):
+        language.build_data("a.txt")

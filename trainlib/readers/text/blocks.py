@@ -4,102 +4,87 @@ A tokenizer takes over a hundred bytes for each character that it is given. So a
 to it in chunks, which are cut where that leaves the tokens as they are in the whole.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, groupby
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
+from trainlib.readers.text.cache import batched
 from trainlib.readers.text.corpus import Corpus
 from trainlib.readers.text.tokenizer import encode, start_tokens
 
-_MOST_CHARACTERS = 2**18  # In a chunk, and about as many in one call of the tokenizer.
+_MOST_CHARACTERS = 2**18  # In a chunk.
 _CONTEXT = 256  # The characters on each side of a cut that can bear on the tokens there.
 
-
-class _Chunk(NamedTuple):
-    document: int
-    text: str
-    repeated: int  # How many of its first tokens belong to the chunk before it.
+_Pieces = Iterator[tuple[int, str]]  # Each with the number of its document.
 
 
 def blocks_of(corpus: Corpus, tokenizer: Any, length: int, pack: bool) -> Iterator[list[int]]:
-    """A document ends with the end-of-text token. Packed plain text has no documents to end."""
-    start, eos = start_tokens(tokenizer), tokenizer.eos_token_id
-    end = [] if eos is None or (pack and corpus.is_plain_text) else [eos]
-    chunks = (chunk for each in _documents(corpus, pack) for chunk in _chunks(tokenizer, *each))
-    documents = (
-        chain(chain.from_iterable(tokens for _, tokens in parts), end)
-        for _, parts in groupby(_encode_chunks(tokenizer, chunks), itemgetter(0))
-    )
-    if pack:
-        return _fill_blocks(documents, start, length)
-    return (block for each in documents for block in _fill_blocks([each], start, length))
+    """Yield blocks of up to `length` + 1 tokens.
 
-
-def _documents(corpus: Corpus, pack: bool) -> Iterator[tuple[int, Iterable[str]]]:
-    """Each document's number, and its pieces of text."""
-    is_one_text = pack and corpus.is_plain_text
-    for number, pieces in groupby(corpus, lambda piece: 0 if is_one_text else piece[0]):
-        texts: Iterator[str] = (text for _, text in pieces)
-        if corpus.is_plain_text and not pack:
-            if (first := next(texts) + next(texts, "")).isspace():
-                continue
-            texts = (text.rstrip("\n") for text in chain([first], texts))
-        yield number, texts
-
-
-def _chunks(tokenizer: Any, document: int, pieces: Iterable[str]) -> Iterator[_Chunk]:
-    """A chunk repeats the end of the one before, since many tokenizers mark a text's start."""
-    text, repeated = "", 0
-    for piece in pieces:
-        text += piece
-        while len(text) > _MOST_CHARACTERS + _CONTEXT:
-            cut, context = _find_cut(tokenizer, text)
-            yield _Chunk(document, text[:cut], repeated)
-            text, repeated = context + text[cut:], len(encode(tokenizer, context))
-    yield _Chunk(document, text, repeated)
-
-
-def _find_cut(tokenizer: Any, text: str) -> tuple[int, str]:
-    """A place where what follows does not change the tokens before it, and the text before it."""
-    for cut in range(_MOST_CHARACTERS, _MOST_CHARACTERS - _CONTEXT, -1):
-        before, after = text[cut - _CONTEXT : cut], text[cut : cut + _CONTEXT]
-        alone, together = encode(tokenizer, [before, before + after])
-        if together[: len(alone)] == alone:
-            return cut, before
-    return _MOST_CHARACTERS, ""
-
-
-def _encode_chunks(tokenizer: Any, chunks: Iterator[_Chunk]) -> Iterator[tuple[int, list[int]]]:
-    """Each one's document and tokens. The tokenizer is much faster on many at once."""
-    for first in chunks:
-        batch, characters = [first], len(first.text)
-        while characters < _MOST_CHARACTERS and len(batch) < 1000 and (chunk := next(chunks, None)):
-            batch.append(chunk)
-            characters += len(chunk.text)
-        encoded = encode(tokenizer, [chunk.text for chunk in batch])
-        for chunk, tokens in zip(batch, encoded, strict=True):
-            yield chunk.document, tokens[chunk.repeated :]
-
-
-def _fill_blocks(
-    documents: Iterable[Iterable[int]], start: list[int], length: int
-) -> Iterator[list[int]]:
-    """Each block, and each document in it, begins with the tokenizer's `start`.
-
-    A block's first token is no target. So where there is no `start`, blocks overlap by one token.
+    Each block, and each document in it, begins with the tokenizer's start tokens. Where it has
+    none, blocks overlap by one token, since a block's first token is no target. A document ends
+    with the end-of-text token.
     """
-    block, given = list(start), max(1, len(start))
-    for document in documents:
-        if len(block) + len(start) > length and block != start:
-            yield block
-            block = list(start)
+    start = start_tokens(tokenizer)
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    pieces = iter(corpus)
+    if corpus.is_plain_text and pack:  # It is one text, with no documents to end.
+        pieces = ((0, text) for _, text in pieces)
+        end = []
+    elif corpus.is_plain_text:
+        pieces = ((line, text.rstrip("\n")) for line, text in pieces if not text.isspace())
+
+    block: list[int] = []
+    given = max(1, len(start))  # A block's tokens that are no targets.
+    for _, parts in groupby(_encode_chunks(tokenizer, pieces), itemgetter(0)):
+        if not pack or len(block) + len(start) > length:
+            if len(block) > given:
+                yield block
+            block = []
         if block != start:
             block += start
-        for token in document:
+        for token in chain(chain.from_iterable(map(itemgetter(1), parts)), end):
             block.append(token)
             if len(block) > length:
                 yield block
                 block = list(start) or [token]
     if len(block) > given:
         yield block
+
+
+def _encode_chunks(tokenizer: Any, pieces: _Pieces) -> Iterator[tuple[int, list[int]]]:
+    """Yield each chunk's document and tokens. The tokenizer is much faster on many at once."""
+    for batch in batched(_chunks(tokenizer, pieces), key=1):
+        encoded = encode(tokenizer, [text for _, text, _ in batch])
+        for (document, _, repeated), tokens in zip(batch, encoded, strict=True):
+            yield document, tokens[repeated:]
+
+
+def _chunks(tokenizer: Any, pieces: _Pieces) -> Iterator[tuple[int, str, int]]:
+    """Yield each chunk's document, its text, and how many of its tokens the last chunk had too.
+
+    A chunk repeats the end of the one before, since many tokenizers mark a text's start.
+    """
+    for document, own in groupby(pieces, itemgetter(0)):
+        text = ""
+        repeated = 0
+        for _, piece in own:
+            text += piece
+            while len(text) > _MOST_CHARACTERS + _CONTEXT:
+                cut, context = _find_cut(tokenizer, text)
+                yield document, text[:cut], repeated
+                text = context + text[cut:]
+                repeated = len(encode(tokenizer, context))
+        yield document, text, repeated
+
+
+def _find_cut(tokenizer: Any, text: str) -> tuple[int, str]:
+    """A place where what follows does not change the tokens before it, and the text before it."""
+    for cut in range(_MOST_CHARACTERS, _MOST_CHARACTERS - _CONTEXT, -1):
+        before = text[cut - _CONTEXT : cut]
+        after = text[cut : cut + _CONTEXT]
+        alone, together = encode(tokenizer, [before, before + after])
+        if together[: len(alone)] == alone:
+            return cut, before
+    return _MOST_CHARACTERS, ""

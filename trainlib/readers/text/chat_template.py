@@ -6,18 +6,22 @@ conversation up to the answer's end. The difference is what the model has to wri
 
 import json
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
+from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
-
 from trainlib.errors import UserError
+from trainlib.readers.text.cache import Row
 from trainlib.readers.text.completeness import check_written
 from trainlib.readers.text.conversations import Conversation, Message
 from trainlib.readers.text.tokenizer import encode, start_tokens
 
+Exchange = tuple[str, str]  # A prompt and its answer.
+
+PADDING = -100  # As a label. cross_entropy leaves it out.
 _ROLES = ("system", "user", "assistant", "tool")
 _STAND_IN = "trainlib-stand-in"  # An answer that is easy to find in what the template writes.
 # A template that writes today's date would make other tokens each day. This is Llama 3's default.
@@ -28,21 +32,20 @@ _ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 class Template:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self._source = str(tokenizer.chat_template or "").replace('"', "'")
         self._start: list[int] = []  # Tokens to put before a sample. A template writes its own.
         self.end_of_turn: str = tokenizer.eos_token or ""
         self._added = self.end_of_turn  # After an answer, unless the template ends it itself.
-        self._surplus = ""  # What the template writes after its end-of-turn token.
-        self._added_tokens = set(tokenizer.get_added_vocab().values())
-        self._takes_json = False  # Whether it needs a call's arguments as JSON, and not as objects.
-        if tokenizer.chat_template:
+        self._added_tokens = set(tokenizer.added_tokens_decoder)
+        if self._source:
             self._find_end_of_turn()
-            self._takes_json = not self._encodes_arguments()
         else:
             self._start = start_tokens(tokenizer)
+        self._takes_json = self._needs_json_arguments()
         if not self.end_of_turn:
             raise UserError(
-                f"{tokenizer.name_or_path} has no token that ends an answer, in its chat template "
-                "or as eos_token, so the model could not learn to stop."
+                "data.tokenizer has no token that ends an answer, in its chat template or as "
+                "eos_token, so the model could not learn to stop."
             )
 
     def _find_end_of_turn(self) -> None:
@@ -52,27 +55,27 @@ class Template:
         if not found:
             raise UserError("The tokenizer's chat template does not write the assistant's answers.")
         tokens = [t for t in self._tokenizer.get_added_vocab() if t.strip() and t in closing]
+        self._surplus = closing  # What the template writes after its end-of-turn token.
         if tokens:
             self.end_of_turn = min(tokens, key=lambda token: (closing.index(token), -len(token)))
-            self._added, self._surplus = "", closing.partition(self.end_of_turn)[2]
-        else:
-            self._surplus = closing
+            self._added = ""
+            self._surplus = closing.partition(self.end_of_turn)[2]
 
-    def _encodes_arguments(self) -> bool:
-        """Other templates paste them in as they come, which fails or gives Python's notation."""
+    def _needs_json_arguments(self) -> bool:
+        """Some templates paste a call's arguments in, which fails or gives Python's notation."""
         function = {"name": "f", "arguments": {"key": _STAND_IN}}
         call = {"id": "123456789", "type": "function", "function": function}
         calling = {"role": "assistant", "content": "", "tool_calls": [call]}
         with suppress(UserError):
             text = self._render([{"role": "user", "content": "a"}, calling], None)
-            return str(function["arguments"]) not in text
-        return False
+            return str(function["arguments"]) in text
+        return True
 
     def _render(self, messages: list[Message], tools: Any, *, as_prompt: bool = False) -> str:
         try:
             source = self._tokenizer.get_chat_template(tools=tools)
             text: str = self._tokenizer.apply_chat_template(
-                [*map(_with_json_arguments, messages)] if self._takes_json else messages,
+                messages,
                 tools=tools,
                 add_generation_prompt=as_prompt,
                 tokenize=False,
@@ -82,72 +85,111 @@ class Template:
             raise UserError(f"The tokenizer's chat template refuses this: {error}") from None
         return text
 
-    def samples(self, conversation: Conversation) -> Iterator[dict[str, Any]]:
-        """Each has its `tokens`, their `is_target`, and as `ends` the answers' last tokens.
+    def samples(self, conversation: Conversation, length: int) -> Iterator[Row]:
+        """Yield samples, each with its `tokens`, their `labels`, and the answers' `ends`.
 
-        Usually there is one sample. But each answer must follow the very prompt that it would be
-        given, so where the template rewrites earlier turns, as to drop reasoning, another begins.
+        Usually there is one. But each answer must follow the very prompt that it would be given,
+        so where the template rewrites earlier turns, as to drop reasoning, another begins.
+        A conversation that is far longer than `length` gives only its estimated `size`.
         """
-        text, answers = "", list[tuple[int, int]]()
-        for prompt, answer in self._exchanges(conversation):
-            if not prompt.startswith(text):
-                yield self._sample(text, answers)
-                answers = []
-            text = prompt + answer
-            answers.append((len(prompt), len(text)))
-        if answers:
-            yield self._sample(text, answers)
-
-    def _sample(self, text: str, answers: list[tuple[int, int]]) -> dict[str, Any]:
-        def tokens_before(end: int) -> int:
-            """A token that reaches from a prompt into its answer counts as the answer's."""
-            before = self._start + encode(self._tokenizer, text[:end])
-            while before != tokens[: len(before)]:
-                before.pop()
-            return len(before)
-
-        tokens = self._start + encode(self._tokenizer, text)
-        is_target, ends = np.zeros(len(tokens), bool), set()
-        for begin, end in answers:  # Nothing predicts the first token.
-            is_target[max(1, tokens_before(begin)) : (stop := tokens_before(end))] = True
-            ends |= self._added_tokens.intersection(tokens[stop - 1 : stop])
-        size = len(np.trim_zeros(is_target, "b"))  # What follows would teach nothing.
-        return {"tokens": tokens[:size], "is_target": is_target[:size].tolist(), "ends": [*ends]}
-
-    def _exchanges(self, conversation: Conversation) -> Iterator[tuple[str, str]]:
         messages = conversation["messages"]
-        if not self._tokenizer.chat_template:
-            if not conversation["is_pair"]:
-                raise UserError(
-                    f"The tokenizer {self._tokenizer.name_or_path} has no chat template, which "
-                    "messages need. Use a chat model's, or rows of 'prompt' and 'completion'."
-                )
-            yield messages[0]["content"], messages[1]["content"] + self.end_of_turn
-            return
-        self._check_roles(messages)
-        tools, checked = conversation["tools"], 0
-        # An assistant that speaks first has no prompt to answer.
-        for index in range(max(1, conversation["given"]), len(messages)):
-            if messages[index]["role"] == "assistant" and messages[index].get("weight") != 0:
-                prompt, answer = self._exchange(messages[: index + 1], tools)
-                check_written(messages[checked:index], tools, prompt, messages[index], answer)
-                checked = index + 1
-                yield prompt, answer.removesuffix(self._surplus) + self._added
-
-    def _check_roles(self, messages: list[Message]) -> None:
-        """Many templates write any role, so a misspelt answer would not be trained on."""
-        source = str(self._tokenizer.chat_template).replace('"', "'")
+        answers = conversation["answers"]
+        tools = conversation["tools"]
+        if not (self._source or conversation["is_pair"]):
+            raise UserError(
+                "data.tokenizer has no chat template, which messages need. Use a chat model's, or "
+                "rows of 'prompt' and 'completion'."
+            )
         for message in messages:
-            if (role := message["role"]) not in _ROLES and f"'{role}'" not in source:
-                raise UserError(
-                    f"The chat template does not know the role '{role}'. The usual roles are: "
-                    f"{', '.join(_ROLES)}."
-                )
+            self._prepare(message)
+        if not answers:
+            return
 
-    def _exchange(self, messages: list[Message], tools: Any) -> tuple[str, str]:
-        """The prompt of the last message, and all that the template writes of that message."""
+        last = self._exchange(messages[: answers[-1] + 1], tools)
+        whole = "".join(last)
+        if len(whole) > 8 * length:  # Ordinary text has 3 to 5 characters in a token.
+            # A tokenizer takes over a hundred bytes for each character, so it gets only a part.
+            part = whole[: 2**18 + 8 * length]
+            size = len(self._start + encode(self._tokenizer, part))
+            if size > length + 1:
+                yield {"size": size * len(whole) // len(part)}
+                return
+
+        sample: Row = {}
+        text = ""
+        checked = 0
+        exchanges = self._exchanges(messages, tools, answers, last)
+        for index, (prompt, answer) in zip(answers, exchanges, strict=True):
+            check_written(messages[checked:index], tools, prompt, messages[index], answer)
+            checked = index + 1
+            if text and prompt.startswith(text):
+                # No token reaches across the end of a turn, so each turn is tokenized alone. It
+                # follows that end here too, since many tokenizers mark the start of a text.
+                given, targets = self._encode(self.end_of_turn + prompt.removeprefix(text), answer)
+                del given[0]
+            else:
+                if text:
+                    yield sample
+                sample = defaultdict(list)
+                given, targets = self._encode(prompt, answer)
+            sample["tokens"] += given + targets
+            sample["labels"] += [PADDING] * len(given) + targets
+            sample["ends"] += self._added_tokens.intersection(targets[-1:])
+            text = prompt + answer
+        yield sample
+
+    def _encode(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
+        """Return the tokens of each. One that reaches into the answer counts as the answer's."""
+        given, tokens = encode(self._tokenizer, [prompt, prompt + answer])
+        while given != tokens[: len(given)]:
+            given.pop()
+        if not self._start + given:  # Nothing predicts the first token.
+            given = tokens[:1]
+        return self._start + given, tokens[len(given) :]
+
+    def _exchanges(
+        self, messages: list[Message], tools: Any, answers: list[int], last: Exchange
+    ) -> Iterable[Exchange]:
+        """Return the prompt and the text of each of the `answers`, in linear time if possible.
+
+        Each turn is rendered with only the first prompt and the answer before it. What these turns
+        add must make up the `last` prompt. If it does not, each gets all the messages before it.
+        """
+        if len(answers) == 1:
+            return [last]
+        with suppress(UserError):
+            additions: list[str] = []
+            texts = []
+            first = answers[0]
+            for previous, index in pairwise([first, *answers]):
+                recent = messages[:first] + messages[previous : index + 1]
+                prompt, answer = self._exchange(recent, tools)
+                additions.append(prompt.removeprefix(additions[0]) if additions else prompt)
+                texts.append(answer)
+            if ("".join(additions), answer) == last:
+                return zip(accumulate(additions), texts, strict=True)
+        return (self._exchange(messages[: index + 1], tools) for index in answers)
+
+    def _prepare(self, message: Message) -> None:
+        """Check a message's role, and give its calls the form that the template needs."""
+        role = message["role"]
+        # Many templates write any role, so a misspelt answer would not be trained on.
+        if role not in _ROLES and f"'{role}'" not in self._source:
+            raise UserError(
+                f"The chat template does not know the role '{role}'. The usual roles are: "
+                "system, user, assistant, tool."
+            )
+        if self._takes_json:
+            for call in message.get("tool_calls", ()):
+                arguments = call["function"].get("arguments", {})
+                call["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False)
+
+    def _exchange(self, messages: list[Message], tools: Any) -> Exchange:
+        """Return the prompt of the last message, and that message up to the token that ends it."""
+        if not self._source:
+            return messages[0]["content"], messages[1]["content"] + self.end_of_turn
         prompt = self._render(messages[:-1], tools, as_prompt=True)
-        whole = self._render(messages, tools)
+        whole = self._render(messages, tools).removesuffix(self._surplus) + self._added
         if whole.startswith(prompt):
             return prompt, whole[len(prompt) :]
         stand_in = {"role": "assistant", "content": _STAND_IN}
@@ -162,12 +204,3 @@ class Template:
         # A prompt may open a part that finished turns lack, such as <think>. Any other difference
         # is in the earlier turns, such as a system message that only the last question gets.
         return before if prompt.startswith(before) else prompt, whole[len(before) :]
-
-
-def _with_json_arguments(message: Message) -> Message:
-    def as_json(call: dict[str, Any]) -> dict[str, Any]:
-        arguments = json.dumps(call["function"].get("arguments", {}), ensure_ascii=False)
-        return call | {"function": call["function"] | {"arguments": arguments}}
-
-    calls = [as_json(call) for call in message.get("tool_calls", ())]
-    return message | {"tool_calls": calls} if calls else message

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainlib.errors import UserError
-from trainlib.readers.text.conversations import Message
+from trainlib.readers.text.conversations import SAID, Message
 
-_SAID = ("content", "reasoning_content", "reasoning", "thinking", "refusal")
 _TAG, _WORD = re.compile(r"</?\|?\w+\|?>"), re.compile(r"\w+|[^\w\s\x00-\x1f]")
 
 
@@ -23,7 +22,7 @@ def check_written(
     for each in context:
         if each["role"] != "assistant":  # Earlier answers may lose their reasoning, as in use.
             _check(f"the message of '{each['role']}'", each["content"], prompt)
-    for key in _SAID:
+    for key in SAID:
         _check(f"the answer's {key}", message.get(key), answer)
     for call in message.get("tool_calls", ()):
         function = call["function"]
@@ -31,12 +30,24 @@ def check_written(
 
 
 def _check(what: str, value: Any, written: str) -> None:
+    """Stop unless `written` has the words of each text in `value`, in their order.
+
+    A template may change spaces, escape characters, and move tags such as <think> into the prompt.
+    """
     for text in _texts(value):
-        if missing := _find_missing(text, written):
-            raise UserError(
-                f"The chat template leaves out {what}, at {missing[:60]!r}, so the model would not "
-                "learn what the row says. Use a tokenizer whose template writes it, or take it out."
-            )
+        if written.rfind(text.strip()) >= 0:  # From the end, where a prompt has its last turns.
+            continue
+        place = 0
+        for word in _WORD.finditer(_TAG.sub(" ", text)):
+            place = written.find(word[0], place)
+            if place < 0:
+                missing = word.string[word.start() :]
+                raise UserError(
+                    f"The chat template leaves out {what}, at {missing!r:.60}, so the model would "
+                    "not learn what the row says. Use a tokenizer whose template writes it, or "
+                    "take it out."
+                )
+            place += len(word[0])
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -48,18 +59,3 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(each)
     elif value is not None and not isinstance(value, bool):
         yield str(value)
-
-
-def _find_missing(text: str, written: str) -> str | None:
-    """The text from the first word that is not there in its order.
-
-    A template may change spaces, escape characters, and move tags such as <think> into the prompt.
-    """
-    if text.strip() in written:
-        return None
-    text, place = _TAG.sub(" ", text), 0
-    for word in _WORD.finditer(text):
-        if (place := written.find(word[0], place)) < 0:
-            return text[word.start() :]
-        place += len(word[0])
-    return None

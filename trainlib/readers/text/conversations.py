@@ -1,47 +1,84 @@
 """Recognise a row that is a conversation, in any of the usual layouts, and check it."""
 
 import json
+from contextlib import suppress
 from typing import Any, TypedDict
 
 from trainlib.errors import UserError
 
 Message = dict[str, Any]
-LAYOUTS = "'messages', 'prompt' and 'completion', 'conversations', or 'instruction' and 'output'"
-_KEYS = ("messages", "prompt", "completion", "conversations", "instruction", "input", "output")
+LAYOUTS = (
+    "'messages', 'prompt' and 'completion', 'conversations', or 'instruction' and 'output' or "
+    "'response'"
+)
+# The keys under which an answer can say something.
+SAID = ("content", "reasoning_content", "reasoning", "thinking", "refusal")
+_QUESTION = ("instruction", "input", "context")
+_KEYS = ("messages", "prompt", "completion", "conversations", *_QUESTION, "output", "response")
 _OTHER_NAMES = {
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "model"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response"), "tool"),
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "model": "assistant",
+    "observation": "tool",
+    "function": "tool",
+    "function_response": "tool",
 }
 
 
 class Conversation(TypedDict):
     messages: list[Message]
-    given: int  # The first messages, which are the prompt even where they are the assistant's.
+    answers: list[int]  # The indices of the messages that are to be learnt.
+    has_empty_answer: bool  # Such an answer is not among them.
     tools: list[Any] | None
     is_pair: bool  # Whether it is one prompt and one completion, which need no chat template.
 
 
-def conversation_in(row: Any, column: str) -> Conversation | None:
-    """None for any other row. A text under `column` makes it a document, whatever else it has."""
-    if not isinstance(row, dict):
+def take_conversation(row: dict[str, Any], column: str) -> Conversation | None:
+    """Return a row's conversation, if it has one, and remove the keys that it was read from.
+
+    A text under `column` makes the row a document, whatever else it has.
+    """
+    keys = row.keys() & chat_columns(column)
+    for key in keys & {"messages", "conversations"}:
+        if isinstance(row[key], str) and row[key].lstrip("[ \n").startswith("{"):
+            row[key] = _parsed(row[key], f"'{key}'")
+    if not isinstance(row.get(column, []), list):
         return None
-    found = {key: row[key] for key in chat_columns(column) if row.get(key) is not None}
-    for key in found.keys() & {"messages", "conversations"}:
-        if isinstance(found[key], str) and found[key].lstrip("[ \n").startswith("{"):
-            found[key] = _parsed(found[key], f"'{key}'")
-    if not isinstance(found.get(column, []), list):
+
+    prompt: list[Message] = []  # It is only context, even where it is the assistant's.
+    has_texts = False  # Whether the row gives bare texts, and not messages.
+    if keys & {column, "messages"}:
+        rest = _messages(row.pop(column if column in row else "messages"))
+    elif keys >= {"prompt", "completion"}:
+        has_texts = isinstance(row["prompt"], str)
+        prompt = _messages(row.pop("prompt"), "user")
+        rest = _messages(row.pop("completion"), "assistant")
+    elif "conversations" in keys:  # ShareGPT
+        rest = _messages(row.pop("conversations"))
+    elif "instruction" in keys and keys & {"output", "response"}:
+        has_texts = True
+        rest = _take_instruction(row)
+    else:
         return None
-    if not (layout := _read_layout(row, found, column)):
-        return None
-    prompt, rest, has_texts = layout
     if row.get("system") and not any(message["role"] == "system" for message in prompt + rest):
-        prompt = _messages(row["system"], "system") + prompt
+        prompt = _messages(row.pop("system"), "system") + prompt
+
+    messages = prompt + rest
+    turns = [
+        index
+        for index, message in enumerate(rest, len(prompt))
+        # An assistant that speaks first has no prompt to answer.
+        if index and message["role"] == "assistant" and message.get("weight") != 0
+    ]
+    answers = [index for index in turns if text_keys(messages[index]) & {*SAID, "tool_calls"}]
+    tools = row.pop("tools", None) or row.pop("functions", None)
     return {
-        "messages": prompt + rest,
-        "given": len(prompt),
-        "tools": _tools(row),
-        "is_pair": has_texts and len(prompt + rest) == 2,
+        "messages": messages,
+        "answers": answers,
+        "has_empty_answer": answers != turns,
+        "tools": _functions(tools, "'tools'") or None,
+        "is_pair": has_texts and len(messages) == 2,
     }
 
 
@@ -50,32 +87,25 @@ def chat_columns(column: str) -> list[str]:
     return [column, *_KEYS, "system"] if column in ("text", "messages") else [column]
 
 
-def _read_layout(
-    row: dict[str, Any], found: dict[str, Any], column: str
-) -> tuple[list[Message], list[Message], bool] | None:
-    """The prompt's messages, the others, and whether the row gives them as bare texts."""
-    if column in found or "messages" in found:
-        return [], _messages(found.get(column, found.get("messages"))), False
-    if "prompt" in found and "completion" in found:
-        prompt, rest = (
-            _messages(found["prompt"], "user"),
-            _messages(found["completion"], "assistant"),
-        )
-        return prompt, rest, isinstance(found["prompt"], str)
-    if "conversations" in found:  # ShareGPT
-        return [], _messages(found["conversations"]), False
-    if "instruction" in found and "output" in found:  # Alpaca
-        parts = (_text(found.get(key, ""), key) for key in ("instruction", "input"))
-        history = _parsed(row.get("history") or [], "'history'")
-        pairs = [
-            *(history if isinstance(history, list) else [history]),
-            ["\n\n".join(filter(None, parts)), found["output"]],
-        ]
-        if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+def text_keys(row: dict[str, Any]) -> set[str]:
+    """Return the keys that hold a text that is not blank, a list or an object."""
+    return {
+        key
+        for key, value in row.items()
+        if isinstance(value, (str, list, dict)) and value and not str(value).isspace()
+    }
+
+
+def _take_instruction(row: dict[str, Any]) -> list[Message]:
+    """Return the messages of a row in the layout of Alpaca or of Dolly."""
+    parts = (_text(row.pop(key, ""), key) for key in _QUESTION)
+    last = ["\n\n".join(filter(None, parts)), row.pop("output" if "output" in row else "response")]
+    messages = []
+    for pair in [*_parsed_list(row.pop("history", None), "'history'"), last]:
+        if not isinstance(pair, list) or len(pair) != 2:
             raise UserError("'history' must be a list of pairs of a question and its answer.")
-        turns = [_messages(asked, "user") + _messages(said, "assistant") for asked, said in pairs]
-        return [], [message for turn in turns for message in turn], True
-    return None
+        messages += _messages(pair[0], "user") + _messages(pair[1], "assistant")
+    return messages
 
 
 def _messages(value: Any, speaker: str | None = None) -> list[Message]:
@@ -108,15 +138,10 @@ def _message(given: Any) -> Message:
     return message | {"role": _OTHER_NAMES.get(role, role), "content": content}
 
 
-def _tools(row: dict[str, Any]) -> list[Any] | None:
-    return _functions(row.get("tools") or row.get("functions"), "'tools'") or None
-
-
 def _functions(value: Any, what: str) -> list[dict[str, Any]]:
     """Tools, or calls of them, in the form that templates expect: each under "function"."""
-    value = _parsed(value or [], what)
     functions = []
-    for each in value if isinstance(value, list) else [value]:
+    for each in _parsed_list(value, what):
         if not isinstance(each, dict) or not isinstance(each.get("function", each), dict):
             raise UserError(f"{what} must hold objects, not {each!r:.60}.")
         outer = each if "function" in each else {"type": "function"}
@@ -124,6 +149,11 @@ def _functions(value: Any, what: str) -> list[dict[str, Any]]:
         call_id = {"id": function.pop("id")} if "id" in function else {}
         functions.append(outer | call_id | {"function": function})
     return functions
+
+
+def _parsed_list(value: Any, what: str) -> list[Any]:
+    value = _parsed(value or [], what)
+    return value if isinstance(value, list) else [value]
 
 
 def _parsed(value: Any, what: str) -> Any:
@@ -137,8 +167,6 @@ def _parsed(value: Any, what: str) -> Any:
 def _text(content: Any, speaker: str) -> str:
     if isinstance(content, str):
         return content
-    if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, dict) else None for part in content]
-        if all(isinstance(text, str) for text in texts):
-            return "".join(map(str, texts))
+    with suppress(TypeError, KeyError):  # OpenAI's format has a list of parts.
+        return "".join(part["text"] for part in content)
     raise UserError(f"What '{speaker}' says must be text, not {content!r:.60}.")

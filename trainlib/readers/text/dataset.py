@@ -1,9 +1,11 @@
 """From corpora to datasets of tokens."""
 
+import json
 import logging
+import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypedDict
 
 import datasets
@@ -14,41 +16,44 @@ from numpy.typing import NDArray
 
 from trainlib.errors import UserError
 from trainlib.readers.text.blocks import blocks_of
+from trainlib.readers.text.cache import Row, cached
+from trainlib.readers.text.chat_template import PADDING as PADDING
 from trainlib.readers.text.chat_template import Template
-from trainlib.readers.text.corpus import Corpus, cached
+from trainlib.readers.text.conversations import SAID, text_keys
+from trainlib.readers.text.corpus import Corpus
 from trainlib.readers.text.tokenizer import load_tokenizer
 
 log = logging.getLogger("trainlib")
 
-PADDING = -100  # As a target. cross_entropy leaves it out.
-_BUFFER = 2**18  # The tokens that are gathered before they are written to the cache.
-_FEATURES = datasets.Features(
-    tokens=datasets.List(datasets.Value("int32")),
-    size=datasets.Value("int32"),
-    is_target=datasets.List(datasets.Value("bool")),  # Only a conversation has the last three.
-    ends=datasets.List(datasets.Value("int32")),
-    place=datasets.Value("string"),
+# Only a conversation has the last two.
+_SAMPLES = pyarrow.schema(
+    dict.fromkeys(("tokens", "labels", "ends"), pyarrow.list_(pyarrow.int32()))
 )
+_WARNINGS = pyarrow.schema({"text": "string"})
 
 
 def tokenize_splits(
     corpora: dict[str, Corpus], tokenizer: str | None, length: int, pack: bool
 ) -> dict[str, "Blocks"]:
-    """The other arguments are the settings of docs/language.md. Files' tokens are cached."""
-    data, encoder = {}, load_tokenizer(tokenizer)
+    """Tokenize each corpus, with the settings of docs/language.md. Files' tokens are cached."""
+    data = {}
+    encoder = load_tokenizer(tokenizer)
     encoder_hash = Hasher.hash(encoder)  # Now, since using a tokenizer changes its state.
     for split, corpus in corpora.items():
-        generate = partial(_rows, corpus, split, encoder, length, pack)
-        if corpus.content_hash is None:
-            rows = datasets.Dataset.from_list(list(generate()), _FEATURES)
-        else:
-            key = *corpus.key, encoder_hash, length, pack
-            rows = cached(generate, _FEATURES, key, rows_in_memory=1 + _BUFFER // length)
+        key = *corpus.key, encoder_hash
+        for row in cached(_warnings(corpus, encoder), _WARNINGS, (*key, corpus.name)):
+            log.warning(f"In '{split}', {row['text']}")
         if corpus.is_chat:
-            rows = _usable_chats(rows, corpus.name, split, length)
-        data[split] = Blocks(rows, tokenizer, length, corpus.content_hash)
+            samples = _chat_samples(corpus, encoder, length)
+        else:
+            samples = ({"tokens": block} for block in blocks_of(corpus, encoder, length, pack))
+        rows = cached(samples, _SAMPLES, (*key, length, pack))
+        if not rows:
+            lack = "no answer with the role 'assistant'" if corpus.is_chat else "too little text"
+            raise UserError(f"{corpus.name} has {lack} for the '{split}' split.")
+        data[split] = Blocks(rows, tokenizer, length, content_hash=key[0])
     counts = ", ".join(f"{len(blocks):,} {split}" for split, blocks in data.items())
-    log.info(f"{'samples':<11}{counts}; up to {length} tokens each")
+    log.info(f"samples    {counts}; up to {length} tokens each")
     return data
 
 
@@ -74,17 +79,14 @@ class Blocks:
 
     def __getitem__(self, index: int) -> list[int] | Sample:
         row = self.rows[index]
-        if row["is_target"] is None:
+        if row["labels"] is None:
             return list(row["tokens"])
-        pairs = zip(row["tokens"], row["is_target"], strict=True)
-        labels = [token if is_target else PADDING for token, is_target in pairs]
-        return {"tokens": row["tokens"], "labels": labels}
+        return {"tokens": row["tokens"], "labels": row["labels"]}
 
     @property
     def sample_lengths(self) -> NDArray[np.int64]:
         """Each sample's number of tokens."""
-        sizes = self.rows.select_columns("size").with_format("numpy")[:]["size"]
-        return np.asarray(sizes, np.int64)
+        return np.array(pyarrow.compute.list_value_length(self.rows.data["tokens"]), np.int64)
 
     @property
     def largest_token(self) -> int:
@@ -96,51 +98,57 @@ class Blocks:
         return sorted(self._joined("ends").unique().to_pylist())
 
     def _joined(self, column: str) -> Any:
-        return pyarrow.compute.list_flatten(self.rows.data.column(column))
+        return pyarrow.compute.list_flatten(self.rows.data[column])
 
 
-def _rows(
-    corpus: Corpus, split: str, tokenizer: Any, length: int, pack: bool
-) -> Iterator[dict[str, Any]]:
-    if corpus.is_chat:
-        yield from _chat_rows(corpus, Template(tokenizer))
-        return
-    block = None
-    for block in blocks_of(corpus, tokenizer, length, pack):
-        yield dict.fromkeys(_FEATURES) | {"tokens": block, "size": len(block)}
-    if block is None:
-        raise UserError(f"{corpus.name} has too little text for the '{split}' split.")
-
-
-def _chat_rows(corpus: Corpus, template: Template) -> Iterator[dict[str, Any]]:
+def _chat_samples(corpus: Corpus, tokenizer: Any, length: int) -> Iterator[Row]:
     """A conversation is never packed, split or cut, since an answer would lose its prompt."""
-    for place, conversation in corpus.conversations():
+    template = Template(tokenizer)
+    too_long = []
+    for place, text in corpus.texts_with("place"):
         try:
-            samples = list(template.samples(conversation))
+            for sample in template.samples(json.loads(text), length):
+                size = sample.get("size") or len(sample["tokens"])
+                if size > length + 1:
+                    too_long.append((size, place))
+                else:
+                    yield sample
         except UserError as error:
             raise UserError(f"{corpus.name}, {place}: {error}") from None
-        # One with no answer is kept too, with the size 0, so that each launch can report it.
-        for sample in samples or [{"tokens": [], "is_target": [], "ends": []}]:
-            yield sample | {"size": len(sample["tokens"]), "place": place}
-
-
-def _usable_chats(rows: datasets.Dataset, name: str, split: str, length: int) -> datasets.Dataset:
-    """Those with a target. It stops if one has more than `length` inputs."""
-    sizes = rows.with_format("numpy")["size"][:]
-    if too_long := int((sizes > length + 1).sum()):
+    if too_long:
+        size, place = max(too_long)
         raise UserError(
-            f"{too_long:,} of {len(rows):,} samples in '{split}' are longer than data.length. The "
-            f"longest is in {name}, {rows[int(sizes.argmax())]['place']}. Set data.length to "
-            f"{sizes.max() - 1}, or shorten those conversations."
+            f"data.length is too short for {len(too_long)} of the samples. The longest is in "
+            f"{corpus.name}, {place}. Set data.length to {size - 1}, or shorten the conversations."
         )
-    if sizes.all():
-        return rows
-    first = rows[int(sizes.argmin())]["place"]
-    report = (
-        f"{(sizes == 0).sum():,} of {len(rows):,} samples in '{split}' are left out, since they "
-        f"have no answer with the role 'assistant'. The first is in {name}, {first}."
-    )
-    if not sizes.any():
-        raise UserError(report)
-    log.info(report)
-    return rows.select(np.flatnonzero(sizes))
+
+
+def _warnings(corpus: Corpus, tokenizer: Any) -> Iterator[Row]:
+    """Count the rows that are not learnt as they stand, and give the first of each kind."""
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    find_special = re.compile("|".join(map(re.escape, special)) or "(?!)").search
+    # A message's other keys go to the chat template, which can use only those that it names.
+    known = {"role", *SAID, *re.findall(r"\w+", str(tokenizer.chat_template))}
+    counts: Counter[str] = Counter()
+    first: dict[str, str] = {}
+    for place, unused, is_chat, text in corpus.texts_with("place", "unused", "is_chat"):
+        findings = []
+        if is_chat:
+            conversation = json.loads(text)
+            for message in conversation["messages"]:
+                unused += text_keys(message) - known
+            if conversation["has_empty_answer"]:
+                findings.append("have an empty answer, which is left out")
+            elif not conversation["answers"]:
+                findings.append("are left out, since they have no answer with the role 'assistant'")
+        if unused:
+            findings.append(f"have text that is not used, under the keys {sorted(set(unused))}")
+        if token := find_special(text):
+            findings.append(f"hold the text {token[0]}, which becomes that special token")
+        for finding in findings:
+            counts[finding] += 1
+            first.setdefault(finding, place)
+    for finding, place in first.items():
+        yield {
+            "text": f"{counts[finding]} of the rows {finding}. The first is {corpus.name}, {place}."
+        }

@@ -1,6 +1,6 @@
 """Tokenizers and models by name, with short messages for what cannot be loaded."""
 
-from pathlib import Path
+from os.path import expanduser
 from typing import Any
 
 from trainlib.errors import UserError
@@ -21,19 +21,19 @@ def load_tokenizer(name: str | None) -> Any:
 
 
 def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
-    source = str(Path(name).expanduser()) if name[:1] == "~" else name
     try:
-        return kind.from_pretrained(source, **options)
+        return kind.from_pretrained(expanduser(name), **options)  # noqa: PTH111
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"transformers cannot load '{name}': {cause}") from None
 
 
 def encode(tokenizer: Any, text: str | list[str]) -> Any:
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
 
 def start_tokens(tokenizer: Any) -> list[int]:
     """What the tokenizer itself puts before each input: its BOS token, or often nothing."""
-    plain, whole = encode(tokenizer, "a"), tokenizer("a")["input_ids"]
-    return list(whole[: whole.index(plain[0])]) if plain else []
+    plain = encode(tokenizer, "a")
+    whole: list[int] = tokenizer("a").input_ids
+    return whole[: whole.index(plain[0])] if plain else []
