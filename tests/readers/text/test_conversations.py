@@ -216,3 +216,9 @@ def test_empty_answers_are_left_out_and_counted(caplog):
 def test_rows_that_hold_a_special_token_are_counted_and_named(clean, row, caplog):
     build(clean, row, row)
     assert "2 of the rows hold the text </s>" in caplog.text and "a.jsonl, line 2" in caplog.text
+
+
+def test_the_byte_tokenizers_special_tokens_are_named_too(caplog):
+    Path("a.txt").write_text("new\n<s>old</s>\n")
+    language.build_data("a.txt", "a.txt")
+    assert "1 of the rows hold the text </s>" in caplog.text and "a.txt, line 2" in caplog.text

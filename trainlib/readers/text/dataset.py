@@ -126,6 +126,7 @@ def _chat_samples(corpus: Corpus, tokenizer: Any, length: int) -> Iterator[Row]:
 def _warnings(corpus: Corpus, tokenizer: Any) -> Iterator[Row]:
     """Count the rows that are not learnt as they stand, and give the first of each kind."""
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    special += tokenizer.all_special_tokens  # A slow tokenizer does not mark them.
     find_special = re.compile("|".join(map(re.escape, special)) or "(?!)").search
     # A message's other keys go to the chat template, which can use only those that it names.
     known = {"role", *SAID, *re.findall(r"\w+", str(tokenizer.chat_template))}
