@@ -1,6 +1,7 @@
 """Read a CSV or TSV file as people and spreadsheets save it, one row at a time."""
 
 import csv
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice, zip_longest
@@ -91,12 +92,15 @@ def read_rows(
         except csv.Error:
             suspect = line
             uses_quotes = False
-        if suspect and not uses_quotes:
-            raise UserError(
+        if suspect:
+            message = (
                 f"{file}, line {suspect}: a quote is not closed at the end of its cell, or it "
-                f"joins lines that look like rows. {_CURE} If those lines are one text, save the "
-                "table as JSON lines."
+                f"joins lines that look like rows. {_CURE} If those lines are one text, JSON "
+                "lines leave no doubt."
             )
+            if not uses_quotes:
+                raise UserError(message)
+            logging.getLogger("trainlib").warning(message)
 
 
 def _fold(name: str) -> str:

@@ -210,6 +210,12 @@ def test_a_text_with_lines_and_commas_is_not_taken_for_joined_rows(texts):
     assert documents("a.csv") == texts
 
 
+def test_what_may_be_joined_rows_is_named_in_a_file_that_quotes_other_texts(caplog):
+    Path("a.csv").write_text('id,text\n0,"two\nlines"\n1,"To be\n2,6 ft 2"\n')
+    assert documents("a.csv") == ["two\nlines", "To be\n2,6 ft 2"]
+    assert "a.csv, line 4" in caplog.text
+
+
 def test_unread_columns_may_share_a_name_and_a_word_may_be_that_of_the_only_column():
     Path("a.csv").write_text("note,text,note\n1,a,2\n")
     assert documents("a.csv") == ["a"]

@@ -10,7 +10,8 @@ from typing import Any
 from trainlib.errors import UserError
 from trainlib.readers.text.conversations import SAID, Message
 
-_TAG, _WORD = re.compile(r"</?\|?\w+\|?>"), re.compile(r"\w+|[^\w\s\x00-\x1f]")
+_TAG = re.compile(r"</?\|?\w+\|?>")
+_WORD = re.compile(r"\w+|[^\w\s\x00-\x1f]")
 
 
 def check_written(

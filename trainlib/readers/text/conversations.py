@@ -122,7 +122,8 @@ def _message(given: Any) -> Message:
     items = given.items() if isinstance(given, dict) else ()
     message = {key: value for key, value in items if value is not None}
     if "role" not in message:  # ShareGPT's names for the two.
-        message["role"], message["content"] = message.pop("from", None), message.pop("value", None)
+        message["role"] = message.pop("from", None)
+        message["content"] = message.pop("value", None)
     if not isinstance(message["role"], str):
         raise UserError(f"Each message needs a 'role' and a 'content', unlike {given!r:.100}.")
     role = message["role"].strip().lower()

@@ -115,8 +115,9 @@ class Corpus:
         return self._part(0, cut), self._part(cut, size)
 
     def _part(self, start: int, stop: int) -> "Corpus":
-        pieces = self.pieces.select(range(start, stop))
-        return replace(self, pieces=pieces, key=(*self.key, start, stop))
+        return replace(
+            self, pieces=self.pieces.select(range(start, stop)), key=(*self.key, start, stop)
+        )
 
 
 def _is_plain_text(file: Path) -> bool:

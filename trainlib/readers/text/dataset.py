@@ -79,9 +79,8 @@ class Blocks:
 
     def __getitem__(self, index: int) -> list[int] | Sample:
         row = self.rows[index]
-        if row["labels"] is None:
-            return list(row["tokens"])
-        return {"tokens": row["tokens"], "labels": row["labels"]}
+        tokens: list[int] = row["tokens"]
+        return {"tokens": tokens, "labels": row["labels"]} if row["labels"] else tokens
 
     @property
     def sample_lengths(self) -> NDArray[np.int64]:
