@@ -117,7 +117,7 @@ def test_the_example_of_a_plain_loop_resumes_exactly(capsys):
         names["scheduler"] = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         names["dataloader"] = torch.utils.data.DataLoader(data, 2, shuffle=True)
         with suppress(KeyboardInterrupt):
-            exec(example("docs/library.md", "accelerator ="), names)
+            exec(example("docs/library.md", "sums ="), names)
         return model[1].weight.tolist(), capsys.readouterr().out.splitlines()[-1]
 
     whole = launch()

@@ -214,7 +214,7 @@ def _likely_cause(first: Findings, other: Findings) -> str:
     between_runs = _changed_keys(first["state"][start], other["state"][start])
     over_time = _changed_keys(first["state"][STEPS - 1], first["state"][0])
     if names := name_some(between_runs or over_time, 3):
-        return f"state outside state_dict ({names}). Make it a buffer, or compute it from progress"
+        return f"state outside state_dict ({names}). Return it from build_state"
     return "look for an unseeded generator, the clock, or the order of a set or a folder"
 
 

@@ -12,6 +12,7 @@ class GeneratedData:
     Args:
         generate: `generate(n)` returns a collated batch of n samples. What it draws from the global
             generators is fresh in each training epoch, and the same in each validation.
+            It must not depend on the model: workers run ahead, with an old copy of it.
         batches: The length of an epoch in global batches.
         samples: The length of an epoch in samples.
     """
