@@ -1,18 +1,18 @@
 """For faults.py: the recipe beside it in a plain torch loop, with a value that the loop carries.
 
-python benchmarks/fault_loop.py FOLDER
+python -m benchmarks.fault_loop FOLDER
 """
 
 import os
 import sys
 
 import torch
-from fault_recipe import build_data, build_model, compute_loss
 from safetensors.torch import save_file
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 import trainlib as tl
+from benchmarks.fault_recipe import build_data, build_model, compute_loss
 
 EPOCHS = 12
 folder = sys.argv[1]
@@ -39,7 +39,7 @@ for _ in range(loader.epoch, EPOCHS):
         print("training", flush=True)
         loss = compute_loss(trained, batch)
         optimizer.zero_grad()
-        (loss / running["loss"]).backward()  # type: ignore[no-untyped-call]
+        (loss / running["loss"]).backward()
         optimizer.step()
         running["loss"] = 0.9 * running["loss"] + 0.1 * loss.item()
 

@@ -64,7 +64,7 @@ def train(folder: Path, environment: dict[str, str]) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, it would be ignored.
     multiprocessing.set_start_method("fork", force=True)
     if is_loop(folder):
-        sys.path.insert(0, str(HERE))
+        sys.path.insert(0, str(HERE.parent))
         sys.argv = [str(HERE / "fault_loop.py"), str(folder)]
     else:
         sys.argv = [str(HERE.parent / "train.py"), "--recipe", str(HERE / "fault_recipe.py")]

@@ -7,5 +7,5 @@ optimizer: {type: AdamW, lr: 1e-3, weight_decay: 0}
 scheduler: {type: linear, warmup: 10%}
 train: {max_steps: 60, batch_size: 8, clip_grad_norm: 1.0}
 eval: {at_start: true, metric: perplexity}  # The first row is the untuned model's.
-checkpoint: {keep: 1}
+checkpoint: {keep: 1, store_frozen: false}  # The run holds the adapters, and not the base.
 log: {every: 10}

@@ -47,7 +47,7 @@ def compute_loss(model: nn.Module, batch: list[Tensor]) -> Tensor:
     ratio = (Categorical(logits=output[:, :2]).log_prob(action) - old_log_prob).exp()
     advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
     gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
-    return (output[:, 2] - target).square().mean() - gain.mean()
+    return nn.functional.mse_loss(output[:, 2], target) - gain.mean()
 
 
 @torch.no_grad()

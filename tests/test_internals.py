@@ -105,7 +105,7 @@ def test_views_share_memory_and_copies_do_not():
 
 
 def test_no_other_module_reaches_into_private_attributes():
-    documented = {"_exit", "_fields"}  # Of os, and of a named tuple.
+    documented = {"_exit", "_fields", "_replace"}  # Of os, and of a named tuple.
     for file in set(ROOT.glob("trainlib/**/*.py")) - set(ROOT.glob("trainlib/internals/*.py")):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":

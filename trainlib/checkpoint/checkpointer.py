@@ -61,6 +61,7 @@ class Checkpointer:
         *,
         best_id: str,
         when_written: Callable[[], None] = lambda: None,
+        edit: Callable[[dict[str, Any]], None] | None = None,
         in_reserve: bool = False,
     ) -> None:
         """Copy the objects' states, and start to write them as the checkpoint of this step.
@@ -71,6 +72,7 @@ class Checkpointer:
             best_id: Any text that changes whenever the object "best" does. While it stays the
                 same, the best weights can be a hard link to an earlier checkpoint's file.
             when_written: Called by the writer's thread once the checkpoint is complete.
+            edit: As for `Snapshot`.
             in_reserve: Only keep the copy, until `write_reserve` or the next save.
         """
         # The copies reuse the memory of the last ones, so those must be on the disk first.
@@ -79,7 +81,9 @@ class Checkpointer:
         path = self._folder / store.checkpoint_name(step)
         # Tied weights are written once, and unchanged frozen or best weights become hard links.
         share = partial(self._sharing.take_out, path, best_id=best_id) if is_main() else None
-        snapshot = Snapshot(path, self._objects, self._accelerator, extra, self._writer.copy, share)
+        snapshot = Snapshot(
+            path, self._objects, self._accelerator, extra, self._writer.copy, share, edit
+        )
         self._size = snapshot.size
         self.check.after_save(step)
 

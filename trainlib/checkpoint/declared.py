@@ -13,10 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainlib.checkpoint.encoding import decode, split_state
-from trainlib.checkpoint.sharing import signature
+from trainlib.checkpoint.encoding import decode, signature, split_state
 from trainlib.checkpoint.state import state_with_notes
-from trainlib.data.nested import leaves, map_nest
 from trainlib.distributed.collectives import gather
 from trainlib.distributed.fsdp import is_shard
 from trainlib.distributed.processes import rank, world_size
@@ -37,8 +35,8 @@ def declared_objects(state: Mapping[str, Any], device: torch.device) -> dict[str
         elif hasattr(value, "state_dict"):
             objects[name] = PerProcess(name, value)
         elif isinstance(value, MutableMapping):
-            objects[name] = PerProcess(name, Values(value, device))
-            split_state(objects[name].inner.state_dict(), name)  # Raise now, and not at a save.
+            objects[name] = PerProcess(name, Values(name, value, device))
+            objects[name].inner.state_dict()  # What cannot be saved raises now, and not later.
             objects |= {f"{name}.{k}": v for k, v in value.items() if _is_alike_everywhere(v)}
         elif value is not None:
             raise UserError(
@@ -84,7 +82,8 @@ class Values:
     first value, such as an initial hidden state, which the script may need again.
     """
 
-    def __init__(self, values: MutableMapping[Any, Any], device: torch.device) -> None:
+    def __init__(self, name: str, values: MutableMapping[Any, Any], device: torch.device) -> None:
+        self._name = name
         self._values = values
         self._first = dict(values)
         self._device = device
@@ -97,21 +96,19 @@ class Values:
                 values[key] = list(value) if isinstance(value, deque) else value
             elif not _is_alike_everywhere(value):
                 objects[key] = state_with_notes(value)
+        _, tensors = split_state(values, self._name)
         return {
             "values": values,
             "objects": objects,
             "kept": [key for key in values if self._values[key] is self._first.get(key)],
             "removed": [key for key in self._first if key not in self._values],
-            "on_device": [not leaf.is_cpu for leaf in leaves(values) if torch.is_tensor(leaf)],
+            "on_device": [key for key, tensor in tensors.items() if not tensor.is_cpu],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        on_device = iter(state["on_device"])
-
-        def place(leaf: Any) -> Any:
-            return leaf.to(self._device) if torch.is_tensor(leaf) and next(on_device) else leaf
-
-        for key, saved in map_nest(place, state["values"]).items():
+        tree, tensors = split_state(state["values"], self._name)
+        tensors |= {key: tensors[key].to(self._device) for key in state["on_device"]}
+        for key, saved in decode(tree, tensors).items():
             first = self._first.get(key)
             if isinstance(first, deque):
                 saved = deque(saved, first.maxlen)

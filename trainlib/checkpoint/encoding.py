@@ -9,18 +9,31 @@ has the tensors `{"mean": tensor}` and the tree
     {"step": 3, "betas": {"$tuple": [0.9, 0.99]}, "mean": {"$tensor": "mean"}}
 """
 
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trainlib.distributed.fsdp import is_shard, local_tensor
+from trainlib.distributed.fsdp import full_tensor, is_shard, local_tensor
 from trainlib.errors import UserError
+
+# The shape of the table in `signature`. Odd sizes keep a change to every value's sign from
+# cancelling out in the sums.
+_COLUMNS = 1021
+_BLOCK_ROWS = 31
+
+
+class Checksum(NamedTuple):
+    """Stands for a frozen tensor that is not stored, since building the model gives it again."""
+
+    digest: str  # Its `signature`.
+    shape: tuple[int, ...]
 
 
 def encode(state: object, title: str) -> tuple[Any, dict[str, Tensor]]:
@@ -49,6 +62,8 @@ def _to_tree(value: object, path: tuple[object, ...], tensors: dict[str, Tensor]
     if type(value) is float:
         return value if math.isfinite(value) else {"$float": str(value)}
 
+    if isinstance(value, Checksum):
+        return {"$checksum": [value.digest, *value.shape]}
     if isinstance(value, Tensor):
         if value.is_sparse:
             value = value.coalesce()
@@ -134,6 +149,7 @@ _FROM_TENSOR: dict[str, Callable[[Tensor], object]] = {
 _FROM_CONTENT: dict[str, Callable[[Any], object]] = {
     "$float": float,
     "$sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
+    "$checksum": lambda parts: Checksum(parts[0], tuple(parts[1:])),
     "$dict": dict,
     "$counter": lambda pairs: Counter(dict(pairs)),
     "$tuple": tuple,
@@ -167,3 +183,28 @@ def as_bytes(tensor: Tensor) -> Tensor:
     # `view` needs a stride of 1, which `contiguous` does not ensure for a single element.
     flat = tensor.contiguous().as_strided([tensor.numel()], [1])
     return flat.view(torch.uint8)
+
+
+def signature(tensor: Tensor) -> str:
+    """Return a digest of a tensor's values, computed on its device at the speed of its memory.
+
+    torch's version counter would be free, but misses writes through `.data`, and a real hash of all
+    bytes is slow. So the bytes are read as a table of integers, and only its sums are hashed.
+    For a shard, call it on all processes.
+    """
+    data = as_bytes(full_tensor(tensor).detach())
+    if data.storage_offset() % 8:  # A view as int64 needs an aligned start.
+        data = data.clone()
+    table_bytes = len(data) // (8 * _COLUMNS) * (8 * _COLUMNS)
+    table = data[:table_bytes].view(torch.int64).view(-1, _COLUMNS)
+
+    # The one pass over all data adds up blocks of rows. The rows that fill no block are appended.
+    rows_in_blocks = len(table) // _BLOCK_ROWS * _BLOCK_ROWS
+    block_sums = table[:rows_in_blocks].view(-1, _BLOCK_ROWS, _COLUMNS).sum(1)
+    table = torch.cat([block_sums, table[rows_in_blocks:]])
+
+    # Column sums, row sums, and the bytes that fill no row.
+    summary = torch.cat([as_bytes(table.sum(0)), as_bytes(table.sum(1)), data[table_bytes:]])
+    digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+    digest.update(summary.cpu().numpy().data)
+    return digest.hexdigest()[:24]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer, is_lazy
 
+from trainlib.checkpoint.encoding import Checksum, signature
 from trainlib.distributed.fsdp import local_tensor, shard_like
 from trainlib.distributed.unwrapping import address, plain_name, plain_state_dict, unwrap
 from trainlib.errors import Diverged, UserError, name_some
@@ -72,6 +73,16 @@ def load_matching_weights(
             'tl.load_weights(nn.ModuleDict({"encoder": model.backbone}), FILE, strict=False).'
         )
 
+    if changed := changed_frozen({key: state[key] for key in report.loaded}, expected):
+        base = next(
+            filter(None, (getattr(m, "name_or_path", "") for m in model.modules())), "model"
+        )
+        raise UserError(
+            f"{source} holds only checksums of its frozen weights, and the base {base} has "
+            f"other values now, in {name_some(changed, 3)}. Build it as in training, from the "
+            "same files."
+        )
+
     for key, (module, name) in resized.items():
         # A buffer that is still None has no device, so it goes where the parameters are.
         candidates = (getattr(module, name), *model.parameters())
@@ -81,7 +92,7 @@ def load_matching_weights(
     # Start from the model's own state dict. It has the real keys of compiled submodules, and the
     # version metadata that some layers read while they load.
     to_load = model.state_dict()
-    loaded = set(report.loaded)
+    loaded = {key for key in report.loaded if not isinstance(state[key], Checksum)}
     for key in list(to_load):
         if plain_name(key) in loaded:
             to_load[key] = shard_like(state[plain_name(key)], to_load[key])
@@ -89,6 +100,15 @@ def load_matching_weights(
             del to_load[key]
     model.load_state_dict(to_load, strict=False)
     return report
+
+
+def changed_frozen(state: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+    """Return the keys at which `state` has a checksum that a model's `own` state does not match."""
+    return [
+        key
+        for key, value in state.items()
+        if isinstance(value, Checksum) and value.digest != signature(own[key])
+    ]
 
 
 def _compare(state: Mapping[str, object], expected: Mapping[str, object]) -> LoadReport:
@@ -165,9 +185,10 @@ def _buffers_to_resize(
     return found
 
 
-def _shape(value: object) -> torch.Size | None:
+def _shape(value: Any) -> tuple[int, ...] | None:
     """Return a tensor's shape, or None for a lazy layer's tensor and for what is no tensor."""
-    return value.shape if isinstance(value, Tensor) and not is_lazy(value) else None
+    is_tensor = isinstance(value, Tensor) and not is_lazy(value)
+    return value.shape if is_tensor or isinstance(value, Checksum) else None
 
 
 def keys_that_must_be_finite(model: nn.Module) -> list[str]:
@@ -187,7 +208,7 @@ def check_finite(state: Mapping[str, Any], keys: list[str]) -> None:
     """Raise `Diverged` if a tensor under one of these keys holds NaN or infinity."""
     not_finite = []
     for key in keys:
-        if key in state:
+        if torch.is_tensor(state.get(key)):
             tensor = local_tensor(state[key])
             # A finite sum is a fast proof. The slow test is needed only because a sum can overflow.
             if not (tensor.sum().isfinite() or tensor.isfinite().all()):

@@ -7,7 +7,6 @@ links to the checkpoint before the previous one. Consecutive checkpoints never s
 one is damaged, the one before it is not.
 """
 
-import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -17,18 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.checkpoint import store
-from trainlib.checkpoint.encoding import as_bytes
+from trainlib.checkpoint.encoding import signature
 from trainlib.distributed.unwrapping import plain_name, unwrap
 from trainlib.internals.tensors import shares_memory
 
 FROZEN = "_frozen"  # The name of the state that holds the model's frozen tensors.
 MIN_SHARED_BYTES = 2**20  # Bytes. With less to gain, a checkpoint keeps the plain layout.
 _MIN_TENSOR_BYTES = 2**12  # A reference to a smaller tensor would save little.
-
-# The shape of the table in `signature`. Odd sizes keep a change to every value's sign from
-# cancelling out in the sums.
-_COLUMNS = 1021
-_BLOCK_ROWS = 31
 
 
 class Sharing:
@@ -198,27 +192,3 @@ def _can_share(value: object) -> bool:
 
 def _total_bytes(tensors: dict[str, Tensor], keys: Iterable[str]) -> int:
     return sum(tensors[key].nbytes for key in keys)
-
-
-def signature(tensor: Tensor) -> str:
-    """Return a digest of a tensor's values, computed on its device at the speed of its memory.
-
-    torch's version counter would be free, but misses writes through `.data`, and a real hash of all
-    bytes is slow. So the bytes are read as a table of integers, and only its sums are hashed.
-    """
-    data = as_bytes(tensor.detach())
-    if data.storage_offset() % 8:  # A view as int64 needs an aligned start.
-        data = data.clone()
-    table_bytes = len(data) // (8 * _COLUMNS) * (8 * _COLUMNS)
-    table = data[:table_bytes].view(torch.int64).view(-1, _COLUMNS)
-
-    # The one pass over all data adds up blocks of rows. The rows that fill no block are appended.
-    rows_in_blocks = len(table) // _BLOCK_ROWS * _BLOCK_ROWS
-    block_sums = table[:rows_in_blocks].view(-1, _BLOCK_ROWS, _COLUMNS).sum(1)
-    table = torch.cat([block_sums, table[rows_in_blocks:]])
-
-    # Column sums, row sums, and the bytes that fill no row.
-    summary = torch.cat([as_bytes(table.sum(0)), as_bytes(table.sum(1)), data[table_bytes:]])
-    digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-    digest.update(summary.cpu().numpy().data)
-    return digest.hexdigest()[:24]

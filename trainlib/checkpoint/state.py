@@ -131,6 +131,7 @@ class Snapshot:
         share: `share(tensors)` gets the tensors by state name and key, and edits them in place. It
             removes duplicates and what an earlier checkpoint holds, and may move tensors to a new
             state. It returns where to find them instead. See sharing.py.
+        edit: `edit(states)` gets the states by name on all processes, and may replace them.
 
     Attributes:
         size: The number of bytes in the tensors that `write` has to write.
@@ -144,9 +145,12 @@ class Snapshot:
         extra: Any,
         copy: Callable[[str, str, Tensor], Tensor] | None = None,
         share: Callable[[dict[str, dict[str, Tensor]]], store.Shared] | None = None,
+        edit: Callable[[dict[str, Any]], None] | None = None,
     ) -> None:
         objects = flatten_optimizers(objects)
         states = {name: _state_of(name, objects) for name in objects}
+        if edit:
+            edit(states)
         # Our loaders seed the generators at each step, but any other loader needs their states.
         generators = get_generators(accelerator.device if accelerator else CPU)
         states[_GENERATORS] = gather(generators) if accelerator else [generators]

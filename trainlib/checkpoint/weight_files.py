@@ -248,7 +248,7 @@ def _read_safetensors(file: Path, weights: ReadWeights) -> None:
 
     # The tensors inside an entry of `other_state` have keys below that entry's: "extra.counts".
     other_state = header.get("other_state", {})
-    nested = tuple(f"{key}." for key in other_state)
+    nested = tuple(f"{key}." for key in other_state if "$checksum" not in str(other_state[key]))
     plain = {key: tensor for key, tensor in tensors.items() if not key.startswith(nested)}
     weights.state = plain | decode(other_state, tensors)
     weights.facts = header

@@ -1,13 +1,17 @@
 """Write files on a background thread, so that training only waits for a copy in memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainlib.checkpoint.sharing import FROZEN
+from trainlib.distributed.unwrapping import address
+from trainlib.transfers import wait_for_copies
 
 # Bytes. Training waits for a job that writes less: that costs little, and a kill loses less.
 SMALL = 4 * 2**20
@@ -63,6 +67,25 @@ class Writer:
     def close(self) -> None:
         """Let the pending jobs finish, and stop the thread."""
         self._thread.shutdown()
+
+
+def host_copy(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy a state dict to the CPU. Tied weights stay tied, so they take their space once."""
+    copies: dict[tuple[object, ...], Tensor] = {}
+
+    def copy(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return deepcopy(value)
+        if address(value) is None:  # It is sparse or empty.
+            return value.to("cpu", copy=True)
+        view = address(value), value.shape, value.stride(), value.dtype
+        if view not in copies:
+            copies[view] = value.to("cpu", copy=True, non_blocking=value.is_cuda)
+        return copies[view]
+
+    copied = {key: copy(value) for key, value in state.items()}
+    wait_for_copies(value for value in state.values() if isinstance(value, Tensor))
+    return copied
 
 
 def _new_buffer(like: Tensor) -> Tensor:

@@ -144,6 +144,9 @@ class Checkpoint:
         3, "How many checkpoints to keep; null keeps all.", at_least=1, free=True
     )
     at_start: bool = setting(False, "Also save before the first step.", free=True)
+    store_frozen: bool = setting(
+        True, "With false, frozen weights that `build_model` gives again are left out.", free=True
+    )
 
 
 @dataclass

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from trainlib.data.nested import leaves
 from trainlib.internals.tensors import call_without_subclasses, shares_memory
 
+_WATCHED_VIEWS = ("__getitem__", "transpose", "detach")
 # By the id of a weight. A weight has several callbacks while `watching` blocks are nested.
 _callbacks: dict[int, list[Callable[[], None]]] = {}
 
@@ -43,6 +44,8 @@ class Watched(nn.Parameter):
     """The class of a parameter inside `watching`, which sees each torch operation on it.
 
     To take a view, such as `.data`, counts as a write, since the view can be written to unseen.
+    But a mixture of experts slices and transposes its weights, and `state_dict` detaches them, so
+    those views are watched in turn.
     """
 
     def __new__(cls, *arguments: Any) -> Any:
@@ -61,22 +64,40 @@ class Watched(nn.Parameter):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return call_without_subclasses(function, *args, **kwargs)
-        weights = [each for each in leaves([args, kwargs]) if type(each) is cls]
+        weights = [each for each in leaves([args, kwargs]) if type(each) in (Watched, _View)]
         if _may_write(function.__name__, kwargs):
             for weight in weights:
                 _notify(weight)
 
-        other_types = [each for each in types if each not in (cls, Tensor)]
+        other_types = [each for each in types if each not in (Watched, _View, Tensor)]
         if other_types:  # An input of another tensor subclass decides the result's class.
             result = other_types[0].__torch_function__(function, other_types, args, kwargs)
         else:
             result = call_without_subclasses(function, *args, **kwargs)
 
+        if function.__name__ in _WATCHED_VIEWS and type(result) is Tensor:
+            if type(args[0]) in (Watched, _View) and shares_memory(args[0], result):
+                result.__class__ = _View
+                vars(result)["weight"] = args[0]
+            return result
         for output in leaves([result]):
             for weight in weights:
                 if type(output) is Tensor and shares_memory(weight, output):
                     _notify(weight)
         return result
+
+
+class _View(Tensor):
+    """A view of the watched `weight`. Its copies are plain tensors."""
+
+    weight: Tensor
+    __torch_function__ = vars(Watched)["__torch_function__"]
+
+    def __deepcopy__(self, _: object) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return call_without_subclasses(Tensor.detach, self).__reduce_ex__(protocol)
 
 
 def _may_write(name: str, kwargs: Mapping[str, Any]) -> bool:
@@ -90,5 +111,7 @@ def _may_write(name: str, kwargs: Mapping[str, Any]) -> bool:
 
 
 def _notify(weight: Tensor) -> None:
-    for callback in _callbacks[id(weight)]:
+    while isinstance(weight, _View):
+        weight = weight.weight
+    for callback in _callbacks.get(id(weight), ()):  # A view may outlive the watch.
         callback()

@@ -142,6 +142,9 @@ class ModelEma:
         metadata = getattr(state, "notes", state.get("#notes", {}))
         self._decay_product = metadata.get("decay_product", 0.0)
         for name, get_weight in self._getters.items():
+            if not torch.is_tensor(state[name]):  # A frozen weight, stored as its checksum.
+                self._average.pop(name, None)
+                continue
             weight = get_weight()
             stored = shard_like(state[name], weight).to(weight.device)
             is_frozen = name in self._initially_frozen and name not in metadata.get("thawed", ())

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.checkpoint.files import replacing
-from trainlib.checkpoint.model_weights import load_matching_weights
+from trainlib.checkpoint.model_weights import changed_frozen, load_matching_weights
+from trainlib.checkpoint.writer import host_copy
 from trainlib.distributed.fsdp import is_sharded
-from trainlib.loop.model_state import ModelState, read_only_eval
+from trainlib.distributed.unwrapping import address
+from trainlib.loop.model_state import read_only_eval
 from trainlib.recipe.recipe import Recipe
 from trainlib.seeding import keeping_generators, seed_everything
 
@@ -33,7 +35,8 @@ class RecipeOutputs:
     ) -> None:
         """Fill `folder` through the recipe's `analyze`, if it has one."""
         if self.recipe.analyze:
-            model = self._unsharded(model, state, folder)
+            if is_sharded(model):
+                model = self._rebuilt(state, folder)
             with self._filling(folder, model) as temporary:
                 self.recipe.analyze(model, data, temporary)
 
@@ -44,21 +47,29 @@ class RecipeOutputs:
 
         Unless `instead` is empty, those weights are exported in place of the model's own.
         """
-        if self.recipe.export:
-            model = self._unsharded(model, state, folder)
-            with ModelState(model) as original:
-                if instead:
-                    load_matching_weights(model, instead, folder, strict=True)
-                with self._filling(folder, model) as temporary:
-                    self.recipe.export(model, temporary)
-                original.restore()
+        if not self.recipe.export:
+            return
+        own = None
+        # The checksums in `instead` stand for frozen weights as they were built.
+        if is_sharded(model) or changed_frozen(instead, state):
+            model = self._rebuilt(instead or state, folder)
+        elif instead:
+            # Only what the load overwrites is copied, and a frozen base is not among that.
+            differing = [
+                k for k in state if address(instead.get(k)) not in (None, address(state[k]))
+            ]
+            own = instead | state | host_copy({key: state[key] for key in differing})
+            load_matching_weights(model, instead, folder, strict=True)
+        with self._filling(folder, model) as temporary:
+            self.recipe.export(model, temporary)
+        if own:
+            load_matching_weights(model, own, folder, strict=True)
 
-    def _unsharded(self, model: nn.Module, state: dict[str, Tensor], folder: Path) -> nn.Module:
-        """Return the model itself, or under FSDP a whole copy on the CPU."""
-        if is_sharded(model):
-            with keeping_generators(self.device):
-                model = self.recipe.build_model(whole=True)
-            load_matching_weights(model, state, folder, strict=True)
+    def _rebuilt(self, state: dict[str, Tensor], folder: Path) -> nn.Module:
+        """Return a new model on the CPU and in one piece, with this state."""
+        with keeping_generators(self.device):
+            model = self.recipe.build_model(whole=True)
+        load_matching_weights(model, state, folder, strict=True)
         return model
 
     @contextmanager

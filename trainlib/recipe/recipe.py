@@ -35,6 +35,7 @@ from trainlib.loop.progress import Progress
 from trainlib.loop.step import train_step
 from trainlib.optim.build import build_optimizer
 from trainlib.optim.combined import Optimizers
+from trainlib.recipe.base import Base
 from trainlib.recipe.changes import apply_to_model
 from trainlib.recipe.checks import (
     check_sync_batchnorm,
@@ -129,6 +130,7 @@ class Recipe:
 
         self.check_data: Callable[[Any], None] = lambda data: None  # `Results` sets it.
         self.check_stream: FirstItems | None = None  # `Run` and `Results` set it.
+        self.base = Base()
         self.model = nn.Module()  # The last one that was built.
 
         self._build_model = self.require("build_model")
@@ -266,10 +268,10 @@ class Recipe:
         Args:
             whole: Leave it on the CPU and in one piece. Otherwise, under FSDP, it is sharded.
         """
-        seed_everything(self._cfg.seed, purpose="model")
-        model = self._build_model()
-        if not isinstance(model, nn.Module):
-            raise UserError(f"build_model must return an nn.Module, not {type(model).__name__}.")
+        leaves_base_out = self._cfg.mode == "train" and not self._cfg.checkpoint.store_frozen
+        model = (
+            self.base.build(self._new_model) if leaves_base_out and not whole else self._new_model()
+        )
         if self.frozen is None:
             self._build_frozen(model)
         if self.loader is not None and _lazy_names(model):
@@ -292,6 +294,14 @@ class Recipe:
         self.model = model
         if self._cfg.mode != "train":
             self.state.load(model)
+        return model
+
+    def _new_model(self) -> nn.Module:
+        """Return what the recipe's `build_model` gives under the run's seed."""
+        seed_everything(self._cfg.seed, purpose="model")
+        model = self._build_model()
+        if not isinstance(model, nn.Module):
+            raise UserError(f"build_model must return an nn.Module, not {type(model).__name__}.")
         return model
 
     def _build_frozen(self, model: nn.Module) -> None:

@@ -3,54 +3,37 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from trainlib.checkpoint.encoding import signature
 from trainlib.checkpoint.model_weights import check_finite, keys_that_must_be_finite
-from trainlib.checkpoint.weight_files import write_weights
-from trainlib.checkpoint.writer import Writer
+from trainlib.checkpoint.sharing import MIN_SHARED_BYTES
+from trainlib.checkpoint.weight_files import read_weights, write_weights
+from trainlib.checkpoint.writer import Writer, host_copy
 from trainlib.config.schema import Eval
 from trainlib.distributed.collectives import on_main
-from trainlib.distributed.fsdp import gather_state
-from trainlib.distributed.unwrapping import address, plain_state_dict, unwrap
-from trainlib.errors import UserError, did_you_mean
+from trainlib.distributed.fsdp import gather_state, is_shard
+from trainlib.distributed.unwrapping import address, plain_name, plain_state_dict, unwrap
+from trainlib.errors import RunError, UserError, did_you_mean
 from trainlib.loop.hooks import Hooks
 from trainlib.recipe.checks import may_have_eval_hooks
 from trainlib.recipe.recipe import Recipe
 from trainlib.run.summary import Record
-from trainlib.transfers import wait_for_copies
 
 Metrics = Mapping[str, float]
 StateDict = dict[str, Any]
-
-
-def host_copy(state: Mapping[str, Any]) -> StateDict:
-    """Copy a state dict to the CPU. Tied weights stay tied, so they take their space once."""
-    copies: dict[tuple[object, ...], Tensor] = {}
-
-    def copy(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return deepcopy(value)
-        if address(value) is None:  # It is sparse or empty.
-            return value.to("cpu", copy=True)
-        view = address(value), value.shape, value.stride(), value.dtype
-        if view not in copies:
-            copies[view] = value.to("cpu", copy=True, non_blocking=value.is_cuda)
-        return copies[view]
-
-    copied = {key: copy(value) for key, value in state.items()}
-    wait_for_copies(value for value in state.values() if isinstance(value, Tensor))
-    return copied
 
 
 class Best:
     """Follows `eval.metric` over the validations, and keeps the weights of the best one.
 
     The weights are part of its state, so a run that goes back to a checkpoint gets them back too.
+    A large frozen base is not copied: the best weights share the model's own tensors. If training
+    changes one of those after all, its earlier value is read back from the best weights' file.
 
     Args:
         cfg: The settings of validation.
@@ -64,7 +47,10 @@ class Best:
         self.metric = cfg.metric.removeprefix("val/")
         self.goal = cfg.goal
         self.patience = cfg.patience
-        self.weights: StateDict = {}
+        self._weights: StateDict = {}
+        self._shared: dict[str, str] = {}  # The signatures of those that are the model's own.
+        self._changing: set[str] = set()  # The keys of frozen weights that had to be read back.
+        self._file = Path()
         # Checkpoints store the next four under these names.
         self.record: Record | None = None  # The best validation's "step", "value" and "metrics".
         self.last: dict[str, float] = {}  # The metrics of the latest validation.
@@ -107,10 +93,10 @@ class Best:
         @hooks.on("eval:ready")
         def copy_scored_weights(model: nn.Module) -> None:
             if hooks.has("eval:after"):
-                self._scored = {model: self._copy_weights(model)}
+                self._scored = {model: (host_copy(self._state_of(model)), self._read_metadata())}
 
-    def _copy_weights(self, model: nn.Module) -> tuple[StateDict, Record]:
-        return host_copy(gather_state(plain_state_dict(model))), self._read_metadata()
+    def _state_of(self, model: nn.Module) -> StateDict:
+        return gather_state(self._recipe.base.leave_out(plain_state_dict(model)))
 
     def update(self, metrics: Metrics, step: int) -> bool:
         """Record a validation, and return whether it is the best so far. NaN never is."""
@@ -127,15 +113,58 @@ class Best:
 
     def keep_weights(self, model: nn.Module, file: Path, writer: Writer) -> None:
         """Keep the weights that were just scored, and write them. Call it on all processes."""
-        scored = self._scored.pop(unwrap(model), None)
-        self.weights, self.facts = scored or self._copy_weights(model)
+        if scored := self._scored.pop(unwrap(model), None):
+            self._weights, self.facts = scored
+        else:
+            state = self._state_of(model)
+            frozen = self._frozen_in(model, state)
+            self._weights = state | host_copy({k: v for k, v in state.items() if k not in frozen})
+            self.facts = self._read_metadata()
+        self.share_frozen(model, file)
 
         def write() -> None:
-            check_finite(self.weights, keys_that_must_be_finite(model))
-            size = sum(getattr(value, "nbytes", 0) for value in self.weights.values())
-            writer.submit("best", partial(write_weights, file, self.weights, self.facts), size)
+            check_finite(self._weights, keys_that_must_be_finite(model))
+            size = sum(getattr(value, "nbytes", 0) for value in self._weights.values())
+            writer.submit("best", partial(write_weights, file, self._weights, self.facts), size)
+            if self._shared:  # The next step may change them.
+                writer.wait("best")
 
         on_main(write)
+
+    def _frozen_in(self, model: nn.Module, state: StateDict) -> dict[str, Tensor]:
+        """Return the model's frozen weights that `state` has too, if they are worth sharing."""
+        frozen = {}
+        for name, weight in unwrap(model).named_parameters(remove_duplicate=False):
+            key = plain_name(name)
+            is_frozen = not (weight.requires_grad or is_shard(weight) or key in self._changing)
+            if is_frozen and address(state.get(key)):
+                frozen[key] = weight.detach()
+        return frozen if sum(each.nbytes for each in frozen.values()) >= MIN_SHARED_BYTES else {}
+
+    def share_frozen(self, model: nn.Module, file: Path) -> None:
+        """Drop each copy of a frozen weight that the model has too. `file` must get all weights."""
+        self._file = file
+        self._shared = {}
+        for key, weight in self._frozen_in(model, self._weights).items():
+            digest = signature(weight)
+            ours = self._weights[key]
+            if address(ours) == address(weight) or signature(ours) == digest:
+                self._weights[key] = weight
+                self._shared[key] = digest
+
+    @property
+    def weights(self) -> StateDict:
+        """The best weights, on process 0. Empty if there are none."""
+        changed = [key for key, old in self._shared.items() if signature(self._weights[key]) != old]
+        if changed:
+            stored = read_weights(self._file)
+            if stored.fault:
+                raise RunError(f"{stored.fault} To restore it, run the command again.")
+            for key in changed:
+                self._weights[key] = stored.state[key].clone()
+                del self._shared[key]
+            self._changing.update(changed)
+        return self._weights
 
     @property
     def out_of_patience(self) -> bool:
@@ -148,5 +177,6 @@ class Best:
         return {**self.weights, "#notes": notes}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self.weights = dict(state)
-        vars(self).update(self.weights.pop("#notes"))
+        self._weights = dict(state)
+        self._shared = {}
+        vars(self).update(self._weights.pop("#notes"))

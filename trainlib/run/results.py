@@ -21,6 +21,7 @@ from trainlib.checkpoint.files import (
     to_json,
     writing,
 )
+from trainlib.checkpoint.writer import host_copy
 from trainlib.config.environment import without_secrets
 from trainlib.config.schema import SCORE_SETTINGS, Config
 from trainlib.data.attributes import digest
@@ -30,7 +31,6 @@ from trainlib.errors import UserError, name_some
 from trainlib.recipe.recipe import Recipe
 from trainlib.report.console import format_metrics
 from trainlib.run.as_trained import prepare_recipe
-from trainlib.run.best import host_copy
 from trainlib.run.choosing import output_folder, run_of_the_weights
 from trainlib.run.eval_checks import EvalChecks
 from trainlib.run.identity import Identity

@@ -113,6 +113,7 @@ class Run:
             raise
         self.folder = self._files.path
         self.checkpoint = self._files.start.checkpoint
+        start_checks.recall_base(self._cfg, self._recipe, self.checkpoint)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -229,6 +230,8 @@ class Run:
             self._data_checks.check_loss_soon(model)
 
         on_main(partial(self._files.open, self._accelerator))
+        if model is not None:
+            self.best.share_frozen(model, self.folder / "best.safetensors")
         resumed_step = self._progress.step if start.checkpoint else None
         self._checkpointer.check.start(resumed_step, start_checks.obstacle_to_check(start))
         self._guards = Guards(self.objects, self._changes, self.extra)
@@ -310,12 +313,14 @@ class Run:
             **on_main(self._files.flush_log),
             "best": self.best.record,
             "optimizers": self._optimizers_as_built,
+            "base_repeats": self._recipe.base.repeats,
         }
         summary = self._files.summary_as_json("running")
         self._checkpointer.save(
             self._progress.step,
             {**self.extra, "trainlib": metadata},
             best_id=repr(self.best.record),
+            edit=self._recipe.base.leave_out_of_checkpoint,
             when_written=partial(write_file, self.folder / "summary.json", summary),
         )
 
@@ -382,10 +387,11 @@ class Run:
         if self.checkpoint is None and not self._progress.meters.skipped:
             self._guards.check_trained()
         state = gather_state(plain_state_dict(model))
+        to_store = self._recipe.base.leave_out(state)  # Process 0 has all of it, and no shards.
         self._checkpointer.wait()
 
         def write() -> None:
-            write_final_weights(self.folder, model, state, self._weights_metadata(), self.best)
+            write_final_weights(self.folder, model, to_store, self._weights_metadata(), self.best)
             best_state = self.best.weights if self._cfg.eval.weights == "best" else {}
             self._outputs.export(self.folder / "export", model, state, best_state)
             self._files.flush_log()

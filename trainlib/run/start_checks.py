@@ -2,16 +2,19 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from trainlib.checkpoint.resume_check import RECORD_FILE, ResumeCheck
+from trainlib.checkpoint.weight_files import read_info
 from trainlib.config.fields import flatten
 from trainlib.config.schema import Config
 from trainlib.data.fetching import is_stream
 from trainlib.distributed.accelerator import precision_of
-from trainlib.errors import UserError, name_some
+from trainlib.errors import RunError, UserError, name_some
 from trainlib.loop.compile import compile_setting
 from trainlib.loop.progress import Progress
 from trainlib.recipe.changes import Changes
@@ -23,7 +26,7 @@ from trainlib.report.console import show_results
 from trainlib.run.commands import continue_command
 from trainlib.run.fingerprint import CAUSES, Fingerprint
 from trainlib.run.identity import Identity, changes_the_validation, describe_splits
-from trainlib.run.resume import Start
+from trainlib.run.resume import Start, read_run_metadata
 from trainlib.run.summary import read_summary
 
 log = logging.getLogger("trainlib")
@@ -40,6 +43,23 @@ def identify_launch(cfg: Config, recipe: Recipe, data: Mapping[str, Any]) -> Ide
         **describe_splits(data),
     }
     return Identity.of(cfg, known, recipe.code, Fingerprint.of(cfg, data))
+
+
+def recall_base(cfg: Config, recipe: Recipe, checkpoint: Path | None) -> None:
+    """Before the model is built, tell the recipe what an earlier launch knew of its frozen base.
+
+    A recipe can note in `info["_revisions"]` which version of a model on the Hub it has loaded.
+    """
+    info = {}
+    if checkpoint:
+        metadata = read_run_metadata(checkpoint)
+        recipe.base.repeats = metadata.get("base_repeats", False)
+        info = metadata.get("info", {})
+    elif cfg.init_from:
+        with suppress(UserError, RunError):  # Loading the weights reports that, if it comes to it.
+            info = read_info(cfg.init_from)
+    if "_revisions" in info:
+        recipe.info["_revisions"] = info["_revisions"]
 
 
 def report_finished_run(cfg: Config, start: Start, progress: Progress) -> None:
