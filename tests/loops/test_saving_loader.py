@@ -8,6 +8,7 @@ import sys
 import time
 from collections import deque
 from contextlib import suppress
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -282,10 +283,11 @@ def test_a_mistake_is_named_before_training(options, message):
 def peek_evaluate_and_break(folder, kill_at):
     loader, update, state = small_script(folder, every=1, cosine=4)
     next(iter(loader))
+    noise = torch.randn(4)
     for _ in range(loader.epoch, 3):
         state["scheduler"].step()  # The resume runs this line again.
         for index, x in enumerate(loader, loader.position):
-            update(x)
+            update(x + noise)
             die_at(kill_at, loader.step)
             if index == 3:
                 break
@@ -301,6 +303,33 @@ def test_peeks_evaluations_breaks_and_lines_before_the_loop_resume_exactly():
         with pytest.raises(Killed):
             peek_evaluate_and_break(f"run-{step}", step)
         assert_equal(peek_evaluate_and_break(f"run-{step}", None), whole)
+
+
+def zip_decay_and_replace(folder, kill_at):
+    torch.manual_seed(1)
+    other = tl.resumable(DataLoader(torch.randn(24, 4), batch_size=4, shuffle=True))
+    nets = {"target": nn.Linear(4, 4)}
+    loader, update, state = small_script(folder, every=1, state={"other": other, "nets": nets})
+    for _ in range(loader.epoch, 2):
+        state["optimizer"].param_groups[0]["lr"] *= 0.5
+        for x, y in zip(loader, other, strict=False):
+            update(x + nets["target"](y).detach())
+            die_at(kill_at, loader.step)
+        nets["target"] = deepcopy(state["model"])
+    return state["model"].weight
+
+
+def test_a_second_loader_a_rate_set_by_hand_and_a_replaced_module_resume_exactly():
+    whole = zip_decay_and_replace("whole", None)
+    for step in STEPS:
+        with pytest.raises(Killed):
+            zip_decay_and_replace(f"run-{step}", step)
+        assert_equal(zip_decay_and_replace(f"run-{step}", None), whole)
+
+
+def test_a_scheduler_that_is_not_declared_is_named_at_the_start(caplog):
+    shapes.scheduler_after_optimizer("run", unbroken, "scheduler")
+    assert "'optimizer' has a scheduler, which is not in `state`" in caplog.text
 
 
 def one_optimizer_accumulates(folder, kill_at):

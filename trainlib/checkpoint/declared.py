@@ -92,9 +92,15 @@ class Values:
         values = {}
         objects = {}
         for key, value in self._values.items():
+            first = self._first.get(key)
             if not hasattr(value, "state_dict"):
                 values[key] = list(value) if isinstance(value, deque) else value
-            elif not _is_alike_everywhere(value):
+            elif not hasattr(first, "state_dict"):
+                raise UserError(
+                    f"{self._name}[{key!r}] has become a {type(value).__name__}, which a resume "
+                    "could not build. Put one there from the start, or keep its state_dict."
+                )
+            elif value is not first or not _is_alike_everywhere(value):
                 objects[key] = state_with_notes(value)
         _, tensors = split_state(values, self._name)
         return {

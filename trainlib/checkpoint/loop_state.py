@@ -68,6 +68,11 @@ class LoopState:
         settings |= {k: _describe(v, group_settings(v)) for k, v in self.optimizers.items()}
         self.as_built = decode(*split_state(settings, "state"))  # As a checkpoint gives them back.
 
+    def with_unsaved_scheduler(self) -> list[str]:
+        """Return the optimizers that a scheduler has marked, if `state` has no scheduler at all."""
+        marked = [k for k, v in self.optimizers.items() if "initial_lr" in v.param_groups[0]]
+        return [] if self._schedulers else marked
+
     def find_changes(self, checkpoint: Path) -> list[str]:
         """Return how the script's state differs from the checkpoint's, as phrases for a message."""
         stored = store.stored_names(checkpoint)
@@ -80,12 +85,12 @@ class LoopState:
             changes.append(f"{name}'s {setting} was {then!r}, and is now {now!r}")
         return list(dict.fromkeys(changes))
 
-    def load(self, checkpoint: Path, *, leave_out: Collection[str] = ()) -> None:
-        """Load what the checkpoint has. A setting that was edited keeps its new value."""
-        then = _stored_settings(checkpoint)
+    def load(self, checkpoint: Path, *, keep_edits: bool) -> None:
+        """Load what the checkpoint has. With `keep_edits`, edited settings stay."""
+        then = _stored_settings(checkpoint) if keep_edits else {}
         changes = list(_differences(then, self.as_built))
         has_other_type = {name for (name, key, *_), _, _ in changes if key == "type"}
-        names = set(store.stored_names(checkpoint)) - has_other_type - set(leave_out)
+        names = set(store.stored_names(checkpoint)) - has_other_type
         rebuilt = {
             name: Rebuilt(then[name]["settings"], may_regroup=False)
             for name in self.optimizers.keys() & then.keys()

@@ -4,7 +4,7 @@ After each save, a run records how its next update moves a few entries of each t
 no extra pass, and no knowledge of where the user keeps state. What a difference means depends on
 the arithmetic:
 
-    The same, and deterministic    Any tensor that moves differently stops the run.
+    The same, and deterministic    A tensor that differs beyond its last bits stops the run.
     Otherwise, in fp32 on a CPU    A large difference in most tensors stops it.
     Otherwise                      Rounding has no bound, so a difference is only reported.
 
@@ -43,7 +43,7 @@ _ENTRIES = 32  # Of each tensor.
 _RATES = "the learning rate"
 
 # These are limits on `_gap`. Lost state gives 0.035 and more, unless it has hardly any effect.
-_SAME = 1e-4  # Threads that add to one sum in any order stay far below this.
+_TINY = 1e-4  # Threads that add to one sum in any order stay far below this.
 _CLOSE = 0.01
 _FAR = 0.03
 
@@ -145,9 +145,16 @@ class ResumeCheck:
 
         worst = max(gaps, key=gaps.__getitem__)
         update = f"the update after step {now['step']}"
-        if gaps[worst] <= (_SAME if is_exact else _CLOSE):
-            how = "exactly" if repr(now["after"]) == repr(then["after"]) else "apart from rounding"
+        is_identical = repr(now["after"]) == repr(then["after"])
+        if is_identical or (gaps[worst] <= _CLOSE and not is_exact):
+            how = "exactly" if is_identical else "apart from rounding"
             log.log(self.level, f"The resume is checked: it has repeated {update} {how}.")
+            return
+        if gaps[worst] <= _TINY:
+            log.warning(
+                f"The resume is not checked: {update} differs in its last bits. Some state with "
+                "little effect may not be saved, or the order of a sum may vary."
+            )
             return
 
         difference = f"{update} differs from before the stop, by {gaps[worst]:.2%} in {worst}"

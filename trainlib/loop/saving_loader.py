@@ -37,7 +37,7 @@ from trainlib.distributed.processes import is_main
 from trainlib.distributed.signals import StopSignals
 from trainlib.errors import UserError, name_some
 from trainlib.intervals import Interval, parse_interval, to_steps
-from trainlib.seeding import keeping_generators
+from trainlib.seeding import get_generators, keeping_generators, set_generators
 
 log = logging.getLogger("trainlib")
 
@@ -72,6 +72,8 @@ class SavingLoader:
             raise UserError("resumable's `every` and `keep` must be more than 0.")
         self._loader = loader
         self._folder = folder
+        self._device = accelerator.device
+        self._is_exact = exact
         self._length = length_hint(loader)  # 0 if it has none.
         self._every_seconds = float(amount) if unit == "s" else math.inf
         self._every_steps = math.inf if unit == "s" else to_steps(every, None, self._length or None)
@@ -89,6 +91,9 @@ class SavingLoader:
             folder, self._state.objects, accelerator, self._writer, check, keep=keep
         )
 
+        for name in self._state.with_unsaved_scheduler():
+            _say(f"'{name}' has a scheduler, which is not in `state`. A resume would restart it.")
+
         on_main(partial(lock_folder, folder))
         self._resumed_from = on_main(partial(store.find_checkpoint, folder))
         if self._resumed_from is None:
@@ -102,7 +107,7 @@ class SavingLoader:
                 )
             # The lines before the loop draw the same random numbers as in the first launch.
             with keeping_generators(accelerator.device):
-                self._state.load(self._resumed_from)
+                self._state.load(self._resumed_from, keep_edits=not exact)
             _say(f"Resuming after batch {loader.step}, from {self._resumed_from}.")
             check.start(loader.step, changes or None)
 
@@ -117,7 +122,7 @@ class SavingLoader:
         self._saved_step = loader.step
         self._saved_time = self._start_time = time.monotonic()
         self._reserve_seconds = 0.0
-        self._before_pass: tuple[dict[str, Any], int, float] | None = None  # Until it has trained.
+        self._before_pass: tuple[Any, Any, int, float] | None = None  # Until it has trained.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_loader"), name)
@@ -134,7 +139,10 @@ class SavingLoader:
     # A pass over the data
 
     def __iter__(self) -> Iterator[Any]:
-        batches = self._begin_pass()
+        # Not a generator, so that in a `zip` it has loaded the other loaders before they begin.
+        return self._iterate(self._begin_pass())
+
+    def _iterate(self, batches: Any) -> Iterator[Any]:
         this_pass = self._pass = object()
         may_train = torch.is_grad_enabled()
         hook = register_optimizer_step_post_hook(lambda stepped, *_: self._stepped.add(stepped))
@@ -155,17 +163,20 @@ class SavingLoader:
         finally:
             hook.remove()
             if self._pass is this_pass:
-                self._end_pass(batches)
+                if self._stepped and self._loader.position:  # Expect the next `break` there too.
+                    self._length = self._loader.position
+                batches.close()
+                self._end_pass()
 
     def _begin_pass(self) -> Any:
         """Return the loader's iterator, with all state as it must be for the first batch."""
-        self._undo_pass()
+        self._end_pass()  # An earlier iterator may still be alive.
+        generators = None
         if self._resumed_from:
             # The lines before the loop have run again, and may have reset a value or stepped a
-            # scheduler. An optimizer with no scheduler is left alone, so that they can set its lr.
-            optimizers = self._state.optimizers.items()
-            own_rates = [k for k, v in optimizers if "initial_lr" not in v.param_groups[0]]
-            self._state.load(self._resumed_from, leave_out=own_rates)
+            # scheduler. Without `exact`, they may also have set a new learning rate on purpose.
+            generators = get_generators(self._device)
+            self._state.load(self._resumed_from, keep_edits=not self._is_exact)
         if not self._signals.previous:
             self._signals = StopSignals()
             on_signal = weakref.WeakMethod(self._on_signal)  # A handler outlives the training.
@@ -173,7 +184,9 @@ class SavingLoader:
             self._signals.install()
         batches = iter(self._loader)
         self._loader.set_epoch(self._loader.epoch)  # After a `break`, it has moved on to this one.
-        self._before_pass = self._loader.state_dict(), self._saved_step, self._saved_time
+        position = self._loader.state_dict()
+        self._before_pass = position, generators, self._saved_step, self._saved_time
+        self._stepped.clear()
         return batches
 
     def _after_batch(self) -> None:
@@ -193,25 +206,22 @@ class SavingLoader:
         if not self._loader.end_of_dataloader:  # A resume from there would enter an empty loop.
             self._save_if_due()
 
-    def _end_pass(self, batches: Any) -> None:
+    def _end_pass(self) -> None:
         """Clean up after the last batch, a `break` or an exception."""
-        batches.close()
         self._pass = None
         if self._stepped:
             self._confirm_pass()
-        self._undo_pass()
+        if self._before_pass:  # It has not trained, so like a peek it uses up no epoch.
+            position, generators, self._saved_step, self._saved_time = self._before_pass
+            self._loader.load_state_dict(position)
+            if generators:
+                set_generators(generators, self._device)
+            self._before_pass = None
         if self._signals.first:
             self._checkpointer.write_reserve()
 
     def _confirm_pass(self) -> None:
         self._before_pass = self._resumed_from = None
-
-    def _undo_pass(self) -> None:
-        """Take back a pass that has not trained, such as a peek, so that it uses up no epoch."""
-        if self._before_pass:
-            position, self._saved_step, self._saved_time = self._before_pass
-            self._loader.load_state_dict(position)
-            self._before_pass = None
 
     # Saving and stopping
 

@@ -77,6 +77,7 @@ class RecipeOutputs:
         """Yield a temporary folder that then replaces `folder`. Seed, and set eval mode."""
         with (
             keeping_generators(self.device),
+            self.recipe.state.kept(),
             read_only_eval(model),
             replacing(folder, folder=True) as temporary,
         ):

@@ -12,8 +12,9 @@ from torch import nn
 from trainlib.checkpoint.declared import declared_objects
 from trainlib.checkpoint.encoding import decode, split_state
 from trainlib.checkpoint.state import load_verified
-from trainlib.checkpoint.store import find_checkpoint
+from trainlib.checkpoint.store import by_step, find_checkpoint
 from trainlib.errors import UserError
+from trainlib.loop.model_state import ModelState
 from trainlib.seeding import CPU, derive_seed, keeping_generators, seed_generators
 
 log = logging.getLogger("trainlib")
@@ -60,10 +61,11 @@ class State:
         return self._objects
 
     def load(self, model: nn.Module) -> None:
-        """Build the state as the newest checkpoint of `run` has it, since weight files lack it."""
+        """Build the state as it was at the weights' step, or else in `run`'s newest checkpoint."""
         if not self.build(model) or self.run is None:
             return
-        checkpoint = find_checkpoint(self.run)
+        at_step = by_step(self.run / "checkpoints").get(self._context["progress"].step)
+        checkpoint = find_checkpoint(at_step or self.run)
         if checkpoint is None:
             log.warning(f"{self.run} has no checkpoint, so the state is as build_state returns it.")
             return
@@ -79,5 +81,8 @@ class State:
             return
         values = self._objects[_NAME].inner
         before = decode(*split_state(values.state_dict(), _NAME))
-        yield
+        modules = nn.ModuleList(v for v in self._objects.values() if isinstance(v, nn.Module))
+        with ModelState(modules) as snapshot:
+            yield
+            snapshot.restore()
         values.load_state_dict(before)

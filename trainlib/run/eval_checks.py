@@ -131,7 +131,8 @@ class EvalChecks:
             return
         self._refuse(
             f"{message} Something that the loss depends on is not as it was: the data, a file that "
-            "the recipe reads, the weights of build_frozen, or a variable that training had set."
+            "the recipe reads, the weights of build_frozen, a variable that training had set, or "
+            "the state of build_state, which only a checkpoint of the weights' step has."
         )
 
     def _repeats_a_validation(self, weights: ReadWeights) -> bool:
