@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from trainlib.internals.llm import cpu_has_bf16
+from trainlib.readers.extras import import_extra
 
 _SLOW_ON_THIS_CPU = (torch.float16,) if cpu_has_bf16() else (torch.float16, torch.bfloat16)
 
@@ -37,13 +38,10 @@ class _ProductInFp32(torch.autograd.Function):
         return of_inputs, gradient.flatten(0, -2).T @ inputs.flatten(0, -2).to(gradient.dtype)
 
 
-_product_in_fp32: Any = _ProductInFp32.apply
-
-
 def _frozen(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    if not is_slow(layer.weight):
+    if not is_slow(inputs):
         return F.linear(inputs, layer.weight, layer.bias)
-    outputs: Tensor = _product_in_fp32(inputs, layer.weight)
+    outputs: Tensor = _ProductInFp32.apply(inputs, layer.weight)
     return (outputs if layer.bias is None else outputs + layer.bias).to(inputs.dtype)
 
 
@@ -51,7 +49,7 @@ def _adapted(layer: Any, inputs: Tensor) -> Any:
     """What peft computes. It would keep an fp32 copy of the inputs, and make two of the outputs."""
     if layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]:
         return type(layer).forward(layer, inputs)
-    narrow = _product_in_fp32(layer.lora_dropout.default(inputs), layer.lora_A.default.weight)
+    narrow = _ProductInFp32.apply(layer.lora_dropout.default(inputs), layer.lora_A.default.weight)
     change = layer.lora_B.default(narrow * layer.scaling["default"])
     outputs = layer.base_layer(inputs)
     return (outputs + change).to(outputs.dtype)
@@ -62,5 +60,5 @@ def make_lean(model: nn.Module) -> None:
     for layer in model.modules():
         if type(layer) is nn.Linear and not layer.weight.requires_grad:
             vars(layer)["forward"] = partial(_frozen, layer)
-        elif isinstance(getattr(getattr(layer, "lora_A", None), "default", None), nn.Linear):
+        elif type(layer) is import_extra("peft").tuners.lora.Linear:  # Others compute otherwise.
             vars(layer)["forward"] = partial(_adapted, layer)
