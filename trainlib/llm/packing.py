@@ -4,7 +4,9 @@ All layers but attention treat each token by itself, so they get that row. For a
 samples are laid out side by side again. So it needs no mask, and no sample can see another.
 """
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -67,8 +69,9 @@ def _attend(
         output: Tensor = _sdpa(layer, *inputs, None, **options)[0]
         return output.flatten(0, 1).to(dtype)
 
-    if slots.is_cpu and not torch.compiler.is_compiling():
-        # A CPU gains nothing from one large call, so each sample goes without its padding.
+    # A CPU gains nothing from one large call, so each sample goes without its padding. That needs
+    # a sample as wide as the batch, which one that is padded for torch.compile may lack.
+    if slots.is_cpu and not torch.compiler.is_compiling() and any(slots[:, -1].tolist()):
         lengths = (1 + slots[:, 1:].count_nonzero(1)).tolist()
         outputs = [attend(own[None, :length]) for own, length in zip(slots, lengths, strict=True)]
         output = pad_sequence(outputs, batch_first=True).flatten(0, 1)
@@ -90,14 +93,12 @@ def allow_packing(model: Any) -> None:
     if attention_of(config) != "sdpa" or getattr(config, "attention_chunk_size", None):
         return
     set_attention(config, _ATTENTION)
-    try:
-        is_same = _gives_the_same_packed(model)
-    except Exception:  # Older models know neither other kinds of attention nor further keywords.
-        is_same = False
-    if is_same:
-        model.packs_up_to = getattr(config, "sliding_window", None) or float("inf")
-    else:
-        set_attention(config, "sdpa")
+    # Older models know neither other kinds of attention nor further keywords.
+    with suppress(Exception):
+        if _gives_the_same_packed(model):
+            model.packs_up_to = getattr(config, "sliding_window", None) or math.inf
+            return
+    set_attention(config, "sdpa")
 
 
 @torch.no_grad()

@@ -118,6 +118,14 @@ def test_it_computes_each_beginning_once_and_few_logits_at_a_time_with_no_mask_o
     assert not watch.named("local_scalar") and not watch.named("aten.nonzero")
 
 
+def test_a_batch_that_is_padded_for_compiling_has_the_same_loss_in_layers_that_are_not_compiled():
+    loss.find_shortcuts(model := tiny_model("llama", initializer_range=0.2).eval())
+    layer = model.model.layers[0]
+    layer.forward = torch.compiler.disable(layer.forward)
+    compiled = torch.compile(language.compute_loss, backend="eager", dynamic=False)
+    torch.testing.assert_close(compiled(model, language.pad(SAMPLES)), one_by_one(model, SAMPLES))
+
+
 @pytest.mark.parametrize("packs", [True, False])
 def test_compiled_chats_of_any_length_take_a_few_graphs(packs):
     config = transformers.GPT2Config(vocab_size=50, n_positions=100, n_embd=8, n_layer=1, n_head=1)
