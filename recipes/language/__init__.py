@@ -14,12 +14,20 @@ from trainlib.readers.text.tokenizer import load_tokenizer
 
 from .batches import Batch, pad
 from .batches import count_items as count_items
-from .generation import answer_prompt, continue_block, stop_at
+from .generation import answer_prompts, continue_blocks, stop_at
 from .lora import add_lora, save_adapter, save_merged
 from .loss import compute_loss as compute_loss
 from .loss import compute_metrics as compute_metrics
-from .loss import find_shortcuts
-from .models import choose_dtype, load_pretrained, take_dtype_of_loaded_weights, tiny_gpt2
+from .loss import find_shortcuts, is_causal
+from .models import (
+    choose_dtype,
+    enable_checkpointing,
+    load_pretrained,
+    take_dtype_of_loaded_weights,
+    tiny_gpt2,
+)
+from .new_tokens import embed_new_tokens
+from .quantisation import nf4_options, prepare_quantised
 
 log = logging.getLogger("trainlib")
 
@@ -67,40 +75,49 @@ def build_model(
     lora_dropout: float = 0.0,
     lora_targets: list[str] | str | None = None,  # Default: all linear layers but the output's.
     lora_merge: bool = False,  # Export a whole model, and not the adapter alone.
-    dtype: str | None = None,  # Of LoRA's frozen base: fp32, bf16 or fp16. Default: as stored.
+    dtype: str | None = None,  # Of LoRA's frozen base: fp32, bf16, fp16 or nf4. Default: as stored.
 ) -> Any:
     base_dtype = choose_dtype(dtype, is_frozen=bool(lora_rank))
     if name is None:
+        if dtype == "nf4":
+            raise UserError("model.dtype nf4 quantises a pretrained model, so it needs model.name.")
         model = tiny_gpt2(load_tokenizer(info["tokenizer"]), info["length"], width, layers)
         model.to(base_dtype)
+        new_tokens = []
     elif info["tokenizer"] is None:
         raise UserError(
             f"A pretrained model needs its own tokenizer: set data.tokenizer to {name}."
         )
     else:
-        model = load_pretrained(name, base_dtype)
-    if (token := info.get("_largest_token", 0)) >= model.get_input_embeddings().num_embeddings:
-        raise UserError(
-            f"The data has the token {load_tokenizer(info['tokenizer']).decode(token)!r}, number "
-            f"{token} of {info['tokenizer']}, for which {name} has no embedding."
-        )
+        model = load_pretrained(name, base_dtype, **(nf4_options() if dtype == "nf4" else {}))
+        prepare_quantised(model, name, is_frozen=bool(lora_rank))
+        if not is_causal(model):
+            raise UserError(
+                f"{name} is not a causal model: it sees the tokens that it is to predict. "
+                "To tune an encoder, start from examples/text_classification.py."
+            )
+        new_tokens = embed_new_tokens(model, name, info["tokenizer"], info.get("_largest_token", 0))
     if info["length"] > (most := getattr(model.config, "max_position_embeddings", math.inf)):
         raise UserError(f"{name} reads at most {most} tokens. Lower data.length.")
-    if gradient_checkpointing:  # The reentrant kind does not work with DDP's unused parameters.
-        # transformers 5 has renamed the method, and warns of the old name.
-        enable = getattr(model, "activation_checkpointing_enable", None)
-        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
     new_ends = stop_at(model, info.get("_end_tokens", []))
     model.longest_sample = info["length"]
     find_shortcuts(model)
     if lora_rank:
-        model = add_lora(model, lora_rank, lora_alpha, lora_dropout, lora_targets)
-        # No one could load the tiny base. And an adapter is loaded with its base's end tokens.
-        model.is_exported_merged = lora_merge or name is None or bool(new_ends)
-        if name and new_ends and not lora_merge:
-            log.info(f"{name} does not stop at the end of a turn, so the export will be merged.")
+        model = add_lora(model, lora_rank, lora_alpha, lora_dropout, lora_targets, new_tokens)
+        # No one could load the tiny base. And an adapter is loaded with its base's end tokens,
+        # and with its base's number of embeddings.
+        model.is_exported_merged = lora_merge or name is None or bool(new_ends or new_tokens)
+        if getattr(model, "hf_quantizer", None):  # GPTQ, AWQ and the like.
+            if lora_merge:
+                raise UserError(f"{name} is quantised in a way that model.lora_merge cannot undo.")
+            model.is_exported_merged = False
+        if name and model.is_exported_merged and not lora_merge:
+            lack = "lacks the added tokens" if new_tokens else "does not stop at the end of a turn"
+            log.info(f"{name} {lack}, so the export will be merged.")
         if dtype is None:
             model.register_load_state_dict_pre_hook(take_dtype_of_loaded_weights)
+    if gradient_checkpointing:
+        enable_checkpointing(model)
     # The balance of a mixture of experts is taken over the tokens of one pass, and is meant so.
     model.loss_per_micro_batch = getattr(model.config.get_text_config(), "output_router_logits", 0)
     return model.train()  # `from_pretrained` leaves the model's dropout off.
@@ -112,12 +129,10 @@ def build_collate(split: str) -> Callable[[list[list[int]]], Batch]:
 
 def analyze(model: Any, data: dict[str, Any], folder: Path, info: dict[str, Any]) -> None:
     """Continue the beginnings of a few validation blocks, or answer a few held-out prompts."""
-    tokenizer, val, texts = load_tokenizer(info["tokenizer"]), data["val"], []
-    for index in sorted({len(val) * third // 3 for third in range(3)}):
-        if isinstance(sample := val[index], list):
-            texts.append(continue_block(model, tokenizer, sample, info["length"]))
-        else:
-            texts.append(answer_prompt(model, tokenizer, sample, info["length"]))
+    tokenizer, val = load_tokenizer(info["tokenizer"]), data["val"]
+    samples = [val[index] for index in sorted({len(val) * third // 3 for third in range(3)})]
+    write = continue_blocks if isinstance(samples[0], list) else answer_prompts
+    texts = write(model, tokenizer, samples, info["length"])
     (folder / "samples.txt").write_text("\n----\n".join(texts), encoding="utf-8")
 
 

@@ -69,6 +69,18 @@ def find_shortcuts(model: Any) -> None:
         allow_packing(model)
 
 
+@torch.no_grad()
+def is_causal(model: Any) -> bool:
+    """Return False if a later token changes the logits at an earlier one."""
+    inputs = torch.tensor([[3, 4, 5], [3, 6, 7]], device=model.device)
+    try:
+        with InFp32():
+            one, other = model.eval()(input_ids=inputs, use_cache=False).logits[:, 0]
+    except Exception:  # Its kernels may need a GPU.
+        return True
+    return not (one - other).norm() > 1e-3 * one.norm()
+
+
 def _has_separate_head(model: Any) -> bool:
     inputs = torch.tensor([[3, 4, 5]], device=model.device)
     try:

@@ -1,6 +1,7 @@
 """The model to start from: a pretrained one, or a tiny untrained GPT-2."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -29,17 +30,35 @@ def tiny_gpt2(tokenizer: Any, length: int, width: int, layers: int) -> Any:
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def load_pretrained(name: str, dtype: torch.dtype | None) -> Any:
+def load_pretrained(name: str, dtype: torch.dtype | None, **options: Any) -> Any:
     """With no `dtype`, the weights keep the size that they are stored in."""
-    model = from_pretrained(transformers.AutoModelForCausalLM, name, dtype=dtype or "auto")
+    kind = transformers.AutoModelForCausalLM
+    try:
+        model = from_pretrained(kind, name, dtype=dtype or "auto", **options)
+    except ImportError as error:  # Each kind of quantised model needs a package of its own.
+        raise UserError(f"transformers cannot load '{name}': {error}") from None
     if hasattr(model, "peft_config"):
         raise UserError(
             f"{name} is an adapter. Name a whole model, such as one that was exported with "
             "model.lora_merge. To go on from a run's adapter, use --init_from with its weights."
         )
     if dtype is None and model.dtype == torch.float16:  # Unscaled, its gradients would underflow.
-        return load_pretrained(name, torch.bfloat16)
+        return load_pretrained(name, torch.bfloat16, **options)
     return model
+
+
+def enable_checkpointing(model: Any) -> None:
+    """Have the backward pass compute each layer's activations again."""
+    # transformers 5 has renamed the method, and warns of the old name.
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    # The reentrant kind does not work with DDP's unused parameters.
+    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    # Without the next two steps, torch.compile leaves all the layers uncompiled. Only the
+    # reentrant kind needs this hook, which makes the embeddings' outputs require gradients.
+    with suppress(AttributeError):  # Older versions have not added it.
+        model.disable_input_require_grads()
+    # Attention layers set a context variable and reset it, which a second pass need not repeat.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
 
 def choose_dtype(setting: str | None, *, is_frozen: bool) -> torch.dtype | None:
@@ -47,6 +66,7 @@ def choose_dtype(setting: str | None, *, is_frozen: bool) -> torch.dtype | None:
     if setting is None:
         return None if is_frozen else torch.float32
     names = _DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
+    names["nf4"] = torch.bfloat16  # For the activations, and the weights that are not quantised.
     if setting not in names:
         raise UserError(f"model.dtype must be one of {', '.join(names)}, not '{setting}'.")
     if not is_frozen and names[setting] != torch.float32:

@@ -14,11 +14,13 @@ import trainlib as tl
 from recipes import language
 from tests.recipes.language.tiny import all_of, save_chat_model, write_rows
 from tests.support import ROOT, assert_equal, column, main, summary, weights, words
+from trainlib.loop.write_watch import watching
 
 pytestmark = pytest.mark.slow
 
 INFO = {"tokenizer": "base", "length": 64}
 INPUTS = torch.tensor([[5, 9, 70, 8, 200, 6]])
+CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 COMMAND = words(
     "--config",
     ROOT / "configs/chat.yaml",
@@ -179,9 +181,46 @@ def test_a_tokenizer_may_have_more_tokens_than_the_model_if_the_data_lacks_them(
     tokenizer.save_pretrained("base")
     train("run", "--train.max_steps 1")
     assert summary("run")["status"] == "finished"
-    write_rows([{"prompt": "a", "completion": "b"}, {"prompt": "<image>", "completion": "b"}])
-    with pytest.raises(tl.UserError, match="'<image>'.*no embedding"):
-        train("other")
+    assert Path("run/export/adapter_config.json").exists()
+
+
+def test_the_words_of_another_models_tokenizer_are_refused():
+    config = transformers.AutoConfig.from_pretrained("base", vocab_size=100)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("base")
+    with pytest.raises(tl.UserError, match="no embedding. Set data.tokenizer"):
+        train("run")
+
+
+@pytest.mark.parametrize(
+    ("options", "is_tied", "spare_rows"),
+    [("", True, 0), ("--model.dtype nf4", False, 8), ("--model.lora_rank null", False, 0)],
+)
+def test_added_tokens_are_learnt_and_exported(options, is_tied, spare_rows):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("base")
+    sizes = {"vocab_size": len(tokenizer) + spare_rows, "tie_word_embeddings": is_tied}
+    config = transformers.AutoConfig.from_pretrained("base", **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("base")
+    tokenizer.add_tokens(["<yes>", "<no>"])
+    tokenizer.save_pretrained("grown")
+    write_rows([{"prompt": "a", "completion": "<yes><no>"}] * 20)
+    train("run", "--data.tokenizer grown --train.max_steps 30 --model.lora_dropout 0", options)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained("run/export")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("run/export")
+    chat = [{"role": "user", "content": "a"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    written = model.generate(torch.tensor([prompt]), max_new_tokens=2)[0, len(prompt) :]
+    assert tokenizer.decode(written) == "<yes><no>"
+    rows = [name for name in weights("run") if "trainable_tokens_delta" in name]
+    assert bool(rows) == ("null" not in options)
+    torch.testing.assert_close(logits(tl.load_run("run").float()), logits(model), **CLOSE)
+
+
+def test_an_adapter_is_exported_without_a_copy_of_the_base():
+    model, touched = language.build_model(INFO, "base", lora_rank=2), []
+    with watching(model.get_input_embeddings().weight, lambda: touched.append(True)):
+        language.export(model, Path("export"), INFO)
+    assert not touched
 
 
 def dtypes(weights):

@@ -56,10 +56,10 @@ def text_of(blocks):
     return [language.load_tokenizer(blocks.tokenizer).decode(block) for block in all_of(blocks)]
 
 
-def save_chat_model(folder="base", *, dtype=None, ends_turns=True):
+def save_chat_model(folder="base", *, dtype=None, ends_turns=True, width=16):
     """A tiny Llama with dropout and tied embeddings, and its tokenizer."""
     tokenizer = save_tokenizer(folder, template=CHAT_ML)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": 2}
     config = transformers.LlamaConfig(
         vocab_size=len(tokenizer),
         num_attention_heads=2,
