@@ -86,11 +86,12 @@ class QuantisedLinear(nn.Linear):
 
     def dequantised(self, dtype: torch.dtype) -> Tensor:
         """Return the weight, as (out_features, in_features)."""
+        scales = self.scales.float()  # FSDP may have gathered them in bf16.
         if self.kind == "int8":
-            return (self.weight * (self.scales[:, None] / 127)).to(dtype)
+            return (self.weight * (scales / 127)[:, None]).to(dtype)
         shape = self.out_features, self.in_features
         weight: Tensor = torch.ops.bitsandbytes.dequantize_4bit(
-            self.weight, self.scales, self.block_size, self.kind, shape, dtype
+            self.weight, scales, self.block_size, self.kind, shape, dtype
         )
         return weight
 
