@@ -27,11 +27,12 @@ docs: .venv/.installed-docs
 	$(BIN)/python docs/build_site.py
 
 # It installs nothing, and needs the extras dev and bench. To try it on a CPU: make gpu DEVICE=cpu
+# The benchmark runs even if a test fails, which still fails the target.
 DEVICE ?= cuda
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 gpu:
-	TEST_DEVICE=$(DEVICE) $(GPU_PYTHON) -m pytest -q -n 4 tests/gpu/test_real.py
-	$(GPU_PYTHON) -m benchmarks.speed.gpu --device $(DEVICE) $(ARGS)
+	TEST_DEVICE=$(DEVICE) $(GPU_PYTHON) -m pytest -q -rfEs -n 4 tests/gpu/test_real.py; tests=$$?; \
+		$(GPU_PYTHON) -m benchmarks.speed.gpu --device $(DEVICE) $(ARGS) && exit $$tests
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

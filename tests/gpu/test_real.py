@@ -11,7 +11,17 @@ from functools import cache
 import pytest
 import torch
 
-from tests.support import BASE, ROOT, assert_same_run, column, summary, weights, words, write_recipe
+from tests.support import (
+    BASE,
+    ROOT,
+    assert_equal,
+    assert_same_run,
+    column,
+    summary,
+    weights,
+    words,
+    write_recipe,
+)
 
 pytestmark = pytest.mark.slow
 ON_CPU = os.environ.get("TEST_DEVICE") == "cpu"
@@ -92,3 +102,49 @@ def test_each_recipe_trains(name, options):
     if name == "language":
         pytest.importorskip("transformers"), pytest.importorskip("datasets")
     train("run", "--config", ROOT / f"configs/{name}.yaml", options, "--train.max_steps 3", base=[])
+
+
+def write_chats_and_model():
+    """Return the command that tunes a tiny chat model with LoRA."""
+    pytest.importorskip("peft"), pytest.importorskip("datasets")
+    from tests.recipes.language.tiny import save_chat_model, write_rows  # They import those.
+
+    save_chat_model(width=64)
+    write_rows({"prompt": f"{n}?", "completion": "the" + " cat" * (n % 3)} for n in range(40))
+    return words(
+        "--config",
+        ROOT / "configs/chat.yaml",
+        "--model.name base --data.path a.jsonl --data.length 64 --data.holdout 0.2",
+        "--optimizer.lr 0.005 --train.max_steps 10 --checkpoint.every 5 --checkpoint.keep 2",
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "more"),
+    [
+        ("fp32", ""),
+        ("bf16", "--train.precision bf16 --train.micro_batch_size 4"),
+        ("nf4", ""),
+        ("nf4", "--train.precision bf16 --model.gradient_checkpointing true"),
+    ],
+)
+def test_lora_learns_chats_resumes_exactly_and_exports(dtype, more):
+    command = write_chats_and_model()
+    if dtype == "nf4":
+        pytest.importorskip("bitsandbytes")
+    options = f"--model.dtype {dtype} --model.lora_merge true --train.deterministic true {more}"
+    losses = column(train("whole", options, base=command), "val/loss")
+    assert losses[10] < 0.7 * losses[0]
+    train("rest", options, "--resume whole/checkpoints/step-00000005", base=command)
+    assert_equal(weights("rest"), weights("whole"))
+
+    # The export, on the CPU and with none of the recipe's shortcuts, has the loss of the run.
+    import transformers
+
+    from recipes.language import build_data
+    from tests.recipes.language.test_packing import one_by_one
+
+    exported = transformers.AutoModelForCausalLM.from_pretrained("whole/export")
+    val = build_data("a.jsonl", holdout=0.2, tokenizer="base")["val"]
+    best = min(losses.values())
+    assert one_by_one(exported, list(val)).item() == pytest.approx(best, rel=0.03)
