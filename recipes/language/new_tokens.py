@@ -14,7 +14,7 @@ def embed_new_tokens(model: Any, name: str, tokenizer_name: str, largest_token: 
     """Give the added tokens rows of their own, if the data has any of them. Returns their ids."""
     known = rows = model.get_input_embeddings().num_embeddings
     if largest_token and tokenizer_name != name:  # Some models have spare rows, never trained.
-        with suppress(UserError):  # The model may come without a tokenizer.
+        with suppress(Exception):  # The model may come without a tokenizer that loads.
             own = load_tokenizer(name)
             if len(own) > len(own.added_tokens_decoder):  # Or else it was made up, with no words.
                 known = min(rows, len(own))
