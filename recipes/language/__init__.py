@@ -23,6 +23,7 @@ from .models import (
     choose_dtype,
     enable_checkpointing,
     load_pretrained,
+    pinned_revision,
     take_dtype_of_loaded_weights,
     tiny_gpt2,
 )
@@ -89,7 +90,8 @@ def build_model(
             f"A pretrained model needs its own tokenizer: set data.tokenizer to {name}."
         )
     else:
-        model = load_pretrained(name, base_dtype, **(nf4_options() if dtype == "nf4" else {}))
+        options = nf4_options() if dtype == "nf4" else {}
+        model = load_pretrained(name, base_dtype, revision=pinned_revision(name, info), **options)
         prepare_quantised(model, name, is_frozen=bool(lora_rank))
         if not is_causal(model):
             raise UserError(
@@ -104,6 +106,7 @@ def build_model(
     find_shortcuts(model)
     if lora_rank:
         model = add_lora(model, lora_rank, lora_alpha, lora_dropout, lora_targets, new_tokens)
+        model.active_peft_config.revision = info.get("_revisions", {}).get(name)
         # No one could load the tiny base. And an adapter is loaded with its base's end tokens,
         # and with its base's number of embeddings.
         model.is_exported_merged = lora_merge or name is None or bool(new_ends or new_tokens)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,6 +46,19 @@ def load_pretrained(name: str, dtype: torch.dtype | None, **options: Any) -> Any
     if dtype is None and model.dtype == torch.float16:  # Unscaled, its gradients would underflow.
         return load_pretrained(name, torch.bfloat16, **options)
     return model
+
+
+def pinned_revision(name: str, info: dict[str, Any]) -> str | None:
+    """Return the commit of a model on the Hub: the one in `info`, or else the newest.
+
+    The run stores `info`, so it loads the same commit at each resume and with its weights.
+    """
+    revisions: dict[str, str] = info.get("_revisions", {})
+    if name not in revisions and not Path(name).expanduser().exists():
+        with suppress(OSError, ValueError):  # `load_pretrained` says what is wrong.
+            config = transformers.utils.cached_file(name, "config.json")
+            revisions = info["_revisions"] = {name: Path(config).parent.name}  # snapshots/COMMIT/
+    return revisions.get(name)
 
 
 def enable_checkpointing(model: Any) -> None:

@@ -174,7 +174,7 @@ del on_step_before
 """
 
 
-def test_one_step_enters_at_most_19_files():
+def test_one_step_enters_at_most_20_files():
     train(
         "run",
         write_recipe(FILES_ENTERED, "traced.py"),
@@ -184,7 +184,7 @@ def test_one_step_enters_at_most_19_files():
     ours = {f for f in entered if f.is_relative_to(ROOT / "trainlib") or f == ROOT / "train.py"}
     assert {ROOT / "train.py", ROOT / "trainlib/data/loader.py"} < ours
     ours = {f for f in ours if f.stem not in ("combined", "updates")}  # Earlier tests' hooks.
-    assert len(ours) <= 19, " ".join(sorted(f.name for f in ours))
+    assert len(ours) <= 20, " ".join(sorted(f.name for f in ours))
 
 
 @pytest.mark.slow

@@ -42,6 +42,11 @@ class StopSignals:
             if number not in OPTIONAL_SIGNALS or signal.getsignal(number) == signal.SIG_DFL:
                 self.previous[number] = signal.signal(number, self._handle)
 
+    def catch_second_ctrl_c(self) -> None:
+        """Once all is saved, handle a second Ctrl-C too, so that it spares a notebook's kernel."""
+        if signal.SIGINT in self.previous:
+            signal.signal(signal.SIGINT, self._handle)
+
     def uninstall(self) -> None:
         while self.previous:
             signal.signal(*self.previous.popitem())

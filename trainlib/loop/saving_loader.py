@@ -186,7 +186,6 @@ class SavingLoader:
         self._loader.set_epoch(self._loader.epoch)  # After a `break`, it has moved on to this one.
         position = self._loader.state_dict()
         self._before_pass = position, generators, self._saved_step, self._saved_time
-        self._stepped.clear()
         return batches
 
     def _after_batch(self) -> None:
@@ -236,6 +235,7 @@ class SavingLoader:
             self._save()
             self._checkpointer.wait()
             self._is_stopping = True
+            self._signals.catch_second_ctrl_c()
             if any(gather(self._signals.is_repeated)):
                 self._stop()
         elif news or loader.step // self._every_steps > self._saved_step // self._every_steps:

@@ -164,6 +164,7 @@ class Interrupts:
         if any(gather(self._signals.is_repeated)):
             end()
         self._signals.after_signal = end_at_second_signal
+        self._signals.catch_second_ctrl_c()
         self._hooks.on("step:after")(end)
         for name, job in self._hooks.jobs.items():
             function = (lambda: None) if name in _JOBS_THAT_ONLY_LOOK else end

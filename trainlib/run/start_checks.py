@@ -22,6 +22,7 @@ from trainlib.recipe.importing import asks_for
 from trainlib.recipe.loss_check import check_loss
 from trainlib.recipe.recipe import Recipe
 from trainlib.recipe.stale import refuse_stale_modules
+from trainlib.recipe.watcher import WATCHER
 from trainlib.report.console import show_results
 from trainlib.run.commands import continue_command
 from trainlib.run.fingerprint import CAUSES, Fingerprint
@@ -108,7 +109,8 @@ def build_resume_check(
         start.folder / RECORD_FILE,
         objects,
         recipe.accelerator.device,
-        advice=None if cfg.resume == "latest" else advice,
+        # `trainlib check` and replay compare the steps by themselves, and say more.
+        advice=None if cfg.resume == "latest" or WATCHER.get() else advice,
         settings=settings,
         is_fp32=precision_of(recipe.accelerator) == "fp32",
     )

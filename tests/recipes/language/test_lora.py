@@ -254,6 +254,7 @@ def test_a_run_goes_on_in_the_type_that_its_base_began_in(began_in, monkeypatch)
     """Runs of format 2 held every base in fp32."""
     save_chat_model(dtype=torch.bfloat16)
     options = "--train.max_steps 4 --checkpoint.every 2 --checkpoint.keep 2 --model.lora_merge true"
+    options += " --checkpoint.store_frozen true"
     load = transformers.AutoModelForCausalLM.from_pretrained
 
     def in_that_type(name, **options):
@@ -277,3 +278,29 @@ def test_micro_batches_of_two_are_compared_with_the_whole_on_a_base_in_bf16(caps
     )
     output = "".join(capsys.readouterr())
     assert "micro-batches of 2" in output and "not compared" not in output
+
+
+def test_a_run_loads_the_revision_of_its_base_again_and_names_a_base_that_is_gone(monkeypatch):
+    repository = Path("hub/models--team--chat").absolute()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+
+    def publish(commit):
+        save_chat_model(str(repository / "snapshots" / commit))
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs/main").write_text(commit)
+
+    publish("a" * 40)
+    options = "--model.name team/chat --train.max_steps"
+    train("run", options, "2")
+    assert all("lora_" in key for key in weights("run"))
+    before = logits(tl.load_run("run"))
+
+    publish("b" * 40)
+    assert_equal(logits(tl.load_run("run")), before)
+    train("run", options, "3 --resume latest")
+    train("next", options, "1 --init_from run")
+    assert json.loads(Path("next/export/adapter_config.json").read_text())["revision"] == "a" * 40
+
+    shutil.rmtree(repository / "snapshots" / ("a" * 40))
+    with pytest.raises(tl.UserError, match="team/chat"):
+        tl.load_run("run")
