@@ -65,6 +65,7 @@ class Sharing:
         frozen = self._find_frozen(tensors.get("model", {}), last_frozen)
         if frozen:
             self._take_out_frozen(tensors, frozen, shared)
+        _take_out_best_if_current(tensors, shared)
         best = tensors.get("best", {})
         if _total_bytes(best, best) >= MIN_SHARED_BYTES:
             shared.contents["best"] = {"id": best_id, "keys": sorted(best)}
@@ -149,6 +150,19 @@ def _take_out_ties(tensors: dict[str, dict[str, Tensor]], shared: store.Shared) 
         for name, key, first_key in ties:
             del tensors[name][key]
             shared.references.setdefault(name, {})[key] = [name, first_key]
+
+
+def _take_out_best_if_current(tensors: dict[str, dict[str, Tensor]], shared: store.Shared) -> None:
+    """If the best weights are the model's present ones, make them references to those."""
+    best = tensors.get("best", {})
+    model = tensors.get("model", {})
+    keys = [key for key in best if _can_share(best[key]) and _can_share(model.get(key))]
+    if _total_bytes(best, keys) < MIN_SHARED_BYTES:
+        return
+    if all(signature(best[key]) == signature(model[key]) for key in keys):
+        for key in keys:
+            del best[key]
+            shared.references.setdefault("best", {})[key] = ["model", key]
 
 
 def _try_link(shared: store.Shared, name: str, source: Path, previous: list[Path]) -> bool:

@@ -108,7 +108,7 @@ def test_what_cannot_be_trained_is_refused(monkeypatch):
     model.hf_quantizer = transformers.quantizers.AutoHfQuantizer.from_config(
         transformers.Mxfp4Config()
     )
-    monkeypatch.setattr(language, "load_pretrained", lambda *_: model)
+    monkeypatch.setattr(language, "load_pretrained", lambda *_, **__: model)
     with pytest.raises(tl.UserError, match="quantised with mxfp4, which has no backward pass"):
         language.build_model(INFO, "base", lora_rank=2)
 
