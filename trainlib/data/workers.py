@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from trainlib.data.nested import map_nest
 from trainlib.distributed.heap import return_large_blocks
-from trainlib.distributed.processes import STOP_SIGNALS, end_with_parent
+from trainlib.distributed.processes import STOP_SIGNALS, end_with_parent, wait_for_gloo, world_size
 from trainlib.internals.loaders import end_workers_at_exit
 
 _SLOW_IMPORTS = ("torch", "trainlib", "torchvision", "timm", "datasets", "transformers")
@@ -132,6 +132,8 @@ class _TaskSampler:
 def _start_workers(loader: DataLoader[Any]) -> Iterator[Any]:
     """Return `iter(loader)`, whose workers start with the stop signals blocked."""
     _freeze_objects_in_forks()
+    if world_size() > 1:
+        wait_for_gloo(0.001)
     _mask_signals(blocked=True)  # The workers inherit the mask, and lift it in `_init_worker`.
     try:
         return iter(loader)

@@ -14,6 +14,7 @@ from accelerate.utils import KwargsHandler
 from trainlib.arguments import check_options
 from trainlib.distributed import heap, launcher
 from trainlib.distributed.collectives import host_group
+from trainlib.distributed.processes import wait_for_gloo
 from trainlib.errors import UserError, did_you_mean
 from trainlib.intervals import to_seconds
 
@@ -71,7 +72,7 @@ def build_accelerator(
     _check_device(accelerator, precision, launched)
     if accelerator.num_processes > 1:
         host_group(timedelta(seconds=seconds))  # The first call sets the group's timeout.
-        atexit.register(launcher.wait_for_gloo)
+        atexit.register(wait_for_gloo)
 
     if threads is None and launcher.launcher_chose_threads():
         threads = max(1, launcher.usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

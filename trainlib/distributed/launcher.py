@@ -77,23 +77,3 @@ def _adopted_by_init() -> bool:
         init_is_launcher = any(word in command for word in ("python", "accelerate", "torchrun"))
         return PARENT == 1 and not init_is_launcher
     return False
-
-
-def wait_for_gloo() -> None:
-    """Wait until gloo's threads are idle, for at most 10 seconds. Call it at exit.
-
-    Otherwise a process on a busy machine can abort after a finished run.
-    gloo's threads let go of a collective's tensors a moment after they have reported its end, and
-    that needs the interpreter. If it is shutting down just then, it ends such a thread, which C++
-    takes for an error. `destroy_process_group` does not stop the threads while anything refers to
-    the group, and torch's own modules do.
-    """
-    deadline = time.monotonic() + 10
-    idle_checks = 0  # In a row.
-    while idle_checks < 3 and time.monotonic() < deadline:
-        time.sleep(0.01)  # A thread that waits for the interpreter gets it now.
-        idle_checks += 1
-        for file in Path("/proc/self/task").glob("*/stat"):
-            with suppress(OSError):
-                if b"(pt_gloo_runloop) R" in file.read_bytes():  # R is the state "running".
-                    idle_checks = 0

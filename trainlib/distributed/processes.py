@@ -6,6 +6,8 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 
@@ -58,3 +60,24 @@ def end_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def wait_for_gloo(pause: float = 0.01) -> None:
+    """Return once gloo's threads were idle after three pauses in a row, or after 1,000 pauses.
+
+    They let go of a collective's tensors a moment after they have reported its end, and that needs
+    the interpreter. If it is shutting down just then, it ends such a thread, which aborts the
+    process. And if Python 3.11 forks just then, the child waits for ever for that thread's lock.
+    `destroy_process_group` does not stop the threads while anything refers to the group, and
+    torch's own modules do.
+    """
+    idle_checks = 0
+    for _ in range(1000):
+        time.sleep(pause)  # A thread that waits for the interpreter gets it now.
+        idle_checks += 1
+        for file in Path("/proc/self/task").glob("*/stat"):
+            with suppress(OSError):
+                if b"(pt_gloo_runloop) R" in file.read_bytes():  # R is the state "running".
+                    idle_checks = 0
+        if idle_checks == 3:
+            return
