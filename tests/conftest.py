@@ -16,6 +16,7 @@ os.environ["XDG_CACHE_HOME"] = _cache.name
 import pytest
 import torch
 from hypothesis import settings
+from torch._dynamo.utils import counters
 
 import trainlib as tl
 from tests.support import reset_accelerate
@@ -37,6 +38,7 @@ def fresh_start(tmp_path, monkeypatch):
     log.handlers, log.propagate = [], True
     log.setLevel(logging.INFO)
     torch.manual_seed(0)
+    counters.clear()  # As if no earlier test had compiled anything.
     yield
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(False)

@@ -24,6 +24,7 @@ from .models import (
     enable_checkpointing,
     load_pretrained,
     pinned_revision,
+    refuse_changed_tokenizer,
     take_dtype_of_loaded_weights,
     tiny_gpt2,
 )
@@ -126,7 +127,8 @@ def build_model(
     return model.train()  # `from_pretrained` leaves the model's dropout off.
 
 
-def build_collate(split: str) -> Callable[[list[list[int]]], Batch]:
+def build_collate(split: str, info: dict[str, Any] | None = None) -> Callable[..., Batch]:
+    refuse_changed_tokenizer(info or {})  # Only now is it known which run this launch continues.
     return pad
 
 

@@ -61,6 +61,24 @@ def pinned_revision(name: str, info: dict[str, Any]) -> str | None:
     return revisions.get(name)
 
 
+def refuse_changed_tokenizer(info: Mapping[str, Any]) -> None:
+    """Raise if the data were read with a newer tokenizer than that of the run's revision."""
+    name = info.get("tokenizer")
+    revision = info.get("_revisions", {}).get(name)
+    if revision is None or pinned_revision(str(name), {}) == revision:
+        return
+    then, now = (
+        from_pretrained(transformers.AutoTokenizer, str(name), revision=each)
+        for each in (revision, None)
+    )
+    if (then.chat_template, then.get_vocab()) != (now.chat_template, now.get_vocab()):
+        config = transformers.utils.cached_file(name, "config.json", revision=revision)
+        raise UserError(
+            f"The tokenizer of {name} has changed on the Hub since this run began. To use the "
+            f"earlier one, add --resume latest --data.tokenizer {Path(config).parent}"
+        )
+
+
 def enable_checkpointing(model: Any) -> None:
     """Have the backward pass compute each layer's activations again."""
     # transformers 5 has renamed the method, and warns of the old name.

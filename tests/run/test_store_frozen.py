@@ -153,3 +153,24 @@ def test_a_slice_of_a_frozen_weight_is_copied_only_if_it_is_written_to():
         view.zero_()
         snapshot.restore()
     assert model.weight.min() == 1 and torch.load(io.BytesIO(file.getvalue())).min() == 1
+
+
+def test_a_watched_view_formats_and_copies_as_a_plain_tensor_does():
+    model = Experts()
+    with ModelState(model):
+        assert f"{model.weight[0, 0, 0]:.1f}" == "1.0"
+        assert type(deepcopy(nn.Parameter(model.weight.detach()))) is nn.Parameter
+
+
+def test_weights_that_the_optimizer_freezes_are_left_out_and_load_in_a_wider_type():
+    rules = "rules: [{match: '0.0', freeze: true}, {match: '0.2', freeze: true}]"
+    Path("rule.yaml").write_text(f"optimizer: {{paramwise_options: {{{rules}}}}}")
+    train("run", OPTIONS, LEAN, "--model.freezes false", "--config", Path("rule.yaml"))
+    assert weights("run").keys() == {"1.weight", "1.bias"}
+    wider = tl.load_run("run").double()
+    assert len(tl.load_weights(wider, "run").loaded) == 6
+
+
+def test_a_lost_file_of_the_best_weights_is_made_up_for_by_a_checkpoint(base):
+    train_forked("run", OPTIONS, THAW_AT=7, LOSE_BEST=1)
+    assert_equal(loaded("run", "best")["0.2.weight"], base[2].weight)

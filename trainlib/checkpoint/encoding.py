@@ -33,6 +33,7 @@ class Checksum(NamedTuple):
     """Stands for a frozen tensor that is not stored, since building the model gives it again."""
 
     digest: str  # Its `signature`.
+    dtype: torch.dtype
     shape: tuple[int, ...]
 
 
@@ -63,7 +64,7 @@ def _to_tree(value: object, path: tuple[object, ...], tensors: dict[str, Tensor]
         return value if math.isfinite(value) else {"$float": str(value)}
 
     if isinstance(value, Checksum):
-        return {"$checksum": [value.digest, *value.shape]}
+        return {"$checksum": _to_tree(list(value), path, tensors)}
     if isinstance(value, Tensor):
         if value.is_sparse:
             value = value.coalesce()
@@ -149,7 +150,7 @@ _FROM_TENSOR: dict[str, Callable[[Tensor], object]] = {
 _FROM_CONTENT: dict[str, Callable[[Any], object]] = {
     "$float": float,
     "$sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
-    "$checksum": lambda parts: Checksum(parts[0], tuple(parts[1:])),
+    "$checksum": lambda parts: Checksum(*parts),
     "$dict": dict,
     "$counter": lambda pairs: Counter(dict(pairs)),
     "$tuple": tuple,

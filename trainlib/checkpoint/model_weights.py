@@ -107,7 +107,7 @@ def changed_frozen(state: Mapping[str, Any], own: Mapping[str, Any]) -> list[str
     return [
         key
         for key, value in state.items()
-        if isinstance(value, Checksum) and value.digest != signature(own[key])
+        if isinstance(value, Checksum) and value.digest != signature(own[key].to(value.dtype))
     ]
 
 

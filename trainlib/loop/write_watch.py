@@ -12,15 +12,16 @@ soon as anything asks for the address, as compiled kernels do.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainlib.data.nested import leaves
+from trainlib.internals.modules import has_compiled_anything
 from trainlib.internals.tensors import call_without_subclasses, shares_memory
 
-_WATCHED_VIEWS = ("__getitem__", "transpose", "detach")
 # By the id of a weight. A weight has several callbacks while `watching` blocks are nested.
 _callbacks: dict[int, list[Callable[[], None]]] = {}
 
@@ -75,10 +76,9 @@ class Watched(nn.Parameter):
         else:
             result = call_without_subclasses(function, *args, **kwargs)
 
-        if function.__name__ in _WATCHED_VIEWS and type(result) is Tensor:
-            if type(args[0]) in (Watched, _View) and shares_memory(args[0], result):
-                result.__class__ = _View
-                vars(result)["weight"] = args[0]
+        if weights and _is_view_to_watch(function.__name__, weights[0], result):
+            result.__class__ = _View
+            vars(result)["weight"] = weights[0]
             return result
         for output in leaves([result]):
             for weight in weights:
@@ -93,11 +93,27 @@ class _View(Tensor):
     weight: Tensor
     __torch_function__ = vars(Watched)["__torch_function__"]
 
+    def _as_plain(self) -> Tensor:
+        plain: Tensor = call_without_subclasses(Tensor.detach, self)
+        return nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain
+
     def __deepcopy__(self, _: object) -> Tensor:
-        return self.clone()
+        return deepcopy(self._as_plain())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return call_without_subclasses(Tensor.detach, self).__reduce_ex__(protocol)
+        return self._as_plain().__reduce_ex__(protocol)
+
+    def __format__(self, form: str) -> str:
+        return format(self._as_plain(), form)
+
+
+def _is_view_to_watch(name: str, weight: Tensor, result: object) -> bool:
+    """Return whether an operation has given a view of the two kinds that `Watched` follows."""
+    is_of_experts = type(weight) is _View or call_without_subclasses(Tensor.dim, weight) == 3
+    if name != "detach" and not (is_of_experts and name in ("__getitem__", "transpose")):
+        return False
+    # Compiled code does not take a subclass of Tensor.
+    return type(result) is Tensor and shares_memory(weight, result) and not has_compiled_anything()
 
 
 def _may_write(name: str, kwargs: Mapping[str, Any]) -> bool:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from trainlib.checkpoint.encoding import Checksum, signature
@@ -26,27 +27,32 @@ class Base:
     def __init__(self) -> None:
         self.repeats = False
         self._checksums: dict[str, Checksum] = {}
+        self._differing: list[str] = []  # The keys of tensors that two builds did not agree on.
 
-    def build(self, new_model: Callable[[], nn.Module]) -> nn.Module:
-        """Return a new model, and note those of its frozen tensors that can be built again.
+    def build(self, new_model: Callable[[], nn.Module], context: dict[str, Any]) -> nn.Module:
+        """Return a new model, and note those of its tensors that can be built again.
 
-        To find out which can, a run's first launch builds the model twice.
+        To find out which can, a run's first launch also builds one as mode eval would, on another
+        number of threads. `context` holds the `run_mode` that the recipe's functions get.
         """
-        first = None
-        if not self.repeats:
-            first = _frozen_checksums(new_model())
-            gc.collect()  # So that two models are never in memory together.
+        trial = None if self.repeats else _try_building(new_model, context)
         model = new_model()
+        built = _checksums(model)
+        differing = [key for key in built if trial is not None and trial.get(key) != built[key]]
         # Every process must leave out the same tensors.
-        checksums = on_main(lambda: _frozen_checksums(model))
-        differing = on_main(
-            lambda: [k for k, v in checksums.items() if first and first.get(k) != v]
-        )
+        self._checksums = on_main(lambda: {k: v for k, v in built.items() if k not in differing})
+        self._differing = on_main(lambda: differing)
+        return model
+
+    def forget_trainable(self, model: nn.Module) -> None:
+        """Call it once the optimizer is built, which may have frozen more."""
+        parameters = model.named_parameters(remove_duplicate=False)
+        trainable = {plain_name(name) for name, parameter in parameters if parameter.requires_grad}
+        self._checksums = {k: v for k, v in self._checksums.items() if k not in trainable}
+        differing = [key for key in self._differing if key not in trainable]
         if differing:
             log.info(f"Each build_model gives another {name_some(differing, 3)}, which is stored.")
-        self.repeats = not differing
-        self._checksums = {key: each for key, each in checksums.items() if key not in differing}
-        return model
+        self.repeats = bool(self._checksums) and not differing
 
     def leave_out(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """Return a model's state with a checksum in place of each tensor that is as built."""
@@ -69,12 +75,35 @@ class Base:
                 ema[key] = stored
 
 
-def _frozen_checksums(model: nn.Module) -> dict[str, Checksum]:
-    """Return the checksum of each dense tensor in the model's state that does not train."""
-    parameters = model.named_parameters(remove_duplicate=False)
-    trainable = {plain_name(name) for name, parameter in parameters if parameter.requires_grad}
+def _try_building(
+    new_model: Callable[[], nn.Module], context: dict[str, Any]
+) -> dict[str, Checksum]:
+    """Return the checksums of a model that is built otherwise than in training, and then freed."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads - 1 or 2)
+    context["run_mode"] = "eval"
+    try:
+        return _checksums(new_model())
+    except Exception:  # Then everything is stored. If training's build fails too, that says why.
+        return {}
+    finally:
+        context["run_mode"] = "train"
+        torch.set_num_threads(threads)
+        gc.collect()
+
+
+def _checksums(model: nn.Module) -> dict[str, Checksum]:
+    """Return the checksum of each dense tensor in the model's state, except small buffers.
+
+    Those often hold statistics of the data, which `load_run` does not read.
+    """
+    small = {
+        plain_name(key)
+        for key, buffer in model.named_buffers()
+        if address(buffer) and buffer.nbytes < 2**16
+    }
     return {
-        key: Checksum(signature(tensor), tuple(tensor.shape))
+        key: Checksum(signature(tensor), tensor.dtype, tuple(tensor.shape))
         for key, tensor in plain_state_dict(model).items()
-        if key not in trainable and address(tensor) and not tensor.is_quantized
+        if key not in small and address(tensor) and not tensor.is_quantized
     }

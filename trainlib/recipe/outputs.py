@@ -13,7 +13,7 @@ from trainlib.checkpoint.files import replacing
 from trainlib.checkpoint.model_weights import changed_frozen, load_matching_weights
 from trainlib.checkpoint.writer import host_copy
 from trainlib.distributed.fsdp import is_sharded
-from trainlib.distributed.unwrapping import address
+from trainlib.distributed.unwrapping import address, plain_state_dict
 from trainlib.loop.model_state import read_only_eval
 from trainlib.recipe.recipe import Recipe
 from trainlib.seeding import keeping_generators, seed_everything
@@ -50,10 +50,13 @@ class RecipeOutputs:
         if not self.recipe.export:
             return
         own = None
-        # The checksums in `instead` stand for frozen weights as they were built.
-        if is_sharded(model) or changed_frozen(instead, state):
+        if is_sharded(model):
             model = self._rebuilt(instead or state, folder)
         elif instead:
+            # A checksum stands for a frozen weight as it was built, which may have thawed since.
+            if changed := changed_frozen(instead, state):
+                as_built = plain_state_dict(self._rebuilt(instead, folder))
+                instead = instead | {key: as_built[key] for key in changed}
             # Only what the load overwrites is copied, and a frozen base is not among that.
             differing = [
                 k for k in state if address(instead.get(k)) not in (None, address(state[k]))

@@ -270,7 +270,9 @@ class Recipe:
         """
         leaves_base_out = self._cfg.mode == "train" and not self._cfg.checkpoint.store_frozen
         model = (
-            self.base.build(self._new_model) if leaves_base_out and not whole else self._new_model()
+            self.base.build(self._new_model, self.context)
+            if leaves_base_out and not whole
+            else self._new_model()
         )
         if self.frozen is None:
             self._build_frozen(model)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from trainlib.checkpoint.encoding import signature
 from trainlib.checkpoint.model_weights import check_finite, keys_that_must_be_finite
 from trainlib.checkpoint.sharing import MIN_SHARED_BYTES
+from trainlib.checkpoint.store import by_step
 from trainlib.checkpoint.weight_files import read_weights, write_weights
 from trainlib.checkpoint.writer import Writer, host_copy
 from trainlib.config.schema import Eval
@@ -157,14 +158,19 @@ class Best:
         """The best weights, on process 0. Empty if there are none."""
         changed = [key for key, old in self._shared.items() if signature(self._weights[key]) != old]
         if changed:
-            stored = read_weights(self._file)
-            if stored.fault:
-                raise RunError(f"{stored.fault} To restore it, run the command again.")
-            for key in changed:
-                self._weights[key] = stored.state[key].clone()
-                del self._shared[key]
+            self._weights |= self._read_back({key: self._shared.pop(key) for key in changed})
             self._changing.update(changed)
         return self._weights
+
+    def _read_back(self, signatures: Mapping[str, str]) -> StateDict:
+        """Return the tensors with these signatures, from the best weights' file or a checkpoint."""
+        checkpoints = by_step(self._file.with_name("checkpoints")).values()
+        for source in [self._file, *reversed(checkpoints)]:
+            with suppress(UserError, RunError, KeyError):
+                state = read_weights(source).state
+                if all(signature(state[key]) == digest for key, digest in signatures.items()):
+                    return {key: state[key].clone() for key in signatures}
+        raise RunError(f"{self._file} is gone or damaged. To restore it, run the command again.")
 
     @property
     def out_of_patience(self) -> bool:

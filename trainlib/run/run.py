@@ -207,6 +207,7 @@ class Run:
             )
             self.objects["changes"] = self._changes
             self.objects |= recipe.state.build(model)
+            recipe.base.forget_trainable(model)
         self._optimizers_as_built = optimizers_as_built(self.objects)
         self._checkpointer = Checkpointer(
             self.folder / "checkpoints",

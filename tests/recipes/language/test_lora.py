@@ -301,6 +301,12 @@ def test_a_run_loads_the_revision_of_its_base_again_and_names_a_base_that_is_gon
     train("next", options, "1 --init_from run")
     assert json.loads(Path("next/export/adapter_config.json").read_text())["revision"] == "a" * 40
 
+    template = repository / "snapshots" / ("b" * 40) / "chat_template.jinja"
+    template.write_text("Hello. " + template.read_text())
+    with pytest.raises(tl.UserError, match="tokenizer of team/chat has changed") as refusal:
+        train("run", options, "4 --resume latest")
+    train("run", options, "4", str(refusal.value).partition(" add ")[2])
+
     shutil.rmtree(repository / "snapshots" / ("a" * 40))
     with pytest.raises(tl.UserError, match="team/chat"):
         tl.load_run("run")
