@@ -97,7 +97,7 @@ def build_model(
         if not is_causal(model):
             raise UserError(
                 f"{name} is not a causal model: it sees the tokens that it is to predict. "
-                "To tune an encoder, start from examples/text_classification.py."
+                "To tune an encoder, start from trainlib's example of text classification."
             )
         new_tokens = embed_new_tokens(model, name, info["tokenizer"], info.get("_largest_token", 0))
     if info["length"] > (most := getattr(model.config, "max_position_embeddings", math.inf)):

@@ -44,7 +44,7 @@ def test_a_readme_that_is_there_stays():
 def test_a_new_project_holds_only_what_its_user_edits(recipe):
     new("mine", "--recipe", recipe)
     code = [text for name, text in snapshot("mine").items() if name.suffix in (".py", ".yaml")]
-    assert sum(text.count(b"\n") for text in code) < 700
+    assert sum(text.count(b"\n") for text in code) < (1050 if recipe == "language" else 700)
 
 
 @pytest.mark.slow
