@@ -42,7 +42,7 @@ RECORD_FILE = ".next-update.json"
 _ENTRIES = 32  # Of each tensor.
 _RATES = "the learning rate"
 
-# These are limits on `_gap`. Lost state gives 0.035 and more, unless it has hardly any effect.
+# These are limits on `_gaps`. Lost state gives 0.035 and more, unless it has hardly any effect.
 _TINY = 1e-4  # Threads that add to one sum in any order stay far below this.
 _CLOSE = 0.01
 _FAR = 0.03
