@@ -280,6 +280,14 @@ def test_a_mistake_is_named_before_training(options, message):
         small_script(**options)
 
 
+def assert_exact_after_a_kill_at_each_step(script):
+    whole = script("whole", None)
+    for step in STEPS:
+        with pytest.raises(Killed):
+            script(f"run-{step}", step)
+        assert_equal(script(f"run-{step}", None), whole)
+
+
 def peek_evaluate_and_break(folder, kill_at):
     loader, update, state = small_script(folder, every=1, cosine=4)
     next(iter(loader))
@@ -298,11 +306,7 @@ def peek_evaluate_and_break(folder, kill_at):
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
 def test_peeks_evaluations_breaks_and_lines_before_the_loop_resume_exactly():
-    whole = peek_evaluate_and_break("whole", None)
-    for step in STEPS:
-        with pytest.raises(Killed):
-            peek_evaluate_and_break(f"run-{step}", step)
-        assert_equal(peek_evaluate_and_break(f"run-{step}", None), whole)
+    assert_exact_after_a_kill_at_each_step(peek_evaluate_and_break)
 
 
 def zip_decay_and_replace(folder, kill_at):
@@ -320,11 +324,7 @@ def zip_decay_and_replace(folder, kill_at):
 
 
 def test_a_second_loader_a_rate_set_by_hand_and_a_replaced_module_resume_exactly():
-    whole = zip_decay_and_replace("whole", None)
-    for step in STEPS:
-        with pytest.raises(Killed):
-            zip_decay_and_replace(f"run-{step}", step)
-        assert_equal(zip_decay_and_replace(f"run-{step}", None), whole)
+    assert_exact_after_a_kill_at_each_step(zip_decay_and_replace)
 
 
 def test_a_scheduler_that_is_not_declared_is_named_at_the_start(caplog):

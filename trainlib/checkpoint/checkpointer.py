@@ -29,9 +29,6 @@ class Checkpointer:
         writer: The thread that writes. Its owner may give it other files too.
         check: It is told of each save, and its record is written after the checkpoint.
         keep: How many checkpoints to keep. None keeps all.
-
-    Attributes:
-        reserve: The writes that `save` has put off, for `write_reserve`.
     """
 
     def __init__(
@@ -51,7 +48,7 @@ class Checkpointer:
         self.check = check
         self._sharing = Sharing(objects.get("model"), keep)
         self._size = 0  # The bytes of the last checkpoint.
-        self.reserve: list[Callable[[], None]] = []
+        self._reserve: list[Callable[[], None]] = []  # The writes that `save` has put off.
         self.prune = partial(store.prune, folder, keep)  # For process 0.
 
     def save(
@@ -76,7 +73,7 @@ class Checkpointer:
             in_reserve: Only keep the copy, until `write_reserve` or the next save.
         """
         # The copies reuse the memory of the last ones, so those must be on the disk first.
-        self.reserve = []
+        self._reserve = []
         on_main(partial(self._writer.wait, "checkpoint"))
         path = self._folder / store.checkpoint_name(step)
         # Tied weights are written once, and unchanged frozen or best weights become hard links.
@@ -93,7 +90,7 @@ class Checkpointer:
             when_written()
 
         if in_reserve:
-            self.reserve.append(write)
+            self._reserve.append(write)
         else:
             on_main(partial(self._writer.submit, "checkpoint", write, self._size))
 
@@ -105,16 +102,16 @@ class Checkpointer:
         if record is None:
             return
         write = partial(write_file, self.check.file, record)
-        if self.reserve:
-            self.reserve.append(write)
+        if self._reserve:
+            self._reserve.append(write)
         else:  # It queues behind the checkpoint, so training waits for it only if that is small.
             on_main(partial(self._writer.submit, "record", write, self._size))
 
     def write_reserve(self) -> None:
         """Write what is in reserve. Unlike the other methods, it needs no other process."""
         self._writer.wait()
-        while self.reserve and is_main():
-            self.reserve.pop(0)()
+        while self._reserve and is_main():
+            self._reserve.pop(0)()
 
     def wait(self) -> None:
         """Return once everything is on the disk."""

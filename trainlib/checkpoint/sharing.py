@@ -29,12 +29,12 @@ class Sharing:
     """Decides which tensors each checkpoint of one training need not write. Use it on process 0.
 
     Args:
-        model: The model that is saved as "model". Without it, no tensor counts as frozen.
+        model: What is saved as "model". Unless that is a module, no tensor counts as frozen.
         keep: How many checkpoints are kept.
     """
 
-    def __init__(self, model: nn.Module | None, keep: int | None) -> None:
-        self._model = model
+    def __init__(self, model: object, keep: int | None) -> None:
+        self._model = model if isinstance(model, nn.Module) else None
         self._keep = keep
         # The signatures of the model's untrained tensors at the previous save, by key.
         self._previous_signatures: dict[str, str] = {}
@@ -84,13 +84,9 @@ class Sharing:
         tensors that the newest checkpoint holds as frozen.
         """
         tensors = {key: tensor for key, tensor in tensors.items() if _can_share(tensor)}
-        if (
-            not isinstance(self._model, nn.Module)
-            or _total_bytes(tensors, tensors) < MIN_SHARED_BYTES
-        ):
+        if self._model is None or _total_bytes(tensors, tensors) < MIN_SHARED_BYTES:
             return {}
-        parameters = unwrap(self._model).named_parameters(remove_duplicate=False)
-        trainable = {plain_name(name) for name, parameter in parameters if parameter.requires_grad}
+        trainable = trainable_keys(self._model)
         signatures = {key: signature(t) for key, t in tensors.items() if key not in trainable}
 
         unchanged = {}
@@ -131,6 +127,12 @@ class Sharing:
                 if signatures[key] == frozen_signature:
                     del state[key]
                     shared.references.setdefault(name, {})[key] = [FROZEN, key]
+
+
+def trainable_keys(model: nn.Module) -> set[str]:
+    """Return the state-dict keys of the parameters that train, with each name of a tied one."""
+    parameters = unwrap(model).named_parameters(remove_duplicate=False)
+    return {plain_name(name) for name, parameter in parameters if parameter.requires_grad}
 
 
 def _take_out_ties(tensors: dict[str, dict[str, Tensor]], shared: store.Shared) -> None:

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from trainlib.checkpoint import store
-from trainlib.checkpoint.encoding import as_bytes, decode, encode
+from trainlib.checkpoint.encoding import Checksum, as_bytes, decode, encode
 from trainlib.checkpoint.files import replacing, surviving
 from trainlib.errors import UserError
 
@@ -247,10 +247,10 @@ def _read_safetensors(file: Path, weights: ReadWeights) -> None:
         weights.fault = f"{file} fails its checksum: it is damaged, or was edited."
 
     # The tensors inside an entry of `other_state` have keys below that entry's: "extra.counts".
-    other_state = header.get("other_state", {})
-    nested = tuple(f"{key}." for key in other_state if "$checksum" not in str(other_state[key]))
+    other = decode(header.get("other_state", {}), tensors)
+    nested = tuple(f"{key}." for key, value in other.items() if not isinstance(value, Checksum))
     plain = {key: tensor for key, tensor in tensors.items() if not key.startswith(nested)}
-    weights.state = plain | decode(other_state, tensors)
+    weights.state = plain | other
     weights.facts = header
 
 

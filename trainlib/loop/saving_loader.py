@@ -229,7 +229,8 @@ class SavingLoader:
         loader = self._loader
         batches_left = self._length - loader.position
         is_late = time.monotonic() - self._saved_time >= self._every_seconds
-        news = self._poll(self._signals.first * 2 or is_late)  # The processes must agree.
+        # The processes agree on one number: 1 if it is late, or twice that of a signal.
+        news = self._poll(self._signals.first * 2 or is_late)
         if news > 1:
             self._signals.first = news // 2
             self._save()

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from trainlib.checkpoint.encoding import Checksum, signature
+from trainlib.checkpoint.sharing import trainable_keys
 from trainlib.distributed.collectives import on_main
 from trainlib.distributed.unwrapping import address, plain_name, plain_state_dict
 from trainlib.errors import name_some
@@ -35,19 +36,18 @@ class Base:
         To find out which can, a run's first launch also builds one as mode eval would, on another
         number of threads. `context` holds the `run_mode` that the recipe's functions get.
         """
-        trial = None if self.repeats else _try_building(new_model, context)
+        own_trial = None if self.repeats else _try_building(new_model, context)
         model = new_model()
-        built = _checksums(model)
-        differing = [key for key in built if trial is not None and trial.get(key) != built[key]]
-        # Every process must leave out the same tensors.
-        self._checksums = on_main(lambda: {k: v for k, v in built.items() if k not in differing})
-        self._differing = on_main(lambda: differing)
+        # Process 0 decides, since all must leave out the same tensors.
+        built = on_main(lambda: _checksums(model))
+        trial = on_main(lambda: own_trial)
+        self._checksums = {k: v for k, v in built.items() if trial is None or trial.get(k) == v}
+        self._differing = [key for key in built if key not in self._checksums]
         return model
 
     def forget_trainable(self, model: nn.Module) -> None:
         """Call it once the optimizer is built, which may have frozen more."""
-        parameters = model.named_parameters(remove_duplicate=False)
-        trainable = {plain_name(name) for name, parameter in parameters if parameter.requires_grad}
+        trainable = trainable_keys(model)
         self._checksums = {k: v for k, v in self._checksums.items() if k not in trainable}
         differing = [key for key in self._differing if key not in trainable]
         if differing:

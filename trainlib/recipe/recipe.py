@@ -268,12 +268,10 @@ class Recipe:
         Args:
             whole: Leave it on the CPU and in one piece. Otherwise, under FSDP, it is sharded.
         """
-        leaves_base_out = self._cfg.mode == "train" and not self._cfg.checkpoint.store_frozen
-        model = (
-            self.base.build(self._new_model, self.context)
-            if leaves_base_out and not whole
-            else self._new_model()
-        )
+        if whole or self._cfg.mode != "train" or self._cfg.checkpoint.store_frozen:
+            model = self._new_model()
+        else:
+            model = self.base.build(self._new_model, self.context)
         if self.frozen is None:
             self._build_frozen(model)
         if self.loader is not None and _lazy_names(model):
