@@ -52,8 +52,9 @@ class Train:
     threads: int | None = setting(
         None, "CPU threads for each process. Default: a share of the cores.", at_least=1, free=True
     )
-    precision: Literal["fp32", "bf16", "fp16"] | None = setting(
-        None, "fp32, bf16 or fp16. Default: what the launcher says."
+    precision: Literal["fp32", "bf16", "fp16", "auto"] | None = setting(
+        None,
+        "fp32, bf16, fp16, or auto for bf16 where the hardware has it. Default: the launcher's.",
     )
     clip_grad_norm: float | None = setting(None, "Clip the gradients to this norm.", above=0)
     clip_norm_type: float = setting(2.0, "The norm to clip and log: 2, 1, inf.", above=0)
@@ -210,8 +211,8 @@ class Config:
     """The settings of a run, as nested dataclasses. They are all listed in docs/config.md."""
 
     recipe: str = setting("recipes/images", "A .py file, a folder, or an importable module.")
-    mode: Literal["train", "eval", "predict"] = setting(
-        "train", "train, eval or predict.", free=True
+    mode: Literal["train", "eval", "predict", "export"] = setting(
+        "train", "train, eval, predict or export.", free=True
     )
     output_dir: str | None = setting(
         None, "The run's folder. Default: runs/<config or recipe name>.", free=True

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from copy import copy
 from difflib import get_close_matches
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -47,38 +47,12 @@ from trainlib.recipe.code import Code
 from trainlib.recipe.frozen import Frozen
 from trainlib.recipe.importing import SCRIPT, asks_for, import_recipe, own_function
 from trainlib.recipe.progress import RunProgress
+from trainlib.recipe.settings import FUNCTIONS
 from trainlib.recipe.state import State
 from trainlib.recipe.watcher import WATCHER
 from trainlib.seeding import seed_everything
 
 log = logging.getLogger("trainlib")
-
-
-class _Signature(NamedTuple):
-    """How a recipe's function is called."""
-
-    positional: tuple[str, ...]
-    section: str | None = None  # The section of the config that it gets as keyword arguments.
-
-
-_FUNCTIONS = {
-    "build_data": _Signature((), "data"),
-    "build_model": _Signature((), "model"),
-    "build_frozen": _Signature(("model",)),
-    "build_state": _Signature(("model",)),
-    "compute_loss": _Signature(("model", "batch"), "loss"),
-    "compute_features": _Signature(("model", "batch")),
-    "compute_joint_loss": _Signature(("model", "features"), "loss"),
-    "build_optimizers": _Signature(("model",), "optimizer"),
-    "describe": _Signature(("data",)),
-    "build_collate": _Signature(("split",)),
-    "count_items": _Signature(("batch",)),
-    "predict": _Signature(("model", "batch")),
-    "compute_metrics": _Signature(("means", "outputs")),
-    "analyze": _Signature(("model", "data", "folder")),
-    "export": _Signature(("model", "folder")),
-    "train_step": _Signature(("model", "batch", "optimizer")),
-}
 
 
 class Recipe:
@@ -160,10 +134,10 @@ class Recipe:
                 f"The run's own recipe has no {name}, and yours has other edits too. To use "
                 f"yours, add --recipe {self._cfg.recipe}"
             )
-        others = [k for k, v in vars(self.module).items() if callable(v) and k not in _FUNCTIONS]
+        others = [k for k, v in vars(self.module).items() if callable(v) and k not in FUNCTIONS]
         similar = get_close_matches(name, others, n=1)
         hint = f"Did you mean to give that name to '{similar[0]}'?" if similar else "Add it."
-        arguments = ", ".join(_FUNCTIONS[name].positional)
+        arguments = ", ".join(FUNCTIONS[name].positional)
         raise UserError(f"The recipe {self._cfg.recipe} has no {name}({arguments}). {hint}")
 
     def _has(self, name: str) -> bool:
@@ -197,7 +171,7 @@ class Recipe:
         function = own_function(self.module, name)
         if function is None:
             return None
-        expected, section = _FUNCTIONS[name]
+        expected, section = FUNCTIONS[name]
         if not takes_positionally(function, len(expected)):
             raise UserError(f"The recipe's {name} must take ({', '.join(expected)}).")
         positional = _first_parameters(function, len(expected))  # The recipe may name them freely.
