@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 from tests.support import ROOT
 from trainlib.internals import (
     accelerate,
+    cpu,
     layers,
-    llm,
     loaders,
     modules,
     optimizers,
@@ -59,7 +59,7 @@ def test_a_renamed_stage_raises_and_is_not_overlooked(monkeypatch):
 
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="Linux lists the CPU's flags")
 def test_a_cpu_has_bf16_only_with_its_instructions():
-    assert llm.cpu_has_bf16() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text().split())
+    assert cpu.cpu_has_bf16() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text().split())
 
 
 def test_a_streams_format_is_seen():

@@ -25,6 +25,7 @@ DEPTHS = {package: depth for depth, row in enumerate(ROWS) for package in row}
 GROUND = {
     "arguments",
     "errors",
+    "garbage",
     "internals",
     "intervals",
     "modules",
@@ -166,7 +167,7 @@ def state():
     hooks = optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks
     return repr([sys.meta_path, sys.path, os.environ, signal.getsignal(signal.SIGTERM), hooks,
                  threading.active_count(), gc.get_freeze_count(), torch.initial_seed()])
-del torch.cpu._is_avx512_bf16_supported  # Only llm/ calls it.
+del torch.cpu._is_avx512_bf16_supported  # No import calls it.
 at_fork, register = [], os.register_at_fork
 def register_at_fork(**hooks):
     at_fork.append(sys._getframe(1).f_globals["__name__"]), register(**hooks)

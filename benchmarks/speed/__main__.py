@@ -15,6 +15,7 @@ import torch
 from trainlib.distributed.launcher import usable_cores
 
 from . import costs, fashion, mlp
+from .commands import command
 from .large import frozen, workers
 from .photos import photos
 from .trials import (
@@ -122,7 +123,7 @@ def growth(rounds: int, scratch: Path) -> Rows:
 
 
 def main() -> None:
-    every = step, epoch, photos, save, resume, start, processes, growth, frozen, workers
+    every = command, step, epoch, photos, save, resume, start, processes, growth, frozen, workers
     works: dict[str, Callable[[int, Path], Rows]] = {work.__name__: work for work in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", help=f"of {', '.join(works)}; default: all")

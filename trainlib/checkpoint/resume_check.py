@@ -34,7 +34,7 @@ from trainlib.distributed.fsdp import local_tensor
 from trainlib.distributed.processes import world_size
 from trainlib.distributed.unwrapping import address, parameters_of, plain_state_dict
 from trainlib.errors import UserError, name_some
-from trainlib.internals.modules import has_compiled_anything
+from trainlib.internals.dynamo import has_compiled_anything
 
 log = logging.getLogger("trainlib")
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
-from accelerate.utils import KwargsHandler
+from accelerate.utils import KwargsHandler, parse_flag_from_env
 
 from trainlib.arguments import check_options
 from trainlib.distributed import heap, launcher
 from trainlib.distributed.collectives import host_group
 from trainlib.distributed.processes import wait_for_gloo
 from trainlib.errors import UserError, did_you_mean
+from trainlib.internals.cpu import cpu_has_bf16
 from trainlib.intervals import to_seconds
 
 log = logging.getLogger("trainlib")
@@ -44,7 +45,8 @@ def build_accelerator(
     and device, except between calls of `Run.isolated`.
 
     Args:
-        precision: "fp32", "bf16" or "fp16". By default, what the launcher says, or else fp32.
+        precision: "fp32", "bf16", "fp16", or "auto" for bf16 where the hardware has it. By
+            default, what the launcher says, or else fp32.
         deterministic: Use only deterministic kernels, and no TF32 or cuDNN tuning on a GPU.
         threads: The CPU threads of each process. By default, launched processes share the cores.
         timeout: How long a process waits for the others, such as "90s" or "30min".
@@ -91,9 +93,18 @@ def choose_precision(precision: str | None, mixed_precision: str | None = None) 
         raise UserError(
             f"precision is {precision}, but mixed_precision is {mixed_precision}. Give one."
         )
+    if name == "auto":
+        return "bf16" if _has_bf16() else "fp32"
     if name not in _PRECISIONS:
         raise UserError(f"Unknown precision '{name}'. {did_you_mean(name, _PRECISIONS)}")
     return name
+
+
+def _has_bf16() -> bool:
+    """Return whether the GPU, or without one the CPU, computes in bf16 and need not emulate it."""
+    if not torch.accelerator.is_available() or parse_flag_from_env("ACCELERATE_USE_CPU"):
+        return cpu_has_bf16()
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
 
 
 def precision_of(accelerator: Accelerator) -> str:

@@ -1,11 +1,6 @@
-"""Private parts of torch and `transformers` that only language models need."""
+"""Private parts of `transformers` that only language models need."""
 
 from typing import Any
-
-import torch
-
-# Whether the CPU has instructions for bf16. Many with AVX-512 have none, and oneDNN emulates them.
-cpu_has_bf16 = torch.cpu._is_avx512_bf16_supported
 
 
 def attention_of(config: Any) -> str:

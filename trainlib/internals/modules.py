@@ -20,10 +20,3 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
 def ignored_by_ddp(model: nn.Module) -> list[str]:
     """Return the names of the parameters and buffers that DDP is told not to synchronize."""
     return list(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-
-
-def has_compiled_anything() -> bool:
-    """Return whether `torch.compile` has made a graph in this process."""
-    from torch._dynamo.utils import counters
-
-    return bool(counters["stats"]["unique_graphs"])

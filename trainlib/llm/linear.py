@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from trainlib.internals.llm import cpu_has_bf16
+from trainlib.internals.cpu import cpu_has_bf16
 from trainlib.readers.extras import import_extra
 
 _SLOW_ON_THIS_CPU = (torch.float16,) if cpu_has_bf16() else (torch.float16, torch.bfloat16)

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.data.nested import leaves
-from trainlib.internals.modules import has_compiled_anything
+from trainlib.internals.dynamo import has_compiled_anything
 from trainlib.internals.tensors import call_without_subclasses, shares_memory
 
 # By the id of a weight. A weight has several callbacks while `watching` blocks are nested.

@@ -4,7 +4,7 @@ import os
 import re
 from itertools import count
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from trainlib.checkpoint.store import by_step
 from trainlib.config.schema import Config
@@ -110,7 +110,7 @@ def output_folder(cfg: Config) -> Path:
         return next(iter(records), _numbered_folder(cfg.source.name, 1))
     if run := run_of_the_weights(cfg):
         return run
-    identity = Identity.of(cfg, {"train.precision": choose_precision(cfg.train.precision)})
+    identity = _identity_before_launch(cfg)
     changes = {folder: identity.changed_settings(record) for folder, record in records.items()}
     # The sort is stable, so of the runs with the fewest differences, the newest comes first.
     for folder in sorted(records, key=lambda folder: len(changes[folder])):
@@ -119,6 +119,29 @@ def output_folder(cfg: Config) -> Path:
         if changes[folder].keys() <= {"eval.split", "eval.max_samples"}:  # They say what to score.
             return folder
     _refuse_to_choose(cfg, changes)
+
+
+def _identity_before_launch(cfg: Config) -> Identity:
+    """Return the settings of a command whose recipe is not imported yet."""
+    identity = Identity.of(cfg, {"train.precision": choose_precision(cfg.train.precision)})
+    if cfg.train.precision == "auto":
+        identity.free.add("train.precision")
+    return identity
+
+
+def precision_of_the_run(cfg: Config) -> Any:
+    """Return the precision of the run that a command continues or scores, or else "auto".
+
+    So a run with `train.precision: auto` keeps its precision on other hardware.
+    """
+    folders = [cfg.output_dir or _run_to_resume(cfg, _identity_before_launch(cfg))]
+    if cfg.resume not in RESUME_MODES:  # It names a run, or a checkpoint in one.
+        folders += [cfg.resume, Path(cfg.resume).absolute().parent.parent]
+    for folder in filter(None, folders):
+        record = read_record(Path(folder).expanduser())
+        if record and (cfg.resume != "never" or is_restart_of(record)):
+            return record.get("settings", {}).get("train.precision", "auto")
+    return "auto"
 
 
 def run_of_the_weights(cfg: Config) -> Path | None:

@@ -1,6 +1,5 @@
 """Start a run, and keep it from changing the process that it happens in."""
 
-import gc
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -14,15 +13,15 @@ from accelerate import Accelerator
 from trainlib.config.schema import Config
 from trainlib.distributed import launcher
 from trainlib.distributed.accelerator import build_accelerator
+from trainlib.garbage import collecting_seldom, freeing_memory
 from trainlib.internals.accelerate import accelerate_states
+from trainlib.internals.dynamo import put_off_importing_dynamo
 from trainlib.recipe.importing import hiding_earlier_recipes
 from trainlib.recipe.recipe import Recipe
 from trainlib.report.console import start_console
 from trainlib.run.as_trained import as_trained
-from trainlib.run.choosing import output_folder, run_of_the_weights
+from trainlib.run.choosing import output_folder, precision_of_the_run, run_of_the_weights
 from trainlib.seeding import CPU, LAST, keeping_generators
-
-_last_run_raised = False
 
 
 def launch(work: Callable[[Any, Recipe, Accelerator], Any], cfg: Config) -> Any:
@@ -43,7 +42,13 @@ def launch(work: Callable[[Any, Recipe, Accelerator], Any], cfg: Config) -> Any:
             ddp=cfg.train.ddp,
         )
         start_console(cfg.log.level)
-        return work(cfg, Recipe(cfg, accelerator), accelerator)
+        put_off_importing_dynamo()
+        return work(cfg, _import_recipe(cfg, accelerator), accelerator)
+
+
+@collecting_seldom()
+def _import_recipe(cfg: Config, accelerator: Accelerator) -> Recipe:
+    return Recipe(cfg, accelerator)
 
 
 def _accessors(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
@@ -110,12 +115,14 @@ def as_in_a_new_process(cfg: Config) -> Iterator[None]:
 
     In the modes eval and predict, also apply the settings, code and paths of the stored run.
     """
-    with _freeing_memory(), keeping_the_process(), ExitStack() as undo:
+    with freeing_memory(), keeping_the_process(), ExitStack() as undo:
         launcher.STARTED = time.monotonic()  # A time limit counts from here.
         if cfg.mode != "train":
             folder = output_folder(cfg)
             cfg.output_dir = str(folder)
             undo.enter_context(as_trained(cfg, run_of_the_weights(cfg) or folder))
+        if cfg.train.precision == "auto":
+            cfg.train.precision = precision_of_the_run(cfg)
         for state in accelerate_states():  # They would hold every run to the first one's precision.
             undo.callback(state.update, dict(state))
             undo.callback(state.clear)
@@ -123,27 +130,3 @@ def as_in_a_new_process(cfg: Config) -> Iterator[None]:
         if cfg.train.compile:  # After eight graphs of one function, torch would stop compiling it.
             undo.callback(torch.compiler.reset)
         yield
-
-
-@contextmanager
-def _freeing_memory() -> Iterator[None]:
-    """Collect the garbage of the run in this block, so that the next run has its memory.
-
-    A model, its optimizer and the hooks refer to each other, so only a collection frees them.
-    Python would put that off for many runs, since it counts objects and not bytes.
-    """
-    global _last_run_raised
-    if _last_run_raised:  # Its traceback held on to everything until the caller was done with it.
-        gc.collect()
-    # What exists by now is frozen and so passed over: the collection then takes milliseconds.
-    is_ours_to_freeze = not gc.get_freeze_count()
-    if is_ours_to_freeze:
-        gc.freeze()
-    _last_run_raised = True  # Until it has returned.
-    try:
-        yield
-        _last_run_raised = False
-        gc.collect()
-    finally:
-        if is_ours_to_freeze:
-            gc.unfreeze()
