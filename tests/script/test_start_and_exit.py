@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow
 
 WATCHES_THE_EXIT = """
 import atexit, gc, sys
+SLOW = {"torch._dynamo", "sympy"}
 class Notes:
     def __init__(self):
         self.file, self.cycle = open("notes", "w"), self
@@ -21,7 +22,7 @@ class Notes:
 notes = Notes()
 def on_step_after():
     assert gc.isenabled() and gc.get_threshold()[0] < 10_000
-atexit.register(lambda sys=sys: print("compiler:", "torch._dynamo" in sys.modules))
+atexit.register(lambda sys=sys: print("slow:", SLOW & sys.modules.keys()))
 """
 COMPILES_LATER = """
 import sys, torch
@@ -45,7 +46,7 @@ assert has_compiled_anything() and weight.item() == 0.25
 def test_a_plain_run_imports_no_compiler_and_finalises_the_recipes_objects():
     recipe = write_recipe(WATCHES_THE_EXIT)
     command = [sys.executable, ROOT / "train.py", *BASE, *recipe.split()]
-    assert "compiler: False" in subprocess.check_output(command, text=True)
+    assert "slow: set()" in subprocess.check_output(command, text=True)
     assert Path("notes").read_text() == "finalised"
 
 

@@ -65,8 +65,10 @@ def _prepare_without_compiling(module: nn.Module, accelerator: Accelerator) -> n
     state = accelerator.state
     launchers_plugin = state.dynamo_plugin
     state.dynamo_plugin = TorchDynamoPlugin(backend="no")
+    # Left to decide this, Accelerate would import DTensor, which takes a third of a second.
+    to_device = accelerator.device_placement and not is_sharded(module)
     try:
-        prepared: nn.Module = accelerator.prepare_model(module)
+        prepared: nn.Module = accelerator.prepare_model(module, device_placement=to_device)
     finally:
         state.dynamo_plugin = launchers_plugin
     return prepared
