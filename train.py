@@ -1,4 +1,4 @@
-"""Train, evaluate or predict with a recipe. Copy this file and change it, the step too.
+"""Train, evaluate, predict or export with a recipe. Copy this file and change it, the step too.
 
 accelerate launch train.py                                   the quick start
 accelerate launch train.py --recipe my.py --optimizer.lr 3e-4
@@ -7,6 +7,7 @@ python train.py --help                                       every setting
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import trainlib as tl
@@ -131,10 +132,18 @@ def evaluate_or_predict(cfg: tl.Config, recipe: tl.Recipe, accelerator: Accelera
     return results.write_predictions(outputs)
 
 
-def main(argv: list[str] | None = None) -> Any:
+def export(cfg: tl.Config, recipe: tl.Recipe, accelerator: Accelerator) -> Any:
+    results = tl.Results(cfg, recipe, exports=True)
+    model = recipe.build_model()
+    tl.load_weights(model, results.weights)
+    return results.write_export(model)
+
+
+def main(argv: Sequence[object] | None = None) -> Any:
     """It can be called from Python, again and again, and returns the run's summary."""
     cfg = tl.parse_config(tl.Config, script=__file__, argv=argv)
-    return tl.launch(train if cfg.mode == "train" else evaluate_or_predict, cfg)
+    work = {"train": train, "export": export}.get(cfg.mode, evaluate_or_predict)
+    return tl.launch(work, cfg)
 
 
 if __name__ == "__main__":

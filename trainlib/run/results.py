@@ -1,4 +1,4 @@
-"""The files that the modes eval and predict write. None of them replaces another."""
+"""The files that the modes eval, predict and export write. No earlier one is lost."""
 
 import json
 import logging
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from torch import Tensor, nn
 
 from trainlib.checkpoint.files import (
     WriteError,
@@ -27,10 +28,15 @@ from trainlib.config.schema import SCORE_SETTINGS, Config
 from trainlib.data.attributes import digest
 from trainlib.data.hashing import hash_files
 from trainlib.distributed.collectives import on_each, on_main
+from trainlib.distributed.fsdp import gather_state
+from trainlib.distributed.processes import is_main
+from trainlib.distributed.unwrapping import plain_state_dict
 from trainlib.errors import UserError, name_some
+from trainlib.recipe.outputs import RecipeOutputs
 from trainlib.recipe.recipe import Recipe
 from trainlib.report.console import format_metrics
 from trainlib.run.as_trained import prepare_recipe
+from trainlib.run.backup import Backup
 from trainlib.run.choosing import output_folder, run_of_the_weights
 from trainlib.run.eval_checks import EvalChecks
 from trainlib.run.identity import Identity
@@ -39,20 +45,28 @@ from trainlib.run.summary import read_record
 
 log = logging.getLogger("trainlib")
 
+_PLAIN_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=Tensor.tolist)
+
 
 class Results:
-    """Reads the weights for the modes eval and predict, and writes those modes' files.
+    """Reads the weights for the modes eval, predict and export, and writes those modes' files.
 
     Args:
         cfg: The settings. `output_dir` and `eval.weights` choose the weights.
         recipe: It gets the `info` and the `progress` that were stored with the weights.
+        exports: Whether the script calls `write_export`. If not, mode export is an error.
 
     Attributes:
         folder: The run's folder, to which the files go.
         weights: The chosen weights, to pass to `load_weights`.
     """
 
-    def __init__(self, cfg: Config, recipe: Recipe) -> None:
+    def __init__(self, cfg: Config, recipe: Recipe, *, exports: bool = False) -> None:
+        if cfg.mode == "export" and not exports:
+            raise UserError(
+                "This script has no --mode export. Copy the functions `export` and `main` into it "
+                "from a current train.py, which `trainlib new FOLDER` writes."
+            )
         self.folder = output_folder(cfg)
         self._cfg = cfg
         self._recipe = recipe
@@ -68,6 +82,12 @@ class Results:
         self._refuse_other_settings()
         prepare_recipe(cfg, recipe, self.weights.facts)
         recipe.state.run = run
+        if exports:
+            recipe.require("export")
+            try:
+                recipe.build_data()  # It may fill a variable that `export` reads, as a vocabulary.
+            except (UserError, OSError) as error:
+                log.warning(f"Exporting without the data, which cannot be read: {error}")
         recipe.check_data = self._checks.check_data
         recipe.check_stream = self._checks.check_stream
         if cfg.mode == "predict":
@@ -129,7 +149,7 @@ class Results:
         """
         named = {f"{self._split}/{name}": value for name, value in metrics.items()}
         self._checks.check_loss(metrics.get("loss"), self.weights)
-        log.info(format_metrics(named))
+        _show_result(format_metrics(named))
         content = self._describe() | {"metrics": named}
 
         def write() -> Path:
@@ -145,7 +165,7 @@ class Results:
         except WriteError as error:
             log.warning(f"{error} The metrics are not stored.")
             return content
-        log.info(f"Written to {file}")
+        _show_result(f"Written to {file}")
         return content | {"file": str(file)}
 
     def _reserve_predictions(self) -> Path:
@@ -179,8 +199,8 @@ class Results:
 
         def write() -> Path:
             """Write the reserved file, and drop it again if an earlier one has the same result."""
-            rows = zip(*outputs.values(), strict=True)
-            _write_new_file(reserved, (to_json(dict(zip(keys, row, strict=True))) for row in rows))
+            rows = zip(*map(_cells, outputs.values()), strict=True)
+            _write_new_file(reserved, (_as_line(dict(zip(keys, row, strict=True))) for row in rows))
             for file in _numbered_names(reserved.with_name(f"predictions-{self._split}.jsonl")):
                 if file == reserved:  # No earlier one was the same.
                     _write_new_file(reserved.with_suffix(".json"), [to_json(content, 2)])
@@ -196,8 +216,57 @@ class Results:
             return file
 
         file = on_main(write)
-        log.info(f"{len(next(iter(outputs.values()), ())):,} predictions written to {file}")
+        _show_result(f"{len(next(iter(outputs.values()), ())):,} predictions written to {file}")
         return {"weights": str(self.weights), "step": self._step, "file": str(file)}
+
+    def write_export(self, model: nn.Module) -> dict[str, Any]:
+        """Fill `export/` through the recipe's `export`. Return the "weights", "step" and "folder".
+
+        An earlier export is moved to `replaced/`, once the new one is complete.
+
+        Args:
+            model: The plain model, with the weights loaded.
+        """
+        folder = self.folder / "export"
+        outputs = RecipeOutputs(self._recipe, self._cfg.seed, self._recipe.accelerator.device)
+        state = gather_state(plain_state_dict(model))
+
+        def write() -> None:
+            own = beside(folder, uuid.uuid4().hex)  # A live run may be exporting too.
+            outputs.export(own, model, state, {})
+            backup = Backup(self.folder)
+            backup.move(folder)
+            backup.report()
+            own.rename(folder)
+
+        on_main(write)
+        _show_result(f"Exported {self.weights} to {folder}")
+        return {"weights": str(self.weights), "step": self._step, "folder": str(folder)}
+
+
+def _show_result(text: str) -> None:
+    """Show a line at any `log.level`, since it is what the command was run for."""
+    if is_main():
+        log.handle(log.makeRecord(log.name, logging.INFO, "", 0, text, (), None))
+
+
+def _cells(column: Iterable[Any]) -> Iterator[Any]:
+    """Yield a column's values. A tensor's become Python's own, many rows at a time."""
+    if isinstance(column, Tensor):
+        rows_at_once = 2**16 // (column.shape[1:].numel() + 1) + 1
+        for part in column.split(rows_at_once):
+            yield from part.tolist()
+    else:
+        yield from column
+
+
+def _as_line(row: dict[str, Any]) -> bytes:
+    """Return `to_json(row)`. Most rows need only one of the three passes that it makes."""
+    try:
+        text = _PLAIN_JSON.encode(row)
+    except (TypeError, ValueError):  # An object that json does not know, or NaN.
+        return to_json(row)
+    return f"{text}\n".encode() if text.isprintable() else to_json(row)
 
 
 def _numbered_names(file: Path) -> Iterator[Path]:
