@@ -2,26 +2,42 @@
 
 import argparse
 import codecs
-import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
+from importlib import metadata
 from pathlib import Path
 
 from trainlib.errors import UserError, escape_controls
+from trainlib.run.command_line import until_the_pipe_closes
 from trainlib.run.exits import clean_exit
+
+_DESCRIPTION = """\
+Start a project, test its recipe, and look into its runs.
+To train, run the project's own train.py.
+"""
+_EXAMPLES = """\
+examples:
+  trainlib new my-project --recipe blank
+  trainlib check --config configs/default.yaml
+  trainlib lr --recipe my_recipe.py
+  trainlib inspect runs/default
+  trainlib compare runs/* --diff
+  trainlib replay runs/default --step 120
+
+trainlib COMMAND --help lists a command's options.
+"""
 
 
 def main(argv: list[str] | None = None) -> None:
     """Run a subcommand, and exit with 1 if it finds a problem."""
     parser = _build_parser()
-    arguments, script_arguments = parser.parse_known_args(argv)
     with (
         redirect_stdout(_Escaping(sys.stdout)),  # type: ignore[type-var, arg-type]
         redirect_stderr(_Escaping(sys.stderr)),  # type: ignore[type-var, arg-type]
         clean_exit(),
-        _until_the_pipe_closes(),
+        until_the_pipe_closes(),
     ):
+        arguments, script_arguments = parser.parse_known_args(argv)
         if arguments.command not in ("check", "lr"):
             parser.parse_args(argv)  # Only those two pass unknown arguments on to a script.
         elif not arguments.script.is_file():
@@ -73,21 +89,18 @@ class _Escaping(codecs.StreamWriter):
         self.stream.write(escape_controls(text))  # type: ignore[arg-type]
 
 
-@contextmanager
-def _until_the_pipe_closes() -> Iterator[None]:
-    """Exit quietly if a reader such as `head` closes the pipe before all is printed."""
-    try:
-        yield
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
-
-
 def _build_parser() -> argparse.ArgumentParser:
     """Return the parser. A subcommand's options are named as its function's parameters are."""
-    parser = argparse.ArgumentParser(prog="trainlib")
-    commands = parser.add_subparsers(dest="command", required=True)
+    parser = argparse.ArgumentParser(
+        prog="trainlib",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"trainlib {_version()}")
+    commands = parser.add_subparsers(
+        title="commands", dest="command", metavar="COMMAND", required=True
+    )
     new = commands.add_parser("new", help="start a project: train.py, a recipe and its configs")
     new.add_argument("folder", type=_path)
     new.add_argument(
@@ -121,6 +134,7 @@ def _build_parser() -> argparse.ArgumentParser:
     compare.add_argument("folders", metavar="runs", type=_path, nargs="+")
     compare.add_argument("--plot", type=_path, default="compare.png", help="default: compare.png")
     compare.add_argument("--each", action="store_true", help="do not group the seeds")
+    compare.add_argument("--diff", action="store_true", help="show how the runs' code differs")
     replay = commands.add_parser(
         "replay",
         help="train one step of a run again, and show its samples and layers",
@@ -134,6 +148,13 @@ def _build_parser() -> argparse.ArgumentParser:
     replay.add_argument("--script", type=_path, help="default: the one that trained the run")
     replay.add_argument("--processes", type=int, help="default: as many as the run had")
     return parser
+
+
+def _version() -> str:
+    try:
+        return metadata.version("trainlib")
+    except metadata.PackageNotFoundError:  # `python -m trainlib` in a clone.
+        return "(not installed)"
 
 
 def _path(text: str) -> Path:

@@ -3,7 +3,6 @@
 import dataclasses
 import operator
 import re
-import textwrap
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -163,16 +162,3 @@ def show(value: Any) -> str:
     if value is None:
         return "null"
     return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def describe_settings(config: object) -> str:
-    """Return the table that `--help` prints: each option with its default, and its help text."""
-    lines = []
-    for key, value, rules in walk(config):
-        option = f"  --{key} {show(value)}"
-        help_lines = textwrap.wrap(rules.get("help", ""), 62) or [""]
-        if len(option) < 37:  # The help begins on the same line.
-            option = f"{option:<38}{help_lines.pop(0)}".rstrip()
-        lines.append(option)
-        lines += [" " * 38 + line for line in help_lines]
-    return "\n".join(lines)

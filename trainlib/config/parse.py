@@ -1,10 +1,9 @@
 """Defaults, then config files, then the command line."""
 
 import re
-import sys
 import zlib
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +12,7 @@ from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainlib.config.environment import find_secrets, resolved
-from trainlib.config.fields import Keys, build, describe_settings, flatten, to_plain, walk
+from trainlib.config.fields import Keys, build, flatten, to_plain, walk
 from trainlib.config.reading import (
     ConfigFile,
     check_expansion,
@@ -33,38 +32,14 @@ from trainlib.errors import SettingError, UserError, naming_lines
 
 C = TypeVar("C", bound=Config)
 
-_USAGE = """usage: accelerate launch {script} [--config FILE]... [--KEY VALUE | KEY=VALUE]...
-
-The defaults below are overridden by each --config file in turn, and then by the command line.
-With neither --config nor --recipe, configs/default.yaml is used. Intervals are written 500 (steps),
-2ep or 10%. Keys inside a mapping are dotted: --optimizer.lr 3e-4 --data.path photos.
-
-"""
 _PLAIN_VALUE = re.compile(
     r"null|true|false|[-+]?\.inf|[-+]?((0|[1-9][\d_]*)(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE
 )
 
 
-def parse_config(
-    schema: type[C], *, script: str | Path | None = None, argv: Sequence[str] | None = None
-) -> C:
-    """Return the settings: the defaults, overridden by config files and then the command line.
-
-    With `--help`, it prints the settings and exits. See docs/config.md for the notation.
-
-    Args:
-        schema: `Config`, or a subclass with more fields.
-        script: The calling file, beside which configs/default.yaml and recipes are looked for.
-        argv: The command line's arguments. By default, `sys.argv[1:]`.
-    """
-    arguments = list(sys.argv[1:] if argv is None else argv)
-    script = None if script is None else Path(script)
+def read_config(schema: type[C], script: Path | None, arguments: list[str]) -> C:
+    """Return the settings: the defaults, overridden by config files and then the arguments."""
     defaults = schema()
-    if "-h" in arguments or "--help" in arguments:
-        usage = _USAGE.format(script=script.name if script else "train.py")
-        print(usage + describe_settings(defaults))
-        raise SystemExit(0)
-
     default_values = {key: value for key, value, _ in walk(defaults)}
     flags = [key for key, value in default_values.items() if isinstance(value, bool)]
     pairs = _split_arguments(arguments, flags)
