@@ -8,7 +8,7 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
-from tests.support import summary, train
+from tests.support import summary, train, write_recipe
 from trainlib.cli.main import main
 
 
@@ -130,9 +130,29 @@ def test_an_edit_to_any_code_is_a_difference_between_runs(capsys, figures, edite
     code = {"#script": "s", "#recipe": "r", "layers": "l"}
     for name, digests in {"a": code, "b": code | {edited: "new"}}.items():
         Path(name, "summary.json").write_text(json.dumps(summary(name) | {"code": digests}))
-    head, first, second, _ = table(capsys)
-    column = head.index("code checksum")
-    assert (first[-2], second[-2]) == ("1.0000", "3.0000") and first[column] != second[column]
+    head, first, second, (note,), _ = table(capsys)
+    column = head.index("code")
+    assert (first[-2], second[-2]) == ("1.0000", "3.0000")
+    assert (first[column], second[column]) == ("v1", "v2")
+    assert f"v2 differs from v1 in {edited.replace('#', 'the ')}. " in note
+
+
+def test_the_files_that_differ_are_named_and_their_diff_is_shown_on_request(capsys, figures):
+    def compare(*options):
+        capsys.readouterr()
+        with pytest.raises(SystemExit, match="0"):
+            main(["compare", "a", "b", *options])
+        return capsys.readouterr().out.splitlines()
+
+    Path("extra.py").write_text("DEPTH = 3\n")
+    train("a", write_recipe("SCALE = 1\n"), "--train.max_steps 1")
+    train("b", write_recipe("SCALE = 2\nimport extra\n"), "--train.max_steps 1")
+    changes = {"--- a: mine.py", "+++ b: mine.py", "-SCALE = 1", "+SCALE = 2", "+DEPTH = 3"}
+    assert "Code v2 differs from v1 in mine.py, extra.py. --diff shows how." in compare()
+    assert changes.isdisjoint(compare()) and changes <= set(compare("--diff"))
+
+    Path("b/code/mine.py").write_text("SCALE = 5\n")
+    assert "b has no copy of mine.py as it was trained." in compare("--diff")
 
 
 def test_control_characters_in_a_runs_files_are_printed_as_text(capsys, figures):

@@ -12,10 +12,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from trainlib.cli.code_versions import StoredCode, print_differences
 from trainlib.cli.output import drawing, format_table, use_log_scale
 from trainlib.config.fields import show, walk
 from trainlib.config.schema import Config
-from trainlib.data.attributes import digest
 from trainlib.errors import UserError
 from trainlib.report.console import format_metric
 from trainlib.report.history import read_history
@@ -27,8 +27,11 @@ _DEFAULTS = {key: show(value) for key, value, _ in walk(Config()) if not isinsta
 _FREE = {key for key, _, rules in walk(Config()) if rules.get("free")}
 
 
-def compare(folders: list[Path], plot: Path, *, each: bool = False) -> None:
-    """Print a table of the runs, and draw their curves. With `each`, seeds are not grouped."""
+def compare(folders: list[Path], plot: Path, *, each: bool = False, diff: bool = False) -> None:
+    """Print a table of the runs, and draw their curves.
+
+    With `each`, seeds are not grouped. With `diff`, the lines of code that differ are printed too.
+    """
     names: dict[Path, Path] = {}  # A link such as runs/latest must not count as another seed.
     for folder in sorted(folders, key=Path.is_symlink):
         names.setdefault(folder.resolve(), folder)
@@ -40,6 +43,12 @@ def compare(folders: list[Path], plot: Path, *, each: bool = False) -> None:
             print(f"{folder} is not a run's folder: left out.")
     if not runs:
         raise UserError("There are no runs to compare.")
+    versions: list[StoredCode] = []  # Each different one, in the order of the runs.
+    for run in runs:
+        if run.code.digests:  # The first release recorded none.
+            if run.code not in versions:
+                versions.append(run.code)
+            run.settings["code"] = f"v{versions.index(run.code) + 1}"
     groups = [SeedGroup([run]) for run in runs] if each else _group_by_seed(runs)
     chosen = (run.settings["eval.metric"].removeprefix("val/") for run in runs)
     metrics = [f"val/{name}" for name in dict.fromkeys(chosen)]
@@ -50,6 +59,7 @@ def compare(folders: list[Path], plot: Path, *, each: bool = False) -> None:
         _print_settings(groups, keys)
     if len(groups) < len(runs):
         print("Mean ± standard deviation (count), over the finished seeds if there are any.")
+    print_differences(versions, diff=diff)
     _draw_curves(groups, _legend(groups, keys), ["train/loss", *metrics], plot)
     print(f"The curves are in {plot}.")
 
@@ -71,8 +81,7 @@ class ComparedRun:
         for key, default in _DEFAULTS.items():  # A run that is older than a setting had that.
             self.settings.setdefault(key, default)
         del self.settings["output_dir"]
-        code = record.get("code", {})  # A digest for the script, the recipe and each module.
-        self.settings["code checksum"] = digest(sorted(code.values()))[:8]
+        self.code = StoredCode(folder, record)
 
     def curve(self, name: str) -> dict[int, float]:
         """Return a metric's value at each step. The log has null for what was not finite."""
