@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import trainlib as tl
-from tests.support import ROOT
+from tests.support import ROOT, write_recipe
 from trainlib.cli.main import main
 
 RECIPE = """
@@ -90,3 +90,17 @@ def test_help_into_a_closed_pipe_is_quiet(command):
             [sys.executable, *command, "--help"], stdout=pipe, stderr=subprocess.PIPE, cwd=ROOT
         )
     assert done.returncode in (0, 141) and done.stderr == b""
+
+
+@pytest.mark.system
+def test_a_recipe_that_prints_gives_no_traceback_when_a_command_is_piped():
+    recipe = write_recipe(
+        "def on_step_before():\n    print('a step', flush=True)\nprint(flush=True)"
+    )
+    command = [sys.executable, "-m", "trainlib", "lr", "--script", ROOT / "train.py"]
+    command += ["--steps", "22", *recipe.split()]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert process.stderr.read() == b""
+    assert process.returncode == 141

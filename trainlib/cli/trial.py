@@ -31,6 +31,7 @@ from trainlib.loop.step import train_step
 from trainlib.modules import redirect, redirects
 from trainlib.recipe.recipe import Recipe
 from trainlib.recipe.watcher import WATCHER
+from trainlib.report.console import tolerating_closed_terminal
 
 Findings = dict[str, Any]  # What a watcher has seen on one process.
 
@@ -129,7 +130,8 @@ class Trial:
         WATCHER.set(self.watcher)
         vars(trainlib)["train_one_epoch"] = self.watcher.train_one_epoch  # For the script to call.
         register_optimizer_step_pre_hook(self.watcher.refuse_other_loop)
-        runpy.run_path(str(self.script), run_name="__main__")
+        with tolerating_closed_terminal():  # The command may be piped to `head`.
+            runpy.run_path(str(self.script), run_name="__main__")
 
 
 class Watcher:
