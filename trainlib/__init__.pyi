@@ -5,7 +5,6 @@ from .checkpoint.state import save_state as save_state
 from .checkpoint.store import find_checkpoint as find_checkpoint
 from .checkpoint.weight_files import read_info as read_info
 from .checkpoint.weights import load_weights as load_weights
-from .config.parse import parse_config as parse_config
 from .config.schema import Config as Config
 from .config.schema import setting as setting
 from .data.batches import GlobalBatch as GlobalBatch
@@ -39,6 +38,7 @@ from .recipe.recipe import Recipe as Recipe
 from .report.console import start_console as start_console
 from .report.history import read_history as read_history
 from .report.logger import Logger as Logger
+from .run.command_line import parse_config as parse_config
 from .run.exits import clean_exit as clean_exit
 from .run.interrupts import Interrupts as Interrupts
 from .run.interrupts import should_stop as should_stop
