@@ -30,13 +30,13 @@ def draw_paths(arena: Arena, paths: Tensor, decoded: Tensor, file: Path) -> None
 
 @matplotlib.rc_context({"font.size": 8})
 def draw_rate_maps(maps: Tensor, scores: Tensor, file: Path, *, spread: bool = False) -> None:
-    """The 20 units with the best grid scores, or with `spread`, 20 from the best to the worst."""
+    """Draw the 20 units with the best grid scores, or with `spread`, 20 from best to worst."""
     silent = maps.nan_to_num().flatten(1).abs().amax(1) == 0
     ranked = scores.masked_fill(silent, -np.inf).argsort(descending=True, stable=True)
     count = min(len(maps), 20)
     ranks = np.linspace(0, len(maps) - 1, count).round() if spread else np.arange(count)
     shown = ranked[ranks.astype(int)].tolist()
-    which = "from the best grid score to the worst" if spread else "with the best grid scores"
+    which = "from the best grid score to the worst" if spread else "ranked by the score under each"
     rows = -(-count // 10)
     figure = Figure(figsize=(8, 0.98 * rows + 0.3), layout="constrained")
     figure.suptitle(f"Rate maps of {count} of the {len(maps)} units, {which}")
