@@ -36,7 +36,6 @@ from trainlib.cli.main import main as trainlib_command
 
 pytestmark = pytest.mark.slow
 
-INSTALL = 'pip install -e ".[language]"\n'
 TUTORIAL = "tutorial"
 FEW_SPIRALS = ["--data.samples", "1280"]  # 20 steps an epoch.
 
@@ -73,10 +72,8 @@ def commands(page, start):
     stand_in = f'{program}() {{ echo {program} "${{@@Q}}"; }}\ncd() {{ :; }}\n'
     found = []
     for script in scripts:
-        if start in script and script.removeprefix(INSTALL).startswith((program, "for ")):
-            shown = subprocess.check_output(
-                ["bash", "-c", stand_in + script.removeprefix(INSTALL)], text=True
-            )
+        if start in script and script.startswith((program, "for ")):
+            shown = subprocess.check_output(["bash", "-c", stand_in + script], text=True)
             found += [shlex.split(line) for line in shown.splitlines()]
     assert found, start
     return found
@@ -122,8 +119,8 @@ def press_ctrl_c_at_update(number, *command):
     run_script(*command)
 
 
-def test_the_tutorials_run_learns_resumes_exactly_and_compares(spirals, capsys):
-    first, interrupted, again, slow, _ = spirals
+def test_the_tutorials_run_learns_and_resumes_exactly(spirals):
+    first, interrupted, again, _ = spirals
     assert run(first, *FEW_SPIRALS)["best"]["value"] > 0.6
 
     statuses, output, _ = fork(press_ctrl_c_at_update, 130, *interrupted[1:], *FEW_SPIRALS)
@@ -133,10 +130,62 @@ def test_the_tutorials_run_learns_resumes_exactly_and_compares(spirals, capsys):
     whole, resumed = (Path(f"runs/{name}/model.safetensors") for name in ("spirals", "killed"))
     assert whole.read_bytes() == resumed.read_bytes()
 
-    run(slow, *FEW_SPIRALS)
+
+@pytest.fixture
+def readme_recipe(clone):
+    """The README's my.py, saved beside train.py."""
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    Path("my.py").write_text(code)
+    return Path("my.py")
+
+
+def test_the_everyday_cycle_edits_compares_and_extends(readme_recipe, capsys):
+    extend, first, edited, faster = commands("everyday", "python train.py")
+    run(first)
+    readme_recipe.write_text(readme_recipe.read_text().replace("nn.GELU", "nn.Tanh"))
+    run(edited)
+    run(faster)
+    assert isinstance(tl.load_run("runs/my")[1], torch.nn.GELU)
+    assert isinstance(tl.load_run("runs/my-2")[1], torch.nn.Tanh)
+
     capsys.readouterr()
-    run(*commands(TUTORIAL, "trainlib compare"))
+    run(*commands("everyday", "trainlib compare"))
     assert "optimizer.lr" in capsys.readouterr().out and Path("compare.png").exists()
+
+    run(extend)
+    assert summary("runs/my-3")["step"] == 2 * summary("runs/my")["step"]
+
+
+@pytest.mark.parametrize(
+    ("message", "options", "edit"),
+    [
+        ("Unknown setting 'model.widht'", "--model.widht 8", None),
+        ("Is a higher or a lower 'accuracy' better?", "--eval.metric accuracy", None),
+        (
+            "eval.metric 'accuracy' is not among the results",
+            "--eval.metric accuracy --eval.goal max",
+            None,
+        ),
+        (
+            "The learning rate would fall below a millionth of its peak",
+            "--scheduler.type step --scheduler.step_size 1",
+            None,
+        ),
+        ("Step 1: the loss is nan", "", ("(x), y)", "(x), y.log())")),
+        ("The optimizer's parameters got no gradient", "", ("(x), y)", "(x), y).detach()")),
+        (
+            "A batch's loss or its gradient is not the mean of its parts'",
+            "--train.micro_batch_size 32",
+            ("(x), y)", "(x), y, reduction='sum')"),
+        ),
+    ],
+)
+def test_a_mistake_gives_the_message_that_is_quoted(readme_recipe, message, options, edit):
+    assert f"`{message}`" in (ROOT / "docs/errors.md").read_text()
+    if edit:
+        readme_recipe.write_text(readme_recipe.read_text().replace(*edit))
+    with pytest.raises((tl.UserError, tl.RunError), match=f"^{re.escape(message)}"):
+        run(["python", "train.py", "--recipe", "my.py"], *options.split())
 
 
 @pytest.mark.system
