@@ -1,13 +1,15 @@
 """Signatures whose annotations only a type checker can resolve."""
 
 import sys
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 import pytest
 
-from trainlib.arguments import check_options, takes_positionally
+from trainlib.arguments import check_options
 from trainlib.errors import SettingError
 from trainlib.loop.closures import may_need_closure
+from trainlib.recipe.settings import FUNCTIONS, Function
 
 if TYPE_CHECKING:
     from torch import nn
@@ -20,7 +22,9 @@ def test_a_name_that_is_not_imported_is_left_unchecked_and_the_others_are_checke
 
     options = {"head": "linear", "width": "3"}
     checked = check_options(build, options, "model", supplied=["model"])
-    assert checked == {"head": "linear", "width": 3} and takes_positionally(build, 1)
+    assert checked == {"head": "linear", "width": 3}
+    function = Function(ModuleType("recipe"), "build_state", build, FUNCTIONS["build_state"])
+    assert list(function.settings) == ["head", "width"]
     with pytest.raises(SettingError, match="whole number"):
         check_options(build, {"width": "wide"}, "model", supplied=["model"])
 

@@ -126,15 +126,6 @@ def parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Paramete
     return named, any(p.kind is p.VAR_KEYWORD for p in all_parameters)
 
 
-def takes_positionally(function: Callable[..., Any], count: int) -> bool:
-    """Return whether the function accepts `count` positional arguments."""
-    try:
-        read_signature(function).bind_partial(*range(count))
-    except TypeError:
-        return False
-    return True
-
-
 def check_options(
     function: Callable[..., Any],
     options: Mapping[str, Any],

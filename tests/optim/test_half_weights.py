@@ -14,7 +14,10 @@ RECIPES_OWN = """
 def build_optimizers(model):
     return {"all": torch.optim.AdamW(model.parameters(), fused=True)}
 """
-BUILDERS = pytest.mark.parametrize("builder", ["", RECIPES_OWN], ids=["config", "recipe"])
+SINGLE = "def build_optimizers(model): return torch.optim.AdamW(model.parameters(), fused=True)"
+BUILDERS = pytest.mark.parametrize(
+    "builder", ["", RECIPES_OWN, SINGLE], ids=["config", "recipe", "single"]
+)
 HALF_BASE = """
 def layers():
     return nn.Sequential(nn.Linear(8, 8).half(), nn.Linear(8, 1))

@@ -207,6 +207,33 @@ def test_a_recipes_optimizers_share_the_schedule_the_clipping_set_lr_and_the_log
     )
 
 
+ONE = """
+def build_optimizers(model, lr):
+    groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": lr / 5}]
+    model.built = [torch.optim.Adam(groups, lr)]
+    return model.built[0]
+
+def on_step_before(model, optimizer):
+    assert optimizer is model.built[0]
+"""
+
+
+def test_a_recipes_single_optimizer_reaches_hooks_as_it_is_and_is_scheduled_and_resumed():
+    steps = iter(range(12))
+
+    def update(model, optimizer, closure):
+        closure()
+        factor = (1 + math.cos(math.pi * next(steps) / 12)) / 2
+        for group, lr in zip(optimizer.param_groups, (0.05, 0.01), strict=True):
+            group["lr"] = lr * factor
+        optimizer.step()
+
+    expected = plain_loop(ONE, lambda model: load(ONE).build_optimizers(model, 0.05), update=update)
+    options = "--optimizer.lr 0.05 --scheduler.type cosine --log.every 1"
+    assert "warning" not in assert_trains_like(expected, ONE, options, on_two=False)
+    assert column("one", "lr")[7] == pytest.approx(0.025)
+
+
 def test_in_fp16_several_optimizers_skip_an_overflow_together(scaling_accelerator):
     model = load("").build_model()
     optimizers = [torch.optim.SGD(model[index].parameters(), 0.1) for index in (0, 2)]

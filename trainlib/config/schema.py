@@ -26,7 +26,8 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
 
 
 STEPS = ("step", "ep", "%")
-SCORE_SETTINGS = ("seed", "data_seed", "data", "model", "loss")  # What a score depends on.
+LOSS_SETTINGS = ("seed", "data_seed", "data", "model", "loss")  # What a loss depends on.
+SCORE_SETTINGS = (*LOSS_SETTINGS, "predict")  # What the other metrics depend on.
 # Such as loss, loss/main, top1_error, word_error_rate and rmse_log, but not neg_loss.
 _LESS_IS_BETTER = re.compile(
     r"(?!.*(neg|minus|inv|1-))(.*[\W_])?"
@@ -224,9 +225,16 @@ class Config:
         free=True,
     )
     init_from: str | None = setting(None, "Weights to start from. The step count starts at zero.")
-    data: dict[str, Any] = setting({}, "Keyword arguments of the recipe's build_data.")
-    model: dict[str, Any] = setting({}, "Keyword arguments of the recipe's build_model.")
-    loss: dict[str, Any] = setting({}, "Keyword arguments of the recipe's compute_loss.")
+    data: dict[str, Any] = setting({}, "Settings of the recipe's build_data and build_collate.")
+    model: dict[str, Any] = setting(
+        {}, "Settings of the recipe's build_model, build_frozen, build_state and export."
+    )
+    loss: dict[str, Any] = setting(
+        {}, "Settings of the recipe's compute_loss, train_step, count_items and hooks."
+    )
+    predict: dict[str, Any] = setting(
+        {}, "Settings of the recipe's predict, compute_metrics and analyze."
+    )
     optimizer: dict[str, Any] = setting(
         {"type": "AdamW", "lr": 1e-3},
         "Keyword arguments of build_optimizer: type (a torch.optim name or an import path), lr, "

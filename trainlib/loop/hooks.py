@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from operator import methodcaller
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 HookWrapper = Callable[[str, Callable[..., Any]], Callable[..., Any]]  # (event, hook) -> hook
 
 # What a hook can ask for by naming it as a parameter: these always, and its event's values.
-_SHARED = ("model", "optimizer", "accelerator", "progress", "info", "log")
+SHARED = ("model", "optimizer", "accelerator", "progress", "info", "log")
 _RESULT = ("batch", "loss", "monitors", "outputs")
 EVENTS = {
     "run:before": (),
@@ -132,7 +132,7 @@ class Hooks:
     """
 
     def __init__(self, **shared: Any) -> None:
-        self.shared: dict[str, Any] = dict.fromkeys(_SHARED) | {"log": log_to_console} | shared
+        self.shared: dict[str, Any] = dict.fromkeys(SHARED) | {"log": log_to_console} | shared
         self.wants_step_outputs = False  # Whether a "step:after" hook names `outputs`.
         self.running_job: str | None = None  # The name of the job that is running now.
         self._progress_added_hooks = False
@@ -181,14 +181,8 @@ class Hooks:
         Args:
             *owners: The modules or objects to search.
         """
-        events = {"on_" + event.replace(":", "_"): event for event in EVENTS}
-        for owner in owners:
-            for name in filter(_LOOKS_LIKE_A_HOOK.fullmatch, dir(owner)):
-                function = getattr(owner, name)
-                if callable(function):
-                    if name not in events:
-                        raise UserError(f"{name} names no event. {did_you_mean(name, events)}")
-                    self.on(events[name])(function)
+        for _, event, function in find_hooks(*owners):
+            self.on(event)(function)
 
     def fire(self, event: str, **values: Any) -> None:
         """Call the hooks of an event. The script itself fires "run:before" and "run:after".
@@ -245,6 +239,18 @@ class Hooks:
         finally:
             self.running_job = None
         self.fire("job:after")
+
+
+def find_hooks(*owners: object) -> Iterator[tuple[str, str, Callable[..., Any]]]:
+    """Yield the name, the event and the function of each hook of these modules or objects."""
+    events = {"on_" + event.replace(":", "_"): event for event in EVENTS}
+    for owner in owners:
+        for name in filter(_LOOKS_LIKE_A_HOOK.fullmatch, dir(owner)):
+            function = getattr(owner, name)
+            if callable(function):
+                if name not in events:
+                    raise UserError(f"{name} names no event. {did_you_mean(name, events)}")
+                yield name, events[name], function
 
 
 def add_job(

@@ -19,7 +19,7 @@ from trainlib.recipe.code import Code
 from trainlib.recipe.importing import own_function
 
 _TRAINLIB_CALL = re.compile(r"(tl|trainlib|recipe)\.\w+")  # Such as `tl.build_optimizer`.
-_OPTIMIZERS = "Set optimizer.type, or return a dict of optimizers from build_optimizers(model)"
+_OPTIMIZERS = "Set optimizer.type, or return your optimizers from build_optimizers(model)"
 # Functions that other trainers call to set up the training, each with the way to do its work here.
 _NOT_CALLED = {
     "build_optimizer": _OPTIMIZERS,

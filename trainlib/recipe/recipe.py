@@ -16,8 +16,6 @@ from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
 
-from trainlib.arguments import check_options, parameters, takes_positionally
-from trainlib.config.fields import as_meant
 from trainlib.config.schema import Config
 from trainlib.data.build import build_loader, fit_micro_batch_size
 from trainlib.data.loader import Loader
@@ -26,16 +24,18 @@ from trainlib.distributed.batchnorm import sync_batchnorm
 from trainlib.distributed.collectives import main_first
 from trainlib.distributed.fsdp import is_sharded
 from trainlib.distributed.fsdp_setup import shard_model, wants_sharding
-from trainlib.errors import UserError, did_you_mean, name_some, naming_lines
+from trainlib.errors import UserError, did_you_mean, name_some
 from trainlib.loop.custom_step import as_step_fn
-from trainlib.loop.hooks import Hooks, Injected
+from trainlib.loop.hooks import Hooks
 from trainlib.loop.joint_loss import JointLoss
 from trainlib.loop.model_state import read_only_eval
 from trainlib.loop.progress import Progress
 from trainlib.loop.step import train_step
 from trainlib.optim.build import build_optimizer
 from trainlib.optim.combined import Optimizers
+from trainlib.optim.half_weights import refuse_fp16_weights
 from trainlib.recipe.base import Base
+from trainlib.recipe.binding import bind, check_section, options_for
 from trainlib.recipe.changes import apply_to_model
 from trainlib.recipe.checks import (
     check_sync_batchnorm,
@@ -47,7 +47,7 @@ from trainlib.recipe.code import Code
 from trainlib.recipe.frozen import Frozen
 from trainlib.recipe.importing import SCRIPT, asks_for, import_recipe, own_function
 from trainlib.recipe.progress import RunProgress
-from trainlib.recipe.settings import FUNCTIONS
+from trainlib.recipe.settings import FUNCTIONS, built_values, find_function, hooks_of
 from trainlib.recipe.state import State
 from trainlib.recipe.watcher import WATCHER
 from trainlib.seeding import seed_everything
@@ -92,12 +92,9 @@ class Recipe:
             "info": self.info,
             "progress": self.progress,
             "run_mode": cfg.mode,
+            **dict.fromkeys(built_values(self.module)),
         }
         self.frozen: Frozen | None = None  # Once the model is built.
-        if self._has("build_frozen"):
-            self.context["frozen"] = None
-        if self._has("build_state"):
-            self.context["state"] = None
         self.state = State(self._bind("build_state"), self.context, cfg.seed, accelerator)
         # In mode predict, `Results` names the folder where `predict` may write files of its own.
         self.predict_context = ChainMap({"predictions_folder": None}, self.context)
@@ -106,11 +103,13 @@ class Recipe:
         self.check_stream: FirstItems | None = None  # `Run` and `Results` set it.
         self.base = Base()
         self.model = nn.Module()  # The last one that was built.
+        self._data: dict[str, Any] | None = None  # Likewise.
 
         self._build_model = self.require("build_model")
         self.compute_loss = self._find_loss()
         self._describe = self._bind("describe")
         self._build_collate = self._bind("build_collate")
+        check_section(self.module, cfg, "predict")
         self.count_items = self._bind("count_items")
         self.predict = self._find_predict()
         self.compute_metrics = self._bind("compute_metrics")
@@ -166,45 +165,20 @@ class Recipe:
             return lambda model, batch: predict(model, batch)  # It hides the parameter `outputs`.
         return predict
 
-    def _bind(self, name: str) -> Callable[..., Any] | None:
+    def _bind(self, name: str, model: nn.Module | None = None) -> Callable[..., Any] | None:
         """Return a recipe's function with its keyword arguments bound; None if it is absent."""
-        function = own_function(self.module, name)
+        function = find_function(self.module, name, model)
         if function is None:
             return None
-        expected, section = FUNCTIONS[name]
-        if not takes_positionally(function, len(expected)):
-            raise UserError(f"The recipe's {name} must take ({', '.join(expected)}).")
-        positional = _first_parameters(function, len(expected))  # The recipe may name them freely.
-        options = self._options_for(function, section, positional) if section else {}
+        # The keys of `loss` wait for the model, whose methods may name some.
+        if function.is_main and function.section != "loss":
+            check_section(self.module, self._cfg, function.section)
         context: MutableMapping[str, Any] = self.context
         if name == "predict":
             context = self.predict_context
         elif name == "analyze":  # It reads the splits itself, and not through a loader.
             context = ChainMap({"max_eval_samples": self._cfg.eval.max_samples}, context)
-        injected = Injected(function, context, supplied=[*positional, *options], fill_kwargs=False)
-        return partial(injected if injected.wants_any else function, **options)
-
-    def _options_for(
-        self, function: Callable[..., Any], section: str, positional: list[str]
-    ) -> dict[str, Any]:
-        """Return a section of the config as keyword arguments, checked against the function."""
-        settings = getattr(self._cfg, section)
-        source = self._cfg.source
-        named, takes_kwargs = parameters(function)
-        # The function need not take the default `type` and `lr`, which the user has not asked for.
-        if section == "optimizer" and not takes_kwargs:
-            defaults = Config().optimizer
-            settings = {k: v for k, v in settings.items() if k in named or defaults.get(k, ()) != v}
-        # Nor need it take the settings of a stored run that was trained with another recipe.
-        if section in source.inherited and "recipe" not in source.inherited and not takes_kwargs:
-            settings = {
-                k: v for k, v in settings.items() if k in named or source.gives(f"{section}.{k}")
-            }
-        for key in settings.keys() & named.keys():
-            typed = source.as_typed.get(f"{section}.{key}")
-            settings[key] = as_meant(settings[key], named[key].annotation, typed)
-        with naming_lines(source.origins):
-            return check_options(function, settings, section, supplied=[*positional, *self.context])
+        return bind(function, self._cfg, context)
 
     @property
     def eval_functions(self) -> dict[str, Any]:
@@ -234,6 +208,7 @@ class Recipe:
         if self._describe and not self.info and "train" in data:
             self.info.update(_through_json(self._describe(data)))
         self.check_data(data)
+        self._data = data
         return data
 
     def build_model(self, *, whole: bool = False) -> nn.Module:
@@ -246,6 +221,7 @@ class Recipe:
             model = self._new_model()
         else:
             model = self.base.build(self._new_model, self.context)
+        check_section(self.module, self._cfg, "loss", model)
         if self.frozen is None:
             self._build_frozen(model)
         if self.loader is not None and _lazy_names(model):
@@ -300,7 +276,7 @@ class Recipe:
             )
 
     def build_optimizer(self, model: nn.Module) -> Optimizer:
-        """Return the config's optimizer, or those of the recipe's `build_optimizers` as one.
+        """Return the config's optimizer, or the recipe's own. Several are combined into one.
 
         Args:
             model: The model from `build_model`.
@@ -309,10 +285,13 @@ class Recipe:
         if build is None:
             return build_optimizer(model, **self._cfg.optimizer)
         built = build(model)
+        if isinstance(built, Optimizer):
+            refuse_fp16_weights(built)
+            return built
         if not isinstance(built, Mapping) or not built:
             raise UserError(
-                "build_optimizers must return a mapping such as {'generator': ..., 'critic': ...}, "
-                f"not {type(built).__name__}."
+                "build_optimizers must return an optimizer, or a mapping such as "
+                f"{{'generator': ..., 'critic': ...}}, not {type(built).__name__}."
             )
         return Optimizers(built)
 
@@ -376,17 +355,24 @@ class Recipe:
     def build_hooks(self, model: nn.Module, optimizer: Optimizer | None = None) -> Hooks:
         """Return `Hooks` that hold the recipe's and the model's own, such as `on_step_after`.
 
+        They get the `loss` settings that they name. As `data`, they get what `build_data` returned.
+
         Args:
             model: The plain model.
             optimizer: The optimizer, for the hooks that ask for it.
         """
-        shared = {"accelerator": self.accelerator, "progress": self.progress, "info": self.info}
-        if self.frozen:
-            shared["frozen"] = self.frozen.value
-        if self.state.build(model):
-            shared["state"] = self.context["state"]
-        hooks = Hooks(model=model, optimizer=optimizer, **shared)
-        hooks.register(self.module, model)
+        self.state.build(model)
+        shared = {name: value for name, value in self.context.items() if name != "run_mode"}
+        hooks = Hooks(
+            model=model,
+            optimizer=optimizer,
+            accelerator=self.accelerator,
+            data=self._data,
+            **shared,
+        )
+        for event, hook in hooks_of(self.module, model):
+            options = options_for(hook, self._cfg)
+            hooks.on(event)(partial(hook.call, **options) if options else hook.call)
         return hooks
 
     def step_fn(
@@ -400,7 +386,7 @@ class Recipe:
             default: The script's own step function.
         """
         refuse_uncalled(self.module, model, self._cfg, self.code)
-        own = self._bind("train_step") or self._bind_train_step_of(model)
+        own = self._bind("train_step", model)
         if own is None:
             return default
         skips_steps = self._cfg.train.on_nonfinite == "skip" or self.accelerator.scaler is not None
@@ -411,16 +397,6 @@ class Recipe:
             )
         log.info(f"{'step':<11}the recipe's own train_step, in place of the script's")
         return as_step_fn(own)
-
-    def _bind_train_step_of(self, model: nn.Module) -> Callable[..., Any] | None:
-        """Return the model's `train_step` method as a function of (model, batch, optimizer)."""
-        method = getattr(type(model), "train_step", None)
-        if not callable(method):
-            return None
-        if not takes_positionally(method, 3):
-            raise UserError("The model's train_step must take (self, batch, optimizer).")
-        positional = _first_parameters(method, 3)
-        return Injected(method, self.context, supplied=positional, fill_kwargs=False)
 
     def code_hashes(self) -> dict[str, str]:
         """Return checksums of the bytes of the recipe's modules and of the training script."""
@@ -438,11 +414,6 @@ def build_training_data(recipe: Recipe) -> dict[str, Any]:
     twin.context = recipe.context | {"info": {}, "progress": Progress(), "run_mode": "train"}
     twin.check_data = lambda data: None
     return twin.build_data()
-
-
-def _first_parameters(function: Callable[..., Any], count: int) -> list[str]:
-    """Return the names of a function's first `count` parameters."""
-    return list(parameters(function)[0])[:count]
 
 
 def _lazy_names(model: nn.Module) -> list[str]:

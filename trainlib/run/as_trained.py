@@ -128,7 +128,7 @@ def _make_given_paths_absolute(cfg: Config) -> None:
         is_given = source.is_typed(key) or key.partition(".")[0] not in source.inherited
         return str(Path(value).expanduser().absolute()) if is_given and is_a_path(value) else value
 
-    for section in ("data", "model", "loss"):
+    for section in ("data", "model", "loss", "predict"):
         setattr(cfg, section, absolute(section, getattr(cfg, section)))
     cfg.output_dir = str(output_folder(cfg).absolute())
     if cfg.eval.weights not in ("best", "last"):

@@ -10,7 +10,7 @@ from trainlib.checkpoint.weight_files import ReadWeights
 from trainlib.config.environment import without_secrets
 from trainlib.config.fields import flatten
 from trainlib.config.reading import load_yaml
-from trainlib.config.schema import SCORE_SETTINGS, Config
+from trainlib.config.schema import LOSS_SETTINGS, Config
 from trainlib.data.generators import PrivateGenerators
 from trainlib.distributed.accelerator import precision_of
 from trainlib.distributed.collectives import on_main
@@ -28,7 +28,7 @@ from trainlib.run.summary import device_name, read_record
 
 log = logging.getLogger("trainlib")
 
-# Beside those of `SCORE_SETTINGS`, the settings that a validation's loss depends on.
+# Beside those of `LOSS_SETTINGS`, the settings that a validation's loss depends on.
 _OF_THE_LOSS = (
     "eval.split",
     "eval.max_samples",
@@ -153,7 +153,7 @@ class EvalChecks:
         then = flatten(load_yaml(launch["config"]))
         now = flatten(without_secrets(cfg)) | {"train.precision": precision_of(recipe.accelerator)}
         for key in then | now:
-            matters = key in _OF_THE_LOSS or key.partition(".")[0] in SCORE_SETTINGS
+            matters = key in _OF_THE_LOSS or key.partition(".")[0] in LOSS_SETTINGS
             if matters and then.get(key) != now.get(key):
                 return False
         device = device_name(recipe.accelerator.device)

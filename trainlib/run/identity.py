@@ -60,6 +60,8 @@ def changes_the_validation(cfg: Config, differences: Differences) -> bool:
     split = eval_split(cfg)
     keys = {"eval.metric", "eval.goal", "eval.split", "eval.max_samples"}
     keys |= {_SIZE + split, _CONTENT + split, f"samples of {split}"}
+    if cfg.eval.metric.removeprefix("val/") != "loss":
+        keys |= {key for key in differences if key.startswith("predict.")}
     return not keys.isdisjoint(differences)
 
 
