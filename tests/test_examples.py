@@ -2,6 +2,7 @@ import os
 import re
 import runpy
 import shutil
+from datetime import datetime
 from pathlib import Path
 
 import optuna
@@ -80,6 +81,31 @@ def test_an_example_recipe_learns(name):
 def test_an_example_recipe_passes_the_check(name):
     recipe = str(ROOT / f"examples/{name}.py")
     assert check(ROOT / "train.py", ["--recipe", recipe, "--train.batch_size", "8"])
+
+
+@pytest.mark.slow
+def test_the_seq2seq_example_learns_and_scores_with_the_beams_that_are_asked_for(monkeypatch):
+    import transformers
+
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=259, decoder_start_token_id=0, **sizes)
+    transformers.T5ForConditionalGeneration(config).save_pretrained("tiny")
+    transformers.ByT5Tokenizer(extra_ids=0).save_pretrained("tiny")
+    options = "--model.name tiny --data.tokenizer tiny --data.size 40 --train.batch_size 12"
+    options += " --train.micro_batch_size 6 --train.epochs 2 --optimizer.lr 0.02 --eval.at_start"
+    main("--recipe", ROOT / "examples/seq2seq.py", options, "--output_dir run")
+    first, *_, last = column("run", "val/loss").values()
+    assert last < 0.8 * first
+
+    def generate(self, ids, num_beams, **_):
+        """Write ByT5's tokens for the date that is asked for, but only with 4 beams."""
+        texts = [bytes(token - 3 for token in row if token > 2).decode() for row in ids.tolist()]
+        dates = [datetime.strptime(text, "%B %d, %Y").date().isoformat() for text in texts]
+        return [[ord(letter) + 3 for letter in date if num_beams == 4] for date in dates]
+
+    monkeypatch.setattr(transformers.T5ForConditionalGeneration, "generate", generate)
+    for beams, exact in (("", 0), ("--predict.num_beams 4", 1)):
+        assert main("--mode eval --output_dir run", beams)["metrics"]["val/exact"] == exact
 
 
 def texts_of(rows, **options):
