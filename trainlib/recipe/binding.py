@@ -63,8 +63,8 @@ def options_for(function: Function, cfg: Config) -> dict[str, Any]:
 
 def check_section(module: ModuleType, cfg: Config, section: str, model: object = None) -> None:
     """Raise for a key that no function takes, and warn of one that may mean two things."""
-    functions = functions_of(module, section, model)
     for name, value in getattr(cfg, section).items():
+        functions = functions_of(module, section, model)  # With no key, none is inspected.
         key = f"{section}.{name}"
         takers = [each for each in functions if name in each.settings or each.takes_any_key]
         if takers:
