@@ -270,3 +270,9 @@ def test_a_secret_that_begins_with_another_is_hidden_whole(monkeypatch):
     monkeypatch.setenv("LONG", "invented-and-more")
     parse("data:\n  a: ${oc.env:SHORT}\n  b: ${oc.env:LONG}")
     assert hide_secrets("invented-and-more") == "${oc.env:LONG}"
+
+
+def test_a_number_from_the_environment_is_a_secret_in_the_section_predict(monkeypatch):
+    monkeypatch.setenv("PIN", "1234")
+    cfg = tl.parse_config(tl.Config, argv=["--recipe=a.py", "--predict.pin=${oc.env:PIN}"])
+    assert cfg.source.secrets == {("predict", "pin"): "${oc.env:PIN}"}

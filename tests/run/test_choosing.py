@@ -209,3 +209,10 @@ def test_a_printed_command_starts_as_many_processes_as_the_launch_had():
     assert os.system(re.search("this command:\n(.*)", output)[1]) == 0
     launches = summary("runs/r")["launches"]
     assert statuses() == {"r": "finished"} and {each["processes"] for each in launches} == {2}
+
+
+def test_other_predict_settings_do_not_make_the_run_to_evaluate_ambiguous():
+    Path("r.py").write_text(RECIPE + "def predict(model, x, beams=1): return {'y': model(x)}")
+    main(R)
+    main(R, "--seed 1")
+    assert Path(main(R, "--mode eval --predict.beams 4")["file"]).parent == Path("runs/r")

@@ -49,7 +49,7 @@ def find_secrets(raw: dict[str, Any], values: dict[str, Any]) -> dict[Keys, Any]
                 continue
         # Our own numeric settings are stored: the seed may be a job array's index, and the run
         # could not be repeated without it.
-        if section in ("data", "model", "loss") or not _NUMBER.fullmatch(str(value)):
+        if section in ("data", "model", "loss", "predict") or not _NUMBER.fullmatch(str(value)):
             secrets[keys] = map_texts(Reference, text)
     for name in re.findall(r"oc\.env:\W*(\w+)", str(list(secrets.values()))):
         secret = os.environ.get(name, "")

@@ -116,7 +116,11 @@ def output_folder(cfg: Config) -> Path:
     for folder in sorted(records, key=lambda folder: len(changes[folder])):
         if _has_edited_code(records[folder]):
             changes[folder]["code"] = "other code"
-        if changes[folder].keys() <= {"eval.split", "eval.max_samples"}:  # They say what to score.
+        # These say only what to score, and how.
+        if all(
+            key.startswith(("eval.split", "eval.max_samples", "predict."))
+            for key in changes[folder]
+        ):
             return folder
     _refuse_to_choose(cfg, changes)
 
