@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset
 
 from trainlib.data.attributes import Counters
 from trainlib.data.batch_sampler import BatchSampler
 from trainlib.data.batches import GlobalBatch
+from trainlib.data.columns import collate_columns, is_arrow_dataset, tensor_reader
 from trainlib.data.fetching import Fetcher, Task, fetch_all, fill_batch, read_twice
 from trainlib.data.generated import GeneratedData
-from trainlib.data.nested import to_device
 from trainlib.data.order import epoch_order, grouped_by_length
 from trainlib.errors import UserError
 from trainlib.seeding import CPU, borrowing_generators, derive_seed
@@ -115,7 +114,6 @@ class Loader(ABC):
         progress = self.progress if self.num_workers else None
         counters_now = progress.counters() if progress else {}
         device = CPU if self.num_workers else self.device
-        fetcher = Fetcher(dataset, self.collate_fn, device, progress)
 
         # Generated samples come from their seeds, so `max_samples` needs the same ones each epoch.
         repeats_seeds = self.max_samples and isinstance(dataset, GeneratedData)
@@ -134,6 +132,11 @@ class Loader(ABC):
                         number %= micro_batches_per_epoch
                     yield indices, derive_seed(seed, "fetch", number), counters
 
+        if self.collate_fn is None and is_arrow_dataset(dataset):
+            # All of a task's indices are one item, and `collate_columns` counts its samples.
+            fetcher = Fetcher(dataset, collate_columns, device, progress, is_batched=False)
+            return (item for item, _ in fetch_all(fetcher, tasks(), self.num_workers, self.device))
+        fetcher = Fetcher(dataset, self.collate_fn, device, progress)
         return fetch_all(fetcher, tasks(), self.num_workers, self.device)
 
 
@@ -192,24 +195,16 @@ class IndexedLoader(Loader):
             seed = derive_seed(seed, salt)
 
         batches = self.sampler.index_batches(order, self.rank, epoch, start, training=training)
-        # A plain TensorDataset is indexed a micro-batch at a time, far faster than by collating.
-        is_tensor_dataset = type(self.dataset) is TensorDataset and self.collate_fn is None
-        if not is_tensor_dataset:
+        read_tensors = tensor_reader(self.dataset) if self.collate_fn is None else None
+        if not read_tensors:
             batches, ahead = read_twice(batches)
             fetched = self._fetch(self.dataset, ahead, seed, training)
         for batch in batches:
             batch.seed = seed
             for micro in batch.micro_batches:
                 micro.indices = micro.data
-                if is_tensor_dataset:
-                    micro.data = self._select_rows(micro.data)
-            if not is_tensor_dataset:
+                if read_tensors:
+                    micro.data = read_tensors(micro.data)
+            if not read_tensors:
                 fill_batch(batch, fetched, self.sampler.processes)
             yield batch
-
-    def _select_rows(self, indices: Tensor) -> list[Tensor]:
-        """Return these rows of each tensor of a TensorDataset, which may be on a GPU."""
-        return [
-            tensor.index_select(0, indices if tensor.is_cpu else to_device(indices, tensor.device))
-            for tensor in self.dataset.tensors
-        ]
