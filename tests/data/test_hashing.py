@@ -1,3 +1,4 @@
+import hashlib
 import os
 import shutil
 from pathlib import Path
@@ -72,6 +73,14 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(folder, reads, monkeypatc
     assert tl.hash_files(folder) == before
     monkeypatch.setenv("XDG_CACHE_HOME", str((folder / "a/1.txt").absolute()))
     assert tl.hash_files(folder) == before
+
+
+def test_equal_relative_paths_in_two_folders_are_other_files(folder, reads, monkeypatch):
+    for name, text in {"a": b"one", "b": b"uno"}.items():
+        with monkeypatch.context() as patch:
+            patch.chdir(folder / name)
+            found = hashing.file_checksums(["1.txt", "gone.txt"], ignored=(OSError,))
+        assert found == {"1.txt": hashlib.sha256(text).hexdigest()[:32]}
 
 
 def test_a_missing_file_is_named():

@@ -7,7 +7,7 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from platformdirs import user_cache_path
@@ -34,7 +34,7 @@ def hash_files(*paths: str | os.PathLike[str]) -> str:
     try:
         for path in paths:
             named_files += _list_files(_absolute(path))
-        checksums = _checksums([file for _, file in named_files])
+        checksums = file_checksums([file for _, file in named_files])
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
     listing = [[name, checksums[file]] for name, file in named_files]
@@ -70,12 +70,18 @@ def _list_files(
             yield entry_name, entry.path
 
 
-def _checksums(files: list[str]) -> dict[str, str]:
-    """Return each file's checksum by its path, from the cache if the file has not changed."""
+def file_checksums(
+    files: Sequence[str], ignored: tuple[type[Exception], ...] = ()
+) -> dict[str, str]:
+    """Return each file's checksum by its path, from the cache if the file has not changed.
+
+    A checksum is the first 16 bytes of the SHA-256, in hex. A file is left out if reading it raises
+    one of the `ignored` errors.
+    """
     if not files:
         return {}
     # There is one cache file for each common folder. The first and the last path determine that.
-    common_folder = os.path.commonpath([min(files), max(files)])
+    common_folder = os.path.commonpath([_absolute(min(files)), _absolute(max(files))])
     cache_name = hashlib.sha256(os.fsencode(common_folder)).hexdigest()[:32]
     cache_file = user_cache_path("trainlib") / "hashes" / f"{cache_name}.json"
     cached: dict[str, list[str]] = {}  # For each file: its version, and its checksum.
@@ -85,15 +91,18 @@ def _checksums(files: list[str]) -> dict[str, str]:
     checksums = {}
     new_entries = {}
     for file in tqdm(files, "hashing files", delay=3, leave=False, disable=None):
-        stat = os.stat(file)
-        version = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-        cached_version, checksum = cached.get(file, ("", ""))
-        if cached_version != version:
-            age_ns = time.time_ns() - stat.st_ctime_ns
-            with open(file, "rb") as stream:
-                checksum = hashlib.file_digest(stream, "sha256").hexdigest()[:32]
-            if age_ns > _SETTLED_NS:
-                new_entries[file] = [version, checksum]
+        try:
+            stat = os.stat(file)
+            version = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+            cached_version, checksum = cached.get(file, ("", ""))
+            if cached_version != version:
+                age_ns = time.time_ns() - stat.st_ctime_ns
+                with open(file, "rb") as stream:
+                    checksum = hashlib.file_digest(stream, "sha256").hexdigest()[:32]
+                if age_ns > _SETTLED_NS:
+                    new_entries[file] = [version, checksum]
+        except ignored:
+            continue
         checksums[file] = checksum
 
     if new_entries:

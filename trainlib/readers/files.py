@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -18,25 +19,31 @@ def walk(folder: Path) -> Iterator[Path]:
     return map(folder.joinpath, names_below(folder))
 
 
-def names_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Yield each file at any depth that `entries` shows, as text like "cat/1.png".
+def names_below(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> list[str]:
+    """List each file at any depth that `entries` shows, as text like "cat/1.png".
 
     Making a Path of each would take far longer. Links are followed, but not in circles.
     """
     if (real := folder.resolve()) in above:
-        return
+        return []
+    names = []
     for entry in entries(folder):
         if entry.is_dir():
-            for name in names_below(folder / entry.name, (*above, real)):
-                yield f"{entry.name}/{name}"
+            names += names_below(folder / entry.name, f"{prefix}{entry.name}/", (*above, real))
         else:
-            yield entry.name
+            names.append(prefix + entry.name)
+    return names
+
+
+def prefix_of(folder: Path) -> str:
+    """Return what the paths in a folder start with: "photos/", or "" for the current folder."""
+    return (folder / "_").as_posix()[:-1]
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
     """Return a folder's entries by name, without hidden files, system files and runs' folders."""
     try:
-        found = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        found = sorted(os.scandir(folder), key=attrgetter("name"))
     except OSError as error:
         raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from None
     shown = [e for e in found if not e.name.startswith(".") and e.name.lower() not in _JUNK]

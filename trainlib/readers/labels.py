@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from difflib import get_close_matches
+from functools import lru_cache
 from itertools import chain
 
 _SPLITS = {
@@ -64,6 +65,7 @@ def _lists(labels: list[str]) -> list[str]:
     return [label for label in labels if is_list(label)]
 
 
+@lru_cache  # A table asks for each of its rows.
 def split_named(name: str) -> str | None:
     """Return the split that a name means: "val" for Valid or val2017, and None for test_tube."""
     fillers = ("", "set", "data", "images", "imgs", "split", "seg", "labels", "list")

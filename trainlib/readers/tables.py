@@ -80,7 +80,7 @@ def read_rows(
         try:
             for cells in reader:
                 for cell in cells:
-                    if _holds_rows(cell, delimiter, len(cells), has_texts):
+                    if "\n" in cell and _holds_rows(cell, delimiter, len(cells), has_texts):
                         suspect = suspect or line
                     elif "\n" in cell or cell.startswith('"'):
                         uses_quotes = has_texts

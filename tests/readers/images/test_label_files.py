@@ -263,6 +263,17 @@ def test_a_test_table_may_list_bare_ids_alone():
     assert everything(load("set")["test"])["file"] == ["test_images/8.png", "test_images/9.png"]
 
 
+@pytest.mark.parametrize("folder", [".", "set"])
+def test_a_file_has_one_name_however_it_is_listed(folder):
+    photo(f"{folder}/images/a.png")
+    spellings = ["./images//a.png", "A", "C:/old/images/a.png", "images/a.png"]
+    table = Path(folder, "labels.csv")
+    table.write_text("file,label\n" + "".join(f"{name},cat\n" for name in spellings))
+    listing = read_label_files({"all": table}, Labels(None, True))["all"]
+    assert listing.files == ["images/a.png"] and not listing.faults
+    assert Path(listing.paths[0]) == Path(folder, "images/a.png")
+
+
 def test_a_spreadsheet_is_named_as_the_cause():
     photo("set/images/1.png"), photo("set/images/2.png")
     with zipfile.ZipFile("set/labels.xlsx", "w") as archive:

@@ -1,6 +1,7 @@
 """A split's `content_hash`, and what a launch keeps for the next one."""
 
 import gzip
+import hashlib
 import os
 import shutil
 import struct
@@ -134,6 +135,19 @@ def test_a_second_launch_opens_no_image_and_gives_the_same(size, opened):
     assert not opened.of(".png")
     assert_same(second, first)
     assert load("photos", size=5)["train"].info["size"] == [5, 5]
+
+
+def test_a_first_launch_opens_each_image_to_hash_it_and_to_decode_it(opened):
+    photos(), opened.clear()
+    load("photos/train", size=8)
+    assert opened.of(".png")["test_1.png"] == 2 * len(list(Path("photos/train").rglob("*_1.png")))
+
+
+def test_an_images_checksum_is_that_of_its_bytes():
+    train = load(photos())["train"]
+    files = Path("photos/train").rglob("*.png")
+    expected = {hashlib.sha256(file.read_bytes()).hexdigest()[:12] for file in files}
+    assert set(train.info["_trained_images"].split()) == expected
 
 
 def test_faults_come_again_and_only_faulty_files_are_opened(opened):

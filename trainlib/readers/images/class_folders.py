@@ -1,62 +1,70 @@
 """Class folders, with or without split folders around them."""
 
+from collections import defaultdict
+from itertools import groupby
 from pathlib import Path
 
 from trainlib.errors import UserError
+from trainlib.readers.files import prefix_of
 from trainlib.readers.images.index import Index, Row
 from trainlib.readers.labels import clean, split_named
 
-Parts = list[str]  # A file's path, from some folder down.
+Parts = tuple[str, ...]  # A folder's path, from some folder down.
 
 
 def read_class_folders(root: Path, names: list[str], has_splits: bool | None) -> dict[str, Index]:
     """Deeper images belong to their class folder. With no splits, the one index is "all"."""
     if not names:
         raise UserError(f"There are no images in {root}.")
-    paths = [name.split("/") for name in names]
-    outer = _wrappers(paths, stop_at_split=True)
+    files: dict[Parts, list[str]] = defaultdict(list)
+    for text, group in groupby(names, lambda name: name.rpartition("/")[0]):
+        files[Path(text).parts] += group
+    folders = list(files)
+    outer = _wrappers(folders, stop_at_split=True)
     if has_splits is None:
-        inside = root.joinpath(*paths[0][:outer])
-        has_splits = _has_split_folders(inside, [parts[outer:] for parts in paths])
+        counts = {folder[outer:]: len(files[folder]) for folder in folders}
+        has_splits = _has_split_folders(root.joinpath(*folders[0][:outer]), counts)
 
-    by_home: dict[str, list[Parts]] = {}
-    for parts in paths:
-        home = parts[outer] if has_splits and parts[outer + 1 :] else ""
-        by_home.setdefault(home, []).append(parts)
+    by_home: dict[str, list[Parts]] = defaultdict(list)
+    for folder in folders:
+        by_home[folder[outer] if has_splits and folder[outer:] else ""].append(folder)
     loose = by_home.pop("", []) if has_splits else []
-    rows: dict[str, list[Row]] = {}
+    prefix = prefix_of(root)
+    rows: dict[str, list[Row]] = defaultdict(list)
     for home, members in by_home.items():
         if (split := split_named(home) or home or "all") in rows:
             twins = " and ".join(other for other in by_home if split_named(other) == split)
             raise UserError(f"In {root}, both {twins} mean '{split}'.")
         depth = outer + bool(home)
-        depth += _wrappers([parts[depth:] for parts in members])
-        rows[split] = []
-        for parts in members:
-            name = "/".join(parts)
-            label = clean(parts[depth]) if parts[depth + 1 :] else None
-            rows[split].append((f"{root}/{name}", name, label, ""))
-    for name in map("/".join, loose):
-        rows.setdefault("train", []).append((f"{root}/{name}", name, None, "is in no split folder"))
+        depth += _wrappers([folder[depth:] for folder in members])
+        for folder in members:
+            label = clean(folder[depth]) if folder[depth:] else None
+            rows[split] += [(prefix + name, name, label, "") for name in files[folder]]
+    for folder in loose:
+        for name in files[folder]:
+            rows["train"].append((prefix + name, name, None, "is in no split folder"))
     return {split: Index.of_files(found) for split, found in rows.items()}
 
 
-def _wrappers(paths: list[Parts], *, stop_at_split: bool = False) -> int:
+def _wrappers(folders: list[Parts], *, stop_at_split: bool = False) -> int:
     """How many lone folders lie around the classes, as unpacking an archive often leaves."""
     depth = 0
-    while all(len(parts) > depth + 2 and parts[depth] == paths[0][depth] for parts in paths):
-        if stop_at_split and split_named(paths[0][depth]):
+    while all(len(parts) > depth + 1 and parts[depth] == folders[0][depth] for parts in folders):
+        if stop_at_split and split_named(folders[0][depth]):
             break
         depth += 1
     return depth
 
 
-def _has_split_folders(root: Path, paths: list[Parts]) -> bool:
-    """Whether train/ is a split or a class. Where it could be either, the user must say."""
-    inner: dict[str, list[str | None]] = {}
-    for parts in paths:
-        if len(parts) > 1:
-            inner.setdefault(parts[0], []).append(clean(parts[1]) if len(parts) > 2 else None)
+def _has_split_folders(root: Path, counts: dict[Parts, int]) -> bool:
+    """Whether train/ is a split or a class. Where it could be either, the user must say.
+
+    `counts` has the number of images that lie directly in each folder.
+    """
+    inner: dict[str, list[str | None]] = defaultdict(list)  # The subfolder of each image.
+    for parts, count in counts.items():
+        if parts:
+            inner[parts[0]] += [clean(parts[1]) if parts[1:] else None] * count
     nested = {top: set(filter(None, s)) for top, s in inner.items() if s.count(None) < len(s) / 2}
     named = [top for top in inner if split_named(top)]
     if named and (len(named) == len(inner) or (len(named) > 1 and nested.keys() & set(named))):

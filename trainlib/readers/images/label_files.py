@@ -6,10 +6,10 @@ import zipfile
 from collections.abc import Callable
 from functools import cache, cached_property
 from itertools import islice
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from trainlib.errors import UserError
-from trainlib.readers.files import names_below
+from trainlib.readers.files import names_below, prefix_of
 from trainlib.readers.image_files import is_image_name
 from trainlib.readers.images.index import Index, Labels, Row
 from trainlib.readers.labels import clean, split_named
@@ -24,6 +24,7 @@ SPLIT_COLUMNS = ("split", "set", "subset", "dataset", "partition")
 SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 _ZERO = re.compile(r"|0([.,]0*)?(e\+0+)?|false", re.IGNORECASE)
 _ONE = re.compile(r"1([.,]0*)?(e\+0+)?|true", re.IGNORECASE)
+_ANCHOR = re.compile(r"/|[a-z]:")  # What an absolute path starts with, on any system.
 
 Line = tuple[int, list[str]]  # Its number, and its cells.
 
@@ -31,7 +32,7 @@ Line = tuple[int, list[str]]  # Its number, and its cells.
 def read_label_files(files: dict[str, Path], labels: Labels) -> dict[str, Index]:
     """A file for each split, or one for "all". Paths count from the file's folder."""
     found: dict[str, list[Row]] = {}
-    seen: dict[Path, tuple[str, str]] = {}
+    seen: dict[str, tuple[str, str]] = {}
     for usual_split, file in files.items():
         finder = Finder(file.parent)
         header, rows = header_and_rows(file, finder.names_image)
@@ -46,9 +47,9 @@ def read_label_files(files: dict[str, Path], labels: Labels) -> dict[str, Index]
             name = _cell(cells, at_file).replace("\\", "/")
             split = usual_split if at_split is None else _cell(cells, at_split)
             split = split_named(split) or split
-            path, fault = finder.find(name, split) if name else (file.parent, "names no file")
-            if not fault and path.is_relative_to(file.parent):  # However it is listed.
-                name = path.relative_to(file.parent).as_posix()
+            path, fault = finder.find(name, split) if name else (str(file.parent), "names no file")
+            if not fault and path.startswith(finder.prefix):  # However it is listed.
+                name = path.removeprefix(finder.prefix)
             if any(cells[width:]) or not split:
                 fault = "has more cells than there are columns" if split else "has no split"
             elif not fault and seen.get(path) == (split, label):
@@ -57,7 +58,7 @@ def read_label_files(files: dict[str, Path], labels: Labels) -> dict[str, Index]
                 both = (seen[path][0], split) if seen[path][0] != split else (seen[path][1], label)
                 fault = f"is listed as both '{both[0]}' and '{both[1]}'"
             fault = fault and f"{fault} ({file.name}, line {line})"
-            found.setdefault(split or "train", []).append((str(path), name, label or None, fault))
+            found.setdefault(split or "train", []).append((path, name, label or None, fault))
     return {split: Index.of_files(rows, has_label_cells=True) for split, rows in found.items()}
 
 
@@ -204,23 +205,23 @@ class Finder:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.prefix = prefix_of(folder)
         self.find = cache(self._find)  # Thousands of rows may give one name that fits many files.
 
     @cached_property
-    def _files(self) -> dict[str, list[Path]]:
-        """The files by their whole path, as "/a/b.png", and by its endings, as "b.png"."""
-        files: dict[str, list[Path]] = {}
+    def _files(self) -> dict[str, list[str]]:
+        """The names below the folder by their whole path, as "/a/b.png", and by its endings."""
+        files: dict[str, list[str]] = {}
         for name in names_below(self.folder):
-            file = self.folder / name
             *folders, last = (clean(part).casefold() for part in name.split("/"))
-            for spelling in (last, Path(last).stem) if is_image_name(last) else (last,):
+            for spelling in (last, last.rpartition(".")[0]) if is_image_name(last) else (last,):
                 for ending in _endings(["", *folders, spelling]):
-                    files.setdefault(ending, []).append(file)
+                    files.setdefault(ending, []).append(name)
         return files
 
-    def _matches(self, name: str) -> list[Path]:
+    def _matches(self, name: str) -> list[str]:
         name = name.casefold()
-        if not PureWindowsPath(name).anchor:
+        if not _ANCHOR.match(name):
             return self._files.get(name, [])
         return [
             file for end in _endings(name.split("/")) for file in self._files.get(f"/{end}", ())
@@ -228,22 +229,23 @@ class Finder:
 
     def names_image(self, cell: str) -> bool:
         """Whether the cell could mean one of the folder's images."""
-        return any(is_image_name(file.name) for file in self._matches(cell.replace("\\", "/")))
+        return any(map(is_image_name, self._matches(cell.replace("\\", "/"))))
 
-    def _find(self, name: str, split: str) -> tuple[Path, str]:
+    def _find(self, name: str, split: str) -> tuple[str, str]:
         """The path, and its fault if it has one."""
         # Unlike a Path's, this test does not raise for another user's folder.
         is_file = os.path.isfile
-        if is_file(path := self.folder / name):
+        if is_file(path := (self.folder / name).as_posix()):
             return path, ""
-        if (above := self.folder.parent / name).is_relative_to(self.folder) and is_file(above):
+        above = (self.folder.parent / name).as_posix()
+        if above.startswith(self.prefix) and is_file(above):
             return above, ""
         matches = self._matches(name)
         if len(matches) > 1:
-            matches = [f for f in matches if split_named(f.parent.name) == split] or matches
+            in_split = [m for m in matches if split_named((self.folder / m).parent.name) == split]
+            matches = in_split or matches
         if len(matches) == 1:
-            return matches[0], ""
+            return self.prefix + matches[0], ""
         if not matches:
             return path, "is missing"
-        first, second = (file.relative_to(self.folder) for file in matches[:2])
-        return path, f"could be any of {len(matches)} files, such as {first} and {second}"
+        return path, f"could be any of {len(matches)} files, such as {matches[0]} and {matches[1]}"

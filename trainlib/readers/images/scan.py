@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, compress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 from platformdirs import user_cache_path
 from tqdm import tqdm
 
-from trainlib.data.hashing import hash_files
+from trainlib.data.hashing import file_checksums, hash_files
 from trainlib.errors import UserError
 from trainlib.readers import image_files
 from trainlib.readers.files import hash_facts
@@ -30,6 +30,7 @@ MEMORY_BYTES = 4e9  # as long as a split takes no more than this.
 CACHE_BYTES = 16e9  # Beyond this, the entries that were used longest ago leave the disk.
 
 Size = tuple[int, int]
+Checksums = dict[Any, str]  # Of image files, by their paths.
 
 # What decoding an image shows.
 _FINDINGS = np.dtype(
@@ -91,7 +92,8 @@ def _scan(index: Index, size: Size, copies: ResizedCopies | None) -> Split:
     is_small = max(size) <= SMALL and count * size[0] * size[1] * 3 <= MEMORY_BYTES
     kept_size = size if is_small and not copies else None
     variant = f"resized-{size}" if copies else str(kept_size)
-    file = _cache_file(index, variant)
+    checksums = _checksums(index)
+    file = _cache_file(index, checksums, variant)
     no_pixels = np.zeros((count, *(kept_size or (0, 0)), 1), np.uint8)
     findings, pixels = _load(file) or (np.zeros(count, _FINDINGS), no_pixels)
     is_decoded = findings["channels"] > 0
@@ -99,13 +101,14 @@ def _scan(index: Index, size: Size, copies: ResizedCopies | None) -> Split:
         is_decoded &= copies.has_each(findings["checksum"].tolist())
 
     wanted = [row for row in np.flatnonzero(~is_decoded).tolist() if row not in index.faults]
-    pictures = _decode_rows(index, wanted, findings, kept_size, copies)
+    pictures = _decode_rows(index, wanted, findings, checksums, kept_size, copies)
     if set(wanted) - index.faults.keys():
         # Among colour images, a grey one gets three equal channels.
         pixels = np.broadcast_to(pixels, (*pixels.shape[:3], findings["channels"].max())).copy()
         for row, picture in pictures.items():
             pixels[row] = picture
-        if file and file == _cache_file(index, variant):  # No image has changed in the meantime.
+        # Only if no image has changed in the meantime.
+        if file and file == _cache_file(index, _checksums(index), variant):
             _save(file, findings, pixels)
     return Split(index, findings, pixels, list(range(count))).valid()
 
@@ -114,11 +117,12 @@ def _decode_rows(
     index: Index,
     wanted: list[int],
     findings: np.ndarray,
+    checksums: Checksums,
     kept_size: Size | None,
     copies: ResizedCopies | None,
 ) -> dict[int, np.ndarray]:
     """Fill in these rows' findings or faults. Return their pixels, if they are kept."""
-    decode = partial(_decode, kept_size=kept_size, copies=copies)
+    decode = partial(_decode, checksums=checksums, kept_size=kept_size, copies=copies)
     pictures = {}
     # The machine's other processes wait for this one, so it takes their threads too.
     threads = torch.get_num_threads() * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -142,16 +146,15 @@ def _decode_rows(
 
 
 def _decode(
-    source: Source, kept_size: Size | None, copies: ResizedCopies | None
+    source: Source, checksums: Checksums, kept_size: Size | None, copies: ResizedCopies | None
 ) -> tuple[np.ndarray, bytes, bytes] | str:
     """The pixels or a thumbnail, and checksums of the bytes and the pixels. Or else the fault."""
     try:
+        checksum = bytes.fromhex(checksums.get(source, "")) or checksum_of(source)
         if copies:  # All is learnt from the copy, so an image that has one is not decoded.
-            checksum = checksum_of(source)
             image = as_image(copies.read_or_make(source, checksum))
         else:
             image = read_image(source, at_least=2 * max(kept_size) if kept_size else 8)
-            checksum = checksum_of(source)
     except (OSError, ValueError) as error:
         return "is missing" if isinstance(error, FileNotFoundError) else f"cannot be read ({error})"
     except UserError as error:
@@ -192,16 +195,19 @@ def refuse_blank(split: Split) -> None:
         raise UserError(f"{blank}: what is transparent becomes white. Give them a dark background.")
 
 
-def _cache_file(index: Index, variant: str) -> Path | None:
+def _checksums(index: Index) -> Checksums:
+    """Return the checksums of the images that are files of their own, and can be read."""
+    return file_checksums(list(filter(None, index.paths)), ignored=(OSError, ValueError))
+
+
+def _cache_file(index: Index, checksums: Checksums, variant: str) -> Path | None:
     """Return the file for what this code finds in these images, or None if no file holds them."""
     if index.part and not index.packs:
         return None
-    # Unlike a Path's, this test does not raise where a folder may not be entered.
-    can_read = [os.path.isfile(path) and os.access(path, os.R_OK) for path in index.paths if path]  # noqa: PTH113
-    files = compress(filter(None, index.paths), can_read)
-    content = hash_files(*files), hash_files(*index.packs), index.part, len(index.files)
+    of_rows = list(map(checksums.get, index.paths))
+    content = of_rows, hash_files(*index.packs), index.part
     code = hash_files(*sorted(Path(__file__).parent.glob("*.py")), image_files.__file__)
-    name = hash_facts(content, can_read, code, PIL.__version__, variant)
+    name = hash_facts(content, code, PIL.__version__, variant)
     return user_cache_path("trainlib") / "images" / f"{name}.npz"
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import datasets
 
 from trainlib.errors import UserError
-from trainlib.readers.files import names_below
+from trainlib.readers.files import names_below, prefix_of
 from trainlib.readers.image_files import IMAGE_SUFFIXES
 from trainlib.readers.images.class_folders import read_class_folders
 from trainlib.readers.images.index import Index, Labels
@@ -71,18 +71,24 @@ def read_source(text: str, labels: Labels, split_folders: bool | None) -> dict[s
 
 
 def _read_folder(root: Path, labels: Labels, split_folders: bool | None) -> dict[str, Index]:
-    saved = {file.parent.name: str(file.parent) for file in sorted(root.glob("*/data-*.arrow"))}
+    names = names_below(root)
+    images = []
+    others = []
+    for name in names:
+        if name.lower().endswith(IMAGE_SUFFIXES):
+            images.append(name)
+        else:
+            others.append(root / name)
+    shards = [file for file in others if file.match("data-*.arrow")]
+    saved = {file.parent.name: str(file.parent) for file in shards if file.parent.parent == root}
     try:
-        if (root / "dataset_dict.json").is_file() or any(root.glob("data-*.arrow")):
+        if (root / "dataset_dict.json").is_file() or any(file.parent == root for file in shards):
             return from_datasets(datasets.load_from_disk(str(root)), root, labels)
         if saved:
             splits = {name: datasets.load_from_disk(folder) for name, folder in saved.items()}
             return from_datasets(splits, root, labels)
     except OSError as error:
         raise UserError(f"Cannot read the saved dataset {root}: {error}") from None
-    names = list(names_below(root))
-    images = [name for name in names if name.lower().endswith(IMAGE_SUFFIXES)]
-    others = [root / name for name in names if not name.lower().endswith(IMAGE_SUFFIXES)]
     if any(IDX_IMAGES.search(file.name) for file in others):
         return read_idx(others)
 
@@ -115,19 +121,21 @@ def _read_tables(
     root: Path, tables: list[Path], names: list[str], labels: Labels
 ) -> dict[str, Index] | None:
     """The label files in a folder, if they are what labels its images."""
-    images = [root / name for name in names]
-    has_classes = sum(not split_named(home.name) for home in {file.parent for file in images}) > 1
+    homes = {name.rpartition("/")[0] for name in names}
+    has_classes = sum(not split_named((root / home).name) for home in homes) > 1
     if not (chosen := _choose(root, tables, labels, has_classes)):
         return None
     try:
         indexes = read_label_files(chosen, labels)
     except UserError:
         text = next(iter(chosen.values())).read_bytes().replace(b"\0", b"").lower()
-        stems = (file.stem.lower().encode(errors="replace") for file in images[:20])
+        stems = (Path(name).stem.lower().encode(errors="replace") for name in names[:20])
         if has_classes and not all(stem in text for stem in stems):
             return None  # It is about something else.
         raise
-    unlisted = set(map(str, images)).difference(*(index.paths for index in indexes.values()))
+    prefix = prefix_of(root)
+    images = {prefix + name for name in names}
+    unlisted = images.difference(*(index.paths for index in indexes.values()))
     if has_classes and len(unlisted) > len(images) / 2:
         return None
     _log_tables(chosen, unlisted)
@@ -221,7 +229,6 @@ def _label_the_validation(
     chosen = {"val": tables[0]} if len(tables) == 1 else {}
     listed = read_label_files(chosen, replace(labels, classes=frozenset(classes)))
     if listed.keys() == {"val"}:
-        images = {str(Path(path)) for path in indexes["val"].paths}
-        _log_tables(chosen, images.difference(listed["val"].paths))
+        _log_tables(chosen, set(indexes["val"].paths).difference(listed["val"].paths))
         indexes["val"] = listed["val"]
         notes.remove(tables[0])
