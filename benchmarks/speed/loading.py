@@ -51,8 +51,10 @@ def row(title: str, rounds: int, work: Callable[..., None], *arguments: Any) -> 
     yield title, ratio(ours, theirs, "cpu"), figures
 
 
-def compare_epochs(dataset: Any, by_hand: Callable[[], Iterable[Any]], repeats: int) -> None:
-    loader = tl.build_loader(dataset, tl.build_accelerator(), batch_size=BATCH)
+def compare_epochs(
+    dataset: Any, by_hand: Callable[[], Iterable[Any]], repeats: int, shuffle: bool = True
+) -> None:
+    loader = tl.build_loader(dataset, tl.build_accelerator(), batch_size=BATCH, shuffle=shuffle)
     compare(lambda: deque(loader, 0), lambda: deque(by_hand(), 0), repeats)
 
 
@@ -73,26 +75,26 @@ def tensor_epoch() -> None:
     compare_epochs(x, lambda: (x[part] for part in torch.randperm(len(x)).split(BATCH)), 15)
 
 
-def arrow_epoch(is_shuffled_by_hand: bool) -> None:
+def arrow_epoch(shuffle: bool) -> None:
     size = 10_000
     columns = {"x": torch.randn(size, 32).numpy(), "y": np.arange(size)}
     dataset = peer("datasets").Dataset.from_dict(columns)
     tensors = dataset.with_format("torch")
 
     def by_hand() -> Iterator[Any]:
-        if is_shuffled_by_hand:
+        if shuffle:
             return (tensors[part.tolist()] for part in torch.randperm(size).split(BATCH))
         return (tensors[start : start + BATCH] for start in range(0, size, BATCH))
 
-    compare_epochs(dataset, by_hand, 5)
+    compare_epochs(dataset, by_hand, 5, shuffle)
 
 
 def loaders(rounds: int, _: Path) -> Rows:
     yield from row("An epoch of `random_split(TensorDataset)` / indexing", rounds, subset_epoch)
     yield from row("An epoch of a tensor / indexing", rounds, tensor_epoch)
-    title = "A shuffled epoch of a `datasets.Dataset` / slicing its columns"
-    yield from row(f"{title} at shuffled rows", rounds, arrow_epoch, True)
-    yield from row(f"{title} in their stored order", rounds, arrow_epoch, False)
+    title = "An epoch of a `datasets.Dataset` / slicing its columns"
+    yield from row(f"{title}, both shuffled", rounds, arrow_epoch, True)
+    yield from row(f"{title}, both in order", rounds, arrow_epoch, False)
 
 
 def write_photos(root: Path, count: int) -> None:

@@ -156,3 +156,12 @@ def test_a_random_transform_draws_as_it_does_for_rows(accelerator, workers):
     by_rows = in_order(dataset, accelerator, seed=0, collate_fn=torch.utils.data.default_collate)
     by_columns = in_order(dataset, accelerator, seed=0, num_workers=workers)
     assert_equal(batches(by_columns), batches(by_rows))
+
+
+def test_a_shuffled_batch_with_the_ends_of_a_range_keeps_its_order(accelerator):
+    rows = datasets.Dataset.from_dict({"n": range(4)})
+    for seed in range(30):  # Some of the 24 orders begin with 0 and end with 3.
+        options = {"batch_size": 4, "seed": seed}
+        (batch,) = tl.build_loader(rows, accelerator, **options)
+        (expected,) = tl.build_loader(list(range(4)), accelerator, **options)
+        assert batch["n"].tolist() == expected.tolist()

@@ -254,3 +254,10 @@ def predict(model, batch, outputs=None, predictions_folder=None, beams=4): ...
         "loss": {"momentum": 0.99},
         "predict": {"beams": 4},
     }
+
+
+def test_text_that_looks_like_a_number_is_stored_as_text():
+    recipe = write_recipe("def build_collate(split, version: str = ''): assert version == '1.10'")
+    run = train("run", recipe, SHORT, "--data.version 1.10")
+    assert summary(run)["settings"]["data.version"] == "1.10"
+    assert main("--mode eval --output_dir run")["metrics"] == summary(run)["best"]["metrics"]

@@ -4,7 +4,7 @@ Only the exact classes are read so, since a subclass may change its samples.
 """
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -59,6 +59,13 @@ def is_arrow_dataset(dataset: object) -> bool:
         return is_arrow_dataset(dataset.dataset)
     datasets = sys.modules.get("datasets")  # Slow to import.
     return datasets is not None and type(dataset) is datasets.Dataset
+
+
+def as_rows(dataset: object, indices: list[int]) -> Sequence[int]:
+    """Return consecutive indices as a range, which a `datasets.Dataset` reads in one piece."""
+    span = range(indices[0], indices[-1] + 1)
+    is_span = len(span) == len(indices) and list(span) == indices
+    return span if is_span and type(dataset) is not Subset else indices
 
 
 def collate_columns(columns: Mapping[str, Any]) -> tuple[dict[str, Any], int]:

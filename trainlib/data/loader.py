@@ -11,7 +11,7 @@ from torch import Tensor
 from trainlib.data.attributes import Counters
 from trainlib.data.batch_sampler import BatchSampler
 from trainlib.data.batches import GlobalBatch
-from trainlib.data.columns import collate_columns, is_arrow_dataset, tensor_reader
+from trainlib.data.columns import as_rows, collate_columns, is_arrow_dataset, tensor_reader
 from trainlib.data.fetching import Fetcher, Task, fetch_all, fill_batch, read_twice
 from trainlib.data.generated import GeneratedData
 from trainlib.data.order import epoch_order, grouped_by_length
@@ -135,7 +135,8 @@ class Loader(ABC):
         if self.collate_fn is None and is_arrow_dataset(dataset):
             # All of a task's indices are one item, and `collate_columns` counts its samples.
             fetcher = Fetcher(dataset, collate_columns, device, progress, is_batched=False)
-            return (item for item, _ in fetch_all(fetcher, tasks(), self.num_workers, self.device))
+            by_rows = ((as_rows(dataset, task[0]), *task[1:]) for task in tasks())
+            return (item for item, _ in fetch_all(fetcher, by_rows, self.num_workers, self.device))
         fetcher = Fetcher(dataset, self.collate_fn, device, progress)
         return fetch_all(fetcher, tasks(), self.num_workers, self.device)
 

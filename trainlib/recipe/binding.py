@@ -50,7 +50,8 @@ def options_for(function: Function, cfg: Config) -> dict[str, Any]:
         key = f"{section}.{name}"
         if name in values:
             typed = cfg.source.as_typed.get(key)
-            options[name] = as_meant(values[name], parameter.annotation, typed)
+            values[name] = as_meant(values[name], parameter.annotation, typed)  # It is stored so.
+            options[name] = values[name]
         elif parameter.default is parameter.empty:
             similar = get_close_matches(name, function.supplied, n=1, cutoff=0.75)
             hint = f" Did you mean to name it '{similar[0]}'?" if similar else ""

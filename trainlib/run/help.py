@@ -12,7 +12,6 @@ from trainlib.config.parse import read_config
 from trainlib.config.schema import Config
 from trainlib.errors import escape_controls, hide_secrets
 from trainlib.recipe.importing import hiding_earlier_recipes, import_recipe
-from trainlib.recipe.settings import settings_of
 
 _NOTATION = (
     "The defaults below are overridden by each --config file in turn, and then by the command "
@@ -58,6 +57,8 @@ def print_help(schema: type[Config], script: Path | None, arguments: list[str]) 
 
 def _print_recipe(cfg: Config) -> None:
     """Print the settings of the recipe's functions, with their types and the config's values."""
+    from trainlib.recipe.settings import settings_of  # It imports torch.
+
     with hiding_earlier_recipes():
         sections = settings_of(import_recipe(cfg.recipe, cfg.source.folders)[0])
     values: dict[str, Any] = without_secrets(cfg)
