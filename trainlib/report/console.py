@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
@@ -12,9 +13,12 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from trainlib.distributed.processes import is_main
+from trainlib.distributed.signals import is_interactive
 from trainlib.errors import as_argument, escape_controls, hide_secrets
 
 log = logging.getLogger("trainlib")
+
+_NOTEBOOK_WIDTH = 100  # A kernel cannot ask for it.
 
 
 class _Console(logging.Handler):
@@ -137,7 +141,32 @@ def format_metrics(values: Mapping[str, float]) -> str:
 
 def show_table(lines: list[tuple[str, str]]) -> None:
     """Log pairs of a title and a text, in two columns."""
-    log.info("\n".join(f"{title:<11}{text}" for title, text in lines))
+    log.info("\n".join(wrap(f"{title:<11}{text}", indent=11) for title, text in lines))
+
+
+def console_width() -> int | None:
+    """Return the columns of the terminal or the notebook, or None for a pipe or a file."""
+    with suppress(OSError):
+        if sys.stdout.isatty():
+            return os.get_terminal_size(sys.stdout.fileno()).columns or 80
+    return _NOTEBOOK_WIDTH if is_interactive() else None
+
+
+def wrap(line: str, *, indent: int) -> str:
+    """Break a line that is too long for the console, and indent its further lines.
+
+    It breaks only after a comma or a semicolon, and at two spaces. So a metric stays with its
+    value, and a command can be copied.
+    """
+    width = console_width() or len(line)
+    first, *pieces = re.split(r"(?<=[,;])(?= )|(?<=\S)(?=  )", line[indent:])
+    lines = [line[:indent] + first]
+    for piece in pieces:
+        if len(lines[-1] + piece) <= width:
+            lines[-1] += piece
+        else:
+            lines.append(" " * indent + piece.lstrip())
+    return "\n".join(lines)
 
 
 def show_results(summary: Mapping[str, Any], folder: Path) -> None:

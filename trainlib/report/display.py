@@ -1,6 +1,7 @@
 """What the user sees during a run: the header, the progress bar and the rows."""
 
 import logging
+import math
 import os
 import re
 import sys
@@ -23,11 +24,13 @@ from trainlib.distributed.unwrapping import optimizers_in, plain_name
 from trainlib.errors import name_some
 from trainlib.loop.hooks import Hooks
 from trainlib.loop.progress import Progress
-from trainlib.report.console import format_metric, log_details, show_table
+from trainlib.report.console import console_width, format_metric, log_details, show_table, wrap
 
 log = logging.getLogger("trainlib")
 
 Line = tuple[str, str]  # A title and a text, as `show_table` takes them.
+
+_ROOM_FOR_THE_BAR = 18  # Columns: the percentage, and a bar of at least ten.
 
 # torch prints its advice from C++, where no filter reaches it.
 _UNUSED_PARAMETERS_NOTE = (
@@ -135,8 +138,13 @@ def _abbreviate(names: list[str]) -> list[str]:
     return [pattern if len(alike) > 1 else alike[0] for pattern, alike in by_pattern.items()]
 
 
+def _fits(text: str, *, beside: int) -> bool:
+    """Return whether a line of the console holds the text and that many more columns."""
+    return len(text) + beside <= (console_width() or math.inf)
+
+
 class Display:
-    """A progress bar on a terminal and plain lines elsewhere, and a row for each validation."""
+    """A progress bar, or plain lines in a pipe or a file, and a row for each validation."""
 
     def __init__(self, hooks: Hooks, progress: Progress) -> None:
         self._progress = progress
@@ -146,14 +154,15 @@ class Display:
         self._began = time.monotonic()
         self._samples = 0
         self._bar: tqdm[NoReturn] | None = None
-        self._columns: list[str] = []
-        if log.isEnabledFor(logging.INFO) and sys.stdout.isatty():  # The launcher pipes stderr.
+        self._headings = ""
+        if log.isEnabledFor(logging.INFO) and console_width():
             self._bar = tqdm(
                 total=progress.total_steps,
                 initial=progress.step,
-                file=sys.stdout,
+                file=sys.stdout,  # The launcher pipes stderr.
                 leave=False,
-                dynamic_ncols=True,
+                ncols=console_width(),
+                desc=self._status({}),
                 bar_format="{percentage:3.0f}%|{bar}| {desc}",
             )
             hooks.on("step:after")(self._advance)
@@ -172,46 +181,61 @@ class Display:
             # Reading a loss on a GPU would wait for it, so there the last logged one is shown.
             if loss is not None and getattr(loss, "is_cpu", True):
                 row["train/loss"] = float(loss)
+            self._bar.ncols = console_width()  # The window may have been resized.
             self._bar.set_description_str(self._status(row))
 
     def _status(self, row: Mapping[str, float]) -> str:
-        """Return one line with the step, the row's main metrics and the time that is left."""
+        """Return one line with the step, the row's main metrics and the time that is left.
+
+        The metrics are in order of importance. The last ones give way to the bar.
+        """
         step = self._progress.step
         total = self._progress.total_steps or 0
         parts = [f"step {step}/{total}"]
         if "train/loss" in row:
             parts.append(f"loss {format_metric(row['train/loss'])}")
-        if "lr" in row:
-            parts.append(f"lr {row['lr']:.2e}")
         for unit in ("samples", "items"):
             speed = row.get(f"time/{unit}_per_second")
             if speed:
                 decimals = 0 if speed >= 100 else 1
                 parts.append(f"{speed:,.{decimals}f} {unit}/s")
+        if "lr" in row:
+            parts.append(f"lr {row['lr']:.2e}")
         if "memory/peak_gb" in row:
             parts.append(f"{row['memory/peak_gb']:.1f} GB")
         seconds_per_step = (time.monotonic() - self._began) / max(step - self._first_step, 1)
         parts.append(f"{tqdm.format_interval(seconds_per_step * max(total - step, 0))} left")
+        while len(parts) > 2 and not _fits("  ".join(parts), beside=_ROOM_FOR_THE_BAR):
+            del parts[-2]
         return "  ".join(parts)
 
     def training(self, row: Mapping[str, float], *, quietly: bool) -> None:
         """Remember a training row. Where there is no bar, also print it, unless `quietly`."""
         self._last_row = dict(row)
-        if self._bar is None and not quietly:
+        if self._bar is not None:  # A row of the table will redraw it, so it must not lag behind.
+            self._bar.set_description_str(self._status(row), refresh=False)
+        elif not quietly:
             log.info(self._status(row))
 
     def validation(self, epoch: int, metrics: Mapping[str, float], is_best: bool) -> None:
-        """Print a row of the validation table, below new headings if the columns have changed."""
+        """Print a row of the validation table, below new headings if the columns have changed.
+
+        If the console is too narrow for the table, each value follows its name instead.
+        """
         cells = {"epoch": str(epoch), "step": str(self._progress.step)}
         if "train/loss" in self._last_row:
             cells["train/loss"] = format_metric(self._last_row["train/loss"])
         cells |= {name: format_metric(value) for name, value in metrics.items()}
+        mark = "  best" if is_best else ""
         widths = [max(len(name), 8) for name in cells]
-        if self._columns != list(cells):
-            self._columns = list(cells)
-            log.info("  ".join(map(str.rjust, cells, widths)))
-        row = "  ".join(map(str.rjust, cells.values(), widths))
-        log.info(f"{row}  best" if is_best else row)
+        headings = "  ".join(map(str.rjust, cells, widths))
+        if not _fits(headings, beside=len("  best")):
+            log.info(wrap("  ".join(map(" ".join, cells.items())) + mark, indent=4))
+            return
+        if headings != self._headings:
+            self._headings = headings
+            log.info(headings)
+        log.info("  ".join(map(str.rjust, cells.values(), widths)) + mark)
 
     def close(self) -> None:
         if self._bar is not None:
