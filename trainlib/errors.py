@@ -6,13 +6,20 @@
 import difflib
 import re
 import shlex
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 SECRETS: dict[str, str] = {}  # Maps a value from the environment to the text shown for it.
 
 
-class UserError(Exception):
+class _Brief:
+    """IPython shows such an exception by its message alone, without the traceback."""
+
+    _render_traceback_ = traceback.format_exception_only
+
+
+class UserError(_Brief, Exception):
     """A mistake in the settings, the recipe or the data. Its message gives the cause and a fix."""
 
 
@@ -38,7 +45,7 @@ def naming_lines(origins: Mapping[str, str]) -> Iterator[None]:
         raise
 
 
-class RunError(Exception):
+class RunError(_Brief, Exception):
     """The run cannot continue: it has diverged, or its files are damaged or cannot be written."""
 
 
@@ -50,7 +57,7 @@ class Diverged(RunError):
         self.step = step
 
 
-class Interrupted(BaseException):
+class Interrupted(_Brief, BaseException):
     """A signal or the time limit asked for a stop. `Interrupts` raises it on all processes.
 
     It comes between two steps or two batches of a validation. It is not an `Exception`.
@@ -95,10 +102,13 @@ def escape_controls(text: str) -> str:
 
     Tabs and line feeds stay. Surrogates stand for a file name's raw bytes, and are spelt out too.
     """
-    controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
-    return re.sub(controls, lambda match: match[0].encode("unicode_escape").decode(), text)
+    return re.sub(
+        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]",
+        lambda match: match[0].encode("unicode_escape").decode(),
+        text,
+    )
 
 
 def as_argument(path: object) -> str:
     """Return a path as a shell argument: quoted, and with "./" if it would look like an option."""
-    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+    return shlex.quote(re.sub("^-", "./-", str(path)))

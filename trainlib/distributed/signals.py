@@ -16,6 +16,11 @@ from trainlib.distributed.processes import OPTIONAL_SIGNALS, STOP_SIGNALS
 _ECHO_SECONDS = 1.0
 
 
+def is_interactive() -> bool:
+    """Return whether this is a notebook or a prompt, which no Ctrl-C may end."""
+    return hasattr(sys, "ps1")  # IPython sets it too.
+
+
 class StopSignals:
     """Between `install` and `uninstall`, a signal such as SIGTERM is noted and ends nothing.
 
@@ -43,7 +48,7 @@ class StopSignals:
                 self.previous[number] = signal.signal(number, self._handle)
 
     def catch_second_ctrl_c(self) -> None:
-        """Once all is saved, handle a second Ctrl-C too, so that it spares a notebook's kernel."""
+        """Once all is saved, handle a second Ctrl-C too, so that it spares the calling program."""
         if signal.SIGINT in self.previous:
             signal.signal(signal.SIGINT, self._handle)
 
@@ -68,8 +73,11 @@ class StopSignals:
             os._exit(128 + number)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
-        if number == signal.SIGINT:  # Leave a second Ctrl-C to the system: it ends even a hang.
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if number == signal.SIGINT:
+            # Leave a second Ctrl-C to the system, which ends even a hang. A notebook would lose
+            # all its variables that way, so there it raises KeyboardInterrupt.
+            second = signal.default_int_handler if is_interactive() else signal.SIG_DFL
+            signal.signal(signal.SIGINT, second)
             # torchrun passes a second Ctrl-C on as SIGTERM, so that must end the process too. But
             # for a single process, `accelerate launch` sends SIGTERM right after the first Ctrl-C.
             if "TORCHELASTIC_RUN_ID" in os.environ:

@@ -16,12 +16,12 @@ from types import ModuleType
 
 from trainlib.modules import SourceLoader, redirects
 from trainlib.recipe.git_ignore import ignored_by_git
-from trainlib.recipe.importing import RECIPE, SCRIPT
+from trainlib.recipe.importing import NOTEBOOK, RECIPE, SCRIPT
 from trainlib.recipe.own_modules import find_own_source
 
 _HARMLESS_DECORATORS = re.compile(r"no_grad|inference_mode|dataclass|cache")
 # The recipe functions that only read the model, and the prefixes of those that affect training.
-_READ_ONLY_FUNCTIONS = ("predict", "compute_metrics", "analyze", "export")
+READ_ONLY_FUNCTIONS = ("predict", "compute_metrics", "analyze", "export")
 _TRAINING_PREFIXES = ("on_", "build_", "compute_", "describe", "count_items")
 
 
@@ -41,13 +41,14 @@ class Code:
     """The sources as they were at the launch.
 
     Args:
-        recipe: The imported recipe.
+        recipe: The imported recipe, or a `Notebook`.
         script: The training script, if there is one.
         loaded_before: The names in `sys.modules` before the recipe was imported.
 
     Attributes:
         files: The sources, under the keys RECIPE, SCRIPT and the other modules' names.
-        digests: The `digest_of` each, under the same keys.
+        digests: The `digest_of` each, under the same keys. A notebook has no file, and gives the
+            digests of its variables instead.
     """
 
     def __init__(self, recipe: ModuleType, script: Path | None, loaded_before: set[str]) -> None:
@@ -60,20 +61,31 @@ class Code:
         if script:
             script = script.resolve()
             self._roots.append(script.parent)
+        if name == NOTEBOOK:
+            self.digests |= recipe.digests
+            self.add(recipe.modules)
+        else:
+            self._add_recipe(recipe)
+        if script:
+            self.add(self._read(SCRIPT, SCRIPT, script))
+        self._add_imported()
+        if script and script.stem in {f.name for f in self.files.values() if f.path != script}:
+            self.files[SCRIPT].name = f"script.{script.stem}"  # A module's copy takes its place.
+
+    def _add_recipe(self, recipe: ModuleType) -> None:
+        """Add the recipe's file and all that it imports, unless it is part of a library."""
+        name = recipe.__name__
         source = redirects()[name][0] if name in redirects() else recipe.__file__
         file = Path(source or "").resolve()
         if {"site-packages", "dist-packages"}.isdisjoint(file.parts):
             depth = name.count(".") + (file.stem == "__init__")
             self._roots += file.parents[depth : depth + 1]  # The folder it is imported from.
             self.add(self._read(RECIPE, name, file))
-        if script:
-            self.add(self._read(SCRIPT, SCRIPT, script))
-        self._add_imported()
 
     def _add_imported(self) -> None:
         """Add the modules that no import statement names, such as one that a setting names."""
         # Modules that were not found are searched for again, since sys.path may have grown.
-        self._searched = {file.name for file in self.files.values()}
+        self._searched = {NOTEBOOK, *(file.name for file in self.files.values())}
         for name in sorted(sys.modules.keys() - self._loaded_before):
             # `getattr` on the module could make a lazy one load.
             loader = getattr(sys.modules[name], "__dict__", {}).get("__loader__")
@@ -109,13 +121,13 @@ class Code:
         return {key: file for key, file in self.files.items() if file.path not in ignored}
 
     def changed_since(self, digests: dict[str, str]) -> list[str]:
-        """Return the names of the files that differ from these stored digests.
+        """Return the files, or a notebook's variables, that differ from these stored digests.
 
         A new or removed file is not listed, since the file that imports it has changed too.
         """
         self.add(digests)
         changed = [
-            str(self.files[key].place)
+            str(self.files[key].place) if key in self.files else key.replace(RECIPE, NOTEBOOK)
             for key, stored in digests.items()
             if self.digests.get(key, stored) != stored
         ]
@@ -196,7 +208,7 @@ def has_same_model(old: bytes, new: bytes, is_recipe: bool) -> bool:
 
     That holds if it only defines new names, or changes a recipe's functions like `predict`.
     """
-    may_differ = _READ_ONLY_FUNCTIONS if is_recipe else ()
+    may_differ = READ_ONLY_FUNCTIONS if is_recipe else ()
     before = _top_level_statements(old, may_differ)
     after = _top_level_statements(new, may_differ)
     old_names = _names_in(before).union(*map(_names_bound_by, before))

@@ -5,8 +5,8 @@ import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,11 +22,16 @@ TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PA
 # The keys of the recipe and the script in mappings by module name. No module can be named so.
 RECIPE = "#recipe"
 SCRIPT = "#script"
+NOTEBOOK = "__main__"  # The recipe that consists of the caller's own functions.
+
+# The template's modules. A recipe's own of the same name, which lies beside it, wins over them.
+_OUR_MODULES = ("train", "recipes", "examples")
 
 # What importing recipes has done to this process, so that `hiding_earlier_recipes` can hide it.
 _recipe_names: set[str] = set()
 _recipe_folders: set[Path] = set()
 _added_to_path: list[str] = []
+_displaced: set[str] = set()  # Those of `_OUR_MODULES` that now lead to a recipe's own.
 _modules_of_earlier_runs: dict[str, ModuleType] = {}
 
 
@@ -47,6 +52,8 @@ def import_recipe(recipe: str, folders: list[Path]) -> tuple[ModuleType, Path | 
     if RECIPE in redirects():  # A stored run's own recipe takes the place of the named one.
         _recipe_names.update(redirects())
         return importlib.import_module(redirects()[RECIPE]), None
+    if recipe == NOTEBOOK:
+        return sys.modules[NOTEBOOK], None
     for folder in (Path(), *folders):
         file = find_recipe(recipe, folder)
         if file:
@@ -76,14 +83,47 @@ def _import_file(file: Path) -> ModuleType:
         package = _import_file(file.with_name("__init__.py"))
         return _execute(f"{package.__name__}.{file.stem}", file)
     location = file.parent if file.name == "__init__.py" else file.with_suffix("")
-    _add_to_path(location.parent)
     name = location.name
-    if "." in name or _names_another_module(name, file):
+    is_taken = "." in name or _names_another_module(name, file)
+    _prefer_modules_in(location.parent)
+    _add_to_path(location.parent)
+    if is_taken:
         name = f"recipe_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
         redirect(redirects() | {name: [str(file), str(file)]})
     _recipe_names.add(name)
     _recipe_folders.add(location.parent)
     return _execute(name, file)
+
+
+def _prefer_modules_in(folder: Path) -> None:
+    """Import the folder's train.py, recipes and examples from now on, in place of ours."""
+    for top_level in _OUR_MODULES:
+        # Python merges the folders of one name that have no __init__.py, so each file counts.
+        inside = [f"{top_level}/{path.stem}" for path in (folder / top_level).glob("[!_]*")]
+        for path in [top_level] if find_recipe(top_level, folder) else inside:
+            name = path.replace("/", ".")
+            file = find_recipe(path, folder)
+            if file and _displace_ours(name, file):
+                redirect(redirects() | {name: [str(file), str(file)]})
+
+
+def _displace_ours(name: str, file: Path) -> bool:
+    """Unload the module of ours that has this file's name, and return whether there is one."""
+    top_level = name.partition(".")[0]
+    with suppress(ImportError):  # There is no such package.
+        if top_level in _OUR_MODULES and _names_another_module(name, file.resolve()):
+            _unload({top_level})
+            _displaced.add(top_level)
+            return True
+    return False
+
+
+def _unload(packages: Container[str]) -> None:
+    """Remove these top-level modules, and all their parts, from `sys.modules`."""
+    for name in list(sys.modules):
+        if name.partition(".")[0] in packages:
+            _recipe_names.add(name)  # So that the caller gets its own back.
+            del sys.modules[name]
 
 
 def _needs_its_package(file: Path) -> bool:
@@ -95,7 +135,7 @@ def _needs_its_package(file: Path) -> bool:
 
 def _names_another_module(name: str, file: Path) -> bool:
     """Return whether `import name` would give something else than this file."""
-    if not name.isidentifier():
+    if not name.replace(".", "").isidentifier():
         return False
     if name in sys.modules:
         origin = getattr(sys.modules[name], "__file__", None)
@@ -148,6 +188,8 @@ def hiding_earlier_recipes() -> Iterator[None]:
     try:
         yield
     finally:
+        _unload(_displaced)  # Or the caller's next `import train` would get the recipe's.
+        _displaced.clear()
         redirect(callers_redirects)
         _modules_of_earlier_runs.update(hidden_modules)
         for name in _select_recipe_modules(sys.modules.keys() - callers_modules.keys()):
@@ -166,6 +208,8 @@ def use_modules(modules: Redirects, folders: list[Path]) -> None:
         modules: They take the place of the caller's modules of the same names.
         folders: Where else any other module is looked for.
     """
+    for name in sorted(modules.keys() - {RECIPE}):
+        _displace_ours(name, Path(modules[name][1]))
     redirect(modules)
     _recipe_names.update(modules)
     loaded_files = {}

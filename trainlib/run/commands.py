@@ -7,6 +7,8 @@ from pathlib import Path
 from trainlib.config.fields import escape
 from trainlib.config.schema import Config, Source
 from trainlib.distributed.launcher import launcher_command, was_launched
+from trainlib.distributed.signals import is_interactive
+from trainlib.recipe.importing import NOTEBOOK
 
 
 def continue_command(cfg: Config, folder: Path, **options: str) -> str:
@@ -18,13 +20,15 @@ def continue_command(cfg: Config, folder: Path, **options: str) -> str:
 
 def command_for(source: Source, folder: Path, **options: str) -> str:
     """Return this launch's command for the run in `folder`, with `options` added or replaced."""
-    words = _words_before_the_arguments(source)
+    words = []
     for file in source.files:
         words += ["--config", str(file)]
     typed = {key: text for key, text in source.as_typed.items() if key not in options}
     for key, text in {**typed, "output_dir": escape(str(folder)), **options}.items():
         words += [f"--{key}", text]
-    return shlex.join(words)
+    if is_interactive() or typed.get("recipe") == NOTEBOOK:  # No shell has those functions.
+        return f"train.main({words})"
+    return shlex.join([*_words_before_the_arguments(source), *words])
 
 
 def _words_before_the_arguments(source: Source) -> list[str]:

@@ -15,7 +15,7 @@ from typing import Self
 from trainlib.distributed import launcher
 from trainlib.distributed.collectives import Poll, gather
 from trainlib.distributed.processes import rank, world_size
-from trainlib.distributed.signals import StopSignals
+from trainlib.distributed.signals import StopSignals, is_interactive
 from trainlib.errors import Interrupted
 from trainlib.intervals import Interval, to_seconds
 from trainlib.loop.hooks import Hooks, Injected, add_job
@@ -41,6 +41,7 @@ class Interrupts:
 
     That is after a step, or after a batch of a validation. A process that is slow to get there
     shows its stack, and a second Ctrl-C ends it at once. The signals are listed in docs/runs.md.
+    In a notebook, a second interrupt raises `KeyboardInterrupt` instead.
 
     Args:
         hooks: The hooks that `train_one_epoch` and `evaluate` are given. Make this before you add
@@ -67,7 +68,9 @@ class Interrupts:
     def __enter__(self) -> Self:
         self._has_peers = world_size() > 1  # They may have joined since.
         if threading.current_thread() is threading.main_thread():
-            self._start_watching()
+            self.has_stopped = threading.Event()
+            if not is_interactive():
+                self._start_watching()
             self._closing.enter_context(tolerating_closed_terminal())
             self._signals.install()
         return self
@@ -84,7 +87,6 @@ class Interrupts:
         writer.setblocking(False)
         previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
         self._closing.callback(signal.set_wakeup_fd, previous)
-        self.has_stopped = threading.Event()
         watcher = threading.Thread(target=self._watch, args=[reader], daemon=True)
         watcher.start()
         self._closing.callback(watcher.join)  # It refers to the model, by way of the hooks.

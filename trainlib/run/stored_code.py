@@ -10,6 +10,7 @@ from trainlib.checkpoint.store import inside
 from trainlib.errors import UserError
 from trainlib.recipe.code import SourceFile, has_digest, has_same_model, place_of
 from trainlib.recipe.importing import RECIPE, SCRIPT, TEMPLATES, find_recipe
+from trainlib.recipe.notebook import refuse_other_functions
 from trainlib.run.backup import Backup
 from trainlib.run.folder import is_used
 from trainlib.run.summary import Record
@@ -48,6 +49,7 @@ def find_project(run: Path, launch: Record, *, to_score: bool) -> Project:
     `launch` is a `Launch` with its "recipe" and "folder". `to_score` leaves out the script, and
     accepts edits that leave the model as it is.
     """
+    refuse_other_functions(launch.get("code", {}))
     project = Project(find_home(run, launch))
     # For each file, `original` is its path in the project, and `source` is the text to run.
     for key, (module_name, path) in launch.get("files", {}).items():

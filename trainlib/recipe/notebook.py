@@ -1,0 +1,158 @@
+"""The recipe `__main__`: the functions of a notebook, a prompt, or a script that calls train.py.
+
+Only the recipe's functions and the variables that they use are part of it.
+"""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from trainlib.config.environment import flat_settings
+from trainlib.config.schema import Config
+from trainlib.data.attributes import digest
+from trainlib.errors import UserError, name_some
+from trainlib.loop.hooks import _LOOKS_LIKE_A_HOOK
+from trainlib.recipe.code import READ_ONLY_FUNCTIONS
+from trainlib.recipe.importing import NOTEBOOK, RECIPE
+from trainlib.recipe.settings import FUNCTIONS
+from trainlib.recipe.variables import Variables
+
+_PREFIX = f"{NOTEBOOK}:"  # Of a variable's key among a run's digests.
+# They are no recipe functions, but `refuse_uncalled` has to see them to say so.
+_LOOKALIKES = ("build_optimizer", "configure_optimizers", "build_scheduler", "build_sampler")
+
+# A hook that appends to a list does not edit the recipe. So for an object that a run has changed,
+# this maps its id and its checksum after the run to its checksum before.
+_before_a_run: dict[tuple[int, str], str] = {}
+# For each run under way, its variables with their checksums. A recipe may call `load_run`.
+_in_use: list[dict[str, tuple[object, str]]] = [{}]
+
+
+class Notebook(ModuleType):
+    """Stands in for the module `__main__`. Its attributes are the recipe's functions alone.
+
+    Attributes:
+        digests: A checksum for each function and variable, as `Code.digests` has for each file.
+        modules: The names of the modules that they use.
+    """
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__(NOTEBOOK)
+        namespace = vars(sys.modules[NOTEBOOK])
+        functions = [name for name, value in namespace.items() if _is_function(name, value)]
+        if not functions:
+            raise UserError(
+                "The recipe __main__ means the functions of the notebook or script that calls "
+                "train.main, and there are none. Run their cells first, or name a file."
+            )
+        # A setting can name a class of the notebook, as in `--optimizer.type __main__.Lion`.
+        settings = map(str, flat_settings(cfg).values())
+        in_settings = [text[len(_PREFIX) :] for text in settings if text.startswith(NOTEBOOK)]
+        roots = [*functions, *in_settings, "loss_per_micro_batch"]
+        found = _read(roots)
+        for name, checksum in found.checksums.items():
+            _in_use[-1][name] = namespace[name], checksum
+
+        unused = set(_LOOKALIKES) - found.checksums.keys()
+        for name in namespace.keys() & {*functions, *unused, "loss_per_micro_batch"}:
+            setattr(self, name, namespace[name])
+        self.digests = {_PREFIX + name: each for name, each in found.checksums.items()}
+        self.digests[RECIPE] = digest(" ".join(sorted(self.digests)))[:16]  # For a new function.
+        self.modules = found.modules
+        self._functions = functions
+        self._globals = _Selection(namespace, ["__name__", *found.names])
+
+    def __dir__(self) -> list[str]:
+        return self._functions
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """The variables that the functions use, so that what hooks do to those is saved."""
+        return self._globals
+
+
+class _Selection(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
+    """Some entries of another dict, read and written there. `Attributes` takes it for a dict."""
+
+    def __init__(self, entries: dict[str, Any], keys: Iterable[str]) -> None:
+        self._entries = entries
+        self._keys = list(dict.fromkeys(keys))
+
+    def __getitem__(self, key: str) -> Any:
+        return self._entries[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._entries[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._entries[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return filter(self._entries.__contains__, self._keys)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _is_function(name: str, value: object) -> bool:
+    """Return whether a variable is a recipe function or a hook, and not a result of that name."""
+    has_the_name = name in FUNCTIONS or bool(_LOOKS_LIKE_A_HOOK.fullmatch(name))
+    return has_the_name and callable(value) and not isinstance(value, nn.Module)
+
+
+def _read(names: Iterable[str]) -> Variables:
+    """Return these variables and those that they use, as they were before any run changed them."""
+    namespace = vars(sys.modules[NOTEBOOK])
+    found = Variables(namespace, names)
+    for name, checksum in found.checksums.items():
+        found.checksums[name] = _before_a_run.get((id(namespace[name]), checksum), checksum)
+    return found
+
+
+@contextmanager
+def excusing_own_changes() -> Iterator[None]:
+    """Keep what the run in this block does to the notebook's objects from counting as an edit."""
+    own: dict[str, tuple[object, str]] = {}
+    _in_use.append(own)
+    try:
+        yield
+    finally:
+        _in_use.pop()
+        namespace = vars(sys.modules[NOTEBOOK])
+        after = Variables(namespace, own).checksums
+        for name, (value, before) in own.items():
+            # A variable that was assigned another object cannot be told from one that was edited.
+            if name in after and value is namespace[name]:
+                _before_a_run[id(value), after[name]] = before
+
+
+def edited_for_scoring(digests: Mapping[str, str]) -> list[str]:
+    """Return the variables that a stored run's scores depend on, and that are not as they were.
+
+    Args:
+        digests: The run's. If its recipe was a file, the result is empty.
+    """
+    stored = {k.removeprefix(_PREFIX): v for k, v in digests.items() if k.startswith(_PREFIX)}
+    roots = [
+        name
+        for name in stored
+        if (name in FUNCTIONS and name not in READ_ONLY_FUNCTIONS) or name.startswith("on_eval")
+    ]
+    now = _read(roots).checksums
+    return sorted(name for name in {*roots, *now} if now.get(name) != stored.get(name))
+
+
+def refuse_other_functions(digests: Mapping[str, str]) -> None:
+    """Raise unless this process has the functions with which a stored run was trained."""
+    edited = edited_for_scoring(digests)
+    if edited:
+        raise UserError(
+            "The run was trained with the functions of a notebook or a script, and has no copy of "
+            f"them. Here, these are missing or differ: {name_some(edited)}. Define them as they "
+            "were, or name the code to use with --recipe (recipe= for load_run): a file, or "
+            "__main__ for the functions as they are now."
+        )
