@@ -16,12 +16,13 @@ import trainlib as tl
 from tests.support import ROOT, assert_equal, assert_same_run, main, summary, weights
 
 DATA = """
-import dataclasses, enum, functools, signal, threading, time
+import dataclasses, enum, functools, re, signal, time, types
 from random import random
+from torch.utils.data import random_split
 import numpy as np, torch
 X = torch.linspace(-1, 1, 64).view(32, 2)
 OFFSETS = np.zeros(3)
-STOP = threading.local()  # Pickle cannot look inside, so to set it is no edit.
+STOP = types.ModuleType("stop")  # A module counts by its name, so to set this is no edit.
 """
 CODE = """
 WIDTH = 4
@@ -43,9 +44,13 @@ class Net(torch.nn.Sequential):
 def power(): return 2
 @torch.no_grad()
 def target(x, shift=0.0): return x.sum(dim=1, keepdim=True) + shift + float(OFFSETS[0])
-def times(factor): return lambda x: factor * x
+class Same(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, gradient: gradient)
+def times(factor): return lambda x: factor * Same.apply(x)
 weigh = times(3)
-def build_data(): return {"train": X, "val": X}
+NAMES = re.compile("train|val"), {"a": 1}.keys(), torch.tanh
+def build_data(): return dict.fromkeys(NAMES[0].findall("train val"), random_split(X, [32])[0])
 def build_model(): return Net()
 def compute_loss(model, x):
     error = model.scale * model.squash(model(x)) - target(x) + 0 * random()
@@ -108,6 +113,9 @@ EDITS = [
     ("return 2\n", "return 1\n", "power"),
     ("shift=0.0", "shift=1.0", "target"),
     ("dim=1,", "axis=1,", "target"),
+    ("train|val", "val|train", "NAMES"),
+    ('{"a": 1}', '{"b": 1}', "NAMES"),
+    ("torch.tanh", "torch.sin", "NAMES"),
     ("times(3)", "times(4)", "weigh"),
     ("WIDTH = 4", "WIDTH = 4; OFFSETS[0] = 1", "OFFSETS"),
     ("WIDTH = 4", "WIDTH = 4; X[17] = 0", "X"),

@@ -154,5 +154,5 @@ def refuse_other_functions(digests: Mapping[str, str]) -> None:
             "The run was trained with the functions of a notebook or a script, and has no copy of "
             f"them. Here, these are missing or differ: {name_some(edited)}. Define them as they "
             "were, or name the code to use with --recipe (recipe= for load_run): a file, or "
-            "__main__ for the functions as they are now."
+            "__main__ for the functions as they are now. Such a run cannot be replayed."
         )

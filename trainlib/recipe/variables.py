@@ -4,11 +4,12 @@ A function counts by its bytecode, a class by its members, and anything else as 
 So a checksum is the same after a cell has run again, and in a new kernel.
 """
 
+import copyreg
 import dis
 import hashlib
 import pkgutil
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, MappingView
 from contextlib import suppress
 from datetime import date, timedelta
 from pickle import PickleBuffer
@@ -16,7 +17,7 @@ from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, default_generator
 
 from trainlib.data.attributes import digest
 from trainlib.errors import UserError
@@ -24,10 +25,11 @@ from trainlib.recipe.attributes import is_for_logging
 
 _PLAIN = (type(None), bool, int, float, complex, str)
 _GLOBAL_ACCESS = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")
-# These only describe a class, and Python adds some of them at their first use.
-_NOT_CODE = ("__doc__", "__firstlineno__", "__slotnames__", "__annotations__")
-# `from random import random` refers to such a generator. A run seeds it, so its state is no edit.
-_SEEDED = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
+# These only describe a class, and Python adds some of them at their first use. The last is
+# what torch derives from an `autograd.Function`, with a serial number.
+_NOT_CODE = ("__doc__", "__firstlineno__", "__slotnames__", "__annotations__", "_backward_cls")
+# Functions like `random_split` refer to these generators. A run seeds them, which is no edit.
+_SEEDED = (random.random.__self__, np.random.random.__self__, default_generator)  # type: ignore[attr-defined]
 
 
 class Variables:
@@ -66,7 +68,7 @@ class Variables:
 
     def _parts(self, value: Any) -> Iterable[object]:
         """Return what makes up a value."""
-        if type(value) in (list, tuple):
+        if type(value) in (list, tuple) or isinstance(value, MappingView):
             return list(value)
         if type(value) in (dict, MappingProxyType):
             return list(value.items())
@@ -90,7 +92,7 @@ class Variables:
                 return value.fget, value.fset
         with suppress(Exception):
             return _contents(value)
-        return [type(value)]  # Such as a lock or a connection.
+        return type(value), getattr(value, "__dict__", None)  # Such as a lock or a connection.
 
     def _function_parts(self, function: FunctionType) -> Iterable[object]:
         """Return a function's parts, and note the notebook's variables that it names."""
@@ -128,7 +130,8 @@ def _contents(value: Any) -> Iterable[object]:
             return [value.__func__]
     if is_for_logging(value) and not isinstance(value, date | timedelta):
         return []
-    reduced = value.__reduce_ex__(5)
+    reduce = copyreg.dispatch_table.get(type(value))  # As for a regular expression.
+    reduced = reduce(value) if reduce else value.__reduce_ex__(5)
     if isinstance(reduced, str):  # Only a name, as for a function with `functools.cache`.
         return reduced, getattr(value, "__wrapped__", None)
     return [list(part) if isinstance(part, Iterator) else part for part in reduced]
