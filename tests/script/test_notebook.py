@@ -227,7 +227,7 @@ def test_a_module_of_the_project_that_the_functions_use_is_kept(restart, monkeyp
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        ([], "there are none. Run their cells first"),
+        ([], "no build_model. Run that cell first"),
         ([DATA, CODE, "def build_model(): return globals()['Net']()"], "build_model uses globals"),
         ([DATA, CODE, "def build_optimizer(model): pass"], "build_optimizer is never called"),
     ],

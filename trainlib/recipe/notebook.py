@@ -44,10 +44,10 @@ class Notebook(ModuleType):
         super().__init__(NOTEBOOK)
         namespace = vars(sys.modules[NOTEBOOK])
         functions = [name for name, value in namespace.items() if _is_function(name, value)]
-        if not functions:
+        if "build_model" not in functions:
             raise UserError(
                 "The recipe __main__ means the functions of the notebook or script that calls "
-                "train.main, and there are none. Run their cells first, or name a file."
+                "train.main, and it has no build_model. Run that cell first, or name a file."
             )
         # A setting can name a class of the notebook, as in `--optimizer.type __main__.Lion`.
         settings = map(str, flat_settings(cfg).values())
@@ -72,10 +72,10 @@ class Notebook(ModuleType):
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
         """The variables that the functions use, so that what hooks do to those is saved."""
-        return self._globals
+        return self._globals  # type: ignore[return-value]
 
 
-class _Selection(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
+class _Selection(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc, metaclass]
     """Some entries of another dict, read and written there. `Attributes` takes it for a dict."""
 
     def __init__(self, entries: dict[str, Any], keys: Iterable[str]) -> None:
