@@ -162,6 +162,6 @@ def test_a_shuffled_batch_with_the_ends_of_a_range_keeps_its_order(accelerator):
     rows = datasets.Dataset.from_dict({"n": range(4)})
     for seed in range(30):  # Some of the 24 orders begin with 0 and end with 3.
         options = {"batch_size": 4, "seed": seed}
-        (batch,) = tl.build_loader(rows, accelerator, **options)
-        (expected,) = tl.build_loader(list(range(4)), accelerator, **options)
+        (batch,) = batches(tl.build_loader(rows, accelerator, **options))
+        (expected,) = batches(tl.build_loader(list(range(4)), accelerator, **options))
         assert batch["n"].tolist() == expected.tolist()

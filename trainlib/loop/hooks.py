@@ -46,7 +46,7 @@ INTERNAL_EVENTS = {
 }
 _STAGES = "|".join(event.partition(":")[0] for event in EVENTS)
 # It also matches near misses, such as `on_epoch_end`, so that they are errors and not ignored.
-_LOOKS_LIKE_A_HOOK = re.compile(rf"on_(\w+_(before|after)|({_STAGES}|before|after)_\w+)")
+LOOKS_LIKE_A_HOOK = re.compile(rf"on_(\w+_(before|after)|({_STAGES}|before|after)_\w+)")
 
 
 class Injected:
@@ -245,7 +245,7 @@ def find_hooks(*owners: object) -> Iterator[tuple[str, str, Callable[..., Any]]]
     """Yield the name, the event and the function of each hook of these modules or objects."""
     events = {"on_" + event.replace(":", "_"): event for event in EVENTS}
     for owner in owners:
-        for name in filter(_LOOKS_LIKE_A_HOOK.fullmatch, dir(owner)):
+        for name in filter(LOOKS_LIKE_A_HOOK.fullmatch, dir(owner)):
             function = getattr(owner, name)
             if callable(function):
                 if name not in events:

@@ -15,7 +15,7 @@ from trainlib.config.environment import flat_settings
 from trainlib.config.schema import Config
 from trainlib.data.attributes import digest
 from trainlib.errors import UserError, name_some
-from trainlib.loop.hooks import _LOOKS_LIKE_A_HOOK
+from trainlib.loop.hooks import LOOKS_LIKE_A_HOOK
 from trainlib.recipe.code import READ_ONLY_FUNCTIONS
 from trainlib.recipe.importing import NOTEBOOK, RECIPE
 from trainlib.recipe.settings import FUNCTIONS
@@ -100,7 +100,7 @@ class _Selection(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc
 
 def _is_function(name: str, value: object) -> bool:
     """Return whether a variable is a recipe function or a hook, and not a result of that name."""
-    has_the_name = name in FUNCTIONS or bool(_LOOKS_LIKE_A_HOOK.fullmatch(name))
+    has_the_name = name in FUNCTIONS or bool(LOOKS_LIKE_A_HOOK.fullmatch(name))
     return has_the_name and callable(value) and not isinstance(value, nn.Module)
 
 

@@ -11,6 +11,7 @@ from trainlib.config.schema import Config
 from trainlib.distributed.accelerator import choose_precision
 from trainlib.errors import UserError, name_some
 from trainlib.recipe.code import has_digest
+from trainlib.recipe.notebook import edited_for_scoring
 from trainlib.run.commands import command_for
 from trainlib.run.folder import is_used
 from trainlib.run.identity import Differences, Identity
@@ -162,6 +163,8 @@ def run_of_the_weights(cfg: Config) -> Path | None:
 def _has_edited_code(record: Record) -> bool:
     """Return whether a source file of the run's last launch is now missing or different."""
     launch = record.get("launches", [{}])[-1]
+    if edited_for_scoring(launch.get("code", {})):
+        return True
     files = launch.get("files", {})
     return not all(has_digest(Path(path), launch["code"][key]) for key, (_, path) in files.items())
 

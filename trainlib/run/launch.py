@@ -17,6 +17,7 @@ from trainlib.garbage import collecting_seldom, freeing_memory
 from trainlib.internals.accelerate import accelerate_states
 from trainlib.internals.dynamo import put_off_importing_dynamo
 from trainlib.recipe.importing import hiding_earlier_recipes
+from trainlib.recipe.notebook import excusing_own_changes
 from trainlib.recipe.recipe import Recipe
 from trainlib.report.console import start_console
 from trainlib.run.as_trained import as_trained
@@ -106,6 +107,7 @@ def keeping_the_process() -> Iterator[None]:
             undo.callback(setattr, logger, "handlers", list(logger.handlers))
         undo.enter_context(keeping_generators(_device_in_use()))
         undo.enter_context(hiding_earlier_recipes())
+        undo.enter_context(excusing_own_changes())
         yield
 
 
