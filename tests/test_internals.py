@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from tests.support import ROOT
 from trainlib.internals import (
     accelerate,
+    copy_on_write,
     cpu,
     layers,
     loaders,
@@ -102,6 +103,22 @@ def test_views_share_memory_and_copies_do_not():
     tensor = torch.ones(4)
     assert tensors.shares_memory(tensor, tensor.data[2:])
     assert not tensors.shares_memory(tensor, tensor.clone())
+
+
+def test_a_lazy_clone_is_copied_at_a_write_and_not_at_a_read():
+    tensor = torch.ones(4)
+    clone = copy_on_write.lazy_clone(tensor)
+    assert tensor @ tensor == 4 and copy_on_write.is_still_shared(tensor, clone)
+    tensor.data[1:].zero_()
+    assert clone.sum() == 4 and not copy_on_write.is_still_shared(tensor, clone)
+
+
+def test_a_module_keeps_its_members_in_the_known_tables():
+    module = nn.BatchNorm1d(1)
+    module.part = nn.ReLU()
+    assert list(modules.own_parameters(module)) == ["weight", "bias"]
+    tables = [vars(module)[name] for name in modules.MEMBER_TABLES]
+    assert {"weight", "running_mean", "part"} <= set().union(*tables)
 
 
 def test_no_other_module_reaches_into_private_attributes():

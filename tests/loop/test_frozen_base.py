@@ -22,6 +22,7 @@ WRITES = {
     "a part": lambda weight: weight.chunk(2)[1].zero_(),
     "other memory": lambda weight: setattr(weight, "data", torch.zeros(SHAPE)),
     "out": lambda weight: torch.add(weight, 1, out=weight),
+    "linear's out": lambda weight: F.linear(torch.eye(256), torch.eye(128, 256), out=weight),
     "an initializer": nn.init.normal_,
     "a list": lambda weight: torch._foreach_add_([weight], 1),
     "a renormed embedding": lambda weight: F.embedding(torch.tensor([1]), weight, max_norm=0.1),

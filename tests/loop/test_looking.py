@@ -1,6 +1,7 @@
 """Evaluation leaves the model as it found it."""
 
 import copy
+import random
 from dataclasses import dataclass
 
 import pytest
@@ -95,3 +96,44 @@ def test_what_a_layer_carries_in_its_attributes_is_put_back(accelerator):
     tl.evaluate(model, BATCHES, accelerator, hooks=hooks)
     assert (model.hidden, model.total, model.memory, model.phase) == (None, 0, [], "training")
     assert not hasattr(model, "new")
+
+
+@pytest.mark.parametrize("layers", [2, 100])
+def test_the_generators_of_layers_hooks_and_the_loss_are_put_back(layers, accelerator):
+    in_layer, in_hook, in_loss = generators = [random.Random(seed) for seed in range(3)]
+
+    def compute_loss(model, batch):
+        return model(batch).mean() * in_loss.random() * model[-1].noise["source"].random()
+
+    model = nn.Sequential(*(nn.Identity() for _ in range(layers)))
+    model[-1].noise = {"source": in_layer}
+    model[0].register_forward_hook(lambda module, inputs, output: output * in_hook.random())
+    tl.evaluate(model, BATCHES, accelerator, compute_loss=compute_loss)
+    tl.evaluate(tl.prepare_model(model, compute_loss, accelerator), BATCHES, accelerator)
+    assert [each.random() for each in generators] == [random.Random(n).random() for n in range(3)]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_model_is_put_back(accelerator):
+    model = torch.jit.script(nn.Linear(1, 1))
+    before = model.weight.clone()
+    tl.evaluate(model, BATCHES, accelerator, compute_loss=lambda m, b: m.weight.add_(1).sum())
+    assert_equal(model.weight, before)
+
+
+def test_a_renamed_entry_is_put_back(accelerator):
+    model = nn.Identity()
+    model.table = {"old": 1}
+
+    def compute_loss(model, batch):
+        model.table["new"] = model.table.pop("old")
+        return batch.sum()
+
+    tl.evaluate(model, BATCHES[:1], accelerator, compute_loss=compute_loss)
+    assert model.table == {"old": 1}
+
+
+def test_predictions_that_needed_gradients_come_without_them(accelerator):
+    predict_fn = torch.enable_grad()(lambda model, batch: {"y": (y := model(batch)), "z": [*y]})
+    outputs = tl.predict(nn.Linear(1, 1), BATCHES, accelerator, predict_fn=predict_fn)
+    assert not outputs["y"].requires_grad and not outputs["z"][0].requires_grad

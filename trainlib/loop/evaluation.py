@@ -1,12 +1,12 @@
 """Validation and prediction: every sample once, on any number of processes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -22,7 +22,7 @@ from trainlib.distributed.unwrapping import eval_mode, unwrap
 from trainlib.errors import UserError
 from trainlib.loop.hooks import Hooks, Injected
 from trainlib.loop.joint_loss import JointLoss, count_samples, join_features
-from trainlib.loop.losses import split_eval_result
+from trainlib.loop.losses import as_dict, split_result, split_scalars
 from trainlib.loop.meters import Means, as_metrics, snapshot_scalars, to_floats
 from trainlib.loop.model_state import ModelState
 from trainlib.loop.outputs import Columns, gather_parts, join, per_sample
@@ -74,6 +74,7 @@ def evaluate(
     loss_module = unwrap(model, keep_loss=True)  # Through DDP, uneven shards would hang.
     loss_fn = bind(compute_loss, plain) if compute_loss else loss_module
     joint = compute_loss or getattr(loss_module, "joint", None)
+    unbound_loss = compute_loss or getattr(loss_module, "unbound_loss", None)
     hooks.shared.update(model=plain, accelerator=accelerator)
     loop = _EvalLoop(
         plain,
@@ -85,7 +86,7 @@ def evaluate(
         hooks=hooks,
         split=getattr(loader, "name", None),
     )
-    with _taking_snapshot(accelerator.device, plain, loss_fn, predict_fn) as snapshot:
+    with _taking_snapshot(accelerator.device, plain, unbound_loss, predict_fn) as snapshot:
         hooks.fire("eval:before", split=loop.split)
         # Weights that a hook has swapped in are for another hook to swap out.
         swapped = snapshot.changed_tensors() if hooks.has("eval:before") else ()
@@ -94,7 +95,7 @@ def evaluate(
         metrics, outputs = loop.run(loader, max_batches)
         # The last hooks may read what the passes have left, and what they change themselves stays.
         undo = snapshot.plan_undo(keep=swapped)
-        snapshot.close()  # Stop watching the frozen weights.
+        snapshot.watches.close()
         if compute_metrics:
             metrics |= run_compute_metrics(
                 lambda: as_metrics(compute_metrics(dict(metrics), outputs), "compute_metrics"),
@@ -143,21 +144,21 @@ def _taking_snapshot(
 
     The global random generators are restored in any case.
     """
-    snapshot = ModelState(model, *functions)
-    try:
-        with snapshot, keeping_generators(device):
+    with keeping_generators(device), ModelState(model, *functions) as snapshot:
+        try:
             yield snapshot
-    except BaseException as error:
-        snapshot.restore()
-        if "does not require grad" not in str(error):
-            raise
-        raise UserError(
-            "Validation and prediction run without gradients, and this pass needs them. Put its "
-            "computation inside `with torch.enable_grad():`."
-        ) from error
+        except BaseException as error:
+            snapshot.restore()
+            if "does not require grad" not in str(error):
+                raise
+            raise UserError(
+                "Validation and prediction run without gradients, and this pass needs them. Put "
+                "its computation inside `with torch.enable_grad():`."
+            ) from error
 
 
-class _Pass(NamedTuple):
+@dataclass(slots=True)
+class _Pass:
     """One micro-batch, as the loss has seen it."""
 
     micro: MicroBatch
@@ -181,6 +182,9 @@ class _EvalLoop:
     def __post_init__(self) -> None:
         self._scores: list[tuple[int, Score]] = []  # Each with the number of its micro-batch.
         self._predictions = Predictions()
+        self._device = self.accelerator.device
+        # Accelerate's takes as long as a small layer, even in fp32, where it does nothing.
+        self._autocast = self.accelerator.autocast if self.accelerator.native_amp else nullcontext
         self._reuses_outputs = self.predict_fn is not None and _takes_outputs(self.predict_fn)
 
     @torch.no_grad()
@@ -213,30 +217,30 @@ class _EvalLoop:
 
         Fillers run too, since the model may need all processes. Their results are discarded.
         """
-        device = self.accelerator.device
+        device = self._device
         joint_passes: list[tuple[_Pass, Columns]] = []  # Each with its features.
         for micro in self._micro_batches_to_run(batch):
-            batch.reseed("forward", device, micro)
             data = micro.data_on(device)
             predict_fn = self.predict_fn
             if self.loss_fn is not None:
+                batch.reseed("forward", device, micro)
                 current = self._start_pass(micro, data)
                 if self.joint is None:
-                    with self.accelerator.autocast():
+                    with self._autocast():
                         result = self.loss_fn(current.data)
-                    loss, monitors, outputs = split_eval_result(result)
+                    loss, monitors, outputs = _split_eval_result(result)
                     if predict_fn and self._reuses_outputs:  # A copy, as hooks may change them.
                         predict_fn = partial(predict_fn, outputs=copy_nest(outputs))
                     self._finish_pass(current, loss, monitors, outputs)
                 else:
                     compute_features = bind(self.joint.features_of, self.model)
-                    with self.accelerator.autocast():
+                    with self._autocast():
                         features = compute_features(current.data, micro.samples)
                     if micro.samples:
                         joint_passes.append((current, features))
             if predict_fn is not None:
                 batch.reseed("predict", device, micro)
-                with self.accelerator.autocast():
+                with self._autocast():
                     predicted = bind(predict_fn, self.model)(data)
                 if micro.samples:
                     self._predictions.add(micro.number, predicted, micro.samples)
@@ -279,15 +283,15 @@ class _EvalLoop:
         self, joint: JointLoss, batch: GlobalBatch, passes: list[tuple[_Pass, Columns]]
     ) -> None:
         """Compute the joint loss from all processes' features, and finish this one's passes."""
-        device = self.accelerator.device
+        device = self._device
         parts = gather_parts({each.micro.number: features for each, features in passes}, device)
         if not parts:
             return
         all_features = join_features(parts)
         batch.reseed("joint", device)
-        with self.accelerator.autocast():
+        with self._autocast():
             result = bind(joint.loss, self.model)(dict(all_features))
-        loss, monitors, outputs = split_eval_result(result)
+        loss, monitors, outputs = _split_eval_result(result)
 
         rows: dict[int, slice] = {}  # Where each micro-batch's samples are in the joined columns.
         samples = 0
@@ -298,6 +302,22 @@ class _EvalLoop:
         for each, _ in passes:  # The hooks get each sample's outputs once.
             own = {name: column[rows[each.micro.number]] for name, column in columns.items()}
             self._finish_pass(each, loss, monitors, own)
+
+
+def _split_eval_result(result: Any) -> tuple[Tensor | None, dict[str, Any], dict[Any, Any]]:
+    """Split a result as `split_result` does, but allow it to have no loss.
+
+    In eval mode, a detector returns only what it has found.
+    """
+    if isinstance(result, Tensor):  # The usual case, before the slower checks.
+        return result.mean() if result.ndim else result, {}, {}
+    if isinstance(result, list | tuple):
+        return None, {}, {"output": result}
+    values = {} if result is None else as_dict(result, "loss")
+    if values.get("loss") is not None:
+        return split_result(values)
+    values.pop("loss", None)
+    return None, *split_scalars(values)
 
 
 def _gather_in_order(numbered: list[tuple[int, T]]) -> list[T]:

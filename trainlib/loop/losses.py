@@ -6,6 +6,7 @@ else, such as predictions ("outputs").
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -30,6 +31,7 @@ class LossModule(ModelWrapper):
     none of the parameters that it syncs. Such a loss gets `0 * anchor` added to it.
 
     Attributes:
+        unbound_loss: `compute_loss` without the model, for validation to search for generators.
         return_dict: Whether a bare loss is returned as {"loss": loss}.
         joint: `compute_loss` itself, if that is a `JointLoss`.
         anchor: A dummy parameter that DDP syncs, or None without DDP.
@@ -44,6 +46,7 @@ class LossModule(ModelWrapper):
     ) -> None:
         super().__init__(model)
         self.compute_loss = bind(compute_loss, model)
+        self.unbound_loss = partial(compute_loss)  # A bare module would become a submodule.
         self.return_dict = return_dict
         # `prepare_model` sets the rest.
         self.joint: Any = None
@@ -128,20 +131,6 @@ def split_result(result: Any) -> tuple[Tensor, dict[str, Any], dict[Any, Any]]:
     if loss.ndim:
         loss = loss.mean()
     return loss, monitors, outputs
-
-
-def split_eval_result(result: Any) -> tuple[Tensor | None, dict[str, Any], dict[Any, Any]]:
-    """Split a result as `split_result` does, but allow it to have no loss.
-
-    In eval mode, a detector returns only what it has found.
-    """
-    if isinstance(result, list | tuple):
-        return None, {}, {"output": result}
-    values = {} if result is None else as_dict(result, "loss")
-    if values.get("loss") is not None:
-        return split_result(values)
-    values.pop("loss", None)
-    return None, *split_scalars(values)
 
 
 def split_scalars(values: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[Any, Any]]:

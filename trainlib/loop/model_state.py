@@ -1,10 +1,12 @@
 """Put a model back as it was found, after a pass that must leave no trace."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from operator import is_
+from types import NoneType
 from typing import Any
 
 import torch
@@ -13,49 +15,85 @@ from torch import Tensor, nn
 from trainlib.data.generators import PrivateGenerators
 from trainlib.distributed.fsdp import is_shard, local_tensor
 from trainlib.distributed.unwrapping import eval_mode
-from trainlib.internals.tensors import call_without_subclasses
+from trainlib.internals.copy_on_write import is_still_shared, lazy_clone
+from trainlib.internals.modules import MEMBER_TABLES, own_buffers, own_parameters
+from trainlib.internals.tensors import call_without_subclasses, shares_memory
 from trainlib.loop.write_watch import Watched, watching
 
 _ABSENT = object()  # Stands for the value of a key that a dict lacks.
 _MAX_ATTRIBUTE_NUMEL = 2**18  # A larger tensor in a plain attribute is not copied.
-_MIN_WATCHED_BYTES = 2**16  # A smaller frozen weight is simply copied.
+_MIN_DEFERRED_BYTES = 2**16  # A smaller weight is simply copied.
+_SCALARS = {bool, int, float, str, NoneType}
 
 
 class ModelState(ExitStack):
     """A snapshot of a model's tensors, attributes and private random generators.
 
-    Use it in a `with` block. Leaving the block restores nothing: call `restore` for that. Large
-    frozen weights are copied only just before a write, which is noticed only until the block ends.
-    Lazy layers are left out, so that a first pass may give them their shapes.
+    Use it in a `with` block, and call `restore` inside it: leaving the block restores nothing.
+    Large weights are copied only just before a write: frozen ones anywhere, and those that train on
+    the CPU. Lazy layers are left out, so that a first pass may give them their shapes.
 
     Args:
         model: The plain model.
         *functions: Functions, such as the loss, that may refer to further generators.
+
+    Attributes:
+        watches: Close it to stop noticing writes to the large frozen weights.
     """
 
     def __init__(self, model: nn.Module, *functions: object) -> None:
         super().__init__()
-        self._generators = PrivateGenerators(model, *functions)
-        self._generator_states = self._generators.states()
+        self.watches = self.enter_context(ExitStack())
         self._containers: list[tuple[Any, Any]] = []  # Each dict, list or deque, with its copy.
         self._tensors: dict[int, _TensorState] = {}  # By id, since weights may be tied.
+        self._to_search: dict[int, object] = {}  # What may lead to a generator, by id.
         for module in model.modules():
-            tensors = _own_tensors(module)
-            if any(map(nn.parameter.is_lazy, tensors)):
+            self._add_module(module)
+        # Two searches, since each gives up after a number of objects.
+        searches = PrivateGenerators(*functions), PrivateGenerators(*self._to_search.values())
+        self._generators = [(found, found.states()) for found in searches]
+
+    def _add_module(self, module: nn.Module) -> None:
+        """Record a module's own tensors and attributes, without its children's.
+
+        This is a validation's fixed cost for each module, so it reads each attribute only once.
+        """
+        containers = [vars(module)]
+        tensors: list[Any] = [*own_parameters(module).values(), *own_buffers(module).values()]
+        self._to_search[id(type(module))] = type(module)
+        for name, value in vars(module).items():
+            kind = type(value)
+            # A module has a dozen tables for hooks, nearly all empty.
+            if (kind is OrderedDict and not value) or kind in _SCALARS:
                 continue
-            for value in (vars(module), *vars(module).values()):
-                if type(value) in (dict, list, deque):  # Its buffers and submodules are in dicts.
-                    self._containers.append((value, value.copy()))
-            for tensor in tensors:
-                # This is `.data`, taken so that an outer snapshot does not count it as a write.
-                memory = call_without_subclasses(getattr, local_tensor(tensor), "data")
-                if type(memory) is Tensor and memory.layout == torch.strided:
-                    self._tensors[id(tensor)] = _TensorState(tensor, memory)
-        for state in self._tensors.values():
-            if _is_large_and_frozen(state.tensor):
-                self.enter_context(watching(state.tensor, state.back_up))
-            else:
-                state.back_up()
+            if kind in (dict, list, deque):  # Its buffers and submodules are in dicts too.
+                containers.append(value)
+            elif kind is Tensor and value.numel() <= _MAX_ATTRIBUTE_NUMEL:
+                tensors.append(value)
+            if name not in MEMBER_TABLES:
+                self._to_search[id(value)] = value
+        if any(map(nn.parameter.is_lazy, tensors)):
+            return
+        self._containers += [(container, container.copy()) for container in containers]
+        for tensor in tensors:
+            if tensor is not None and id(tensor) not in self._tensors:
+                self._add_tensor(tensor)
+
+    def _add_tensor(self, tensor: Tensor) -> None:
+        """Record a dense tensor, and copy it or arrange for a copy before the first write."""
+        # This is `.data`, taken so that an outer snapshot does not count it as a write.
+        memory = call_without_subclasses(getattr, local_tensor(tensor), "data")
+        if type(memory) is not Tensor or memory.layout != torch.strided:
+            return
+        state = self._tensors[id(tensor)] = _TensorState(tensor, memory)
+        is_large = memory.nbytes >= _MIN_DEFERRED_BYTES
+        if is_large and tensor.requires_grad and memory.is_cpu:
+            state.backup = lazy_clone(memory)
+            self.callback(state.drop_lazy_backup)
+        elif is_large and not tensor.requires_grad and type(tensor) in (nn.Parameter, Watched):
+            self.watches.enter_context(watching(tensor, state.back_up))
+        else:
+            state.back_up()
 
     def changed_tensors(self) -> set[int]:
         """Return the ids of the tensors that differ from the snapshot."""
@@ -69,17 +107,20 @@ class ModelState(ExitStack):
         """
         actions = [self._tensors[key].restore for key in self.changed_tensors().difference(keep)]
         for container, before in self._containers:
+            if _holds_the_same(container, before):
+                continue
             if isinstance(container, dict):
                 for key in before | container:
                     old = before.get(key, _ABSENT)
                     new = container.get(key, _ABSENT)
                     if new is not old:
                         actions.append(partial(_restore_entry, container, key, old, new))
-            elif _ids(container) != _ids(before):
+            else:
                 actions.append(partial(_restore_items, container, before, container.copy()))
 
         def undo() -> None:
-            self._generators.set_states(self._generator_states)
+            for generators, states in self._generators:
+                generators.set_states(states)
             for action in actions:
                 action()
 
@@ -90,31 +131,18 @@ class ModelState(ExitStack):
         self.plan_undo()()
 
 
-def _own_tensors(module: nn.Module) -> list[Tensor]:
-    """Return a module's parameters, buffers and small tensor attributes, without its children's."""
-    attributes = [
-        value
-        for value in vars(module).values()
-        if type(value) is Tensor and value.numel() <= _MAX_ATTRIBUTE_NUMEL
-    ]
-    return [*module.parameters(recurse=False), *module.buffers(recurse=False), *attributes]
-
-
-def _is_large_and_frozen(tensor: Tensor) -> bool:
-    """Return whether to put off a weight's copy. In a pretrained base, nearly all are such."""
-    can_be_watched = type(tensor) in (nn.Parameter, Watched)
-    return can_be_watched and not tensor.requires_grad and tensor.nbytes >= _MIN_WATCHED_BYTES
-
-
-def _ids(items: Iterable[object]) -> list[int]:
-    return list(map(id, items))
+def _holds_the_same(container: Any, other: Any) -> bool:
+    """Return whether two dicts, lists or deques hold the very same objects, in the same order."""
+    if len(container) != len(other) or not all(map(is_, container, other)):
+        return False
+    return type(container) is not dict or all(map(is_, container.values(), other.values()))
 
 
 def _restore_items(
     items: list[object] | deque[object], old: Iterable[object], new: Iterable[object]
 ) -> None:
     """Give a list or a deque its `old` items again, if it still holds the `new` ones."""
-    if _ids(items) == _ids(new):
+    if _holds_the_same(items, new):
         items.clear()
         items.extend(old)
 
@@ -140,26 +168,33 @@ class _TensorState:
     def back_up(self) -> None:
         """Copy the values, once. A parameter's go to the CPU, to spare the device's memory."""
         if self.backup is None:
-            device = "cpu" if isinstance(self.tensor, nn.Parameter) else self.memory.device
-            self.backup = self.memory.to(device, copy=True)
+            stays = self.memory.is_cpu or not isinstance(self.tensor, nn.Parameter)
+            self.backup = self.memory.clone() if stays else self.memory.cpu()
+
+    def drop_lazy_backup(self) -> None:
+        """Give the tensor its memory to itself again, or else a later resize of it would fail."""
+        self.backup = None
+        self.memory.data_ptr()  # This asks to write, and copies nothing now that the clone is gone.
 
     def has_changed(self) -> bool:
         """Return whether the tensor has other memory or other values than at the snapshot."""
         if self.backup is None:
             return False
         now = local_tensor(self.tensor).data
-        return self._has_moved() or not now.equal(self.backup.to(now.device))
+        if self._has_moved(now):
+            return True
+        return not (is_still_shared(now, self.backup) or now.equal(self.backup.to(now.device)))
 
-    def _has_moved(self) -> bool:
-        """Return whether the tensor was resized, or given other memory."""
-        tensor = self.tensor
-        if is_shard(tensor):  # FSDP moves its shards itself.
-            return False
-        return tensor.shape != self.memory.shape or tensor.data_ptr() != self.memory.data_ptr()
+    def _has_moved(self, now: Tensor) -> bool:
+        """Return whether the tensor, whose data is `now`, was resized or given other memory."""
+        before = self.memory
+        is_in_place = shares_memory(now, before) and now.storage_offset() == before.storage_offset()
+        # FSDP moves its shards itself.
+        return not ((is_in_place and now.shape == before.shape) or is_shard(self.tensor))
 
     def restore(self) -> None:
         """Give the tensor its memory and its values again."""
-        if self._has_moved():
+        if self._has_moved(local_tensor(self.tensor).data):
             self.tensor.data = self.memory
         if self.backup is not None and self.has_changed():
             local_tensor(self.tensor).data.copy_(self.backup)

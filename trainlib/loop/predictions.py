@@ -29,10 +29,13 @@ class Predictions:
         self._pinned_bytes = 0
 
     def add(self, number: int, returned: Any, samples: int) -> None:
-        """Start to copy what `predict` returned for the micro-batch of this number to the host."""
+        """Start to copy a micro-batch's outputs to the host. Call it without gradients."""
         columns = as_dict(returned, "output")
         for name, value in columns.items():
-            columns[name] = map_nest(self._to_host, _as_column(name, value, samples))
+            if type(value) is Tensor and value.shape[:1] == (samples,):  # The usual case.
+                columns[name] = self._to_host(value)
+            else:
+                columns[name] = map_nest(self._to_host, _as_column(name, value, samples))
         self._pending.append((number, columns))
         if not self._last_copied or self._pinned_bytes > _MAX_PINNED_BYTES:
             self._wait()
@@ -46,7 +49,6 @@ class Predictions:
         """Return a copy on the CPU. One from a CUDA device is valid only after `_wait`."""
         if not isinstance(value, Tensor):
             return value.to("cpu") if hasattr(value, "to") else value
-        value = value.detach()
         if value.dtype == torch.bfloat16:  # NumPy has no bfloat16.
             value = value.float()
         if not value.is_cuda or value.layout != torch.strided:

@@ -7,18 +7,18 @@ Why this swaps a parameter's `__class__`: torch has no hook that runs before a w
 version counter tells of it too late, and misses writes through `.data`. A `TorchFunctionMode` would
 slow every operation, and not only those on these weights. To put another object in the parameter's
 place would miss the references to the old one. torch's copy-on-write clone copies on the device as
-soon as anything asks for the address, as compiled kernels do.
+soon as anything asks for the address, as compiled kernels do, and it refuses a mapped file.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from trainlib.data.nested import leaves
 from trainlib.internals.dynamo import has_compiled_anything
 from trainlib.internals.tensors import call_without_subclasses, shares_memory
 
@@ -63,10 +63,13 @@ class Watched(nn.Parameter):
     ) -> Any:
         """Run the operation, and call the callbacks of the weights that it writes to or views."""
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
+        # Most operations on a base are its linear layers, which neither write nor give a view.
+        only_reads = function is F.linear and types == (Watched,) and not kwargs
+        if only_reads or torch.compiler.is_compiling():
             return call_without_subclasses(function, *args, **kwargs)
-        weights = [each for each in leaves([args, kwargs]) if type(each) in (Watched, _View)]
-        if _may_write(function.__name__, kwargs):
+        name = function.__name__
+        weights = _find((Watched, _View), (*args, *kwargs.values()))
+        if _may_write(name, kwargs):
             for weight in weights:
                 _notify(weight)
 
@@ -76,13 +79,13 @@ class Watched(nn.Parameter):
         else:
             result = call_without_subclasses(function, *args, **kwargs)
 
-        if weights and _is_view_to_watch(function.__name__, weights[0], result):
+        if weights and _is_view_to_watch(name, weights[0], result):
             result.__class__ = _View
             vars(result)["weight"] = weights[0]
             return result
-        for output in leaves([result]):
+        for output in _find((Tensor,), [result]):
             for weight in weights:
-                if type(output) is Tensor and shares_memory(weight, output):
+                if shares_memory(weight, output):
                     _notify(weight)
         return result
 
@@ -107,13 +110,30 @@ class _View(Tensor):
         return format(self._as_plain(), form)
 
 
+def _find(classes: tuple[type[Tensor], ...], values: Iterable[object]) -> list[Tensor]:
+    """Return the values of exactly these classes, also from lists and tuples, as torch nests them.
+
+    It runs twice for each operation, and the general `leaves` would take as long as a small layer.
+    """
+    found: list[Any] = []
+    for value in values:
+        if type(value) in classes:
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _find(classes, value)
+    return found
+
+
 def _is_view_to_watch(name: str, weight: Tensor, result: object) -> bool:
     """Return whether an operation has given a view of the two kinds that `Watched` follows."""
-    is_of_experts = type(weight) is _View or call_without_subclasses(Tensor.dim, weight) == 3
-    if name != "detach" and not (is_of_experts and name in ("__getitem__", "transpose")):
+    if name != "detach" and not (name in ("__getitem__", "transpose") and _is_of_experts(weight)):
         return False
     # Compiled code does not take a subclass of Tensor.
     return type(result) is Tensor and shares_memory(weight, result) and not has_compiled_anything()
+
+
+def _is_of_experts(weight: Tensor) -> bool:
+    return type(weight) is _View or call_without_subclasses(Tensor.dim, weight) == 3
 
 
 def _may_write(name: str, kwargs: Mapping[str, Any]) -> bool:
