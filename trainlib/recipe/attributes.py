@@ -26,6 +26,7 @@ from torch.optim import Optimizer
 
 from trainlib.data.attributes import GENERATORS, MAX_MEMBERS, members
 from trainlib.internals.layers import module_tables
+from trainlib.internals.modules import own_parameters
 from trainlib.internals.tensors import version_of
 from trainlib.loop.progress import Progress
 
@@ -81,13 +82,13 @@ class Attributes:
         if id(value) in self._seen or not depth or not self._is_tracked(path, value):
             return
         self._seen.add(id(value))
-        children = members(value)
+        children = {} if isinstance(value, nn.Module) else members(value)
         if isinstance(value, nn.Module):
-            children = {}
             for table in module_tables(value):
                 self._tables.append((path, table))
-                children |= {k: v for k, v in table.items() if k not in _MODULE_INTERNALS}
-            children |= value.named_parameters(recurse=False)
+                children |= table
+            children = {k: v for k, v in children.items() if k not in _MODULE_INTERNALS}
+            children |= own_parameters(value)
         elif isinstance(value, dict) and (len(value) <= MAX_MEMBERS or path == ("recipe",)):
             self._tables.append((path, value))
             children = {k: v for k, v in value.items() if not str(k).startswith("__")}

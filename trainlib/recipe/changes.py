@@ -91,7 +91,7 @@ class Changes:
     def __init__(self, roots: Mapping[str, UserValue], device: torch.device = CPU) -> None:
         self._roots = dict(roots)
         self._device = device
-        self._attributes = Attributes(roots)
+        self._attributes: Attributes | None = None  # The last walk, if the next hook can use it.
         self._initial = self._read_all()
         self._flags = self._read_flags()
         self._made_by: dict[AttributePath, str] = {}  # The kind of hook that last changed a path.
@@ -110,18 +110,17 @@ class Changes:
         """Record the paths that a hook of this event changes inside the block."""
         # Only a rare event can afford to search for new objects, and to compare large ones.
         is_rare = event.startswith(("run", "epoch", "eval"))
-        if is_rare:
-            self._attributes = Attributes(self._roots)
+        last_walk = None if is_rare else self._attributes
+        attributes = last_walk or Attributes(self._roots)
+        self._attributes = None if is_rare else attributes
         max_bytes = 2**27 if is_rare else 2**16
-        before = self._attributes.read(max_bytes)
+        before = attributes.read(max_bytes)
         yield
-        for path in self._attributes.changed(before, self._attributes.read(max_bytes)):
+        for path in attributes.changed(before, attributes.read(max_bytes)):
             self._made_by[path] = _START_HOOK if event == "run:before" else _LATER_HOOK
             # A later hook that appends to a list does not bring back the entries that were lost.
             if path[-1] is not None or event == "run:before":
                 self.unrestored.pop(path, None)
-        if is_rare:
-            self._attributes = Attributes(self._roots)
 
     def _read_all(self) -> dict[AttributePath, UserValue]:
         """Return each attribute's value, and for contents, a stand-in that changes with them."""
@@ -310,7 +309,7 @@ class Changes:
             was_made_again = change["by"] == _START_HOOK and change["path"] in self._made_by
             if not was_made_again and "unsaved" not in change:
                 self.apply(change)
-        self._attributes = Attributes(self._roots)
+        self._attributes = None
         self._flags = self._read_flags()
 
     def for_weight_file(self) -> list[Any]:

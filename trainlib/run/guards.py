@@ -66,6 +66,7 @@ class Guards:
         self._first_step: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._checked_groups: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._checked_for_optimizer: set[Tensor] = set()  # Parameters that have had a gradient.
+        self._checked_step: int | None = None
 
     def watch(self, hooks: Hooks, *, must_be_exact: bool) -> None:
         """Track what the user's hooks change. If a resume `must_be_exact`, check that it is."""
@@ -167,7 +168,9 @@ class Guards:
 
     def check_at_log(self) -> None:
         """Run the checks that are cheap enough for every logged row."""
-        self._warn_of_untrained_parameters()
+        if self._progress.step != self._checked_step:  # An epoch's end logs several rows.
+            self._checked_step = self._progress.step
+            self._warn_of_untrained_parameters()
         self.check_skip_steps()
 
     def check_skip_steps(self) -> None:
