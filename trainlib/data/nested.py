@@ -24,6 +24,8 @@ def map_nest(
     `copies` is for the recursion. It maps the id of each object visited so far to its copy, since
     objects may refer to each other.
     """
+    if type(nest) is torch.Tensor:  # The usual leaf, before the slower checks.
+        return function(nest)
     if copies is None:
         copies = {}
     if id(nest) in copies:

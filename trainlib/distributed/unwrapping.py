@@ -104,4 +104,5 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
     finally:
         model.train(was_training)  # Some layers, such as LoRA's, do work when their mode changes.
         for module, training in modes:
-            module.training = training
+            if module.training != training:  # To set a module's attribute is slow.
+                module.training = training
