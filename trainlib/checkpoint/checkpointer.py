@@ -49,6 +49,8 @@ class Checkpointer:
         self._sharing = Sharing(objects.get("model"), keep)
         self._size = 0  # The bytes of the last checkpoint.
         self._reserve: list[Callable[[], None]] = []  # The writes that `save` has put off.
+        self._keep = keep
+        self._must_prune = True  # If all are kept, then only once: for what a kill has left.
         self.prune = partial(store.prune, folder, keep)  # For process 0.
 
     def save(
@@ -60,6 +62,7 @@ class Checkpointer:
         when_written: Callable[[], None] = lambda: None,
         edit: Callable[[dict[str, Any]], None] | None = None,
         in_reserve: bool = False,
+        is_last: bool = False,
     ) -> None:
         """Copy the objects' states, and start to write them as the checkpoint of this step.
 
@@ -71,6 +74,7 @@ class Checkpointer:
             when_written: Called by the writer's thread once the checkpoint is complete.
             edit: As for `Snapshot`.
             in_reserve: Only keep the copy, until `write_reserve` or the next save.
+            is_last: No step follows, so a CPU waits for the write instead of making a copy.
         """
         # The copies reuse the memory of the last ones, so those must be on the disk first.
         self._reserve = []
@@ -78,21 +82,26 @@ class Checkpointer:
         path = self._folder / store.checkpoint_name(step)
         # Tied weights are written once, and unchanged frozen or best weights become hard links.
         share = partial(self._sharing.take_out, path, best_id=best_id) if is_main() else None
-        snapshot = Snapshot(
-            path, self._objects, self._accelerator, extra, self._writer.copy, share, edit
-        )
+        # A GPU's tensors must be copied in any case, and the writer has the memory for that.
+        waits = is_last and self._accelerator.device.type == "cpu"
+        copy = None if waits else self._writer.copy
+        snapshot = Snapshot(path, self._objects, self._accelerator, extra, copy, share, edit)
         self._size = snapshot.size
         self.check.after_save(step)
 
         def write() -> None:
             snapshot.write()
-            self.prune()
+            if self._must_prune:
+                self.prune()
+                self._must_prune = self._keep is not None
             when_written()
 
         if in_reserve:
             self._reserve.append(write)
         else:
             on_main(partial(self._writer.submit, "checkpoint", write, self._size))
+        if waits:
+            self.wait()
 
     def after_update(self) -> None:
         """If this update follows a save, record it. If it follows a resume, compare it."""

@@ -1,5 +1,6 @@
 """Load a state dict into a model, report what does not fit, and check that weights are finite."""
 
+from cmath import isfinite
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
@@ -211,7 +212,7 @@ def check_finite(state: Mapping[str, Any], keys: list[str]) -> None:
         if torch.is_tensor(state.get(key)):
             tensor = local_tensor(state[key])
             # A finite sum is a fast proof. The slow test is needed only because a sum can overflow.
-            if not (tensor.sum().isfinite() or tensor.isfinite().all()):
+            if not (isfinite(tensor.sum()) or tensor.isfinite().all()):
                 not_finite.append(key)
     if not_finite:
         raise Diverged(

@@ -36,6 +36,7 @@ class Sharing:
     def __init__(self, model: object, keep: int | None) -> None:
         self._model = model if isinstance(model, nn.Module) else None
         self._keep = keep
+        self._newest: list[Path] = []  # The last few checkpoints, oldest first.
         # The signatures of the model's untrained tensors at the previous save, by key.
         self._previous_signatures: dict[str, str] = {}
         # The keys of untrained tensors that have changed all the same, such as running statistics.
@@ -58,11 +59,13 @@ class Sharing:
             self._best_id = best_id
             self._best_signatures = {}
         shared = store.Shared()
-        last_two = list(store.by_step(folder.parent).values())[-2:]
+        # The folder is listed only once. Not every save since then need have been written.
+        known = self._newest or store.by_step(folder.parent).values()
+        last_two = list(filter(Path.exists, known))[-2:]
+        self._newest = last_two if folder in last_two else [*last_two, folder]
 
         _take_out_ties(tensors, shared)
-        last_frozen = _stored_contents(last_two[-1], FROZEN) if last_two else {}
-        frozen = self._find_frozen(tensors.get("model", {}), last_frozen)
+        frozen = self._find_frozen(tensors.get("model", {}), tensors.get("best", {}), last_two)
         if frozen:
             self._take_out_frozen(tensors, frozen, shared)
         _take_out_best_if_current(tensors, shared)
@@ -77,17 +80,26 @@ class Sharing:
                 del tensors[name]
         return shared
 
-    def _find_frozen(self, tensors: dict[str, Tensor], stored: dict[str, str]) -> dict[str, str]:
+    def _find_frozen(
+        self, tensors: dict[str, Tensor], best: dict[str, Tensor], checkpoints: list[Path]
+    ) -> dict[str, str]:
         """Return the signatures, by key, of the model's tensors that go into the state `FROZEN`.
 
-        These neither train nor have changed between two saves. `stored` has the signatures of the
-        tensors that the newest checkpoint holds as frozen.
+        These neither train nor have changed between two saves. `best` has the best weights, and
+        `checkpoints` ends with the newest one, if there is any.
         """
         tensors = {key: tensor for key, tensor in tensors.items() if _can_share(tensor)}
         if self._model is None or _total_bytes(tensors, tensors) < MIN_SHARED_BYTES:
             return {}
+        stored = _stored_contents(checkpoints[-1], FROZEN) if checkpoints else {}
         trainable = trainable_keys(self._model)
-        signatures = {key: signature(t) for key, t in tensors.items() if key not in trainable}
+        signatures = {}
+        for key, tensor in tensors.items():
+            if key not in trainable:
+                # If it is one of the best weights too, it has not changed since their id did.
+                is_shared = _can_share(best.get(key)) and _view(best[key]) == _view(tensor)
+                known = is_shared and self._best_signatures.get(key)
+                signatures[key] = known or signature(tensor)
 
         unchanged = {}
         already_stored = {}
@@ -143,8 +155,7 @@ def _take_out_ties(tensors: dict[str, dict[str, Tensor]], shared: store.Shared) 
         first_keys: dict[object, str] = {}
         for key, tensor in state.items():
             if _can_share(tensor):
-                view = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-                first_key = first_keys.setdefault(view, key)
+                first_key = first_keys.setdefault(_view(tensor), key)
                 if first_key != key:
                     ties.append((name, key, first_key))
                     saved_bytes += tensor.nbytes
@@ -185,7 +196,7 @@ def _try_link(shared: store.Shared, name: str, source: Path, previous: list[Path
         # `is_intact` trusts a file whose size and time are unchanged, which a failing disk does not
         # change either. So a file that will be the only copy is read again at each save.
         if (previous and store.is_intact(source)) or not store.mismatch(file, expected):
-            shared.links[name] = file, expected
+            shared.links.append((file, expected))
             shared.contents[name] = contents
             return True
     return False
@@ -204,6 +215,11 @@ def _can_share(value: object) -> bool:
     if type(value) is not Tensor or value.layout != torch.strided:
         return False
     return not (value.is_quantized or value.is_complex()) and value.nbytes >= _MIN_TENSOR_BYTES
+
+
+def _view(tensor: Tensor) -> tuple[object, ...]:
+    """Return what two tensors have in common if they show the same memory in the same way."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _total_bytes(tensors: dict[str, Tensor], keys: Iterable[str]) -> int:

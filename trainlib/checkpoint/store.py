@@ -65,12 +65,12 @@ class Shared:
             `name` is stored only once in this checkpoint, as a tensor of the state `other_name`.
         contents: By state name, a description of its file. A later save compares it with what it
             is about to write, and links to this file if they match.
-        links: By state name, the file of an earlier checkpoint to link to, and its fingerprint.
+        links: The files of earlier checkpoints to link to, each with its fingerprint.
     """
 
     references: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     contents: dict[str, Any] = field(default_factory=dict)
-    links: dict[str, tuple[Path, dict[str, Any]]] = field(default_factory=dict)
+    links: list[tuple[Path, dict[str, Any]]] = field(default_factory=list)
 
 
 class DamagedCheckpoint(RunError):
@@ -117,7 +117,7 @@ def write_checkpoint(
                 write_tensors(scratch / f"{name}.safetensors", state_tensors, metadata)
 
         fingerprints = {}
-        for file, known_fingerprint in shared.links.values():
+        for file, known_fingerprint in shared.links:
             link_or_copy(file, scratch / file.name)
             fingerprints[file.name] = known_fingerprint
 
@@ -161,7 +161,7 @@ def write_tensors(
 
 def _entry_names(folder: Path) -> set[str]:
     """Return the names of the files and folders in a folder, or none if it does not exist."""
-    return {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
+    return set(os.listdir(folder)) if folder.is_dir() else set()  # noqa: PTH208
 
 
 def _written_names(folder: Path) -> set[str]:
@@ -203,9 +203,10 @@ def verify(folder: Path) -> None:
 def is_intact(folder: Path) -> bool:
     """Return whether a checkpoint is undamaged. It is read only if it is new or has changed."""
     try:
-        if _stat_hash(folder) not in _intact_cache:
+        key = _stat_hash(folder)
+        if key not in _intact_cache:
             verify(folder)
-        return _intact_cache[_stat_hash(folder)]
+        return _intact_cache.get(key, True)
     except (RunError, OSError):
         return False
 

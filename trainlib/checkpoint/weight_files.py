@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
@@ -52,16 +53,39 @@ class ReadWeights(type(Path())):  # type: ignore[misc]
 
 def write_weights(file: Path, state: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
     """Write a state dict atomically to a safetensors file, with metadata and a checksum."""
+    tensors, header = _file_content(state, metadata)
     with replacing(file) as scratch:
-        store.write_tensors(scratch, *_file_content(state, metadata))
+        store.write_tensors(scratch, tensors, header | {"checksum": _checksum(tensors)})
+
+
+def holds(file: Path, state: Mapping[str, Any], metadata: Mapping[str, Any]) -> bool:
+    """Return whether `write_weights` has made this file of these very weights and metadata.
+
+    It compares the bytes, which is faster than hashing them. So it does not verify the checksum.
+    """
+    try:
+        stored_header = _read_header(file)
+        del stored_header["checksum"]
+    except (UserError, KeyError):
+        return False
+    stored = load_file(file)
+    tensors, header = _file_content(state, metadata)
+    if json.dumps(stored_header) != json.dumps(header) or stored.keys() != tensors.keys():
+        return False
+    return all(_are_identical(stored[key], tensor) for key, tensor in tensors.items())
+
+
+def _are_identical(one: Tensor, other: Tensor) -> bool:
+    """Return whether two tensors on the CPU have the same dtype, shape and bits."""
+    if one.dtype != other.dtype or one.shape != other.shape:
+        return False
+    return np.array_equal(as_bytes(one).numpy(), as_bytes(other).numpy())
 
 
 def would_write(state: Mapping[str, Any], metadata: Mapping[str, Any], sha256: str) -> bool:
     """Return whether `write_weights` makes of this state the file that has this SHA-256 digest."""
     tensors, header = _file_content(state, metadata)
-    old_header = dict(header)
-    del old_header["checksum"]  # Runs of format 1 wrote none.
-    for candidate in (header, old_header):
+    for candidate in (header | {"checksum": _checksum(tensors)}, header):  # Format 1 has none.
         content = save(tensors, {"trainlib": json.dumps(candidate)})
         if hashlib.sha256(content).hexdigest() == sha256:
             return True
@@ -71,7 +95,7 @@ def would_write(state: Mapping[str, Any], metadata: Mapping[str, Any], sha256: s
 def _file_content(
     state: Mapping[str, Any], metadata: Mapping[str, Any]
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Return the tensors and the JSON header of a weights file."""
+    """Return the tensors and the JSON header of a weights file, without its checksum."""
     tree, tensors = encode(state, "model")
     # Plain tensors are stored under their own keys, where any library finds them. The other
     # entries, such as a module's extra state, need their JSON tree.
@@ -80,7 +104,6 @@ def _file_content(
         "format_version": store.WEIGHTS_VERSION,
         **metadata,
         "other_state": other_state,
-        "checksum": _checksum(tensors),
     }
 
 
@@ -194,7 +217,7 @@ def _read(path: Path) -> ReadWeights:
     elif store.is_checkpoint(path.parent):
         _read_part_of_checkpoint(path, weights)
     else:
-        _read_safetensors(path, weights)
+        read_safetensors(weights)
     return weights
 
 
@@ -216,7 +239,7 @@ def _read_part_of_checkpoint(file: Path, weights: ReadWeights) -> None:
             weights.facts = weights.state.pop("#notes", {}).get("facts", metadata)
             return
     # A custom loop's checkpoint, or one that is too damaged to decode: read this file by itself.
-    _read_safetensors(file, weights)
+    read_safetensors(weights)
 
 
 def _sources_are_intact(file: Path) -> bool:
@@ -230,21 +253,23 @@ def _sources_are_intact(file: Path) -> bool:
     return not any(store.mismatch(store.inside(folder, name), manifest[name]) for name in needed)
 
 
-def _read_safetensors(file: Path, weights: ReadWeights) -> None:
-    """Fill in `weights` from a single safetensors file, ours or another library's."""
+def read_safetensors(weights: ReadWeights, *, verify: bool = True) -> ReadWeights:
+    """Fill in and return `weights` from their single safetensors file, ours or another library's.
+
+    Without `verify`, no checksum is computed. That is for a caller that has hashed the whole file.
+    """
     while True:
-        header = _read_header(file)
-        tensors = load_file(file)
-        fails_checksum = "checksum" in header and header["checksum"] != _checksum(tensors)
-        if header == _read_header(file):  # Otherwise a live run has just replaced the file.
+        header = _read_header(weights)
+        tensors = load_file(weights)
+        if header == _read_header(weights):  # Otherwise a live run has just replaced the file.
             break
     if header.get("is_partial"):
         raise UserError(
-            f"{file} has only some of its tensors, and needs the rest of its checkpoint. "
+            f"{weights} has only some of its tensors, and needs the rest of its checkpoint. "
             f"{weights.fault or 'Copy the whole folder.'}"
         )
-    if fails_checksum:
-        weights.fault = f"{file} fails its checksum: it is damaged, or was edited."
+    if verify and "checksum" in header and header["checksum"] != _checksum(tensors):
+        weights.fault = f"{weights} fails its checksum: it is damaged, or was edited."
 
     # The tensors inside an entry of `other_state` have keys below that entry's: "extra.counts".
     other = decode(header.get("other_state", {}), tensors)
@@ -252,6 +277,7 @@ def _read_safetensors(file: Path, weights: ReadWeights) -> None:
     plain = {key: tensor for key, tensor in tensors.items() if not key.startswith(nested)}
     weights.state = plain | other
     weights.facts = header
+    return weights
 
 
 def _read_pickle(file: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from trainlib.checkpoint.files import sync, to_json, writing
 from trainlib.checkpoint.store import by_step
 from trainlib.report.board import Board
-from trainlib.report.history import METRICS, read_history
+from trainlib.report.history import METRICS, read_lines
 from trainlib.report.trackers import Tracker, Trackers
 
 
@@ -26,14 +26,16 @@ class Logger:
         self.folder = Path(folder)
         self._trackers: Trackers | None = None
         self._file = self.folder / METRICS
-        history = read_history(folder)
-        self._rows = len(history)
+        self._rows = 0
+        # For the step of the last row alone, the sorted names of each of its rows.
+        self.names_at: dict[int, list[list[str]]] = {}
         self._board = Board(self.folder / "tensorboard", from_step)
         with writing(self.folder):
             self._file.touch()
-        for row in history:
+        for _, row in read_lines(self.folder):
+            self._rows += 1
             if row["step"] >= self._board.from_step:
-                self._board.add_row(row)
+                self._add(row)
         for step, pictures in by_step(self.folder / "analysis").items():
             if step >= self._board.from_step:
                 self.log_pictures(pictures, step)
@@ -67,10 +69,17 @@ class Logger:
         """
         with writing(self._file), self._file.open("ab") as stream:
             stream.write(to_json(row))
-        self._board.add_row(row)
+        self._add(row)
         self._rows += 1
         if self._trackers is not None:
             self._trackers.log(row)
+
+    def _add(self, row: Mapping[str, Any]) -> None:
+        """Show a row of the file in TensorBoard, and note its names."""
+        self._board.add_row(row)
+        step = int(row["step"])
+        self.names_at = {step: self.names_at.get(step, [])}
+        self.names_at[step].append(sorted(row, key=str))
 
     def log_pictures(self, folder: Path, step: int) -> None:
         """Show pictures in TensorBoard, under `analysis/`.

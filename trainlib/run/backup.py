@@ -6,7 +6,7 @@ import shutil
 from itertools import count
 from pathlib import Path
 
-from trainlib.checkpoint.files import write_file, writing
+from trainlib.checkpoint.files import replacing, writing
 from trainlib.errors import name_some
 from trainlib.run.folder import LINKABLE_FOLDERS
 from trainlib.run.summary import read_record
@@ -49,7 +49,8 @@ class Backup:
     def copy(self, *files: Path) -> None:
         """Copy those of these files that exist."""
         for file in filter(Path.is_file, files):
-            write_file(self._run / self._subfolder / file.name, file.read_bytes())
+            with replacing(self._run / self._subfolder / file.name) as scratch:
+                shutil.copyfile(file, scratch)
             self._saved_names.append(file.name)
 
     def report(self) -> None:

@@ -1,5 +1,6 @@
 """Take a run's objects, and its folder, back to the checkpoint that it starts from."""
 
+import filecmp
 import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -8,18 +9,18 @@ from typing import Any
 from accelerate import Accelerator
 from torch.optim import Optimizer, RMSprop
 
-from trainlib.checkpoint.files import beside, fingerprint, to_json, write_file, writing
+from trainlib.checkpoint.files import replacing, to_json, write_file
 from trainlib.checkpoint.optimizers import Rebuilt, flatten_optimizers, group_settings
 from trainlib.checkpoint.state import load_verified
 from trainlib.checkpoint.store import read_state, stored_names
-from trainlib.checkpoint.weight_files import write_weights
+from trainlib.checkpoint.weight_files import ReadWeights, holds, read_safetensors, write_weights
 from trainlib.config.run_config import CONFIG_NAMES, is_as_written
 from trainlib.config.schema import Config
 from trainlib.errors import UserError
 from trainlib.optim.rates import multiplier_of, set_multiplier
 from trainlib.optim.schedule import Schedule
 from trainlib.recipe.changes import from_format_2
-from trainlib.report.history import METRICS, lines_until
+from trainlib.report.history import METRICS, copy_rows
 from trainlib.run.backup import Backup
 from trainlib.run.best import Best
 from trainlib.run.folder import after_step, eval_results, everything_of_a_run, final_results
@@ -141,15 +142,15 @@ def rewind_folder(
     `config_file` is where the resolved config is about to be written, if anywhere.
     """
     folder = start.folder
-    history = _history_until(start, step)
-    if config_file is not None and not is_as_written(config_file):
-        backup.copy(config_file)
-    if start.resumes_in_place:
-        _back_up_later_work(start, step, history, backup)
-    else:
-        backup.copy(*_resolved_configs(folder))
-        backup.move(*everything_of_a_run(folder))
-    write_file(folder / METRICS, history)
+    with replacing(folder / METRICS) as history:
+        _write_history(history, start, step)
+        if config_file is not None and not is_as_written(config_file):
+            backup.copy(config_file)
+        if start.resumes_in_place:
+            _back_up_later_work(start, step, history, backup)
+        else:
+            backup.copy(*_resolved_configs(folder))
+            backup.move(*everything_of_a_run(folder))
     restore_best(folder / "best.safetensors", best, backup)
 
 
@@ -158,24 +159,23 @@ def _resolved_configs(folder: Path) -> list[Path]:
     return [folder / name for name in CONFIG_NAMES if is_as_written(folder / name)]
 
 
-def _history_until(start: Start, step: int) -> bytes:
-    """Return the lines of metrics.jsonl up to the checkpoint, from the run that saved it."""
+def _write_history(file: Path, start: Start, step: int) -> None:
+    """Write the lines of metrics.jsonl up to the checkpoint, from the run that saved it."""
     if start.checkpoint is None:
-        return b""
+        file.touch()
+        return
     run = start.folder
     if not start.is_own:
         run = start.checkpoint.absolute().parent.parent
         if not (run / METRICS).exists():  # The checkpoint may be named through a link.
             run = start.checkpoint.resolve().parent.parent
     metadata = read_run_metadata(start.checkpoint)
-    lines = lines_until(run, step, metadata)
-    lost = metadata["rows"] - len(lines)
+    lost = metadata["rows"] - copy_rows(run, file, step, metadata)
     if start.is_own and lost > 0:
         log.warning(f"{run / METRICS} has lost {lost} of its rows. The training needs none.")
-    return b"".join(lines)
 
 
-def _back_up_later_work(start: Start, step: int, history: bytes, backup: Backup) -> None:
+def _back_up_later_work(start: Start, step: int, history: Path, backup: Backup) -> None:
     """Back up what the run wrote after the checkpoint from which it now resumes."""
     folder = start.folder
     summary_file = folder / "summary.json"
@@ -187,7 +187,7 @@ def _back_up_later_work(start: Start, step: int, history: bytes, backup: Backup)
         backup.copy(summary_file, *_resolved_configs(folder))
     if was_finished:  # First, so that a kill leaves no finished run without its results.
         write_file(summary_file, to_json(summary | {"status": "running"}, 2))
-    if (folder / METRICS).is_file() and (folder / METRICS).read_bytes() != history:
+    if (folder / METRICS).is_file() and not filecmp.cmp(folder / METRICS, history, shallow=False):
         backup.copy(folder / METRICS)
     if not start.repairs:  # A repair brings the same weights back, so their scores hold.
         backup.move(*eval_results(folder))
@@ -195,13 +195,12 @@ def _back_up_later_work(start: Start, step: int, history: bytes, backup: Backup)
 
 
 def restore_best(file: Path, best: Best, backup: Backup) -> None:
-    """Write the best weights to their file, and back that up if it held anything else."""
+    """Make sure that the file holds the best weights, and back it up if it holds anything else."""
     if best.record is None:
         backup.move(file)
         return
-    restored = beside(file, "restored")
-    write_weights(restored, best.weights, best.facts)
-    if file.is_file() and fingerprint(file) != fingerprint(restored):
-        backup.move(file)
-    with writing(file):
-        restored.replace(file)
+    weights = best.weights
+    if not holds(file, weights, best.facts) or read_safetensors(ReadWeights(file)).fault:
+        with replacing(file) as restored:
+            write_weights(restored, weights, best.facts)
+            backup.move(file)

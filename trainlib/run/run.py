@@ -38,7 +38,7 @@ from trainlib.run.launch import as_in_a_new_process
 from trainlib.run.restore import optimizers_as_built, restore_objects
 from trainlib.run.resume import read_run_metadata
 from trainlib.run.run_folder import RunFolder
-from trainlib.run.run_weights import weight_checksums, write_final_weights
+from trainlib.run.run_weights import write_final_weights
 from trainlib.run.summary import Record, read_summary
 
 log = logging.getLogger("trainlib")
@@ -323,6 +323,7 @@ class Run:
             best_id=repr(self.best.record),
             edit=self._recipe.base.leave_out_of_checkpoint,
             when_written=partial(write_file, self.folder / "summary.json", summary),
+            is_last=self._progress.done,
         )
 
     def analyze(self, model: nn.Module, data: Mapping[str, Any]) -> None:
@@ -392,16 +393,13 @@ class Run:
         self._checkpointer.wait()
 
         def write() -> None:
-            write_final_weights(self.folder, model, to_store, self._weights_metadata(), self.best)
+            metadata = self._weights_metadata()
+            files = write_final_weights(self.folder, model, to_store, metadata, self.best)
             best_state = self.best.weights if self._cfg.eval.weights == "best" else {}
             self._outputs.export(self.folder / "export", model, state, best_state)
             self._files.flush_log()
             self._checkpointer.prune()  # A kill may have come between the last save and its prune.
-            self._files.write_summary(
-                "finished",
-                stopped_early=self._progress.stopped,
-                files=weight_checksums(self.folder),
-            )
+            self._files.write_summary("finished", stopped_early=self._progress.stopped, files=files)
             show_results(read_summary(self.folder), self.folder)
 
         on_main(write)

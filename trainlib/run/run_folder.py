@@ -1,7 +1,6 @@
 """The folder of a run that is training: its lock, its start, its logs and its summary."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,7 +18,6 @@ from trainlib.distributed.collectives import on_main
 from trainlib.errors import naming_lines
 from trainlib.recipe.recipe import Recipe
 from trainlib.report import console
-from trainlib.report.history import read_history
 from trainlib.report.logger import Logger
 from trainlib.report.trackers import find_trackers
 from trainlib.run.backup import Backup
@@ -60,8 +58,6 @@ class RunFolder:
         self.final_status = "finished"
         self._provenance: Record = {}
         self._lineage: Record = {}
-        # For each step, the sorted names of each of its rows in metrics.jsonl.
-        self._rows_by_step: dict[int, list[list[str]]] = defaultdict(list)
 
     def lock(self) -> None:
         """Choose and lock the folder, and decide which checkpoint to start from."""
@@ -123,8 +119,6 @@ class RunFolder:
 
     def _start_logger(self, accelerator: Accelerator, config: dict[str, Any]) -> None:
         """Open metrics.jsonl, TensorBoard and the trackers."""
-        for row in read_history(self.path):
-            self._rows_by_step[row["step"]].append(sorted(row))
         step = self._recipe.progress.step
         self.logger = logger = Logger(self.path, from_step=step if self.start.is_own else 0)
         self.closing.callback(lambda: logger.close(status=self.final_status))
@@ -149,14 +143,12 @@ class RunFolder:
         """Add a row to the logs, under the current step. Other processes may call it too."""
         progress = self._recipe.progress
         if self.logger and row:
-            row = {"step": progress.step, "epoch": progress.epoch_number, **row}
-            self._rows_by_step[progress.step].append(sorted(row))
-            self.logger.log(row)
+            self.logger.log({"step": progress.step, "epoch": progress.epoch_number, **row})
 
     def flush_log(self) -> Record:
         """Write the pending rows, and return what a resume needs to find the last one."""
         assert self.logger
-        names = self._rows_by_step[self._recipe.progress.step]
+        names = self.logger.names_at.get(self._recipe.progress.step, [])
         return {"rows": self.logger.flush(), "rows_at_step": len(names), "names_at_step": names}
 
     def lineage(self) -> Record:

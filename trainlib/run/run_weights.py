@@ -1,6 +1,7 @@
 """A run's weights files: write the final ones, and choose and verify those to score or load."""
 
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -8,15 +9,22 @@ from pathlib import Path
 from torch import nn
 
 from trainlib.checkpoint import store
-from trainlib.checkpoint.files import fingerprint
+from trainlib.checkpoint.files import fingerprint, replacing
 from trainlib.checkpoint.model_weights import check_finite, keys_that_must_be_finite
-from trainlib.checkpoint.weight_files import ReadWeights, read_weights, would_write, write_weights
+from trainlib.checkpoint.weight_files import (
+    ReadWeights,
+    holds,
+    read_safetensors,
+    read_weights,
+    would_write,
+    write_weights,
+)
 from trainlib.errors import RunError, UserError
 from trainlib.run.backup import Backup
 from trainlib.run.best import Best, StateDict
 from trainlib.run.folder import final_results
 from trainlib.run.restore import restore_best
-from trainlib.run.summary import Record, damaged_weights, read_record
+from trainlib.run.summary import Record, read_record
 
 log = logging.getLogger("trainlib")
 
@@ -27,20 +35,26 @@ _METADATA: tuple[str, ...] = ("info", "progress", "changes")  # What a run adds 
 
 def write_final_weights(
     run: Path, model: nn.Module, state: StateDict, metadata: Record, best: Best
-) -> None:
-    """Write the model's `state` as the last weights, and the best ones in case theirs is lost."""
+) -> Record:
+    """Write the model's `state` as the last weights, and the best ones in case theirs is lost.
+
+    Returns the size and checksum of each of the run's weights files, for its summary.
+    """
     check_finite(state, keys_that_must_be_finite(model))
     backup = Backup(run)
     backup.move(*final_results(run))  # The user may have put such files there since the launch.
     if best.record:
         restore_best(run / BEST, best, backup)
     backup.report()
+
+    files = {BEST: fingerprint(run / BEST)} if (run / BEST).exists() else {}
+    if best.facts == metadata and holds(run / BEST, state, metadata):
+        # A copy needs no hashing. It is no link, since the user may edit either file.
+        with replacing(run / LAST) as scratch:
+            shutil.copyfile(run / BEST, scratch)
+        return files | {LAST: files[BEST]}
     write_weights(run / LAST, state, metadata)
-
-
-def weight_checksums(run: Path) -> Record:
-    """Return the size and checksum of each of the run's weights files, for its summary."""
-    return {name: fingerprint(run / name) for name in (BEST, LAST) if (run / name).exists()}
+    return files | {LAST: fingerprint(run / LAST)}
 
 
 def choose_weights(run: Path, choice: str) -> ReadWeights:
@@ -74,9 +88,12 @@ def _read_from_run(file: Path) -> ReadWeights:
     run = file.parent
     record = read_record(run)
     is_finished = record.get("status") == "finished"
-    fault = damaged_weights(run, record, only=file.name).get(file.name)
-    if fault is None and file.exists():
+    expected = record.get("files", {}).get(file.name) if is_finished else None
+    fault = expected and store.mismatch(file, expected)
+    if not fault and file.exists():
         try:
+            if expected:  # Then the whole file has just been hashed.
+                return read_safetensors(ReadWeights(file), verify=False)
             weights = _read_intact(file)
             # Format 1 has a checksum only in the summary of a finished run.
             if file.name == BEST and not is_finished and "checksum" not in weights.facts:
@@ -86,8 +103,8 @@ def _read_from_run(file: Path) -> ReadWeights:
             if not store.by_step(run / "checkpoints"):
                 raise
             fault = str(error).rstrip(".")
-    if is_finished and file.name in record.get("files", {}):
-        return _find_exact_copy(file, record["files"][file.name]["sha256"], f"In {run}, {fault}.")
+    if expected:
+        return _find_exact_copy(file, expected["sha256"], f"In {run}, {fault}.")
     saved = next(_candidates_in_checkpoint(file), None)
     if saved is None:
         raise UserError(

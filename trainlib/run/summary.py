@@ -53,12 +53,12 @@ def read_record(folder: Path) -> Record:
     return {}
 
 
-def damaged_weights(folder: Path, summary: Record, only: str = "") -> dict[str, str]:
-    """Return what is wrong with each weights file of a finished run, or with the `only` one."""
+def damaged_weights(folder: Path, summary: Record) -> dict[str, str]:
+    """Return what is wrong with each weights file of a finished run."""
     checksums = summary.get("files", {}) if summary.get("status") == "finished" else {}
     faults = {}
     for name, expected in checksums.items():
-        if only in ("", name) and (fault := store.mismatch(store.inside(folder, name), expected)):
+        if fault := store.mismatch(store.inside(folder, name), expected):
             faults[name] = fault
     return faults
 
