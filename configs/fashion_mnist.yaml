@@ -8,6 +8,6 @@ data:
 loss: {label_smoothing: 0.1}
 optimizer: {type: AdamW, lr: 4e-3, weight_decay: 0.1}
 scheduler: {type: linear, warmup: 5%}
-train: {epochs: 8, batch_size: 128}
+train: {epochs: 8, batch_size: 128, precision: auto}
 eval: {every: 50%, metric: accuracy, goal: max, weights: last}
 log: {every: 1ep}

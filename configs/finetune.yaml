@@ -15,5 +15,5 @@ optimizer:
     # For layer-wise decay instead: `rules: []`, `layer_decay: 0.75` and a lower lr.
     rules: [{match: backbone, lr_mult: 0.005}]
 scheduler: {type: cosine, warmup: 10%}
-train: {epochs: 5, batch_size: 16, num_workers: 2}
+train: {epochs: 5, batch_size: 16, num_workers: 2, precision: auto}
 eval: {every: 50%, metric: accuracy, goal: max}

@@ -16,6 +16,6 @@ optimizer:
   ns_dtype: float32  # On most CPUs, bfloat16 would take longer than the net does.
   rest: {type: AdamW, lr: 4e-3, weight_decay: 0}
 scheduler: {type: linear, warmup: 3%}
-train: {epochs: 4, batch_size: 256}
+train: {epochs: 4, batch_size: 256, precision: auto}
 eval: {every: null, metric: accuracy, goal: max, weights: last}
 log: {every: 1ep}

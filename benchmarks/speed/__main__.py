@@ -17,7 +17,10 @@ from trainlib.distributed.launcher import usable_cores
 from . import costs, fashion, mlp
 from .commands import command
 from .large import frozen, workers
+from .loading import image_files, loaders, tokenizing
 from .photos import photos
+from .predicting import predictions
+from .storage import finish_rows, long_run_rows, state_rows
 from .trials import (
     Rows,
     choose_device,
@@ -31,6 +34,7 @@ from .trials import (
     show,
     trial,
 )
+from .validation import validation
 
 
 def step(rounds: int, _: Path) -> Rows:
@@ -122,9 +126,17 @@ def growth(rounds: int, scratch: Path) -> Rows:
         yield f"10 times the {name}: memory", ratio(more, fewer, "memory"), figure
 
 
+WORKS: list[Callable[[int, Path], Rows]] = [
+    *(command, step, epoch, photos),
+    *(loaders, image_files, tokenizing, workers),
+    *(validation, frozen, predictions),
+    *(save, finish_rows, state_rows, resume, long_run_rows),
+    *(start, processes, growth),
+]
+
+
 def main() -> None:
-    every = command, step, epoch, photos, save, resume, start, processes, growth, frozen, workers
-    works: dict[str, Callable[[int, Path], Rows]] = {work.__name__: work for work in every}
+    works = {work.__name__.removesuffix("_rows"): work for work in WORKS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", help=f"of {', '.join(works)}; default: all")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")

@@ -118,7 +118,7 @@ class Eval:
     )
     split: str = setting("val", "The split to validate, evaluate or predict on.")
     weights: str = setting(
-        "best", "The weights for modes eval and predict: best, last or a file.", free=True
+        "best", "The weights to evaluate, predict with or export: best, last or a file.", free=True
     )
     extra_splits: list[str] = setting(
         [],
