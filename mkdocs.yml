@@ -23,7 +23,7 @@ markdown_extensions:
 
 nav:
   - Home: index.md # README.md
-  - Start: [tutorial.md, everyday.md, concepts.md, migrating.md]
+  - Start: [tutorial.md, everyday.md, notebooks.md, concepts.md, migrating.md]
   - Write your own: [recipes.md, metrics.md, contrastive.md, step.md, library.md]
   - Run: [config.md, optimization.md, runs.md, scaling.md, tools.md, replay.md]
   - Our recipes: [images.md, language.md, depth.md, navigation.md, video.md]
