@@ -22,3 +22,10 @@ def test_a_nested_tensor_is_moved_though_it_has_no_strides():
     ragged = torch.nested.nested_tensor([torch.ones(2), torch.zeros(1)])
     moved = to_device({"x": ragged}, torch.device("cpu"))
     assert [row.tolist() for row in moved["x"].unbind()] == [[1, 1], [0]]
+
+
+def test_an_output_of_transformers_is_moved_though_it_refuses_update():
+    outputs = pytest.importorskip("transformers.modeling_outputs")
+    given = outputs.CausalLMOutput(logits=torch.ones(2))
+    moved = to_device(given, torch.device("meta"))
+    assert moved.logits.is_meta and moved["logits"].is_meta and given.logits.is_cpu

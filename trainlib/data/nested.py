@@ -34,11 +34,10 @@ def map_nest(
     if isinstance(nest, Mapping):
         # A dict's values as they are stored: a subclass may decode them when they are read.
         stored = dict.items(nest) if isinstance(nest, dict) else nest.items()
-        entries = {key: visit(value) for key, value in stored}
-        if not isinstance(nest, MutableMapping):
-            return entries
-        result = copy.copy(nest)  # The copy keeps the mapping's type and attributes.
-        result.update(entries)
+        # The copy keeps the mapping's type and attributes.
+        result = copy.copy(nest) if isinstance(nest, MutableMapping) else {}
+        for key, value in stored:  # The outputs of `transformers` refuse `update`.
+            result[key] = visit(value)
         return result
     if isinstance(nest, torch.nn.utils.rnn.PackedSequence):
         return function(nest)  # Its own `to` knows that the batch sizes stay on the host.

@@ -1,6 +1,6 @@
 """`torch.compile`, set up so that a step does not depend on when its process began."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -61,10 +61,7 @@ class _CudaGraphFunction:
             if parameter.grad is not None and id(parameter.grad) not in self._copies:
                 parameter.grad = parameter.grad.clone()
                 self._copies[id(parameter.grad)] = parameter.grad
-        result = self._function(*arguments)
-        if isinstance(result, Mapping):  # Those of `transformers` refuse to be updated.
-            result = dict(result)
-        return map_nest(_cloned, result)
+        return map_nest(_cloned, self._function(*arguments))
 
 
 def _cloned(leaf: object) -> object:

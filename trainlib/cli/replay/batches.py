@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainlib.data.nested import is_column
+from trainlib.data.nested import is_column, leaves
 
 Keys = tuple[Any, ...]  # The way from a batch to one of its leaves.
 # A title for a column of text, and a pattern for its key. The first that matches counts.
@@ -73,14 +73,8 @@ def sample_names(columns: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def tensors_in(nest: Any) -> list[torch.Tensor]:
-    """Return a nest's tensors. Unlike `_map`, it builds no copy: `transformers` outputs refuse."""
-    if isinstance(nest, Mapping):
-        nest = list(nest.values())
-    elif dataclasses.is_dataclass(nest):
-        nest = [getattr(nest, field.name, None) for field in dataclasses.fields(nest)]
-    if isinstance(nest, list | tuple):
-        return [tensor for part in nest for tensor in tensors_in(part)]
-    return [nest] if torch.is_tensor(nest) else []
+    """Return the tensors among a nest's leaves."""
+    return list(filter(torch.is_tensor, leaves(nest)))
 
 
 def _map(
