@@ -46,7 +46,7 @@ def map_nest(
         if hasattr(nest, "_fields"):  # A named tuple.
             return type(nest)(*items)
         return type(nest)(items)
-    names = [] if hasattr(nest, "to") else _attributes_to_visit(nest)
+    names = [] if hasattr(nest, "to") else attributes_to_visit(nest)
     if not names:
         return function(nest)
     result = copies[id(nest)] = copy.copy(nest)
@@ -56,7 +56,7 @@ def map_nest(
     return result
 
 
-def _attributes_to_visit(value: object) -> list[str]:
+def attributes_to_visit(value: object) -> list[str]:
     """Return the attribute names of an object that holds data, or none if it is a leaf."""
     if callable(value):  # Code, and not data.
         return []

@@ -1,7 +1,6 @@
 """A batch of any shape: copy it, take one sample out of it, and list what it holds."""
 
 import copy
-import dataclasses
 import re
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainlib.data.nested import is_column, leaves
+from trainlib.data.nested import attributes_to_visit, is_column, leaves
 
 Keys = tuple[Any, ...]  # The way from a batch to one of its leaves.
 # A title for a column of text, and a pattern for its key. The first that matches counts.
@@ -122,11 +121,9 @@ def _attributes(value: Any) -> list[str]:
     """Return the attributes to visit of an object that holds data, and none for any other value."""
     if torch.is_tensor(value) or callable(value):
         return []
-    if dataclasses.is_dataclass(value):
-        return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
     attributes = getattr(value, "__dict__", {})
     holds_data = any(is_column(each) or type(each) is dict for each in attributes.values())
-    return list(attributes) if holds_data else []
+    return list(attributes) if holds_data else attributes_to_visit(value)
 
 
 def _plain(leaf: Any) -> Any:
