@@ -25,6 +25,7 @@ from trainlib.config.reading import load_yaml, read_file
 from trainlib.config.run_config import find_config
 from trainlib.data.build import fit_micro_batch_size
 from trainlib.errors import RunError, UserError
+from trainlib.loop.meters import Means
 from trainlib.recipe.importing import TEMPLATES
 from trainlib.report.history import read_history
 from trainlib.run.stored_code import Project, find_project
@@ -139,15 +140,13 @@ class Retrainer:
 
         self.history += read_history(folder / "run")
         self.checkpoints = store.by_step(folder / "run" / "checkpoints") | self.checkpoints
-        by_step = defaultdict(list)  # Each process's metrics.
+        means: defaultdict[int, Means] = defaultdict(Means)  # For each step, over the processes.
         for findings in self.findings:
             self.overflows |= findings["overflows"]
             for step, metrics in findings["metrics"].items():
-                by_step[step].append(metrics)
-        for step, parts in by_step.items():
-            loss = sum(part["loss"] * part["items"] for part in parts)
-            loss /= sum(part["items"] for part in parts)
-            self.metrics[step] = {"loss": loss, "grad_norm": parts[0]["grad_norm"]}
+                items = metrics.pop("items")
+                means[step].add(metrics, items)
+                self.metrics[step] = means[step].read()
 
 
 class StoredRun:
