@@ -43,11 +43,9 @@ def members(value: object) -> dict[Any, Any]:
 
 
 def digest(*values: object) -> str:
-    """Return one SHA-256 checksum of torch generators, tensors, and anything picklable."""
+    """Return one SHA-256 checksum of tensors, and anything picklable."""
     checksum = hashlib.sha256()
     for value in values:
-        if isinstance(value, torch.Generator):
-            value = value.get_state()
         if isinstance(value, Tensor):
             flat = value.detach().to_dense().cpu().contiguous().flatten()
             value = flat.view(torch.uint8).numpy()  # As bytes, since NumPy has no bfloat16.
