@@ -30,7 +30,7 @@ class Timers:
         # The sums since the last `read`.
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._steps = self._samples = 0
-        self._items: float | None = None
+        self._items = 0.0  # It stays 0 without `count_items`.
         self._phase: str | None = None
         # Readings of the clock.
         self._phase_began = self._last_gradient = self._step_ended = 0.0
@@ -79,8 +79,7 @@ class Timers:
         self._seconds["step"] += step_seconds
         self._steps += 1
         self._samples += batch.samples
-        if batch.items is not None:
-            self._items = (self._items or 0) + batch.items
+        self._items += batch.items or 0
 
     def read(self) -> dict[str, float]:
         """Return a step's mean seconds and the throughput since the last call, as `time/...`.
@@ -95,13 +94,13 @@ class Timers:
         row = {f"time/{name}": seconds / self._steps for name, seconds in self._seconds.items()}
         busy = self._seconds["data"] + self._seconds["step"]
         row["time/samples_per_second"] = self._samples / busy
-        if self._items is not None:
+        if self._items:
             row["time/items_per_second"] = self._items / busy
         if self._device_type == "cuda":
             row["memory/peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
         self._seconds.clear()
         self._steps = self._samples = 0
-        self._items = None
+        self._items = 0.0
         return row
 
 
