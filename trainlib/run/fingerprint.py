@@ -45,8 +45,7 @@ class Fingerprint:
 
     Attributes:
         samples: The summaries of each split's samples. A run stores only these and `files`.
-        files: The checksum of each file's content, by a checksum of its name.
-        names: The name of each file for messages, under the same keys.
+        files: The checksum of each file's content, by the words that name it in a message.
         readers: For each split that is not a stream, a function that summarizes it again.
         streams: The splits that are streams, and so are left to `compare_stream`.
         compared: The keys of `samples` that `compare_stream` has compared in this launch.
@@ -54,7 +53,6 @@ class Fingerprint:
 
     samples: dict[str, list[Block]] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
-    names: dict[str, str] = field(default_factory=dict)
     readers: dict[str, ReadBlocks] = field(default_factory=dict)
     streams: set[str] = field(default_factory=set)
     compared: set[str] = field(default_factory=set)
@@ -74,27 +72,25 @@ class Fingerprint:
                 found.readers[split] = partial(_read_blocks, dataset, cfg.train.num_workers)
                 found.samples[split] = found.readers[split]()
         for name, file in _named_files(cfg) if unhashed else ():
-            found.add_file(name, _hash_file(file))
+            found.files[name] = _hash_file(file)
         if cfg.init_from and cfg.mode == "train":
             with suppress(UserError, RunError):  # A resume does without weights that are gone.
-                found.add_file("of init_from", hash_files(*weight_paths(cfg.init_from)))
+                found.files["of init_from"] = hash_files(*weight_paths(cfg.init_from))
         _refuse_differences_between_processes(found.differences(gather(found.to_text())[0]))
         return found
 
-    def add_file(self, name: str, content_hash: str) -> None:
-        """Add the checksum of a file's content, under the words that name it in a message."""
-        key = checksum(repr(name))
-        self.files[key] = content_hash
-        self.names[key] = name
-
     def to_text(self) -> str:
-        return json.dumps([self.samples, self.files], separators=(",", ":"))
+        """Return what a run stores. Of a file's name, that has only a checksum."""
+        files = {checksum(repr(name)): content for name, content in self.files.items()}
+        return json.dumps([self.samples, files], separators=(",", ":"))
 
     def differences(self, stored: str | None) -> dict[str, str]:
         """Return what differs from a stored `to_text`, under "file NAME" and "samples of SPLIT"."""
         samples, files = json.loads(stored or "[{}, {}]")
-        edited = [self.names[k] for k, now in self.files.items() if files.get(k, now) != now]
-        found = {f"file {name}": f"the file {name}" for name in edited}
+        found = {}
+        for name, content in self.files.items():
+            if files.get(checksum(repr(name)), content) != content:
+                found[f"file {name}"] = f"the file {name}"
         for split, read_again in self.readers.items():
             found |= _compare(split, self.samples[split], samples.get(split, []), read_again)
         return found
