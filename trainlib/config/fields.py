@@ -150,7 +150,7 @@ def _escape_text(text: str) -> str:
 
 def to_yaml(config: Any) -> str:
     """Return YAML that reads back as the same config."""
-    return OmegaConf.to_yaml(OmegaConf.create(escape(to_plain(config))))
+    return OmegaConf.to_yaml(escape(to_plain(config)))
 
 
 def show(value: Any) -> str:
