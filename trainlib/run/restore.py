@@ -23,9 +23,8 @@ from trainlib.recipe.changes import from_format_2
 from trainlib.report.history import METRICS, copy_rows
 from trainlib.run.backup import Backup
 from trainlib.run.best import Best
-from trainlib.run.folder import after_step, eval_results, everything_of_a_run, final_results
 from trainlib.run.identity import changes_the_validation
-from trainlib.run.resume import Start, read_run_metadata
+from trainlib.run.resume import Start, paths_to_replace, read_run_metadata
 from trainlib.run.summary import Record, read_summary
 
 log = logging.getLogger("trainlib")
@@ -147,10 +146,10 @@ def rewind_folder(
         if config_file is not None and not is_as_written(config_file):
             backup.copy(config_file)
         if start.resumes_in_place:
-            _back_up_later_work(start, step, history, backup)
+            _back_up_records(start, history, backup)
         else:
             backup.copy(*_resolved_configs(folder))
-            backup.move(*everything_of_a_run(folder))
+        backup.move(*paths_to_replace(start))
     restore_best(folder / "best.safetensors", best, backup)
 
 
@@ -175,8 +174,8 @@ def _write_history(file: Path, start: Start, step: int) -> None:
         log.warning(f"{run / METRICS} has lost {lost} of its rows. The training needs none.")
 
 
-def _back_up_later_work(start: Start, step: int, history: Path, backup: Backup) -> None:
-    """Back up what the run wrote after the checkpoint from which it now resumes."""
+def _back_up_records(start: Start, history: Path, backup: Backup) -> None:
+    """Back up the summary, the config and the metrics, where a resume would lose a part of them."""
     folder = start.folder
     summary_file = folder / "summary.json"
     summary = read_summary(folder)
@@ -189,9 +188,6 @@ def _back_up_later_work(start: Start, step: int, history: Path, backup: Backup) 
         write_file(summary_file, to_json(summary | {"status": "running"}, 2))
     if (folder / METRICS).is_file() and not filecmp.cmp(folder / METRICS, history, shallow=False):
         backup.copy(folder / METRICS)
-    if not start.repairs:  # A repair brings the same weights back, so their scores hold.
-        backup.move(*eval_results(folder))
-    backup.move(*after_step(folder, step), *final_results(folder))
 
 
 def restore_best(file: Path, best: Best, backup: Backup) -> None:

@@ -100,16 +100,18 @@ def decide_start(cfg: Config, identity: Identity, folder: Path, *, exports: bool
     if start.checkpoint and not (start.finished or start.repairs):
         start.must_be_exact = cfg.resume in ("auto", "never")
     if not start.finished or start.differences:
-        check_inputs(cfg, folder, _paths_to_replace(start), is_new=start.checkpoint is None)
+        check_inputs(cfg, folder, paths_to_replace(start), is_new=start.checkpoint is None)
     return start
 
 
-def _paths_to_replace(start: Start) -> list[Path]:
-    """Return what this start would move to replaced/."""
+def paths_to_replace(start: Start) -> list[Path]:
+    """Return what this start moves to replaced/, in that order."""
     if not (start.checkpoint and start.is_own):
         return everything_of_a_run(start.folder)
     step = read_run_metadata(start.checkpoint)["progress"]["step"]
-    return final_results(start.folder) + eval_results(start.folder) + after_step(start.folder, step)
+    # A repair brings the same weights back, so their scores hold.
+    scores = [] if start.repairs else eval_results(start.folder)
+    return scores + after_step(start.folder, step) + final_results(start.folder)
 
 
 def _inherit_keep(start: Start, cfg: Config, record: Record) -> None:
