@@ -4,7 +4,6 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-ends_the_process = False  # Whether the process exits after its runs. `clean_exit` sets it.
 _last_run_raised = False
 
 
@@ -39,6 +38,7 @@ def freeing_memory() -> Iterator[None]:
         _last_run_raised = False
         gc.collect()
     finally:
-        # Python's exit passes over frozen objects too, which saves half a second.
-        if is_ours_to_freeze and not ends_the_process:
+        # Also at a script's end, though Python would exit sooner: it never finalises a frozen
+        # module's globals, so it would not flush a file that the user has left open there.
+        if is_ours_to_freeze:
             gc.unfreeze()

@@ -90,8 +90,8 @@ def arrow_epoch(shuffle: bool) -> None:
 
 
 def loaders(rounds: int, _: Path) -> Rows:
-    yield from row("An epoch of `random_split(TensorDataset)` / indexing", rounds, subset_epoch)
-    yield from row("An epoch of a tensor / indexing", rounds, tensor_epoch)
+    yield from row("An epoch of `random_split(TensorDataset)` / `x[rows]`", rounds, subset_epoch)
+    yield from row("An epoch of a tensor / `x[rows]`", rounds, tensor_epoch)
     title = "An epoch of a `datasets.Dataset` / slicing its columns"
     yield from row(f"{title}, both shuffled", rounds, arrow_epoch, True)
     yield from row(f"{title}, both in order", rounds, arrow_epoch, False)

@@ -165,3 +165,9 @@ def test_a_shuffled_batch_with_the_ends_of_a_range_keeps_its_order(accelerator):
         (batch,) = batches(tl.build_loader(rows, accelerator, **options))
         (expected,) = batches(tl.build_loader(list(range(4)), accelerator, **options))
         assert batch["n"].tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("data", [DataLoader(range(4)), pd.DataFrame({"x": range(4)})])
+def test_a_loader_or_a_data_frame_is_refused_by_name(accelerator, data):
+    with pytest.raises(tl.UserError, match=f"It is a {type(data).__name__}"):
+        tl.build_loader(data, accelerator, batch_size=2)

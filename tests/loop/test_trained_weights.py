@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -93,3 +94,20 @@ def test_a_fused_step_after_a_validation_is_that_of_a_plain_loop(accelerator):
             tl.predict(model, [torch.ones(2, SHAPE[1])], accelerator)
         torch.optim.AdamW(model.parameters(), fused=True).step()
     assert_equal(validated.state_dict(), plain.state_dict())
+
+
+def test_an_lstms_weights_stay_where_they_are(accelerator):
+    model = nn.LSTM(128, 128)
+    view = np.from_dlpack(model.weight_hh_l0.detach())
+    batches = [torch.ones(3, 2, 128)]
+    tl.evaluate(model, batches, accelerator, compute_loss=lambda m, x: m(x)[0].mean())
+    assert view.ctypes.data == model.weight_hh_l0.data_ptr()
+
+
+def test_predictions_are_detached_though_predict_turns_gradients_on(accelerator):
+    def predict(model, x):
+        torch.set_grad_enabled(True)
+        return {"y": model(x)}
+
+    outputs = tl.predict(nn.Linear(4, 1), [torch.ones(2, 4)], accelerator, predict_fn=predict)
+    assert not outputs["y"].requires_grad

@@ -64,6 +64,24 @@ def test_a_resume_on_other_hardware_keeps_the_runs(hardware, first, then, resume
     assert summary(folder)["metrics"] == summary("whole")["metrics"]
 
 
+def test_a_run_with_a_typed_precision_is_not_taken_for_that_of_auto(hardware):
+    command = [*BASE, write_recipe(STOPS_ONCE, "stops.py")]
+    hardware("bf16")
+    for precision in (AUTO, "--train.precision fp32"):
+        Path("stop").touch()
+        with pytest.raises(Interrupted):
+            main(*command, precision)
+    finished = main(*command, AUTO)
+    assert Path(finished["folder"]).name == "stops"
+    assert main(*command, AUTO, "--mode eval")["metrics"] == finished["best"]["metrics"]
+
+
+def test_the_launchers_precision_comes_first(hardware, monkeypatch):
+    hardware("fp32")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert precision_of(train("run", AUTO)) == "bf16"
+
+
 def test_eval_on_other_hardware_keeps_the_runs(hardware):
     hardware("bf16")
     trained = main(*BASE, AUTO)

@@ -119,6 +119,7 @@ EDITS = [
     ("times(3)", "times(4)", "weigh"),
     ("WIDTH = 4", "WIDTH = 4; OFFSETS[0] = 1", "OFFSETS"),
     ("WIDTH = 4", "WIDTH = 4; X[17] = 0", "X"),
+    ("WIDTH = 4", "WIDTH = 4; X.requires_grad_()", "X"),
 ]
 
 
@@ -143,6 +144,41 @@ def test_a_class_that_a_setting_names_is_part_of_the_recipe(restart):
     run("class Mine(torch.optim.Adam): pass")
     with pytest.raises(tl.UserError, match="the code of __main__:Mine"):
         main(*command)
+
+
+def test_a_model_in_a_variable_resumes_but_begins_no_second_run_trained(restart):
+    cell = "net = Net()\ndef build_model(): return net"
+    restart(DATA, CODE, cell)
+    stop_midway()
+    assert folder_of(main(TRAIN)) == "__main__"
+    with pytest.raises(tl.UserError, match="changed the weights in net"):
+        main(TRAIN)
+    run(cell)
+    assert folder_of(main(TRAIN)) == "__main__-2"
+
+
+def test_load_run_needs_only_the_model_as_it_was(restart):
+    restart(DATA, CODE)
+    main(TRAIN, "--output_dir run")
+    run("X = X + 1")
+    assert_equal(dict(tl.load_run("run").state_dict()), load_file("run/best.safetensors"))
+    with pytest.raises(tl.UserError, match="missing or differ: X"):
+        main("--mode eval --output_dir run")
+
+
+def test_a_frozen_part_in_a_variable_serves_many_runs(restart):
+    cell = "base = torch.nn.BatchNorm1d(2).requires_grad_(False)"
+    restart(DATA, CODE, cell, "def build_model():\n    net = Net().insert(0, base)\n    return net")
+    assert [folder_of(main(TRAIN)) for _ in range(2)] == ["__main__", "__main__-2"]
+
+
+def test_another_loss_can_score_a_run_if_it_is_named(restart, capsys):
+    restart(DATA, CODE)
+    loss = main(TRAIN, "--output_dir run")["best"]["metrics"]["val/loss"]
+    run("weigh = times(6)")
+    scored = main("--mode eval --output_dir run --recipe __main__")
+    assert scored["metrics"]["val/loss"] == pytest.approx(2 * loss)
+    assert "another version of the code of __main__:weigh" in capsys.readouterr().out
 
 
 HOOK = """

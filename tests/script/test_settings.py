@@ -158,21 +158,21 @@ def export(model, folder, kind="half"): note("export", kind)
 
 
 @pytest.mark.parametrize(
-    ("parameter", "options", "built", "exported", "warns"),
+    ("parameter", "options", "built", "exported", "is_shared"),
     [
         ("**rest", "--model.kind a --model.b 1", {"rest": {"kind": "a", "b": 1}}, "a", True),
         ("**rest", "--model.b 1", {"rest": {"b": 1}}, "half", False),
         ("kind='full'", "--model.kind a", {"kind": "a"}, "a", True),
         ("kind='full'", "", {"kind": "full"}, "half", False),
-        ("kind='half'", "--model.kind a", {"kind": "a"}, "a", False),
+        ("kind='half'", "--model.kind a", {"kind": "a"}, "a", True),
     ],
 )
-def test_a_key_that_may_mean_two_things_goes_to_both_with_a_warning(
-    parameter, options, built, exported, warns, capsys
+def test_a_key_that_may_mean_two_things_goes_to_both_and_is_mentioned(
+    parameter, options, built, exported, is_shared, capsys
 ):
     train("run", write_recipe(NOTING + SHARING.format(parameter=parameter)), SHORT, options)
     assert notes() == {"build_model": built, "export": exported}
-    assert capsys.readouterr().out.count("warning: model.kind goes to build_model") == warns
+    assert capsys.readouterr().out.count("model.kind goes to build_model and export") == is_shared
 
 
 def test_eval_and_predict_inherit_the_section_predict_and_can_change_it():

@@ -1,4 +1,4 @@
-"""A script skips slow work at its start and its exit, and nothing else changes by that."""
+"""A script skips slow work at its start, and nothing else changes by that."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import BASE, ROOT, write_recipe
+from tests.support import BASE, ROOT, edit_script, write_recipe
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +48,15 @@ def test_a_plain_run_imports_no_compiler_and_finalises_the_recipes_objects():
     command = [sys.executable, ROOT / "train.py", *BASE, *recipe.split()]
     assert "slow: set()" in subprocess.check_output(command, text=True)
     assert Path("notes").read_text() == "finalised"
+
+
+def test_a_file_that_the_scripts_own_module_leaves_open_is_flushed():
+    Path("helper.py").write_text("LOG = open('log', 'w')\ndef note(): LOG.write('step ')")
+    step = "    compute_gradients()\n"
+    edits = {step: f"{step}    helper.note()\n", "\nif TYPE": "import helper\nif TYPE"}
+    script = edit_script(edits)
+    subprocess.run([sys.executable, script, *BASE, "--train.max_steps", "2"], check=True)
+    assert Path("log").read_text() == "step step "
 
 
 def test_an_optimizer_can_be_compiled_after_the_compilers_import_was_put_off():

@@ -42,7 +42,7 @@ def compare(folders: list[Path], plot: Path, *, each: bool = False, diff: bool =
         else:
             print(f"{folder} is not a run's folder: left out.")
     if not runs:
-        raise UserError("There are no runs to compare.")
+        raise UserError("There are no runs to compare. Name their folders, as in runs/*.")
     versions: list[StoredCode] = []  # Each different one, in the order of the runs.
     for run in runs:
         if run.code.digests:  # The first release recorded none.

@@ -195,6 +195,7 @@ class Source:
     edited: list[Path] = field(default_factory=list)  # Files that the run's own copies replace.
     # For each config file by its name, checksums of its settings. They show a later edit.
     contents: dict[str, dict[str, int]] = field(default_factory=dict)
+    auto_precision: bool = False  # Whether `train.precision` was "auto", once that is replaced.
     directory: Path = field(default_factory=Path.cwd)
     began: float = field(default_factory=time.time)
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from trainlib.data.attributes import Counters
 from trainlib.data.batch_sampler import BatchSampler
@@ -143,9 +144,11 @@ def _count_samples(dataset: Any, batch_size: int, name: str) -> int:
         with suppress(TypeError, NotImplementedError):
             return len(dataset)
         return 0
-    if not hasattr(dataset, "__len__"):
+    is_table = hasattr(type(dataset), "iterrows")  # The index of a DataFrame gives its columns.
+    if is_table or isinstance(dataset, DataLoader) or not hasattr(dataset, "__len__"):
         raise UserError(
-            f"The '{name}' split must be an IterableDataset, or have a length and an index."
+            f"The '{name}' split must be an IterableDataset, or have a length and an index that "
+            f"gives samples, as a TensorDataset has. It is a {type(dataset).__name__}."
         )
     if not len(dataset):
         raise UserError(f"The '{name}' split is empty.")

@@ -26,7 +26,7 @@ def tensor_reader(dataset: Any) -> ReadBatch | None:
             dataset = torch.from_numpy(dataset)
         if type(dataset) is Tensor:
             return lambda indices: dataset[indices].contiguous()
-        if type(dataset) is TensorDataset:
+        if type(dataset) is TensorDataset and not any(t.is_nested for t in dataset.tensors):
             return partial(_select_rows, dataset)
         if type(dataset) is Subset:
             return _subset_reader(dataset)

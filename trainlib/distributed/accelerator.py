@@ -88,6 +88,8 @@ def build_accelerator(
 def choose_precision(precision: str | None, mixed_precision: str | None = None) -> str:
     """Return "fp32", "bf16" or "fp16": what either argument says, or else the launcher."""
     from_launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if precision == "auto" and from_launcher != "no":
+        precision = None
     name = _our_name(precision or mixed_precision or from_launcher)
     if mixed_precision and _our_name(mixed_precision) != name:
         raise UserError(

@@ -23,6 +23,9 @@ from trainlib.loop.write_watch import Watched, watching
 _ABSENT = object()  # Stands for the value of a key that a dict lacks.
 _MAX_ATTRIBUTE_NUMEL = 2**18  # A larger tensor in a plain attribute is not copied.
 _MIN_DEFERRED_BYTES = 2**16  # A smaller weight is simply copied.
+# The kernels of other layers, such as an LSTM's, ask to write to weights that they only read. torch
+# then copies a lazy clone, which is not safe on several threads.
+_ONLY_READ = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _SCALARS = {bool, int, float, str, NoneType}
 
 
@@ -30,8 +33,8 @@ class ModelState(ExitStack):
     """A snapshot of a model's tensors, attributes and private random generators.
 
     Use it in a `with` block, and call `restore` inside it: leaving the block restores nothing.
-    Large weights are copied only just before a write: frozen ones anywhere, and those that train on
-    the CPU. Lazy layers are left out, so that a first pass may give them their shapes.
+    Large weights are copied only just before a write: frozen ones anywhere, and on the CPU also
+    the common layers'. Lazy layers are left out, so that a first pass may give them their shapes.
 
     Args:
         model: The plain model.
@@ -77,9 +80,9 @@ class ModelState(ExitStack):
         self._containers += [(container, container.copy()) for container in containers]
         for tensor in tensors:
             if tensor is not None and id(tensor) not in self._tensors:
-                self._add_tensor(tensor)
+                self._add_tensor(tensor, is_only_read=type(module) in _ONLY_READ)
 
-    def _add_tensor(self, tensor: Tensor) -> None:
+    def _add_tensor(self, tensor: Tensor, *, is_only_read: bool) -> None:
         """Record a dense tensor, and copy it or arrange for a copy before the first write."""
         # This is `.data`, taken so that an outer snapshot does not count it as a write.
         memory = call_without_subclasses(getattr, local_tensor(tensor), "data")
@@ -87,7 +90,7 @@ class ModelState(ExitStack):
             return
         state = self._tensors[id(tensor)] = _TensorState(tensor, memory)
         is_large = memory.nbytes >= _MIN_DEFERRED_BYTES
-        if is_large and tensor.requires_grad and memory.is_cpu:
+        if is_large and tensor.requires_grad and memory.is_cpu and is_only_read:
             state.backup = lazy_clone(memory)
             self.callback(state.drop_lazy_backup)
         elif is_large and not tensor.requires_grad and type(tensor) in (nn.Parameter, Watched):

@@ -29,7 +29,7 @@ class Predictions:
         self._pinned_bytes = 0
 
     def add(self, number: int, returned: Any, samples: int) -> None:
-        """Start to copy a micro-batch's outputs to the host. Call it without gradients."""
+        """Start to copy a micro-batch's outputs to the host."""
         columns = as_dict(returned, "output")
         for name, value in columns.items():
             if type(value) is Tensor and value.shape[:1] == (samples,):  # The usual case.
@@ -49,6 +49,7 @@ class Predictions:
         """Return a copy on the CPU. One from a CUDA device is valid only after `_wait`."""
         if not isinstance(value, Tensor):
             return value.to("cpu") if hasattr(value, "to") else value
+        value = value.detach()
         if value.dtype == torch.bfloat16:  # NumPy has no bfloat16.
             value = value.float()
         if not value.is_cuda or value.layout != torch.strided:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import partial
-from inspect import Parameter
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -55,6 +54,8 @@ def options_for(function: Function, cfg: Config) -> dict[str, Any]:
         elif parameter.default is parameter.empty:
             similar = get_close_matches(name, function.supplied, n=1, cutoff=0.75)
             hint = f" Did you mean to name it '{similar[0]}'?" if similar else ""
+            if name in ("step", "epoch"):
+                hint = f" For the present {name}, name `progress` and read progress.{name}."
             raise _MissingSetting(
                 f"The setting '{key}' is required. {function.name} has no default for it.{hint}"
             )
@@ -63,14 +64,16 @@ def options_for(function: Function, cfg: Config) -> dict[str, Any]:
 
 
 def check_section(module: ModuleType, cfg: Config, section: str, model: object = None) -> None:
-    """Raise for a key that no function takes, and warn of one that may mean two things."""
+    """Raise for a key that no function takes, and mention one that several take."""
     for name, value in getattr(cfg, section).items():
         functions = functions_of(module, section, model)  # With no key, none is inspected.
         key = f"{section}.{name}"
         takers = [each for each in functions if name in each.settings or each.takes_any_key]
+        if len(takers) > 1:  # Their parameters may have only the name in common.
+            log.info(f"{key} goes to {' and '.join(each.name for each in takers)}.")
         if takers:
-            _warn_of_other_defaults(name, takers)
-        elif _is_the_stored_runs(cfg, key, value):  # Its recipe may have been another.
+            continue
+        if _is_the_stored_runs(cfg, key, value):  # Its recipe may have been another.
             log.warning(f"The run's {key} is left out, since no function of the recipe takes it.")
         elif getattr(Config(), section).get(name, ()) != value:  # Nobody has asked for a default.
             names = [other for function in functions for other in function.settings]
@@ -86,20 +89,3 @@ def _is_the_stored_runs(cfg: Config, key: str, value: object) -> bool:
     """Return whether a setting is inherited from a run, and no part of it has been typed."""
     is_typed = any(map(cfg.source.is_typed, flatten({key: value})))
     return key.partition(".")[0] in cfg.source.inherited and not is_typed
-
-
-def _warn_of_other_defaults(name: str, takers: list[Function]) -> None:
-    """Warn if a key replaces a default that the first function to take it does not share.
-
-    The two parameters may then have only their name in common.
-    """
-    first, *others = takers
-    meant = repr(first.settings[name].default) if name in first.settings else None
-    for other in others:
-        default = other.settings[name].default
-        if default is not Parameter.empty and repr(default) != meant:
-            log.warning(
-                f"{first.section}.{name} goes to {first.name}, and also to {other.name} in place "
-                f"of {default!r}. If they mean the same, name it in both with one default. If "
-                "not, rename one."
-            )

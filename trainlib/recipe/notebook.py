@@ -28,8 +28,9 @@ _LOOKALIKES = ("build_optimizer", "configure_optimizers", "build_scheduler", "bu
 # A hook that appends to a list does not edit the recipe. So for an object that a run has changed,
 # this maps its id and its checksum after the run to its checksum before.
 _before_a_run: dict[tuple[int, str], str] = {}
-# For each run under way, its variables with their checksums. A recipe may call `load_run`.
-_in_use: list[dict[str, tuple[object, str]]] = [{}]
+_trained: set[tuple[int, str]] = set()  # Those keys, if the run has changed the object's weights.
+# For each run under way, its variables, each with its checksums. A recipe may call `load_run`.
+_in_use: list[dict[str, tuple[object, str, list[str]]]] = [{}]
 
 
 class Notebook(ModuleType):
@@ -38,6 +39,7 @@ class Notebook(ModuleType):
     Attributes:
         digests: A checksum for each function and variable, as `Code.digests` has for each file.
         modules: The names of the modules that they use.
+        trained: The variables that hold weights which an earlier run has changed.
     """
 
     def __init__(self, cfg: Config) -> None:
@@ -53,9 +55,9 @@ class Notebook(ModuleType):
         settings = map(str, flat_settings(cfg).values())
         in_settings = [text[len(_PREFIX) :] for text in settings if text.startswith(NOTEBOOK)]
         roots = [*functions, *in_settings, "loss_per_micro_batch"]
-        found = _read(roots)
+        found, self.trained = _read(roots)
         for name, checksum in found.checksums.items():
-            _in_use[-1][name] = namespace[name], checksum
+            _in_use[-1][name] = namespace[name], checksum, found.weights[name]
 
         unused = set(_LOOKALIKES) - found.checksums.keys()
         for name in namespace.keys() & {*functions, *unused, "loss_per_micro_batch"}:
@@ -104,37 +106,58 @@ def _is_function(name: str, value: object) -> bool:
     return has_the_name and callable(value) and not isinstance(value, nn.Module)
 
 
-def _read(names: Iterable[str]) -> Variables:
-    """Return these variables and those that they use, as they were before any run changed them."""
+def _read(names: Iterable[str]) -> tuple[Variables, list[str]]:
+    """Return these variables and those that they use, as they were before any run changed them.
+
+    It also returns the names of those whose weights a run has changed.
+    """
     namespace = vars(sys.modules[NOTEBOOK])
     found = Variables(namespace, names)
+    trained = []
     for name, checksum in found.checksums.items():
-        found.checksums[name] = _before_a_run.get((id(namespace[name]), checksum), checksum)
-    return found
+        key = id(namespace[name]), checksum
+        found.checksums[name] = _before_a_run.get(key, checksum)
+        if key in _trained:
+            trained.append(name)
+    return found, trained
+
+
+def refuse_trained_variables(recipe: ModuleType) -> None:
+    """Raise if a new run would begin with the weights that an earlier one has left behind."""
+    if isinstance(recipe, Notebook) and recipe.trained:
+        raise UserError(
+            f"An earlier run has changed the weights in {name_some(recipe.trained)}, so this one "
+            "would not start where that did. Run that variable's cell again, or let build_model "
+            "return a new model or a copy. To start from a run's weights, use --init_from."
+        )
 
 
 @contextmanager
 def excusing_own_changes() -> Iterator[None]:
     """Keep what the run in this block does to the notebook's objects from counting as an edit."""
-    own: dict[str, tuple[object, str]] = {}
+    own: dict[str, tuple[object, str, list[str]]] = {}
     _in_use.append(own)
     try:
         yield
     finally:
         _in_use.pop()
         namespace = vars(sys.modules[NOTEBOOK])
-        after = Variables(namespace, own).checksums
-        for name, (value, before) in own.items():
+        after = Variables(namespace, own)
+        for name, (value, before, weights) in own.items():
             # A variable that was assigned another object cannot be told from one that was edited.
-            if name in after and value is namespace[name]:
-                _before_a_run[id(value), after[name]] = before
+            if name in after.checksums and value is namespace[name]:
+                key = id(value), after.checksums[name]
+                _before_a_run[key] = before
+                if after.weights[name] != weights:
+                    _trained.add(key)
 
 
-def edited_for_scoring(digests: Mapping[str, str]) -> list[str]:
+def edited_for_scoring(digests: Mapping[str, str], needed: str = "") -> list[str]:
     """Return the variables that a stored run's scores depend on, and that are not as they were.
 
     Args:
         digests: The run's. If its recipe was a file, the result is empty.
+        needed: A function's name, if only that one and what it uses count.
     """
     stored = {k.removeprefix(_PREFIX): v for k, v in digests.items() if k.startswith(_PREFIX)}
     roots = [
@@ -142,13 +165,14 @@ def edited_for_scoring(digests: Mapping[str, str]) -> list[str]:
         for name in stored
         if (name in FUNCTIONS and name not in READ_ONLY_FUNCTIONS) or name.startswith("on_eval")
     ]
-    now = _read(roots).checksums
+    roots = [name for name in roots if needed in ("", name)]
+    now = _read(roots)[0].checksums
     return sorted(name for name in {*roots, *now} if now.get(name) != stored.get(name))
 
 
-def refuse_other_functions(digests: Mapping[str, str]) -> None:
+def refuse_other_functions(digests: Mapping[str, str], needed: str) -> None:
     """Raise unless this process has the functions with which a stored run was trained."""
-    edited = edited_for_scoring(digests)
+    edited = edited_for_scoring(digests, needed)
     if edited:
         raise UserError(
             "The run was trained with the functions of a notebook or a script, and has no copy of "

@@ -133,8 +133,9 @@ class Recipe:
             return function
         if self._cfg.source.edited:
             raise UserError(
-                f"The run's own recipe has no {name}, and yours has other edits too. To use "
-                f"yours, add --recipe {self._cfg.recipe}"
+                f"The run's own recipe has no {name}, and yours has other edits too, which may "
+                "change the model. Copy the run's recipe from its code/, add that function to the "
+                f"copy, and name it with --recipe. To use yours, add --recipe {self._cfg.recipe}"
             )
         others = [k for k, v in vars(self.module).items() if callable(v) and k not in FUNCTIONS]
         similar = get_close_matches(name, others, n=1)

@@ -64,7 +64,9 @@ class Function:
             self.positional = read_signature(call).bind_partial(*signature.positional).arguments
         except TypeError:
             expected = ", ".join(signature.positional)
-            raise UserError(f"The recipe's {name} must take ({expected}).") from None
+            raise UserError(
+                f"The recipe's {name} must take ({expected}). If it is only a helper, rename it."
+            ) from None
         self.supplied = [*self.positional, *signature.supplied, "info", "progress", "run_mode"]
         self.supplied += built_values(module)
         named, takes_kwargs = parameters(call)

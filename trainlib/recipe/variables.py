@@ -7,6 +7,7 @@ So a checksum is the same after a cell has run again, and in a new kernel.
 import copyreg
 import dis
 import hashlib
+import json
 import pkgutil
 import random
 from collections.abc import Iterable, Iterator, Mapping, MappingView
@@ -17,17 +18,21 @@ from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
-from torch import Tensor, default_generator
+from torch import Tensor, default_generator, nn, strided, uint8
 
-from trainlib.data.attributes import digest
+from trainlib.config.environment import digest_of
 from trainlib.errors import UserError
 from trainlib.recipe.attributes import is_for_logging
 
 _PLAIN = (type(None), bool, int, float, complex, str)
 _GLOBAL_ACCESS = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")
-# These only describe a class, and Python adds some of them at their first use. The last is
-# what torch derives from an `autograd.Function`, with a serial number.
-_NOT_CODE = ("__doc__", "__firstlineno__", "__slotnames__", "__annotations__", "_backward_cls")
+# Attributes that say nothing of what an object does, and that differ between kernels or with use.
+_IGNORED = {
+    *("__doc__", "__firstlineno__", "__slotnames__", "__annotations__"),
+    *("_backward_cls", "_torchdynamo_wrapper_id"),  # torch's serial numbers.
+    *("_original_object_hash", "deprecation_warnings"),  # Of transformers.
+    *("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"),
+}
 # Functions like `random_split` refer to these generators. A run seeds them, which is no edit.
 _SEEDED = (random.random.__self__, np.random.random.__self__, default_generator)  # type: ignore[attr-defined]
 
@@ -43,18 +48,33 @@ class Variables:
         checksums: One for each of these functions and variables, by name.
         names: Those names, and the ones that the functions use and that have no value yet.
         modules: The names of the modules that they use or come from.
+        weights: For each name, the checksums of the parameters that the variable holds.
     """
 
     def __init__(self, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
         self.checksums: dict[str, str] = {}
         self.modules: set[str] = set()
+        self.weights: dict[str, list[str]] = {}
         self._namespace = namespace
         self.names = list(names)
         for name in self.names:  # It grows on the way.
             if name in namespace and name not in self.checksums:
-                # By id. It also holds each object, or else a temporary one's id could be reused.
-                self._seen = {id(each): (each, "seeded") for each in _SEEDED}
-                self.checksums[name] = self._checksum([namespace[name]])
+                self._add(name)
+
+    def _add(self, name: str) -> None:
+        """Note the checksums of one variable."""
+        # By id. It also holds each object, or else a temporary one's id could be reused.
+        self._seen = {id(each): (each, "seeded") for each in _SEEDED}
+        value = self._namespace[name]
+        try:
+            checksum = self._checksum(value)
+        except RecursionError:
+            raise UserError(f"'{name}' is nested too deeply. Build it in a function.") from None
+        # A value may hold a password, which a fast hash would give away to guessing.
+        self.checksums[name] = checksum if callable(value) else digest_of(checksum)
+        self.weights[name] = [
+            text for each, text in self._seen.values() if isinstance(each, nn.Parameter)
+        ]
 
     def _checksum(self, value: object) -> str:
         """Return a text that is the same for equal values, whichever objects they share."""
@@ -71,14 +91,14 @@ class Variables:
         if type(value) in (list, tuple) or isinstance(value, MappingView):
             return list(value)
         if type(value) in (dict, MappingProxyType):
-            return list(value.items())
+            return [item for item in value.items() if item[0] not in _IGNORED]
         match value:
             case set() | frozenset():  # Their order differs between processes.
                 return sorted(map(self._checksum, value))
             case bytes() | PickleBuffer():
                 return [hashlib.sha256(value).hexdigest()]
             case np.memmap():  # It may not fit in memory. A run compares samples of its data too.
-                return value.filename, value.offset, value.shape
+                return value.filename, value.shape, np.array(value.flat[:: value.size // 1000 + 1])
             case ModuleType():
                 self.modules.add(value.__name__)
                 return [value.__name__]
@@ -106,7 +126,13 @@ class Variables:
                 )
             self.names += sorted(names)
         defaults = function.__defaults__, function.__kwdefaults__
-        return function.__code__, defaults, function.__closure__, vars(function)
+        return (
+            function.__module__,
+            function.__code__,
+            defaults,
+            function.__closure__,
+            vars(function),
+        )
 
     def _class_parts(self, cls: type) -> Iterable[object]:
         """Return the name of a class that a module has, and the members of any other."""
@@ -115,19 +141,25 @@ class Variables:
         with suppress(ValueError, ImportError, AttributeError):
             if cls.__module__ != "__main__" and pkgutil.resolve_name(name) is cls:
                 return [name]
-        members = {key: member for key, member in vars(cls).items() if key not in _NOT_CODE}
-        return name, type(cls), cls.__bases__, members
+        return name, type(cls), cls.__bases__, vars(cls)
 
 
 def _contents(value: Any) -> Iterable[object]:
     """Return what a value holds. It raises for one that cannot be pickled."""
     match value:
+        case Tensor() if value.layout != strided:
+            sparse = value.to_sparse().coalesce()
+            return value.shape, sparse.indices(), sparse.values()
         case Tensor():
-            return value.dtype, value.shape, digest(value)
+            flat = value.detach().cpu().contiguous().view(-1).view(uint8)
+            checksum = hashlib.sha256(flat.numpy().data).hexdigest()
+            return [f"{value.dtype} {value.shape} {value.requires_grad} {checksum}"]
         case CellType():
             return [value.cell_contents]
         case staticmethod() | classmethod():
             return [value.__func__]
+    if type(value).__module__ == "tokenizers":  # It also keeps the padding of its last call.
+        return [json.loads(value.to_str()) | {"padding": None, "truncation": None}]
     if is_for_logging(value) and not isinstance(value, date | timedelta):
         return []
     reduce = copyreg.dispatch_table.get(type(value))  # As for a regular expression.

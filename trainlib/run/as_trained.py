@@ -12,7 +12,7 @@ from typing import Any
 
 from trainlib.config.parse import inherit
 from trainlib.config.run_config import CONFIG_NAMES, find_config
-from trainlib.config.schema import SCORE_SETTINGS, Config
+from trainlib.config.schema import LOSS_SETTINGS, SCORE_SETTINGS, Config
 from trainlib.errors import UserError, name_some
 from trainlib.recipe.importing import find_recipe, use_modules
 from trainlib.recipe.recipe import Recipe
@@ -30,14 +30,15 @@ def as_trained(cfg: Config, run: Path, sections: Sequence[str] | None = None) ->
     """Change `cfg` to the run's settings, apart from those that the command gives.
 
     Inside the block, imports and relative paths lead where they did in training. Enter
-    `hiding_earlier_recipes` first. `sections` are the top-level settings to take from the run. By
-    default, they are those that a score depends on.
+    `hiding_earlier_recipes` first. To build only the model, give the top-level settings to take
+    from the run as `sections`. By default, they are those that a score depends on.
     """
     record = read_record(run)
     config_file = find_config(run)
     if config_file is None or (sections is None and not record):  # There is no run to follow.
         yield
         return
+    needed = "" if sections is None else "build_model"
     if sections is None:
         sections = _sections_to_inherit(cfg, record)
     if "recipe" in cfg.source.as_typed:
@@ -47,7 +48,8 @@ def as_trained(cfg: Config, run: Path, sections: Sequence[str] | None = None) ->
     # Older launches did not record the run's folder, so that of the summary stands in for it.
     launch = {"folder": record.get("folder"), **launch_of_the_weights(cfg, record)}
     if "recipe" in sections:
-        project = find_project(run.resolve(), launch | {"recipe": cfg.recipe}, to_score=True)
+        launch["recipe"] = cfg.recipe
+        project = find_project(run.resolve(), launch, to_score=True, needed=needed)
     else:  # The user's recipe is meant, but the paths are still the run's.
         recipe = record.get("settings", {}).get("recipe", cfg.recipe)
         project = Project(find_home(run.resolve(), launch | {"recipe": recipe}))
@@ -70,7 +72,7 @@ def _sections_to_inherit(cfg: Config, record: Record) -> list[str]:
     sections that were edited since. With another config, they leave out those that it sets.
     """
     source = cfg.source
-    sections = [*SCORE_SETTINGS, "recipe", "init_from"]
+    sections = [*(LOSS_SETTINGS if cfg.mode == "export" else SCORE_SETTINGS), "recipe", "init_from"]
     if not source.files:
         return [*sections, "train", "eval"]
     if source.files[-1].name in CONFIG_NAMES or source.name == record.get("name"):
@@ -146,6 +148,6 @@ def prepare_recipe(cfg: Config, recipe: Recipe, metadata: Record) -> None:
     recipe.stored_changes = metadata.get("changes", [])
     if cfg.source.edited:
         edited = name_some(cfg.source.edited)
-        log.info(f"Using the run's own copy of the edited {edited}. To use yours, name the recipe.")
+        log.warning(f"Using the run's own copy of the edited {edited}. For yours, add --recipe.")
     if Path.cwd() != cfg.source.directory:
         log.info(f"The run's own paths start in {Path.cwd()}.")

@@ -92,7 +92,11 @@ def mention_unfinished_run(cfg: Config, identity: Identity, new_folder: Path) ->
     if folder is None:
         return []
     command = command_for(cfg.source, folder, resume="latest")
-    return [f"Starting {new_folder}. To continue the unfinished {folder} instead, run: {command}"]
+    edits = identity.changed_code(read_record(folder)).values()
+    return [
+        *(f"Since {folder} was trained, {edit} has changed." for edit in edits),
+        f"Starting {new_folder}. To continue the unfinished {folder} instead, run: {command}",
+    ]
 
 
 def origin_of(cfg: Config, folder: Path) -> str | None:
@@ -128,10 +132,7 @@ def output_folder(cfg: Config) -> Path:
 
 def _identity_before_launch(cfg: Config) -> Identity:
     """Return the settings of a command whose recipe is not imported yet."""
-    identity = Identity.of(cfg, {"train.precision": choose_precision(cfg.train.precision)})
-    if cfg.train.precision == "auto":
-        identity.free.add("train.precision")
-    return identity
+    return Identity.of(cfg, {"train.precision": choose_precision(cfg.train.precision)})
 
 
 def precision_of_the_run(cfg: Config) -> Any:

@@ -159,7 +159,7 @@ class EvalChecks:
         device = device_name(recipe.accelerator.device)
         if (launch["processes"], launch.get("device", device)) != (world_size(), device):
             return False
-        return not recipe.code.changed_since({key: launch["code"][key] for key in launch["files"]})
+        return not recipe.code.changed_since(launch["code"])
 
     def _recorded_loss(self, weights: ReadWeights) -> float | None:
         """Return the loss that the run logged for its validation at the step of these weights."""

@@ -8,7 +8,6 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from trainlib import garbage
 from trainlib.distributed.processes import joined_group, rank, world_size
 from trainlib.errors import Interrupted, RunError, UserError, escape_controls, hide_secrets
 
@@ -38,7 +37,6 @@ def clean_exit() -> Iterator[None]:
     The status is 2 for a `UserError`, 1 for a `RunError`, 128 plus the signal for an interruption,
     and 75 for the time limit. Any other error keeps its traceback.
     """
-    garbage.ends_the_process = True
     try:
         yield
     except Interrupted as stop:

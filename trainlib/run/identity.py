@@ -74,6 +74,7 @@ class Identity:
     free: set[str]  # The settings that do not affect the result.
     code: Code | None  # With None, the code is not compared.
     fingerprint: Fingerprint
+    auto_precision: bool  # If that is still to be chosen, it fits any run that has asked for it.
 
     @classmethod
     def of(
@@ -93,7 +94,8 @@ class Identity:
         if cfg.steered_by_validation:
             free -= {"eval.every", "eval.at_start"}
         fingerprint = fingerprint or Fingerprint()
-        return cls(_as_stored(settings), _as_stored(defaults), free, code, fingerprint)
+        is_auto = code is None and cfg.train.precision == "auto"
+        return cls(_as_stored(settings), _as_stored(defaults), free, code, fingerprint, is_auto)
 
     def differences(self, stored: Record) -> Differences:
         """Return "key: old -> new" for each changed entry of `settings` that affects the result."""
@@ -103,6 +105,8 @@ class Identity:
             now = json.loads(re.sub(r'"(-?Infinity|NaN)"', "null", json.dumps(now)))
         if self._has_same_recipe(stored):  # Then its path does not matter.
             before["recipe"] = now["recipe"]
+        if self.auto_precision and stored.get("launches", [{}])[-1].get("auto_precision"):
+            before["train.precision"] = now["train.precision"]
         has_same_data = self._has_same_content_hashes(before)
 
         differences = {}

@@ -125,6 +125,7 @@ def as_in_a_new_process(cfg: Config) -> Iterator[None]:
             undo.enter_context(as_trained(cfg, run_of_the_weights(cfg) or folder))
         if cfg.train.precision == "auto":
             cfg.train.precision = precision_of_the_run(cfg)
+            cfg.source.auto_precision = True
         for state in accelerate_states():  # They would hold every run to the first one's precision.
             undo.callback(state.update, dict(state))
             undo.callback(state.clear)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 
 from trainlib.checkpoint.files import (
     WriteError,
@@ -24,7 +24,7 @@ from trainlib.checkpoint.files import (
 )
 from trainlib.checkpoint.writer import host_copy
 from trainlib.config.environment import without_secrets
-from trainlib.config.schema import SCORE_SETTINGS, Config
+from trainlib.config.schema import LOSS_SETTINGS, SCORE_SETTINGS, Config
 from trainlib.data.attributes import digest
 from trainlib.data.hashing import hash_files
 from trainlib.distributed.collectives import on_each, on_main
@@ -81,6 +81,9 @@ class Results:
             raise UserError(f"The processes find different weights at {self.weights}. Share it.")
         self._refuse_other_settings()
         prepare_recipe(cfg, recipe, self.weights.facts)
+        if "recipe" in cfg.source.as_typed:
+            for change in Identity.of(cfg, {}, recipe.code).changed_code(self._record).values():
+                log.warning(f"These weights were trained with another version of {change}.")
         recipe.state.run = run
         if exports:
             recipe.require("export")
@@ -111,12 +114,13 @@ class Results:
         source = self._cfg.source
         secrets = {".".join(map(str, keys)) for keys in source.secrets}
         differences = Identity.of(self._cfg, {}).differences(self._record) if self._record else {}
+        sections = LOSS_SETTINGS if self._cfg.mode == "export" else SCORE_SETTINGS
         changes = []
         for key, change in differences.items():
             section = key.partition(".")[0]
             # A `data` value from the environment may differ: the samples themselves are compared.
             matters = section != "data" if key in secrets else not source.inherited
-            if matters and section in SCORE_SETTINGS and not source.is_typed(key):
+            if matters and section in sections and not source.is_typed(key):
                 changes.append(change)
         if changes:
             raise UserError(
@@ -252,7 +256,7 @@ def _show_result(text: str) -> None:
 
 def _cells(column: Iterable[Any]) -> Iterator[Any]:
     """Yield a column's values. A tensor's become Python's own, many rows at a time."""
-    if isinstance(column, Tensor):
+    if isinstance(column, Tensor) and column.layout == strided:
         rows_at_once = 2**16 // (column.shape[1:].numel() + 1) + 1
         for part in column.split(rows_at_once):
             yield from part.tolist()

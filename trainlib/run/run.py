@@ -24,6 +24,7 @@ from trainlib.loop.evaluation import evaluate
 from trainlib.loop.hooks import Hooks
 from trainlib.optim.modes import in_eval_mode, optimizers_with_modes
 from trainlib.recipe.changes import Changes, change_roots
+from trainlib.recipe.notebook import refuse_trained_variables
 from trainlib.recipe.outputs import RecipeOutputs
 from trainlib.recipe.recipe import Recipe
 from trainlib.recipe.watcher import WATCHER
@@ -108,6 +109,8 @@ class Run:
         """Lock the folder, and choose its newest intact checkpoint if this is the same run."""
         try:
             self._files.lock()
+            if not (self._files.start.checkpoint or self._files.start.finished):
+                refuse_trained_variables(self._recipe.module)
         except BaseException:
             self.closing.close()
             raise

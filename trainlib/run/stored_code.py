@@ -43,13 +43,14 @@ class Project:
     edited: list[Path] = field(default_factory=list)  # The files that the run's copies replace.
 
 
-def find_project(run: Path, launch: Record, *, to_score: bool) -> Project:
+def find_project(run: Path, launch: Record, *, to_score: bool, needed: str = "") -> Project:
     """Return a launch's code: each file from the project if it is unchanged, or else from code/.
 
     `launch` is a `Launch` with its "recipe" and "folder". `to_score` leaves out the script, and
-    accepts edits that leave the model as it is.
+    accepts edits that leave the model as it is. `needed` names a notebook's function, if only that
+    one will be called.
     """
-    refuse_other_functions(launch.get("code", {}))
+    refuse_other_functions(launch.get("code", {}), needed)
     project = Project(find_home(run, launch))
     # For each file, `original` is its path in the project, and `source` is the text to run.
     for key, (module_name, path) in launch.get("files", {}).items():

@@ -103,6 +103,7 @@ class Launch(TypedDict):
     files: NotRequired[dict[str, list[str]]]  # For each stored one, its module and its path.
     folder: NotRequired[str]  # Where the run was then.
     device: NotRequired[str]
+    auto_precision: NotRequired[bool]
     config: str  # As YAML, which unlike JSON can hold an infinity.
 
 
@@ -129,6 +130,7 @@ def list_launches(
         files={key: [file.name, _shortened(file.path)] for key, file in code_files.items()},
         folder=str(Path(config["output_dir"]).resolve()),
         device=device_name(recipe.accelerator.device),
+        auto_precision=source.auto_precision,
         config=to_yaml(settings),
     )
     if earlier and {**earlier[-1], "step": step} == launch:
