@@ -1,6 +1,6 @@
 """A recipe to fill in. As it stands, it fits a curve, so you can change one part at a time.
 
-The keys of the config's sections `data`, `model` and `loss` are these functions' parameters:
+The keys of the config's `data`, `model`, `loss` and `predict` are the functions' parameters:
 `--model.width 128` calls `build_model(width=128)`. For random numbers, use torch.rand, np.random or
 random as usual. Afterwards, `trainlib check` tells whether your version still resumes exactly.
 """

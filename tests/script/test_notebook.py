@@ -1,6 +1,8 @@
 """`--recipe __main__`: the caller's own functions, as in a notebook."""
 
+import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -335,3 +337,32 @@ def test_the_example_notebook_learns(monkeypatch):
     NotebookClient(notebook, timeout=240, startup_timeout=240).execute(cwd="examples")
     predicted, true = map(float, re.findall(r"\d\.\d+", notebook.cells[-1].outputs[-1].text))
     assert predicted == pytest.approx(true, abs=0.3)
+
+
+SCRIPT = """
+import sys, torch
+import trainlib as tl
+calls = 0
+def build_data(): return {"train": torch.ones(4, 1), "val": torch.ones(4, 1)}
+def build_model(): return torch.nn.Linear(1, 1)
+def compute_loss(model, x): return model(x).square().mean() + 0 * calls
+if __name__ == "__main__":
+    import train
+    for calls in range(2):  # A script's code is its file, whatever its variables hold.
+        train.main(["--recipe", "__main__", "--output_dir", "run"])
+    tl.load_run("run")
+    print("ran")
+"""
+
+
+@pytest.mark.slow
+def test_a_script_that_is_its_own_recipe_is_stored_and_loads_without_running_again(capsys):
+    Path("own.py").write_text(SCRIPT)
+    Path("train.py").write_text((ROOT / "train.py").read_text())
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    output = subprocess.check_output([sys.executable, "own.py"], env=environment, text=True)
+    assert output.splitlines().count("ran") == 1
+    Path("own.py").unlink()
+    assert_equal(dict(tl.load_run("run").state_dict()), load_file("run/best.safetensors"))
+    assert main("--mode eval --output_dir run")["metrics"] == summary("run")["best"]["metrics"]
+    assert "ran" not in capsys.readouterr().out.splitlines()

@@ -61,7 +61,7 @@ class Code:
         if script:
             script = script.resolve()
             self._roots.append(script.parent)
-        if name == NOTEBOOK:
+        if name == NOTEBOOK and not hasattr(recipe, "__file__"):
             self.digests |= recipe.digests
             self.add(recipe.modules)
         else:

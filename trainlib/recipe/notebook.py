@@ -1,4 +1,4 @@
-"""The recipe `__main__`: the functions of a notebook, a prompt, or a script that calls train.py.
+"""The recipe `__main__` where it has no file: the functions of a notebook or a prompt.
 
 Only the recipe's functions and the variables that they use are part of it.
 """
@@ -6,6 +6,7 @@ Only the recipe's functions and the variables that they use are part of it.
 import sys
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import nn
 from trainlib.config.environment import flat_settings
 from trainlib.config.schema import Config
 from trainlib.data.attributes import digest
+from trainlib.distributed.signals import is_interactive
 from trainlib.errors import UserError, name_some
 from trainlib.loop.hooks import LOOKS_LIKE_A_HOOK
 from trainlib.recipe.code import READ_ONLY_FUNCTIONS
@@ -33,6 +35,13 @@ _trained: set[tuple[int, str]] = set()  # Those keys, if the run has changed the
 _in_use: list[dict[str, tuple[object, str, list[str]]]] = [{}]
 
 
+def is_notebook(recipe: ModuleType) -> bool:
+    """Return whether the recipe is `__main__`, and no script whose file holds all of its code."""
+    if recipe.__name__ != NOTEBOOK:
+        return False
+    return is_interactive() or not Path(getattr(recipe, "__file__", "")).is_file()
+
+
 class Notebook(ModuleType):
     """Stands in for the module `__main__`. Its attributes are the recipe's functions alone.
 
@@ -48,7 +57,7 @@ class Notebook(ModuleType):
         functions = [name for name, value in namespace.items() if _is_function(name, value)]
         if "build_model" not in functions:
             raise UserError(
-                "The recipe __main__ means the functions of the notebook or script that calls "
+                "The recipe __main__ means the functions of the notebook that calls "
                 "train.main, and it has no build_model. Run that cell first, or name a file."
             )
         # A setting can name a class of the notebook, as in `--optimizer.type __main__.Lion`.
@@ -175,7 +184,7 @@ def refuse_other_functions(digests: Mapping[str, str], needed: str) -> None:
     edited = edited_for_scoring(digests, needed)
     if edited:
         raise UserError(
-            "The run was trained with the functions of a notebook or a script, and has no copy of "
+            "The run was trained with the functions of a notebook or a prompt, and has no copy of "
             f"them. Here, these are missing or differ: {name_some(edited)}. Define them as they "
             "were, or name the code to use with --recipe (recipe= for load_run): a file, or "
             "__main__ for the functions as they are now. Such a run cannot be replayed."

@@ -45,8 +45,8 @@ from trainlib.recipe.checks import (
 )
 from trainlib.recipe.code import Code
 from trainlib.recipe.frozen import Frozen
-from trainlib.recipe.importing import NOTEBOOK, SCRIPT, asks_for, import_recipe, own_function
-from trainlib.recipe.notebook import Notebook
+from trainlib.recipe.importing import SCRIPT, asks_for, import_recipe, own_function
+from trainlib.recipe.notebook import Notebook, is_notebook
 from trainlib.recipe.progress import RunProgress
 from trainlib.recipe.settings import FUNCTIONS, built_values, find_function, hooks_of
 from trainlib.recipe.state import State
@@ -76,7 +76,7 @@ class Recipe:
         loaded_before = set(sys.modules)
         seed_everything(cfg.seed, purpose="import")  # A recipe may draw at its top level.
         self.module, found = import_recipe(cfg.recipe, cfg.source.folders)
-        if self.module.__name__ == NOTEBOOK:
+        if is_notebook(self.module):
             self.module = Notebook(cfg)
         self.code = Code(self.module, cfg.source.script, loaded_before)
         self.path = cfg.recipe if found is None else str(found)  # As seen from the current folder.

@@ -1,5 +1,6 @@
 """Keep a run's source files in its code/, and find them again for eval, `load_run` and replay."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,7 @@ from trainlib.checkpoint.files import write_file
 from trainlib.checkpoint.store import inside
 from trainlib.errors import UserError
 from trainlib.recipe.code import SourceFile, has_digest, has_same_model, place_of
-from trainlib.recipe.importing import RECIPE, SCRIPT, TEMPLATES, find_recipe
+from trainlib.recipe.importing import NOTEBOOK, RECIPE, SCRIPT, TEMPLATES, find_recipe
 from trainlib.recipe.notebook import refuse_other_functions
 from trainlib.run.backup import Backup
 from trainlib.run.folder import is_used
@@ -69,6 +70,10 @@ def find_project(run: Path, launch: Record, *, to_score: bool, needed: str = "")
         if key == SCRIPT:
             project.script = source
             continue
+        if module_name == NOTEBOOK:  # A script that was its own recipe.
+            if Path(getattr(sys.modules[NOTEBOOK], "__file__", "")).resolve() == source.resolve():
+                continue  # It is the one that is running.
+            module_name = "stored_script"  # Under its old name, it would train again.
         # A copy gets the original's `__file__`, so that it finds the data beside that.
         file = original if original.parent.is_dir() else source
         project.modules[module_name] = [str(source), str(file)]
