@@ -38,7 +38,5 @@ def freeing_memory() -> Iterator[None]:
         _last_run_raised = False
         gc.collect()
     finally:
-        # Also at a script's end, though Python would exit sooner: it never finalises a frozen
-        # module's globals, so it would not flush a file that the user has left open there.
         if is_ours_to_freeze:
             gc.unfreeze()

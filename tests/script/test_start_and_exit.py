@@ -1,4 +1,4 @@
-"""A script skips slow work at its start, and nothing else changes by that."""
+"""A script skips slow work at its start and its exit, and nothing else changes by that."""
 
 import subprocess
 import sys

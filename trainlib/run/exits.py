@@ -1,5 +1,7 @@
 """How a script ends: a short message for our errors, and a traceback for all others."""
 
+import atexit
+import gc
 import os
 import re
 import sys
@@ -7,6 +9,8 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+import psutil
 
 from trainlib.distributed.processes import joined_group, rank, world_size
 from trainlib.errors import Interrupted, RunError, UserError, escape_controls, hide_secrets
@@ -37,6 +41,7 @@ def clean_exit() -> Iterator[None]:
     The status is 2 for a `UserError`, 1 for a `RunError`, 128 plus the signal for an interruption,
     and 75 for the time limit. Any other error keeps its traceback.
     """
+    atexit.register(_skip_last_collections)
     try:
         yield
     except Interrupted as stop:
@@ -59,6 +64,16 @@ def clean_exit() -> Iterator[None]:
         _exit(1, traceback.format_exc() + "".join(advice))
     if world_size() > 1:
         joined_group().destroy_process_group()
+
+
+def _skip_last_collections() -> None:
+    """Spare Python half a second of collecting torch's objects at its exit, if no file is open.
+
+    Only a collection finalises the objects in a module's globals. That may flush a user's file.
+    """
+    with suppress(psutil.Error):
+        if all(file.fd in (0, 1, 2) for file in psutil.Process().open_files()):
+            gc.freeze()
 
 
 def _exit(status: int, message: str = "") -> None:
