@@ -50,8 +50,17 @@ def _after_one_step(layers: int, width: int) -> dict[str, Any]:
     return {"model": model, "optimizer": optimizer}
 
 
+def _start_clock() -> float:
+    """Return the CPU time, after using and freeing 2 GB of memory.
+
+    On a virtual machine, memory that has been idle takes ten times as long to write to.
+    """
+    torch.ones(2**29)
+    return time.process_time()
+
+
 def _seconds(work: Callable[[], object]) -> float:
-    began = time.process_time()
+    began = _start_clock()
     work()
     return time.process_time() - began
 
@@ -72,16 +81,14 @@ def finish_rows(rounds: int, scratch: Path) -> Rows:
 
 def trainlib_finish(layers: int, width: int) -> None:
     steps: list[float] = []
-    _train(
-        "--train.epochs 1", layers, width, on_step_after=lambda: steps.append(time.process_time())
-    )
+    _train("--train.epochs 1", layers, width, on_step_after=lambda: steps.append(_start_clock()))
     report(cpu=time.process_time() - steps[-1])
 
 
 def torch_finish(layers: int, width: int) -> None:
     """Validate, and save the best weights and a checkpoint."""
     objects = _after_one_step(layers, width)
-    began = time.process_time()
+    began = _start_clock()
     with torch.no_grad():
         _compute_loss(objects["model"], torch.randn(4, width))
     torch.save(objects["model"].state_dict(), "best.pt")
@@ -116,7 +123,9 @@ def resume_after(rows: int) -> None:
     with file.open("w") as stream:
         stream.writelines(line for _ in range(rows))
         stream.write(own_rows)
-    cpu = _seconds(partial(_train, "--train.epochs 2 --resume latest", 1, 4))
+    began = time.process_time()
+    _train("--train.epochs 2 --resume latest", 1, 4)
+    cpu = time.process_time() - began
     report(cpu=cpu, memory=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 
 
