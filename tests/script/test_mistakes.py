@@ -111,3 +111,12 @@ def test_a_metric_that_is_nan_is_reported(capsys):
 def test_a_control_character_in_an_error_is_printed_as_text():
     recipe = write_recipe("def build_data(): raise tl.UserError('a\\x1b[2Jb')")
     assert train_forked("run", recipe, succeeds=False)[1] == "error: a\\x1b[2Jb\n"
+
+
+@pytest.mark.parametrize(
+    "text", ["Timed out waiting 10ms for recv", "Application timeout caused pair closure"]
+)
+def test_each_of_gloos_words_for_a_timeout_names_the_setting(text, capsys):
+    with pytest.raises(SystemExit), tl.clean_exit():
+        raise RuntimeError(text)
+    assert "did not answer within train.timeout" in capsys.readouterr().err

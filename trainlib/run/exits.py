@@ -19,7 +19,7 @@ OUT_OF_MEMORY = "MemoryError|can't allocate memory|out of memory"
 # For errors of torch's whose remedy is one of our settings.
 _ADVICE = {
     OUT_OF_MEMORY: "Out of memory. Lower --train.micro_batch_size or --eval.batch_size.",
-    "Timed out waiting|Dist(Network|Store|Backend)Error.*([Tt]imed out|[Tt]imeout)": (
+    "Timed out waiting|Application timeout|Dist(Network|Store|Backend)Error.*[Tt]ime(d )?out": (
         "Another process did not answer within train.timeout. It may hang, or its machine or the "
         "network may be down. Run the command again, and the run continues."
     ),
