@@ -335,7 +335,9 @@ def test_the_example_notebook_learns(monkeypatch):
     Path("train.py").write_bytes((ROOT / "train.py").read_bytes())
     monkeypatch.setenv("IPYTHONDIR", str(Path("ipython").absolute()))
     NotebookClient(notebook, timeout=240, startup_timeout=240).execute(cwd="examples")
-    predicted, true = map(float, re.findall(r"\d\.\d+", notebook.cells[-1].outputs[-1].text))
+    # A kernel may send one printed line in several pieces.
+    printed = "".join(output.text for output in notebook.cells[-1].outputs)
+    predicted, true = map(float, re.findall(r"\d\.\d+", printed))
     assert predicted == pytest.approx(true, abs=0.3)
 
 
