@@ -29,6 +29,11 @@ def test_a_sparse_tensor_too_large_to_be_dense_counts_by_its_values():
     assert checksum(graph(1.0)) == checksum(graph(1.0)) != checksum(graph(5.0))
 
 
+def test_one_element_of_a_column_counts_by_its_value():
+    column = torch.arange(6.0).view(3, 2)[:, 0]
+    assert checksum(column[:1]) == checksum(torch.zeros(1)) != checksum(column[1:2])
+
+
 def test_slices_of_a_mapped_file_differ():
     np.save("rows.npy", np.arange(100))
     rows = np.load("rows.npy", mmap_mode="r")

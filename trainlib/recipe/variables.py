@@ -18,8 +18,9 @@ from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
-from torch import Tensor, default_generator, nn, strided, uint8
+from torch import Tensor, default_generator, nn, strided
 
+from trainlib.checkpoint.encoding import as_bytes
 from trainlib.config.environment import digest_of
 from trainlib.errors import UserError
 from trainlib.recipe.attributes import is_for_logging
@@ -151,7 +152,7 @@ def _contents(value: Any) -> Iterable[object]:
             sparse = value.to_sparse().coalesce()
             return value.shape, sparse.indices(), sparse.values()
         case Tensor():
-            flat = value.detach().cpu().contiguous().view(-1).view(uint8)
+            flat = as_bytes(value.detach().cpu())
             checksum = hashlib.sha256(flat.numpy().data).hexdigest()
             return [f"{value.dtype} {value.shape} {value.requires_grad} {checksum}"]
         case CellType():
